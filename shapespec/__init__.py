@@ -1,0 +1,67 @@
+"""Abstract array specs, and shape-only tracing of dataloaders and training steps."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from shapespec.core.errors import InconclusiveError, ShapeSpecError
+from shapespec.core.struct import ShapeDtypeStruct, spec_of
+
+if TYPE_CHECKING:
+    from shapespec.backends.rules import register_rule
+    from shapespec.contracts.checked import checked
+    from shapespec.contracts.checking import check
+    from shapespec.contracts.spec import Spec
+    from shapespec.core.dims import Dim, dims
+    from shapespec.report.findings import Finding, Report
+    from shapespec.tracing.dry_run import dry_run
+    from shapespec.tracing.eval_shape import eval_shape
+    from shapespec.tracing.loaders.spec_dataset import SpecDataset
+    from shapespec.tracing.loaders.trace import trace_loader
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Dim",
+    "Finding",
+    "InconclusiveError",
+    "Report",
+    "ShapeDtypeStruct",
+    "ShapeSpecError",
+    "Spec",
+    "SpecDataset",
+    "check",
+    "checked",
+    "dims",
+    "dry_run",
+    "eval_shape",
+    "register_rule",
+    "spec_of",
+    "trace_loader",
+]
+
+# Loaded on first use, so that importing the package costs little more than NumPy does.
+_LAZY = {
+    "Dim": "core.dims",
+    "Finding": "report.findings",
+    "Report": "report.findings",
+    "Spec": "contracts.spec",
+    "SpecDataset": "tracing.loaders.spec_dataset",
+    "check": "contracts.checking",
+    "checked": "contracts.checked",
+    "dims": "core.dims",
+    "dry_run": "tracing.dry_run",
+    "eval_shape": "tracing.eval_shape",
+    "register_rule": "backends.rules",
+    "trace_loader": "tracing.loaders.trace",
+}
+
+if not TYPE_CHECKING:  # hidden, or type checkers would accept any misspelt name
+
+    def __getattr__(name: str) -> object:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'shapespec' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"shapespec.{_LAZY[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

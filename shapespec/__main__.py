@@ -1,0 +1,6 @@
+"""`python -m shapespec`."""
+
+from shapespec.cli.main import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Everything that knows a framework, and the services that backends share."""

@@ -1,0 +1,118 @@
+"""Temporary changes to other libraries, all undone together."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, MutableMapping, Sequence
+from contextlib import ExitStack, suppress
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches(ExitStack[None]):
+    """An exit stack that also sets attributes, wraps functions and waits for imports."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._watcher: _ImportWatcher | None = None
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        """Set an attribute of a module, class or object."""
+        own = getattr(owner, "__dict__", {}).get(name, _ABSENT)
+        before = getattr(owner, name, _ABSENT) if own is _ABSENT else own
+        setattr(owner, name, value)
+        if own is _ABSENT and (before is _ABSENT or name in getattr(owner, "__dict__", {})):
+            self.callback(_delete_attribute, owner, name)
+        else:
+            self.callback(setattr, owner, name, before)
+
+    def set_item(self, mapping: MutableMapping[Any, Any], key: Any, value: Any) -> None:
+        if key in mapping:
+            self.callback(mapping.__setitem__, key, mapping[key])
+        else:
+            self.callback(mapping.pop, key, None)
+        mapping[key] = value
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Send calls of a function or plain method to `around(original, *args, **kwargs)`.
+
+        A module imported meanwhile may keep the wrapper, so afterwards it calls the original.
+        """
+        original = getattr(owner, name)
+        live = [True]
+
+        @functools.wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs) if live else original(*args, **kwargs)
+
+        static = isinstance(owner, type) and isinstance(vars(owner).get(name), staticmethod)
+        self.set(owner, name, staticmethod(wrapper) if static else wrapper)
+        self.callback(live.clear)
+
+    def replace(self, owner: Any, name: str, substitute: Callable[..., Any]) -> None:
+        """Like `wrap`, for a substitute that has no use for the original."""
+        self.wrap(owner, name, lambda _, /, *args, **kwargs: substitute(*args, **kwargs))
+
+    def when_imported(self, name: str, action: Callable[[Any], None]) -> None:
+        """Call `action(module)` now if it is loaded, or else as soon as its import ends."""
+        if sys.modules.get(name) is not None:
+            action(sys.modules[name])
+            return
+        if self._watcher is None:
+            self._watcher = _ImportWatcher()
+            sys.meta_path.insert(0, self._watcher)
+            self.callback(self._watcher.uninstall)
+        self._watcher.actions.setdefault(name, []).append(action)
+
+
+def _delete_attribute(owner: Any, name: str) -> None:
+    with suppress(AttributeError):
+        delattr(owner, name)
+
+
+class _ImportWatcher(MetaPathFinder):
+    def __init__(self) -> None:
+        self.actions: dict[str, list[Callable[[Any], None]]] = {}
+
+    def uninstall(self) -> None:
+        self.actions.clear()
+        with suppress(ValueError):
+            sys.meta_path.remove(self)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname not in self.actions:
+            return None
+        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
+            spec = finder.find_spec(fullname, path, target)
+            if spec is not None:
+                if spec.loader is not None:
+                    spec.loader = _NotifyingLoader(spec.loader, self)
+                return spec
+        return None
+
+
+class _NotifyingLoader(Loader):
+    def __init__(self, loader: Loader, watcher: _ImportWatcher) -> None:
+        self._loader, self._watcher = loader, watcher
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType | None:
+        return self._loader.create_module(spec)
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        module.__loader__ = self._loader
+        if module.__spec__ is not None:
+            module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        for action in self._watcher.actions.pop(name, ()):
+            action(sys.modules.get(name, module))

@@ -1,0 +1,82 @@
+"""Parsing the command line, showing the report, and the exit status."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from shapespec import __version__
+from shapespec.cli.output import check_writable, show_report, write_json
+from shapespec.core.errors import ShapeSpecError
+from shapespec.report.findings import Report
+from shapespec.report.text import printable
+
+# Each module has `add_arguments(parser)` and `execute(args) -> Report`.
+COMMANDS = {
+    "run": "dry-run a training script and say whether it would survive on a GPU",
+    "check": "check annotated functions and configured pipelines, without a GPU",
+    "inspect": "describe a token dataset or an array file from its metadata",
+}
+EXIT_STATUS = {"ok": 0, "failed": 1, "inconclusive": 3}
+USAGE_STATUS = 2
+
+
+def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.ArgumentParser:
+    """The parser, with the arguments of `commands`; the other commands' modules stay unloaded."""
+    parser = argparse.ArgumentParser(
+        prog="shapespec",
+        description="Check training code by its shapes and dtypes, without a GPU.",
+        epilog="exit status: 0 ok, 1 errors found, 2 wrong usage or bad input, 3 inconclusive",
+    )
+    parser.add_argument("--version", action="version", version=f"shapespec {__version__}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        if name in commands:
+            import_module(f"shapespec.cli.{name}").add_arguments(command)
+            _add_output_arguments(command)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    script_args: list[str] = []
+    if words[:1] == ["run"] and "--" in words:
+        split = words.index("--")
+        words, script_args = words[:split], words[split + 1 :]
+    parser = build_parser(words[:1])
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        hint = "; put the script's own arguments after --" if args.command == "run" else ""
+        parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}{hint}"))
+    args.script_args = script_args
+    try:
+        json_path = args.json and check_writable(args.json)
+        report: Report = import_module(f"shapespec.cli.{args.command}").execute(args)
+        show_report(report, args.format, to_stderr=args.json == "-")
+        if json_path:
+            write_json(report, json_path)
+    except ShapeSpecError as error:
+        for line in f"shapespec: {error}".splitlines():
+            print(printable(line), file=sys.stderr)
+        return USAGE_STATUS
+    except KeyboardInterrupt:
+        print("shapespec: interrupted", file=sys.stderr)
+        return 130
+    if args.strict and report.status == "ok" and report.findings:
+        return EXIT_STATUS["failed"]
+    return EXIT_STATUS[report.status]
+
+
+def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("output")
+    group.add_argument("--json", metavar="FILE", help="also write the report as JSON; - for stdout")
+    group.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
+    group.add_argument(
+        "--format",
+        choices=("text", "github"),
+        default="text",
+        help="github adds an annotation for each finding",
+    )

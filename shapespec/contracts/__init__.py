@@ -1,0 +1,1 @@
+"""Declared specs, and checking values against them."""

@@ -1,0 +1,173 @@
+"""`ShapeDtypeStruct`, an array without its values."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+
+from shapespec.core.dtypes import KNOWN_SPELLINGS, canonical_dtype, dtype_name, to_torch_dtype
+from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.trees import is_array, map_leaves
+
+if TYPE_CHECKING:
+    from shapespec.core.dims import Dim
+
+MAX_RANK = 64  # NumPy's limit
+
+
+@dataclass(frozen=True, init=False, repr=False, eq=False)
+class ShapeDtypeStruct:
+    """The shape and dtype of an array.
+
+    >>> ShapeDtypeStruct((8, 128), "int32")
+    int32[8, 128]
+    """
+
+    __slots__ = ("__weakref__", "dtype", "shape")
+
+    shape: tuple[int | Dim, ...]
+    dtype: np.dtype[Any]
+
+    def __init__(self, shape: Iterable[int | str | Dim], dtype: object = None) -> None:
+        if type(shape) is tuple and len(shape) <= MAX_RANK:
+            for size in shape:
+                if type(size) is not int or size < 0:
+                    shape = _normalised_shape(shape)
+                    break
+        else:
+            shape = _normalised_shape(shape)
+        _set_shape(self, shape)
+        try:
+            _set_dtype(self, KNOWN_SPELLINGS[dtype])
+        except (KeyError, TypeError):
+            _set_dtype(self, canonical_dtype(dtype))
+
+    @classmethod
+    def from_array(cls, array: Any) -> ShapeDtypeStruct:
+        """The spec of any array, of jax's struct or of a meta tensor."""
+        if not is_array(array):
+            raise SpecTypeError(f"a {type(array).__name__} has no shape and dtype")
+        return cls(tuple(array.shape), array.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int | Dim:
+        sizes: tuple[Any, ...] = self.shape
+        product: int | Dim = math.prod(sizes)
+        return product
+
+    @property
+    def nbytes(self) -> int | Dim:
+        return self.size * self.dtype.itemsize
+
+    def to_jax(self) -> Any:
+        """The same as a `jax.ShapeDtypeStruct`, which flax's `lazy_init` and orbax insist on."""
+        import jax
+
+        return jax.ShapeDtypeStruct(self._concrete_shape("to_jax()"), self.dtype)
+
+    def to_torch(self) -> Any:
+        """A tensor of this spec on torch's meta device."""
+        import torch
+
+        shape = self._concrete_shape("to_torch()")
+        return torch.empty(shape, dtype=to_torch_dtype(self.dtype), device="meta")
+
+    def _concrete_shape(self, needed_by: str) -> tuple[int, ...]:
+        sizes = tuple(size for size in self.shape if isinstance(size, int))
+        if len(sizes) != len(self.shape):
+            raise SpecTypeError(f"{needed_by} needs sizes, but {self} has named dims")
+        return sizes
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise SpecTypeError(f"len() of the 0-d spec {self}")
+        if not isinstance(self.shape[0], int):
+            raise SpecTypeError(f"len() of {self} is not a number; use .shape[0]")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, ShapeDtypeStruct):
+            return self.shape == other.shape and (
+                self.dtype is other.dtype or self.dtype == other.dtype
+            )
+        return NotImplemented
+
+    def __hash__(self) -> int:
+        return hash((self.shape, self.dtype))
+
+    def __repr__(self) -> str:
+        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.shape, self.dtype)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
+        raise SpecTypeError(f"{self} is a spec and holds no values, so it can't become an array")
+
+
+# The slots' own setters get past the frozen `__setattr__` at half the cost of `object`'s.
+_set_shape = vars(ShapeDtypeStruct)["shape"].__set__
+_set_dtype = vars(ShapeDtypeStruct)["dtype"].__set__
+
+
+def spec_of(tree: Any) -> Any:
+    """The same tree with each array replaced by its spec; other leaves pass through.
+
+    >>> spec_of({"ids": np.zeros((2, 3), "int32"), "split": "train"})
+    {'ids': int32[2, 3], 'split': 'train'}
+    """
+    return map_leaves(_leaf_spec, tree)
+
+
+def _leaf_spec(leaf: Any) -> Any:
+    if type(leaf) is ShapeDtypeStruct or not is_array(leaf):
+        return leaf
+    return ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)
+
+
+def _normalised_shape(shape: Any) -> tuple[int | Dim, ...]:
+    try:
+        if isinstance(shape, (str, bytes, Mapping, Set)):
+            raise TypeError
+        sizes = tuple(islice(shape, MAX_RANK + 1))
+    except TypeError:
+        raise SpecTypeError(f"a shape is a sequence such as (8, 128), got {shape!r}") from None
+    if len(sizes) > MAX_RANK:
+        raise SpecValueError(f"a shape has at most {MAX_RANK} axes")
+    return tuple([_normalised_size(size, axis) for axis, size in enumerate(sizes)])
+
+
+def _normalised_size(size: Any, axis: int) -> int | Dim:
+    if type(size) is not int:
+        from shapespec.core.dims import Dim, parse_dim
+
+        if isinstance(size, str):
+            size = parse_dim(size)
+        elif type(size).__name__ == "_DimExpr":  # a symbolic size of JAX's
+            size = parse_dim(str(size))
+        if isinstance(size, Dim):
+            return size
+        try:
+            if isinstance(size, bool) or "bool" in str(getattr(size, "dtype", "")):
+                raise TypeError
+            size = int(operator.index(size))
+        except TypeError:
+            raise SpecTypeError(
+                f"axis {axis} must be an int or a named dim, got {type(size).__name__} {size!r}"
+            ) from None
+    if size < 0:
+        raise SpecValueError(f"axis {axis} is negative ({size}); name a size that is not known")
+    return size

@@ -1,0 +1,163 @@
+"""Walking nested containers of arrays."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import sys
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shapespec.core.errors import SpecValueError
+
+MAX_DEPTH = 200
+
+Path = tuple[Any, ...]
+_Node = tuple[list[Any], list[Any], Callable[[list[Any]], Any]]  # keys, children, rebuild
+_ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+
+
+class Attribute(str):
+    """A step in a path that is written `.name` and not `["name"]`."""
+
+    __slots__ = ()
+
+
+def is_array(value: object) -> bool:
+    """Whether a value has a shape and a dtype: an array of any framework, or a spec."""
+    if type(value) in _ATOMS or isinstance(value, (type, Mapping)):
+        return False
+    return isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "dtype")
+
+
+def format_path(path: Path, root: str = "") -> str:
+    """A path as the Python that reaches it, such as `batch["ids"][0]`."""
+    return root + "".join(map(_format_step, path))
+
+
+def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """The same tree with `fn` of each leaf. A container that occurs twice is mapped once."""
+    return _walk(lambda _, leaf: fn(leaf), tree, (), set(), {}, None)
+
+
+def map_with_paths(
+    fn: Callable[[Path, Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    """The same tree with `fn(path, leaf)` for each leaf, called in order."""
+    return _walk(fn, tree, (), set(), None, is_leaf)
+
+
+def leaves_with_paths(
+    tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> list[tuple[Path, Any]]:
+    """Each leaf with its path, in order. None is a leaf."""
+    found: list[tuple[Path, Any]] = []
+    _walk(lambda *entry: found.append(entry), tree, (), set(), None, is_leaf, rebuild=False)
+    return found
+
+
+def _walk(
+    fn: Callable[[Path, Any], Any],
+    tree: Any,
+    path: Path,
+    ancestors: set[int],
+    done: dict[int, tuple[Any, Any]] | None,
+    is_leaf: Callable[[Any], bool] | None,
+    rebuild: bool = True,
+) -> Any:
+    if done is not None and id(tree) in done:
+        return done[id(tree)][1]
+    node = None if is_leaf is not None and is_leaf(tree) else split_node(tree)
+    if node is None:
+        return fn(path, tree)
+    if id(tree) in ancestors:
+        raise SpecValueError(f"the tree is cyclic: {format_path(path, 'tree')} contains itself")
+    if len(path) >= MAX_DEPTH:
+        raise SpecValueError(f"the tree is nested too deep: the limit is {MAX_DEPTH} levels")
+    keys, children, build = node
+    ancestors.add(id(tree))
+    mapped = []
+    for key, child in zip(keys, children, strict=True):
+        mapped.append(_walk(fn, child, (*path, key), ancestors, done, is_leaf, rebuild))
+    ancestors.discard(id(tree))
+    result = build(mapped) if rebuild else None
+    if done is not None:
+        done[id(tree)] = (tree, result)  # holding the tree keeps its id from being reused
+    return result
+
+
+def split_node(tree: Any) -> _Node | None:
+    """A container's keys, its children, and a way to rebuild it. None for a leaf."""
+    cls = type(tree)
+    if cls in _ATOMS:
+        return None
+    if cls is list or cls is tuple:
+        return list(range(len(tree))), list(tree), cls
+    if isinstance(tree, Mapping):
+        keys = list(tree)
+        return keys, [tree[key] for key in keys], lambda new: _mapping_like(tree, keys, new)
+    if isinstance(tree, tuple) and hasattr(tree, "_fields"):
+        return [*map(Attribute, tree._fields)], list(tree), lambda new: tuple.__new__(cls, new)
+    if isinstance(tree, (list, tuple)):
+        return list(range(len(tree))), list(tree), lambda new: _sequence_like(tree, new)
+    if dataclasses.is_dataclass(cls):
+        fields = dataclasses.fields(tree)
+        names = [Attribute(field.name) for field in fields if hasattr(tree, field.name)]
+        if names == ["shape", "dtype"] or (is_array(tree) and "dtype" not in names):
+            return None
+        return names, [getattr(tree, n) for n in names], lambda new: _with_fields(tree, names, new)
+    return _split_jax_node(tree)
+
+
+def _split_jax_node(tree: Any) -> _Node | None:
+    tree_util = sys.modules.get("jax.tree_util")
+    if tree_util is None or not tree_util.is_tree_node(type(tree)):
+        return None
+    visits = iter([False])  # only the root is opened, even where it is its own child
+    entries, treedef = tree_util.tree_flatten_with_path(tree, is_leaf=lambda _: next(visits, True))
+    keys = [_from_jax_key(path[0]) for path, _ in entries]
+    return keys, [child for _, child in entries], treedef.unflatten
+
+
+def _from_jax_key(key: Any) -> Any:
+    if hasattr(key, "name"):
+        return Attribute(key.name)
+    return getattr(key, "key", getattr(key, "idx", key))
+
+
+def _mapping_like(original: Any, keys: list[Any], values: list[Any]) -> Any:
+    items = dict(zip(keys, values, strict=True))
+    if type(original) is dict:
+        return items
+    try:
+        # Copies of other mappings may share their store with the original.
+        if not isinstance(original, (dict, UserDict)):
+            return type(original)(items)
+        rebuilt = copy.copy(original)
+        for key, value in items.items():
+            rebuilt[key] = value
+    except Exception:  # the class has its own idea of what it may hold
+        return items
+    return rebuilt
+
+
+def _sequence_like(original: Any, values: list[Any]) -> Any:
+    try:
+        return type(original)(values)
+    except Exception:
+        return values if isinstance(original, list) else tuple(values)
+
+
+def _with_fields(original: Any, names: list[Attribute], values: list[Any]) -> Any:
+    rebuilt = copy.copy(original)  # not the constructor: `__post_init__` expects real arrays
+    for name, value in zip(names, values, strict=True):
+        object.__setattr__(rebuilt, str(name), value)
+    return rebuilt
+
+
+def _format_step(step: Any) -> str:
+    if isinstance(step, Attribute):
+        return f".{step}"
+    plain = isinstance(step, str) and step.isprintable() and not {'"', "\\"} & set(step)
+    return f'["{step}"]' if plain else f"[{step!r}]"

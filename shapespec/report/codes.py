@@ -1,0 +1,45 @@
+"""The stable code of each kind of finding."""
+
+ERRORS = {
+    "shape-mismatch": "an operation got shapes or strides that it rejects",
+    "dtype-mismatch": "an operation got a dtype that it rejects",
+    "device-mismatch": "an operation got a tensor on the wrong device",
+    "index-range": "an index is outside an embedding, an axis or a loss's classes",
+    "exception": "the code raised an error of its own, or exited with a failure",
+    "collate": "samples can't be collated into a batch",
+    "contract": "a value does not fit its declared spec",
+    "lock-drift": "a batch spec differs from the lock file",
+    "collective-mismatch": "ranks disagree on the count, order, shape or dtype of collectives",
+    "unmatched-send": "a send has no receive, or a receive no send",
+    "out-of-memory": "the peak on one device exceeds --max-memory",
+    "token-range": "a token file holds ids outside the vocabulary",
+}
+
+WARNINGS = {
+    "loss-broadcast": "[B] meets [B, 1] in a loss, which then averages over all pairs",
+    "float-mask": "a 0/1 float mask is added to attention scores, so it hides nothing",
+    "transposed-list": "the default collate transposed a list field",
+    "label-shift": "next-token labels are shifted twice or not at all",
+    "token-width": "token ids look read with the wrong integer width",
+    "empty-epoch": "a loader yields no batch",
+    "exhausted-iterator": "a later epoch reads an iterator that is used up",
+    "loader-mismatch": "the training and evaluation loaders disagree",
+    "workers-rebuilt": "a loader with persistent workers is rebuilt every epoch",
+    "recompile": "a jitted function compiles again and again",
+    "narrowed-dtype": "JAX narrows 64-bit input to 32 bits",
+    "rank-batch-keys": "ranks disagree on a batch's keys",
+    "no-blocks": "a token dataset has no block of the given size",
+    "dropped-tokens": "the block size drops a large share of the tokens",
+    "token-cast": "the stored dtype needs a cast before an embedding",
+    "vocab-dtype": "the vocabulary does not fit the stored dtype",
+}
+
+# Reasons why there is no verdict. They have the severity "warning" and can't be silenced.
+INCONCLUSIVE = {
+    "unknown-value": "a shape or an error depends on a value that is not known",
+    "unsupported": "the code calls something that has no shape rule",
+    "cut-short": "an error may come from the shortened run and not from the code",
+    "nothing-checked": "there was nothing to check",
+}
+
+CODES = ERRORS | WARNINGS | INCONCLUSIVE

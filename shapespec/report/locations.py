@@ -1,0 +1,85 @@
+"""Telling the user's own code from libraries, and finding its innermost line."""
+
+from __future__ import annotations
+
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from types import FrameType
+from typing import NamedTuple
+
+PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_LAUNCHERS = sysconfig.get_path("scripts") + os.sep
+_INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
+_INTERACTIVE = ("<stdin>", "<ipython-input", "<python-input", "<doctest")
+
+_user_roots: list[str] = []
+
+
+class Location(NamedTuple):
+    file: str | None = None
+    line: int | None = None
+
+    def __str__(self) -> str:
+        return f"{display_path(self.file)}:{self.line}" if self.file else "an unknown line"
+
+
+def display_path(file: str) -> str:
+    """Relative to the working directory where the file is inside it."""
+    try:
+        return file.removeprefix(os.getcwd().rstrip(os.sep) + os.sep)
+    except OSError:  # the script deleted its own working directory
+        return file
+
+
+@lru_cache(maxsize=8192)
+def is_user_file(file: str) -> bool:
+    if file.startswith("<"):
+        return file.startswith(_INTERACTIVE)
+    if file.startswith(tuple(_user_roots)):
+        return True
+    if file.startswith((PACKAGE_ROOT, _STANDARD_LIBRARY, _LAUNCHERS)) or file.endswith(".pyx"):
+        return False
+    return _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
+
+
+@contextmanager
+def counting_as_user_code(root: str) -> Iterator[None]:
+    """Treat a file or folder as the user's own although it is installed."""
+    _user_roots.append(root)
+    is_user_file.cache_clear()
+    try:
+        yield
+    finally:
+        _user_roots.remove(root)
+        is_user_file.cache_clear()
+
+
+def user_frame() -> FrameType | None:
+    """The innermost running frame of the user's code."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not is_user_file(frame.f_code.co_filename):
+        frame = frame.f_back
+    return frame
+
+
+def user_location() -> Location:
+    frame = user_frame()
+    return Location() if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_frames_of(error: BaseException) -> list[tuple[FrameType, int]]:
+    """The user's frames and lines in an error's traceback, outermost first."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return [(frame, line) for frame, line in frames if is_user_file(frame.f_code.co_filename)]
+
+
+def error_location(error: BaseException) -> Location:
+    """The innermost line of the user's code that an error passed through."""
+    frames = user_frames_of(error)
+    return Location(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else Location()

@@ -1,0 +1,1 @@
+"""Running code on specs: `eval_shape`, `dry_run`, loaders and ranks."""
