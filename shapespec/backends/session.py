@@ -84,6 +84,9 @@ class Session:
     on_finish: list[Callable[[], None]] = field(default_factory=list)
     # How often each source position has been guessed since the last optimizer step.
     guesses: Counter[Any] = field(default_factory=Counter)
+    stand_ins: int = 0  # how many have been handed out
+    stand_in_lines: set[tuple[str, int]] = field(default_factory=set)
+    guessed_lines: set[tuple[str, int]] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self._seen: set[object] = set()
@@ -112,10 +115,12 @@ class Session:
             self._seen.add((text, where))
             self.report.assumptions.append(f"{where}: {text}" if where.file else text)
 
-    def give_up(self, error: InconclusiveError, help: str | None = None) -> NoReturn:
+    def give_up(
+        self, error: InconclusiveError, help: str | None = None, location: Location | None = None
+    ) -> NoReturn:
         """Raise `error`, and record it first in case the user's code swallows it."""
         code = "unsupported" if isinstance(error, UnsupportedError) else "unknown-value"
-        where = user_location()
+        where = location or user_location()
         self.add("warning", code, str(error), help=help, location=where)
         raise diagnosed(error, Diagnosis(code, str(error), location=where))
 

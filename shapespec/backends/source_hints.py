@@ -1,0 +1,238 @@
+"""What the source says about a value that is being read: which branch it picks, where it flows.
+
+`int(x)` and `bool(x)` return plain Python objects that can't be followed, so we look at the code.
+"""
+
+from __future__ import annotations
+
+import ast
+import dis
+import linecache
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from types import CodeType
+
+_TRUTH_TESTS = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", "EXTENDED_ARG")
+_PASS_THROUGH = {"int", "float", "bool", "round", "abs", "min", "max", "sum", "ceil", "floor"}
+_PASS_THROUGH |= {"list", "tuple", "sorted", "item", "tolist", "any", "all"}
+_SIZES_IN_ALL_ARGUMENTS = {"range", "view", "reshape", "zeros", "ones", "empty", "rand", "randn"}
+_SIZES_IN_ALL_ARGUMENTS |= {"arange", "repeat", "expand", "topk", "split", "chunk", "tile", "eye"}
+_SIZES_IN_ALL_ARGUMENTS |= {"randperm", "new_zeros", "new_ones", "new_empty", "broadcast_to"}
+_SIZES_IN_FIRST_ARGUMENT = {"full", "new_full"}
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The truth value that has each effect, or None where neither has."""
+
+    raises: bool | None = None
+    skips_ahead: bool | None = None  # return, continue, break
+    ends_loop: bool | None = None
+    lines: range = range(0)
+
+
+@dataclass(frozen=True)
+class Flow:
+    lines: frozenset[int] = frozenset()  # that use the value
+    size_line: int | None = None  # the first that uses it as a size
+
+
+@lru_cache(maxsize=1024)
+def branch_at(code: CodeType, offset: int) -> Branch:
+    """What hangs on the truth value that the instruction at `offset` asks for."""
+    path = _path_to_value(code, offset)
+    value = True
+    for child, parent in zip(reversed(path), reversed(path[:-1]), strict=False):
+        if isinstance(parent, (ast.If, ast.While, ast.Assert)) and parent.test is child:
+            return _effects(parent, value)
+        if isinstance(parent, ast.UnaryOp) and isinstance(parent.op, ast.Not):
+            value = not value
+        elif not isinstance(parent, ast.BoolOp) and _called(parent) != "bool":
+            break
+    return Branch()
+
+
+@lru_cache(maxsize=1024)
+def flow_from(code: CodeType, offset: int) -> Flow:
+    """Follow the number read at `offset` through the arithmetic of the rest of its function."""
+    path = _path_to_value(code, offset)
+    if not path:
+        return Flow()
+    read = path[-1]
+    scope = next(node for node in reversed(path) if isinstance(node, _SCOPES))
+    start = next(node for node in reversed(path) if isinstance(node, ast.stmt)).lineno
+    if _called(read) == "range":
+        return Flow(frozenset({start}), start)
+    names: set[str] = set()
+    lines: set[int] = set()
+    size_lines: list[int] = []
+
+    def carries(node: ast.AST | None) -> bool:
+        if node is read or (isinstance(node, (ast.Name, ast.Attribute)) and _name(node) in names):
+            return True
+        return any(map(carries, _operands(node)))
+
+    for node in _in_execution_order(scope):
+        if (getattr(node, "end_lineno", None) or 0) < start:
+            continue
+        if isinstance(node, ast.expr) and carries(node):
+            lines.add(node.lineno)
+        if any(map(carries, _sizes_in(node))):
+            size_lines.append(getattr(node, "lineno", start))
+        for target, value in _bindings(node):
+            (names.add if carries(value) else names.discard)(target)
+    return Flow(frozenset(lines), min(size_lines, default=None))
+
+
+def names_in_statement(file: str, line: int) -> set[str]:
+    """The variables that the simple statement on a line mentions."""
+    statements = [
+        node
+        for node in ast.walk(_parse(file))
+        if isinstance(node, ast.stmt)
+        and not hasattr(node, "body")
+        and node.lineno <= line <= (node.end_lineno or 0)
+    ]
+    return {n.id for node in statements for n in ast.walk(node) if isinstance(n, ast.Name)}
+
+
+def _parse(file: str) -> ast.Module:
+    return _parse_text("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=16)
+def _parse_text(text: str) -> ast.Module:
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError, RecursionError):
+        return ast.Module([], [])
+
+
+def _path_to_value(code: CodeType, offset: int) -> list[ast.AST]:
+    """The nodes from the module down to the expression whose value the instruction handles."""
+    before = [step for step in dis.get_instructions(code) if step.offset <= offset]
+    while before and before[-1].opname.startswith(_TRUTH_TESTS):
+        before.pop()
+    span = before[-1].positions if before else None
+    if span is None or span.end_lineno is None:
+        return []
+
+    def search(node: ast.AST) -> list[ast.AST]:
+        first, last = getattr(node, "lineno", 0), getattr(node, "end_lineno", None)
+        if last is not None and not first <= (span.end_lineno or 0) <= last:
+            return []
+        if isinstance(node, ast.expr):
+            same_end = (last, node.end_col_offset) == (span.end_lineno, span.end_col_offset)
+            # A method call that spans lines starts at its name, not at its receiver.
+            if same_end and (node.col_offset == span.col_offset or isinstance(node, ast.Call)):
+                return [node]
+        found = next(filter(None, map(search, ast.iter_child_nodes(node))), [])
+        return found and [node, *found]
+
+    return search(_parse(code.co_filename))
+
+
+def _effects(statement: ast.If | ast.While | ast.Assert, enters: bool) -> Branch:
+    lines = range(statement.lineno, (statement.end_lineno or statement.lineno) + 1)
+    if isinstance(statement, ast.Assert):
+        return Branch(raises=not enters, lines=lines)
+    if isinstance(statement, ast.While):
+        return Branch(ends_loop=not enters)
+
+    def leads_to(*kinds: type) -> bool | None:
+        body, other = (any(_is(s, kinds) for s in b) for b in (statement.body, statement.orelse))
+        return None if body == other else enters == body
+
+    skips = leads_to(ast.Return, ast.Continue, ast.Break)
+    return Branch(leads_to(ast.Raise), skips, leads_to(ast.Break), lines)
+
+
+def _is(statement: ast.stmt, kinds: tuple[type, ...]) -> bool:
+    if isinstance(statement, ast.Expr) and _called(statement.value) in ("exit", "quit", "_exit"):
+        return ast.Raise in kinds
+    return isinstance(statement, kinds)
+
+
+def _called(node: ast.AST | None) -> str | None:
+    if not isinstance(node, ast.Call):
+        return None
+    return getattr(node.func, "attr", getattr(node.func, "id", None))
+
+
+def _name(node: ast.AST) -> str:
+    return f"{_name(node.value)}.{node.attr}" if isinstance(node, ast.Attribute) else _id(node)
+
+
+def _id(node: ast.AST) -> str:
+    return getattr(node, "id", "?")
+
+
+def _operands(node: ast.AST | None) -> list[ast.expr]:
+    """The parts of an expression that its numeric value comes from."""
+    match node:
+        case ast.BinOp():
+            return [node.left, node.right]
+        case ast.UnaryOp():
+            return [node.operand]
+        case ast.Tuple() | ast.List():
+            return node.elts
+        case ast.Subscript() | ast.Starred() | ast.NamedExpr():
+            return [node.value]
+        case ast.ListComp() | ast.GeneratorExp():
+            return [node.elt]
+        case ast.Call(func=ast.Attribute(value=owner)) if _called(node) in _PASS_THROUGH:
+            return [owner, *node.args]
+        case ast.Call() if _called(node) in _PASS_THROUGH:
+            return node.args
+    return []
+
+
+def _sizes_in(node: ast.AST) -> list[ast.expr | None]:
+    if isinstance(node, ast.Slice):
+        return [node.lower, node.upper, node.step]
+    if not isinstance(node, ast.Call):
+        return []
+    name = _called(node)
+    if name in _SIZES_IN_FIRST_ARGUMENT:
+        return [*node.args[:1]]
+    if name not in _SIZES_IN_ALL_ARGUMENTS:
+        return []
+    # In `np.reshape(x, shape)` the first argument is the data.
+    takes_data = name in ("reshape", "repeat", "split", "tile", "topk", "chunk", "broadcast_to")
+    module = _id(getattr(node.func, "value", node)) in ("np", "numpy", "jnp", "torch")
+    return [*node.args[takes_data and module :], *(keyword.value for keyword in node.keywords)]
+
+
+def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
+    match node:
+        case ast.Assign(targets=targets, value=value):
+            pairs: list[tuple[ast.expr, ast.expr | None]] = [(t, value) for t in targets]
+        case ast.AugAssign():
+            pairs = [(node.target, ast.BinOp(node.target, node.op, node.value))]
+        case ast.AnnAssign() | ast.NamedExpr():
+            pairs = [(node.target, node.value)]
+        case ast.For() | ast.comprehension():
+            pairs = [(node.target, node.iter)]
+        case _:
+            return
+    while pairs:
+        target, source = pairs.pop()
+        if isinstance(target, (ast.Tuple, ast.List)):
+            parts = source.elts if isinstance(source, ast.Tuple) else [source] * len(target.elts)
+            pairs += zip(target.elts, parts, strict=False)
+        elif isinstance(target, (ast.Name, ast.Attribute)):
+            yield _name(target), source
+
+
+def _in_execution_order(scope: ast.AST) -> Iterator[ast.AST]:
+    """Each node of a scope, a binding after its value and a loop's binding before its body."""
+    for node in ast.iter_child_nodes(scope):
+        if isinstance(node, (*_SCOPES, ast.ClassDef, ast.Lambda)):
+            continue
+        if isinstance(node, ast.For):
+            yield node
+        yield from _in_execution_order(node)
+        if not isinstance(node, ast.For):
+            yield node
