@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from shapespec.core.dtypes import KNOWN_SPELLINGS, canonical_dtype, dtype_name, to_torch_dtype
-from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.errors import InconclusiveError, SpecTypeError, SpecValueError
 from shapespec.core.trees import is_array, map_leaves
 
 if TYPE_CHECKING:
@@ -69,6 +69,11 @@ class ShapeDtypeStruct:
     def nbytes(self) -> int | Dim:
         return self.size * self.dtype.itemsize
 
+    def subs(self, mapping: Mapping[Any, Any] | None = None, /, **sizes: Any) -> ShapeDtypeStruct:
+        """The spec with named dims replaced, as in `spec.subs(B=8)`. Other names stay."""
+        shape = [n if isinstance(n, int) else n.subs(mapping, **sizes) for n in self.shape]
+        return ShapeDtypeStruct(shape, self.dtype)
+
     def to_jax(self) -> Any:
         """The same as a `jax.ShapeDtypeStruct`, which flax's `lazy_init` and orbax insist on."""
         import jax
@@ -100,9 +105,12 @@ class ShapeDtypeStruct:
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, ShapeDtypeStruct):
-            return self.shape == other.shape and (
-                self.dtype is other.dtype or self.dtype == other.dtype
-            )
+            try:
+                return self.shape == other.shape and (
+                    self.dtype is other.dtype or self.dtype == other.dtype
+                )
+            except InconclusiveError:  # inside eval_shape; specs compare by their spelling
+                return False
         return NotImplemented
 
     def __hash__(self) -> int:
