@@ -1,0 +1,195 @@
+"""`@checked`: enforce the specs in a function's or a class's annotations."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+from shapespec.contracts.calls import Guard, guarded
+from shapespec.contracts.hints import annotation_node
+from shapespec.contracts.matching import Matcher
+from shapespec.contracts.nodes import LATER, Node, array_nodes, finish
+from shapespec.contracts.scopes import Scope, enclosing_names
+from shapespec.core.errors import SpecTypeError, SpecValueError
+
+T = TypeVar("T")
+
+SWITCH = "SHAPESPEC_CHECKS"
+# Attributes of what is decorated, for `shapespec check`.
+GIVEN, SKIP = "__shapespec_given__", "__shapespec_skip__"
+_GUARD = "__shapespec_guard__"
+_OFF, _ON = ("0", "off", "false", "no"), ("", "1", "on", "true", "yes")
+
+
+@overload
+def checked(
+    target: T,
+    /,
+    *,
+    enabled: bool = True,
+    given: Mapping[str, Any] | None = None,
+    skip: str | None = None,
+) -> T: ...
+@overload
+def checked(
+    *, enabled: bool = True, given: Mapping[str, Any] | None = None, skip: str | None = None
+) -> Callable[[T], T]: ...
+def checked(
+    target: Any = None,
+    /,
+    *,
+    enabled: bool = True,
+    given: Mapping[str, Any] | None = None,
+    skip: str | None = None,
+) -> Any:
+    """Check the arguments, result and yields of each call against the annotated specs.
+
+    On a class it checks the annotated methods, and the fields of a dataclass or named tuple
+    when one is built. With `enabled=False`, or `SHAPESPEC_CHECKS=0` in the environment, the
+    target comes back as it is.
+
+    `given` and `skip` speak to `shapespec check`: the values of dims, plain arguments and
+    `self`, or functions that build them; and a reason not to evaluate the target.
+    """
+    if given is not None and not isinstance(given, Mapping):
+        raise SpecTypeError(f"given maps names to values, got {type(given).__name__}")
+    active = enabled and _switched_on()
+    names = enclosing_names(sys._getframe(1)) if active else {}
+
+    def decorate(target: Any) -> Any:
+        if isinstance(target, (staticmethod, classmethod)):
+            return type(target)(decorate(target.__func__))
+        if isinstance(target, functools.cached_property):
+            return type(target)(decorate(target.func))
+        if isinstance(target, property):
+            getter, setter = (fn and decorate(fn) for fn in (target.fget, target.fset))
+            return type(target)(getter, setter, target.fdel, target.__doc__)
+        if not callable(target):
+            raise SpecTypeError(
+                f"@checked goes on a function or class, got {type(target).__name__}"
+            )
+        for attribute, value in ((GIVEN, given), (SKIP, skip)):
+            if value:
+                with contextlib.suppress(AttributeError):
+                    setattr(target, attribute, value)
+        if not active:
+            return target
+        return _checked_class(target, names) if isinstance(target, type) else _wrap(target, names)
+
+    return decorate if target is None else decorate(target)
+
+
+def _switched_on() -> bool:
+    setting = os.environ.get(SWITCH, "").strip().lower()
+    if setting not in _OFF + _ON:
+        raise SpecValueError(f"{SWITCH} must be 0 or 1, got {setting!r}")
+    return setting in _ON
+
+
+def _wrap(fn: Any, names: Mapping[str, Any], owner: type | None = None) -> Any:
+    if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__") and hasattr(fn, "forward"):
+        raise SpecTypeError(f"put @checked on the class {type(fn).__name__} or on its forward()")
+    existing = getattr(fn, _GUARD, None)
+    if existing is not None and existing.fn is getattr(fn, "__wrapped__", None):
+        return fn
+    try:
+        guard = Guard(fn, names, owner)
+    except ValueError as error:
+        if type(error) is not ValueError:
+            raise
+        raise SpecTypeError(f"@checked can't read the signature of {fn!r}") from None
+    if guard.contract.is_empty and not guard.contract.missing:
+        return fn
+    wrapper = guarded(guard)
+    setattr(wrapper, _GUARD, guard)
+    return wrapper
+
+
+def _checked_class(cls: Any, names: Mapping[str, Any]) -> Any:
+    if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
+        return cls  # a TypedDict builds plain dicts, so there is nothing to wrap
+    has_fields = dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")
+    for name, member in list(vars(cls).items()):
+        if not (has_fields and name.startswith("__") and name not in ("__call__", "__getitem__")):
+            wrapped = _checked_member(member, names, cls)
+            if wrapped is not member:
+                setattr(cls, name, wrapped)
+    _check_on_construction(cls, _FieldCheck(cls, names))
+    return cls
+
+
+def _checked_member(member: Any, names: Mapping[str, Any], cls: type) -> Any:
+    if isinstance(member, (staticmethod, classmethod)) and inspect.isfunction(member.__func__):
+        wrapped = _wrap(member.__func__, names, cls)
+        return member if wrapped is member.__func__ else type(member)(wrapped)
+    if isinstance(member, property) and member.fget is not None:
+        getter = _wrap(member.fget, names, cls)
+        return member if getter is member.fget else member.getter(getter)
+    if inspect.isfunction(member) and member.__annotations__:
+        return _wrap(member, names, cls)
+    return member
+
+
+class _FieldCheck:
+    """Reads a class's fields on first use, when `@dataclass` has surely been applied."""
+
+    def __init__(self, cls: type, names: Mapping[str, Any]) -> None:
+        self._cls, self._names = cls, names
+        self._node: Node | None = None
+
+    def read(self, cls: type) -> Node:
+        module = vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
+        return annotation_node(cls, Scope(module, self._names, []))
+
+    def __call__(self, instance: Any) -> None:
+        if self._node is None:
+            # `slots=True` replaces the class, so go by the instance's.
+            name = self._cls.__name__
+            self._node = self.read(next(c for c in type(instance).__mro__ if c.__name__ == name))
+        sizes: dict[str, Any] = {}
+        try:
+            if self._node.fits(instance, sizes) and (LATER not in sizes or finish(sizes)):
+                return
+        except Exception:  # the thorough check says what is wrong
+            pass
+        if array_nodes(self._node):
+            name = type(instance).__name__
+            walk = functools.partial(self._node.walk, instance, name)
+            Matcher().run(walk, f"the fields of {name} don't fit its contract")
+
+
+def _check_on_construction(cls: Any, check_fields: _FieldCheck) -> None:
+    if issubclass(cls, tuple) and hasattr(cls, "_fields"):
+        build = cls.__new__
+
+        @functools.wraps(build)
+        def new(*args: Any, **kwargs: Any) -> Any:
+            instance = build(*args, **kwargs)
+            check_fields(instance)
+            return instance
+
+        cls.__new__ = staticmethod(new)
+    elif "__dataclass_fields__" in vars(cls):
+        _check_after(cls, "__init__", check_fields)
+    elif inspect.get_annotations(cls) and "__init__" not in vars(cls):
+        _check_after(cls, "__post_init__", check_fields)  # `@dataclass` may come above us
+
+
+def _check_after(cls: Any, name: str, check_fields: _FieldCheck) -> None:
+    def nothing(self: Any, *args: Any) -> None:
+        pass
+
+    original = getattr(cls, name, nothing)
+
+    @functools.wraps(original)
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(self, *args, **kwargs)
+        check_fields(self)
+
+    setattr(cls, name, method)

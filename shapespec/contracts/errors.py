@@ -1,0 +1,46 @@
+"""The errors of contracts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shapespec.core.errors import SpecTypeError, SpecValueError
+
+_MAX_LISTED = 50
+
+
+class Mismatch(NamedTuple):
+    """One way in which a value differs from its spec."""
+
+    path: str
+    problem: str
+
+    def __str__(self) -> str:
+        return f"{self.path}: {self.problem}"
+
+
+class ContractError(SpecTypeError, SpecValueError):
+    """A value does not fit its declared spec. `mismatches` lists every difference."""
+
+    code = "contract"
+
+    # One argument is enough, as a DataLoader rebuilds a worker's error from its text.
+    def __init__(self, message: str, mismatches: Iterable[Mismatch] = ()) -> None:
+        super().__init__(message)
+        self.mismatches = tuple(mismatches)
+
+
+def contract_error(headline: str, mismatches: Sequence[Mismatch]) -> ContractError:
+    lines = [headline, *(f"  {mismatch}" for mismatch in mismatches[:_MAX_LISTED])]
+    if len(mismatches) > _MAX_LISTED:
+        lines.append(f"  and {len(mismatches) - _MAX_LISTED:,} more")
+    return ContractError("\n".join(lines), mismatches)
+
+
+class SpecSyntaxError(SpecValueError):
+    """The text of a spec can't be read. `offset` is the index of the bad character."""
+
+    def __init__(self, message: str, offset: int = 0) -> None:
+        super().__init__(message)
+        self.offset = offset

@@ -1,0 +1,59 @@
+"""Reading jaxtyping's annotations, without importing jaxtyping."""
+
+from __future__ import annotations
+
+import ast
+from typing import Any
+
+from shapespec.contracts.dtype_sets import DTypeSet
+from shapespec.contracts.errors import SpecSyntaxError
+from shapespec.contracts.expressions import Expression, parse_expression
+from shapespec.contracts.nodes import ArrayNode
+from shapespec.contracts.patterns import Axis, Pattern
+
+_DTYPE_NAMES = {"bool_": "bool", "prng_key": "key"}
+
+
+def is_jaxtyping_array(annotation: Any) -> bool:
+    return isinstance(annotation, type) and all(
+        hasattr(annotation, name) for name in ("dim_str", "dtypes", "array_type")
+    )
+
+
+def is_jaxtyping_tree(annotation: Any) -> bool:
+    return type(annotation).__module__.startswith("jaxtyping") and hasattr(annotation, "leaftype")
+
+
+def jaxtyping_node(annotation: Any) -> ArrayNode:
+    if isinstance(annotation.dtypes, (tuple, list)):
+        names = dict.fromkeys(_DTYPE_NAMES.get(name, name) for name in annotation.dtypes)
+        label = annotation.dtype.__name__ if len(names) > 1 else None
+        dtypes = DTypeSet(tuple(names), label)
+    else:
+        dtypes = DTypeSet(("any",))
+    pattern = Pattern(dtypes, tuple(map(_axis, annotation.dim_str.split())))
+    cls = None if annotation.array_type is Any else annotation.array_type
+    return ArrayNode(pattern, cls, foreign=True)
+
+
+def _axis(word: str) -> Axis:
+    if word == "...":
+        return Axis(variadic=True)
+    marks = ""
+    while word and (word[0] in "#*_?" or word.count("=") == 1):
+        marks, word = (marks + word[0], word[1:]) if word[0] in "#*_?" else (marks, _after(word))
+    # A `?name` differs from leaf to leaf of a tree, so here it binds nothing.
+    anonymous = "_" in marks or "?" in marks
+    if "*" in marks:
+        return Axis(variadic=True, run=None if anonymous else f"*{word}", broadcast="#" in marks)
+    if anonymous:
+        return Axis()
+    try:
+        size = parse_expression(word) if word else Expression(ast.Name("#"))
+    except SpecSyntaxError:  # jaxtyping runs any Python here, such as `{len(xs)}`; we run none
+        return Axis()
+    return Axis(size, broadcast="#" in marks)
+
+
+def _after(word: str) -> str:
+    return word.partition("=")[2]

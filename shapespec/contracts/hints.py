@@ -1,0 +1,268 @@
+"""From type annotations and spec trees to the nodes of a contract."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import sys
+import types
+import typing
+from collections import abc
+from typing import Annotated, Any, ForwardRef, Literal, TypeVar, Union, get_args, get_origin
+
+import numpy as np
+
+from shapespec.contracts import arrays
+from shapespec.contracts.containers import (
+    Each,
+    Either,
+    Fields,
+    Items,
+    Leaves,
+    Record,
+    Reference,
+    Stream,
+)
+from shapespec.contracts.foreign import is_jaxtyping_array, is_jaxtyping_tree, jaxtyping_node
+from shapespec.contracts.nodes import ANYTHING, ArrayNode, Instance, Node, OneOf
+from shapespec.contracts.scopes import Scope, Unknown
+from shapespec.contracts.spec import Spec, patterns_of
+from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.struct import ShapeDtypeStruct
+
+MAX_DEPTH = 100
+_QUALIFIERS = ("Required", "NotRequired", "ReadOnly", "Final", "ClassVar")
+_STREAMS = (abc.Iterable, abc.Iterator, abc.Generator)
+_ASYNC_STREAMS = (abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator)
+_NUMBERS = (bool, int, float, complex)
+
+
+def spec_node(spec: Spec, cls: type | None = None) -> Node:
+    options = [ArrayNode(pattern, cls) for pattern in patterns_of(spec)]
+    return options[0] if len(options) == 1 else Either(options)
+
+
+def annotation_node(annotation: Any, scope: Scope) -> Node:
+    return _Reader().read(annotation, scope, {})
+
+
+def is_annotation(value: Any) -> bool:
+    kinds = (type, TypeVar, ForwardRef, typing.NewType)
+    return isinstance(value, kinds) or get_origin(value) is not None or _is_alias(value)
+
+
+class _Reader:
+    def __init__(self) -> None:
+        self._references: dict[Any, Reference] = {}
+        self._depth = 0
+
+    def read(self, hint: Any, scope: Scope, variables: dict[Any, Any]) -> Node:
+        if self._depth >= MAX_DEPTH:
+            raise SpecValueError(f"a type is nested too deep: the limit is {MAX_DEPTH} levels")
+        self._depth += 1
+        try:
+            return self._read(hint, scope, variables)
+        finally:
+            self._depth -= 1
+
+    def _read(self, hint: Any, scope: Scope, variables: dict[Any, Any]) -> Node:
+        if isinstance(hint, (str, ForwardRef)):
+            source = hint if isinstance(hint, str) else hint.__forward_arg__
+            key = source, id(scope.module), *variables.items()
+            return self._once(
+                key, source, lambda: self.read(_resolved(hint, scope), scope, variables)
+            )
+        if isinstance(hint, Unknown):
+            scope.missing.append(hint.__name__)
+            return ANYTHING
+        if isinstance(hint, Spec):
+            return spec_node(hint)
+        if is_jaxtyping_array(hint):
+            return jaxtyping_node(hint)
+        if is_jaxtyping_tree(hint):
+            return Leaves(self.read(hint.leaftype, scope, variables))
+        if isinstance(hint, TypeVar):
+            if hint in variables:
+                return self.read(variables[hint], scope, {})
+            return self._either(hint.__constraints__ or (hint.__bound__ or Any,), scope, {})
+        if isinstance(hint, typing.NewType):
+            return self.read(hint.__supertype__, scope, variables)
+        origin, args = get_origin(hint) or hint, get_args(hint)
+        if origin is Annotated:
+            return self._annotated(args[0], args[1:], scope, variables)
+        if origin in (Union, types.UnionType):
+            return self._either(args, scope, variables)
+        if origin is Literal:
+            return OneOf(args)
+        if _special_name(origin) in (*_QUALIFIERS, "Unpack") and args:
+            return self.read(args[0], scope, variables)
+        if _is_alias(origin) or _is_structure(origin):
+            args = tuple(variables.get(a, a) if isinstance(a, TypeVar) else a for a in args)
+            return self._once(
+                (origin, args), origin.__name__, lambda: self._named(origin, args, scope)
+            )
+        if hint is None:
+            return Instance(type(None))
+        if not isinstance(origin, type) or origin in (Any, object) or _is_protocol(origin):
+            return ANYTHING
+        return self._container(origin, [self._lazily(a, scope, variables) for a in args], args)
+
+    def _lazily(self, hint: Any, scope: Scope, variables: dict[Any, Any]) -> Any:
+        return lambda: self.read(hint, scope, variables)
+
+    def _container(self, origin: type, parts: list[Any], args: tuple[Any, ...]) -> Node:
+        if not parts:
+            return Instance(origin)
+        if origin is tuple:
+            if args[-1] is ...:
+                return Each(parts[0](), tuple)
+            if any(getattr(a, "__unpacked__", 0) or _is_unpack(a) for a in args):
+                return Instance(tuple)
+            return Items([part() for part in parts])
+        if origin in _STREAMS or origin in _ASYNC_STREAMS:
+            return Stream(origin, *[part() for part in parts[:3]])
+        if origin in (abc.Awaitable, abc.Coroutine):
+            return Stream(origin, ANYTHING, result=parts[-1]())
+        if issubclass(origin, abc.Mapping) and len(parts) == 2:
+            return Each(parts[1](), origin, parts[0]())
+        if issubclass(origin, abc.Collection) and len(parts) == 1 and not hasattr(origin, "shape"):
+            return Each(parts[0](), origin)
+        return Instance(origin)
+
+    def _either(self, hints: tuple[Any, ...], scope: Scope, variables: dict[Any, Any]) -> Node:
+        options = [self.read(hint, scope, variables) for hint in hints]
+        return options[0] if len(options) == 1 else Either(options)
+
+    def _annotated(
+        self, base: Any, extras: tuple[Any, ...], scope: Scope, variables: dict[Any, Any]
+    ) -> Node:
+        specs = [Spec(extra) for extra in extras if isinstance(extra, (Spec, ShapeDtypeStruct))]
+        missing = len(scope.missing)
+        inner = self.read(base, scope, variables)
+        if not specs:
+            return inner
+        del scope.missing[missing:]  # the spec holds even if the array's class is undefined
+        # The outermost spec wins, so that an alias can be narrowed.
+        nodes = [_with_spec(option, specs[-1]) for option in _options(inner)]
+        if not any(isinstance(option, ArrayNode) for node in nodes for option in _options(node)):
+            raise SpecTypeError(
+                f"{specs[-1]!r} describes an array, not {inner}; put it on the array inside, "
+                "as in list[Annotated[Tensor, Spec(...)]]"
+            )
+        return nodes[0] if len(nodes) == 1 else Either(nodes)
+
+    def _once(self, key: Any, name: str, build: abc.Callable[[], Node]) -> Node:
+        """Build a node that may turn up again inside itself."""
+        try:
+            known = self._references.get(key)
+        except TypeError:  # `Annotated` may hold anything
+            return build()
+        if known is not None:
+            return known if known.target is ANYTHING else known.target
+        reference = self._references[key] = Reference(name)
+        node = build()
+        if node is reference or node is ANYTHING:
+            del self._references[key]
+            return ANYTHING
+        reference.target = node
+        return node
+
+    def _named(self, origin: Any, args: tuple[Any, ...], scope: Scope) -> Node:
+        parameters = getattr(origin, "__type_params__", ()) or getattr(origin, "__parameters__", ())
+        variables = dict(zip(parameters, args, strict=False))
+        if _is_alias(origin):
+            return self.read(origin.__value__, scope.within(origin), variables)
+        fields: dict[str, Node] = {}
+        optional = set(getattr(origin, "__optional_keys__", ()))
+        for owner in reversed(origin.__mro__):
+            own = scope.within(owner)
+            for name, hint in inspect.get_annotations(owner).items():
+                if issubclass(origin, dict) or name in _field_names(origin):
+                    hint = _resolved(hint, own)
+                    fields[name] = self.read(hint, own, _inherited(origin, variables))
+                    # `__optional_keys__` is wrong where the annotations are strings.
+                    if "NotRequired" in _qualifiers(hint):
+                        optional.add(name)
+                    elif "Required" in _qualifiers(hint):
+                        optional.discard(name)
+        if not issubclass(origin, dict) or dataclasses.is_dataclass(origin):
+            return Fields(origin, fields)
+        closed = bool(getattr(origin, "__closed__", False))
+        return Record(fields, optional, closed=closed, name=origin.__name__)
+
+
+def _with_spec(node: Node, spec: Spec) -> Node:
+    """Give one member of the annotated type the spec, unless it is `None` or a placeholder."""
+    if isinstance(node, ArrayNode):
+        return spec_node(spec, node.cls)
+    if node is ANYTHING:
+        return spec_node(spec)
+    if isinstance(node, Instance):
+        cls = node.cls
+        if cls is ShapeDtypeStruct or cls in _NUMBERS:
+            return spec_node(spec, None if cls is ShapeDtypeStruct else cls)
+        if hasattr(cls, "shape") or (arrays.framework_of(cls) and cls.__name__ == "Array"):
+            return spec_node(spec, np.generic if issubclass(cls, np.generic) else cls)
+    return node
+
+
+def _options(node: Node) -> list[Node]:
+    return node.options if isinstance(node, Either) else [node]
+
+
+def _resolved(hint: Any, scope: Scope) -> Any:
+    if isinstance(hint, ForwardRef):
+        module = sys.modules.get(hint.__forward_module__ or "")  # an inherited key of a TypedDict
+        if module is not None and module.__name__ != scope.module.get("__name__"):
+            scope = Scope(vars(module), {}, scope.missing)
+        hint = hint.__forward_arg__
+    return scope.resolve(hint) if isinstance(hint, str) else hint
+
+
+def _inherited(cls: type, variables: dict[Any, Any]) -> dict[Any, Any]:
+    """Adds the type variables that `class Sub(Base[X])` fills in."""
+    found = dict(variables)
+    for base in getattr(cls, "__orig_bases__", ()):
+        parameters = getattr(get_origin(base), "__parameters__", ())
+        for parameter, arg in zip(parameters, get_args(base), strict=False):
+            if arg is not parameter:
+                found[parameter] = variables.get(arg, arg) if isinstance(arg, TypeVar) else arg
+    return found
+
+
+def _qualifiers(hint: Any) -> list[str]:
+    name = _special_name(get_origin(hint))
+    wraps = name in _QUALIFIERS or get_origin(hint) is Annotated
+    return [name, *_qualifiers(get_args(hint)[0])] if wraps else []
+
+
+def _special_name(form: Any) -> str:
+    """The same for `typing` and for `typing_extensions`."""
+    return getattr(form, "_name", None) or "" if type(form).__module__.startswith("typing") else ""
+
+
+def _field_names(cls: type) -> abc.Collection[str]:
+    if dataclasses.is_dataclass(cls):
+        return [field.name for field in dataclasses.fields(cls)]
+    names: tuple[str, ...] = getattr(cls, "_fields", ())
+    return names
+
+
+def _is_alias(hint: Any) -> bool:
+    return type(hint).__name__ == "TypeAliasType"
+
+
+def _is_unpack(hint: Any) -> bool:
+    return _special_name(get_origin(hint)) == "Unpack"
+
+
+def _is_protocol(cls: type) -> bool:
+    return bool(getattr(cls, "_is_protocol", False))
+
+
+def _is_structure(cls: Any) -> bool:
+    if not isinstance(cls, type) or cls is ShapeDtypeStruct:
+        return False
+    typed_dict = issubclass(cls, dict) and hasattr(cls, "__required_keys__")
+    named_tuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
+    return typed_dict or named_tuple or dataclasses.is_dataclass(cls)

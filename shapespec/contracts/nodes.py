@@ -1,0 +1,262 @@
+"""A contract as a tree of nodes, and its leaves.
+
+Each node has two ways to check a value. `fits` is quick: True means that the value fits, and
+False, or any error, only that `walk` has to look. `walk` is thorough, and says what is wrong.
+"""
+
+from __future__ import annotations
+
+import numbers
+import reprlib
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from shapespec.contracts import arrays
+from shapespec.contracts.dtype_sets import name_of_dtype
+from shapespec.contracts.expressions import Expression, Sizes
+from shapespec.contracts.matching import Leaf, Matcher
+from shapespec.contracts.patterns import Pattern
+from shapespec.core.dims import Dim
+from shapespec.core.trees import is_array
+
+# The key in `sizes` of the expressions that `fits` met before their names; see `finish`.
+LATER = " later"
+_SCALARS = (bool, int, float, complex)
+_NUMBER_CLASSES: dict[type, tuple[type, ...]] = {
+    bool: (bool, np.bool_),
+    int: (numbers.Integral, Dim),
+    float: (numbers.Real, Dim),
+    complex: (numbers.Complex,),
+}
+_MAX_REMEMBERED = 64
+
+
+class Node:
+    """Fits anything; the base of the nodes that don't."""
+
+    def fits(self, value: Any, sizes: Sizes) -> bool:
+        return True
+
+    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+        pass
+
+    def children(self) -> Sequence[Node]:
+        return ()
+
+    def __str__(self) -> str:
+        return "anything"
+
+    def reject(self, value: Any, path: str, matcher: Matcher) -> None:
+        matcher.fail(path, f"expected {self}, got {describe(value)}")
+
+
+ANYTHING = Node()
+
+
+class Instance(Node):
+    """A plain class beside the arrays, such as `None`, `str` or a placeholder."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+        self._accepted = _NUMBER_CLASSES.get(cls, cls)
+        self._is_array_class = arrays.framework_of(cls) is not None
+
+    def fits(self, value: Any, sizes: Sizes) -> bool:
+        if type(value) is self.cls or isinstance(value, self._accepted):
+            return True
+        if self.cls in _NUMBER_CLASSES:  # a tracer turns numbers into arrays
+            return type(value).__name__ in ("SymInt", "_DimExpr") or (
+                is_array(value) and value.shape == ()
+            )
+        return (
+            self._is_array_class
+            and is_array(value)
+            and arrays.fits_class(value, self.cls, exact=False)
+        )
+
+    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+        if not self.fits(value, {}):
+            self.reject(value, path, matcher)
+
+    def __str__(self) -> str:
+        return "None" if self.cls is type(None) else self.cls.__name__
+
+
+class OneOf(Node):
+    """A `Literal`."""
+
+    def __init__(self, values: Sequence[Any]) -> None:
+        self.values = tuple(values)
+
+    def fits(self, value: Any, sizes: Sizes) -> bool:
+        return any(isinstance(value, type(option)) and value == option for option in self.values)
+
+    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+        if not self.fits(value, {}):
+            self.reject(value, path, matcher)
+
+    def __str__(self) -> str:
+        return " | ".join(map(repr, self.values))
+
+
+class ArrayNode(Node):
+    """`foreign` marks jaxtyping's annotations, which keep to jaxtyping's rules."""
+
+    def __init__(self, pattern: Pattern, cls: type | None = None, *, foreign: bool = False) -> None:
+        self.pattern, self.cls, self.foreign = pattern, cls, foreign
+        # The classes and dtypes that are known to fit; `walk` adds to them.
+        self._classes: set[type] = set()
+        self._dtypes: set[Any] = set()
+        self._seed()
+        axes = pattern.axes
+        self._rank, self._star = len(axes), pattern.variadic_index
+        names = [axis.size.name if axis.size and not axis.broadcast else None for axis in axes]
+        self._names = names
+        self._only_names = all(names) and not pattern.conditions
+        self._thorough = pattern.has_range or any(a.broadcast and a.variadic for a in axes)
+        self._only_names &= not self._thorough and not pattern.device
+        self._offsets = [axis.size and axis.size.offset() for axis in axes]
+
+    def _seed(self) -> None:
+        """`torch.compile` can trace `fits` but not `walk`, so torch's are known beforehand."""
+        torch = sys.modules.get("torch")
+        if not hasattr(torch, "nn") or torch is None:
+            return
+        classes = (torch.Tensor, torch.nn.Parameter)
+        self._classes.update(c for c in classes if self.cls is None or issubclass(c, self.cls))
+        if self._classes:
+            known = arrays.torch_dtypes()
+            self._dtypes.update(dtype for dtype, name in known if self.pattern.dtypes.allows(name))
+
+    def fits(self, value: Any, sizes: Sizes) -> bool:
+        if type(value) not in self._classes or value.dtype not in self._dtypes:
+            return False
+        shape = value.shape
+        if not self._only_names:
+            return self._fits_further(value, shape, sizes)
+        if len(shape) != self._rank:
+            return False
+        index = 0
+        for name in self._names:  # twice as fast as `zip`
+            size = shape[index]
+            if sizes.setdefault(name, size) != size:  # type: ignore[arg-type]
+                return False
+            index += 1  # noqa: SIM113
+        return True
+
+    def _fits_further(self, value: Any, shape: Any, sizes: Sizes) -> bool:
+        pattern, extra = self.pattern, len(shape) - self._rank
+        if extra != 0 and (self._star is None or extra < -1):
+            return False
+        if self._thorough and not arrays.is_compiling():
+            return False
+        if pattern.device and not arrays.fits_device(arrays.device_of(value), pattern.device):
+            return False
+        index = 0
+        for axis, name, offset in zip(pattern.axes, self._names, self._offsets, strict=True):
+            if axis.variadic:
+                run = tuple(shape[index : index + extra + 1])
+                if axis.run and not axis.broadcast and sizes.setdefault(axis.run, run) != run:
+                    return False
+                index += extra + 1
+                continue
+            size, expression = shape[index], axis.size
+            index += 1
+            if name is not None:
+                if sizes.setdefault(name, size) != size:
+                    return False
+            elif expression is None or (axis.broadcast and size == 1):
+                continue
+            elif not expression.names:
+                if expression.evaluate(sizes) != size:
+                    return False
+            elif offset is not None or expression.name:
+                size = size - (offset or 0)
+                if size < 0 or sizes.setdefault(expression.names[0], size) != size:
+                    return False
+            else:
+                sizes[LATER] = (*sizes.get(LATER, ()), (expression, size))
+        for condition in pattern.conditions:
+            sizes[LATER] = (*sizes.get(LATER, ()), (condition, True))
+        return True
+
+    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+        pattern = self.pattern
+        number = type(value) in _SCALARS and self.cls in (None, *_SCALARS) and not self.foreign
+        if not number and not is_array(value):
+            return self.reject(value, path, matcher)
+        leaf, reasons = Leaf(path, pattern, describe(value)), []
+        shape = () if number else tuple(value.shape)
+        if number:
+            if not pattern.dtypes.allows_scalar(value):
+                reasons.append(f"it is not {pattern.dtypes}")
+        else:
+            reasons += self._judge_class_and_dtype(value)
+        if pattern.fits_rank(len(shape)):
+            matcher.claim_shape(leaf, shape)
+        else:
+            least = "" if self._star is None else "at least "
+            reasons.append(f"its rank is {len(shape)}, not {least}{self._rank - bool(least)}")
+        if pattern.device:
+            device = arrays.device_of(value)
+            if not arrays.fits_device(device, pattern.device):
+                reasons.append(f"it is on {device}")
+        if reasons:
+            matcher.mismatches.append(leaf.mismatch("; ".join(reasons)))
+        elif pattern.has_range:
+            matcher.claim_values(leaf, value)
+
+    def _judge_class_and_dtype(self, value: Any) -> Iterator[str]:
+        cls = None if self.cls in _SCALARS else self.cls
+        if cls is not None and not arrays.fits_class(value, cls, exact=self.foreign):
+            yield f"it is a {arrays.class_name(type(value))}, not a {arrays.class_name(cls)}"
+        # Comparing the dims of our own abstract arrays takes more care than `fits` has.
+        elif not type(value).__module__.startswith("shapespec.backends."):
+            _remember(self._classes, type(value))
+        name = name_of_dtype(value.dtype)
+        if self.pattern.dtypes.allows(name):
+            _remember(self._dtypes, value.dtype)
+        else:
+            yield f"its dtype is {name}, not {self.pattern.dtypes}"
+
+    def __str__(self) -> str:
+        return str(self.pattern)
+
+
+def finish(sizes: Sizes) -> bool:
+    """End a round of `fits` that left `LATER` in `sizes`."""
+    later: tuple[tuple[Expression, Any], ...] = sizes.pop(LATER)
+    return all([expression.evaluate(sizes) == size for expression, size in later])  # noqa: C419
+
+
+def array_nodes(node: Node) -> list[ArrayNode]:
+    """The arrays in a contract, which may be recursive."""
+    seen, pending, found = {id(node)}, [node], []
+    while pending:
+        current = pending.pop()
+        if isinstance(current, ArrayNode):
+            found.append(current)
+        fresh = [child for child in current.children() if id(child) not in seen]
+        seen.update(map(id, fresh))
+        pending += reversed(fresh)
+    return found
+
+
+def describe(value: Any) -> str:
+    if is_array(value):
+        return f"{name_of_dtype(value.dtype)}[{', '.join(map(str, value.shape))}]"
+    if value is None:
+        return "None"
+    if type(value) in (*_SCALARS, str):
+        return f"the {type(value).__name__} {reprlib.repr(value)}"
+    if type(value) in (list, tuple):
+        return f"a {type(value).__name__} of {len(value)}"
+    return f"a value of type {type(value).__name__}"
+
+
+def _remember(known: set[Any], item: Any) -> None:
+    if len(known) < _MAX_REMEMBERED and type(item).__hash__ is not None:
+        known.add(item)

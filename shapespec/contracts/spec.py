@@ -1,0 +1,106 @@
+"""`Spec`: what an array must look like, for use inside `Annotated`."""
+
+from __future__ import annotations
+
+import builtins
+import math
+from collections.abc import Iterable
+from typing import Any
+
+from shapespec.contracts.dtype_sets import name_of_dtype
+from shapespec.contracts.parser import parse_spec
+from shapespec.contracts.patterns import Pattern
+from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.trees import is_array
+
+_Bound = int | float | str | None
+
+
+class Spec:
+    """The dtype and shape that an array must have, and optionally its values and device.
+
+    >>> Spec("int[B, T+1]", range=(0, "V-1"), device="cuda", where="T <= 2048")
+    Spec('int[B, T+1] in 0..V-1 on cuda where T<=2048')
+
+    `range` is a pair with both ends included, or a Python `range`. In place of the text,
+    a `ShapeDtypeStruct` or an array gives its own shape and dtype.
+    """
+
+    __slots__ = ("_patterns", "_text")
+
+    def __init__(
+        self,
+        text: object,
+        *,
+        range: tuple[_Bound, _Bound] | builtins.range | None = None,
+        device: object = None,
+        where: str | Iterable[str] | None = None,
+    ) -> None:
+        patterns = parse_spec(_text_of(text))
+        if range is not None or device is not None or where:
+            patterns = parse_spec(" | ".join(_extended(p, range, device, where) for p in patterns))
+        self._patterns = patterns
+        self._text = " | ".join(map(str, patterns))
+
+    def __str__(self) -> str:
+        return self._text
+
+    def __repr__(self) -> str:
+        return f"Spec({self._text!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return self._text == other._text if isinstance(other, Spec) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec, (self._text,)
+
+
+def patterns_of(spec: Spec) -> tuple[Pattern, ...]:
+    """The alternatives of a spec; most have one."""
+    return spec._patterns
+
+
+def spec_from_patterns(patterns: Iterable[Pattern]) -> Spec:
+    return Spec(" | ".join(dict.fromkeys(map(str, patterns))))
+
+
+def _text_of(source: Any) -> str:
+    if isinstance(source, (str, Spec)):
+        return str(source)
+    if not is_array(source):
+        raise SpecTypeError(
+            f'a Spec is made from text such as "int32[B, T]", got {type(source).__name__}'
+        )
+    dtype = name_of_dtype(source.dtype)
+    text = f"{'key' if dtype.startswith('key<') else dtype}[{', '.join(map(str, source.shape))}]"
+    if all(isinstance(size, int) for size in source.shape):
+        return text
+    from shapespec.contracts.symbolic import declared_conditions
+
+    conditions = declared_conditions(source.shape)
+    return f"{text} where {', '.join(conditions)}" if conditions else text
+
+
+def _extended(pattern: Pattern, values: Any, device: object, where: Any) -> str:
+    text = str(pattern)
+    if where:
+        conditions = where if isinstance(where, str) else ", ".join(where)
+        text += f", {conditions}" if pattern.conditions else f" where {conditions}"
+    if values is not None:
+        text += f" in {_range_text(values)}"
+    return text if device is None else f"{text} on {device}"
+
+
+def _range_text(values: Any) -> str:
+    if isinstance(values, range):
+        if values.step != 1:
+            raise SpecValueError(f"a range of values has the step 1, got {values}")
+        values = (values.start, values.stop - 1)
+    if not isinstance(values, (tuple, list)) or len(values) != 2:
+        raise SpecTypeError(f"range is a pair (lowest, highest) or a range(), got {values!r}")
+    if any(isinstance(end, float) and math.isnan(end) for end in values):
+        raise SpecValueError("an end of a range can't be NaN")
+    return "..".join("" if end in (None, math.inf, -math.inf) else str(end) for end in values)
