@@ -80,7 +80,9 @@ def _read_too_wide(values: _Ints) -> str | None:
     """Each value is several ids side by side: its parts are alike, and far from random bits."""
     smallest, largest = int(values.min()), int(values.max())
     bits = next((n for n in (8, 16, 32) if -(2 ** (n - 1)) <= smallest and largest < 2**n), 64)
-    if bits == 8:
+    if bits == 8 or (bits == 16 and (values & 255).max() >= 250):  # the usual case, so be quick
+        return None
+    if bits == 32 and max(-smallest, largest) < 2**20:  # the upper part is under 16
         return None
     distinct = np.unique(values)
     for part_bits in {16: (8,), 32: (16,), 64: (16, 32)}[bits]:

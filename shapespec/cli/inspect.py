@@ -1,0 +1,73 @@
+"""`shapespec inspect`: describe token datasets and array files, and scan tokens."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.report.findings import Report
+from shapespec.tokens.arguments import whole_number
+from shapespec.tokens.corpus import SPEC_READERS, TOKEN_SUFFIXES, find_files, read_corpus
+from shapespec.tokens.describe import describe_arrays, describe_tokens
+from shapespec.tokens.formats.files import suffix_of
+from shapespec.tokens.scan import Progress, scan_shards
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "paths",
+        metavar="PATH",
+        nargs="+",
+        help="a litdata folder; a .bin, .idx, .npy, .npz or .safetensors file; a folder or a glob",
+    )
+    parser.add_argument(
+        "--block-size", type=int, metavar="N", help="count blocks of N tokens, and what they drop"
+    )
+    parser.add_argument("--dtype", metavar="D", help="the dtype of raw files, such as uint16")
+    parser.add_argument(
+        "--vocab-size", type=int, metavar="N", help="read all tokens and report ids outside 0..N-1"
+    )
+
+
+def execute(args: argparse.Namespace) -> Report:
+    for flag, number in (("--block-size", args.block_size), ("--vocab-size", args.vocab_size)):
+        if number is not None:
+            whole_number(flag, number, least=1)
+
+    if args.block_size is args.vocab_size is args.dtype is None:
+        files = find_files(args.paths, tuple(dict.fromkeys((*TOKEN_SUFFIXES, *SPEC_READERS))))
+        specs = {f: SPEC_READERS[suffix_of(f)](f) for f in files if suffix_of(f) in SPEC_READERS}
+        if not _may_be_tokens(specs):
+            return describe_arrays(specs)
+    shards = read_corpus(args.paths, args.dtype)
+    report = describe_tokens(shards, args.block_size, args.vocab_size)
+    if args.vocab_size is not None:
+        with _progress_bar() as progress:
+            scan = scan_shards(shards, args.vocab_size, None, progress)
+        report.findings[:0] = scan.findings
+        report.details |= scan.details
+        report.summary += f"; {scan.summary}"
+        if scan.details["max_id"] is not None:
+            report.sections["dataset"].append(f"largest id  {scan.details['max_id']}")
+    return report
+
+
+def _may_be_tokens(specs: dict[str, dict[str, ShapeDtypeStruct]]) -> bool:
+    """Without a flag that says so, only .npy files of one integer dtype and one axis are."""
+    if any(suffix_of(file) != ".npy" for file in specs):
+        return False
+    kinds = {(spec.ndim, spec.dtype) for named in specs.values() for spec in named.values()}
+    return len(kinds) <= 1 and all(ndim == 1 and dtype.kind in "iu" for ndim, dtype in kinds)
+
+
+@contextmanager
+def _progress_bar() -> Iterator[Progress]:
+    from rich.console import Console
+    from rich.progress import Progress as Bar
+
+    console = Console(stderr=True)
+    with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task("scanning tokens", total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
