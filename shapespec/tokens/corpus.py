@@ -132,6 +132,8 @@ def _data_files(files: list[str], suffixes: tuple[str, ...]) -> list[str]:
     def is_wanted(file: str) -> bool:
         if os.path.dirname(file) in indexed:
             return litdata.claims(file)
+        if prefixes and megatron.CACHE_NAME.fullmatch(os.path.basename(file)):
+            return False
         described = suffix_of(file) == ".bin" and os.path.splitext(file)[0] in prefixes
         return suffix_of(file) in suffixes and not described
 

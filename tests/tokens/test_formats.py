@@ -40,6 +40,8 @@ def test_our_test_writer_gives_megatrons_bytes(tmp_path, suffix):
 def test_megatron_dtypes_in_a_folder(tmp_path, dtype, monkeypatch):
     monkeypatch.setattr("shapespec.tokens.formats.megatron._WINDOW", 2)
     write_megatron(tmp_path / "text.v1_document", DOCUMENTS, dtype)
+    for cache in ("text_train_indexmap_9ns_doc_idx", "0a1b-GPTDataset-train-shuffle_index"):
+        np.save(tmp_path / cache, np.arange(20, dtype="int32"))
     blocks = TokenBlocks(tmp_path, 10)
     assert (flat(blocks), blocks.spec.dtype) == (list(range(1, 31)), dtype)
 

@@ -49,7 +49,7 @@ def test_blocks_equal_real_litdatas(tmp_path, convert, dtype):
 @pytest.mark.parametrize(
     ("documents", "options", "words"),
     [
-        ([np.ones(9, "uint16")], {"compression": "zstd"}, "compressed"),
+        ([np.ones(9, "u2")], {"compression": "zstd", "compression_level": "chunk"}, "compressed"),
         ([np.ones(9, "float32")], {}, "not an integer dtype"),
         ([torch.ones(9, dtype=torch.bool)], {}, "not an integer dtype"),
         ([np.ones((3, 3), "int32")], {}, "not 1-D arrays"),
@@ -57,10 +57,9 @@ def test_blocks_equal_real_litdatas(tmp_path, convert, dtype):
 )
 def test_what_real_litdata_writes_but_is_not_tokens(tmp_path, documents, options, words):
     pytest.importorskip("litdata")
-    try:
-        folder = write_litdata(tmp_path / "data", documents, chunk_size=100, **options)
-    except (ImportError, ValueError) as error:
-        pytest.skip(f"litdata can't write this here: {error}")
+    if options:
+        pytest.importorskip("zstd")
+    folder = write_litdata(tmp_path / "data", documents, chunk_size=100, **options)
     with pytest.raises(ShapeSpecError, match=words):
         TokenBlocks(folder, 2)
 

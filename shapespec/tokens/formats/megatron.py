@@ -8,6 +8,7 @@ multimodal dataset each sequence's mode (int8).
 from __future__ import annotations
 
 import os
+import re
 import struct
 from typing import Any, BinaryIO
 
@@ -20,6 +21,11 @@ from shapespec.tokens.formats.files import (
     reading,
     suffix_of,
     token_dtype,
+)
+
+# Training leaves its shuffled sample order beside the data, as integer arrays.
+CACHE_NAME = re.compile(
+    r".*(_indexmap.*|[-_](doc|document|sample|shuffle|dataset)_(idx|index))\.npy"
 )
 
 _MAGIC = b"MMIDIDX\x00\x00"
