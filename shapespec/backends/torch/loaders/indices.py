@@ -1,0 +1,123 @@
+"""Feeding a `DataLoader` the indices of chosen batches, and passing over the rest."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+from torch.utils import data
+
+# Up to here, running through a sampler takes a few seconds at most.
+_MAX_WALKED_INDICES = 50_000_000
+_MAX_WALKED_DRAWS = 200_000  # with replacement, torch draws only 32 indices a call
+_MAX_WALKED_BATCHES = 5_000_000
+_ENDLESS_SAMPLES = 10**9  # a `num_samples` this large is a way to say "forever"
+_TRUE_TO_LENGTH = (
+    data.SequentialSampler,
+    data.RandomSampler,
+    data.SubsetRandomSampler,
+    data.WeightedRandomSampler,
+    data.DistributedSampler,
+)
+
+
+class Ticket(NamedTuple):
+    position: int
+    indices: Any
+    inferred: bool = False
+
+
+def length_of(sized: Any) -> int | None:
+    try:
+        return len(sized)
+    except (TypeError, NotImplementedError, OverflowError, AttributeError):
+        return None
+
+
+class IndexFeed:
+    """Stands in for a loader's sampler. `choose(p)` is the position to read when `p` is next."""
+
+    def __init__(self, loader: data.DataLoader[Any], choose: Callable[[int], int]) -> None:
+        self.tickets: deque[Ticket] = deque()  # one for each batch that was ordered
+        self.length = length_of(loader)
+        self.is_stream = isinstance(loader.dataset, data.IterableDataset)
+        self._choose = choose
+        source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+        self._source = source
+        self._plain = type(self._source) is data.BatchSampler
+        self.samples: int | None = None
+        if self._plain:
+            self.samples = length_of(loader.dataset if self.is_stream else self._source.sampler)
+        self.seekable = not self.is_stream and self._is_walkable()
+        # Each worker ends a stream with a short batch of its own, but litdata's share them out.
+        one_tail = (
+            not self.is_stream or loader.num_workers <= 1 or hasattr(loader.dataset, "get_len")
+        )
+        self.can_infer_last = not self.seekable and bool(self.samples) and one_tail
+        if not self.is_stream and not self.seekable and (self.samples or 0) >= _ENDLESS_SAMPLES:
+            self.can_infer_last = False
+
+    def __len__(self) -> int:
+        return len(self._source)
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.seekable:
+            tickets = self._in_order()
+        elif self._plain and isinstance(self._source.sampler, _TRUE_TO_LENGTH):
+            tickets = self._skipping_indices()
+        else:
+            tickets = self._skipping_batches()
+        for ticket in tickets:
+            self.tickets.append(ticket)
+            yield ticket.indices
+
+    def _is_walkable(self) -> bool:
+        if self.length is None:
+            return False
+        sampler = self._source.sampler if self._plain else self._source
+        indices = self.samples or self.length
+        if type(sampler) is data.SequentialSampler and self._plain:
+            return True
+        if isinstance(sampler, data.RandomSampler) and sampler.replacement:
+            return indices <= _MAX_WALKED_DRAWS
+        if self._plain and isinstance(sampler, _TRUE_TO_LENGTH):
+            return indices <= max(_MAX_WALKED_INDICES, length_of(_data_of(sampler)) or 0)
+        return self.length <= _MAX_WALKED_BATCHES and indices <= _MAX_WALKED_INDICES
+
+    def _in_order(self) -> Iterator[Ticket]:
+        for position, indices in enumerate(self._source):
+            chosen = self._choose(position)
+            if chosen > position and self.samples:
+                rows = None if self._source.drop_last else self.samples % len(indices) or None
+                yield Ticket(chosen, indices[:rows], inferred=True)
+                return
+            yield Ticket(position, indices)
+
+    def _skipping_indices(self) -> Iterator[Ticket]:
+        sampler, size = self._source.sampler, self._source.batch_size
+        in_order = range(len(sampler)) if type(sampler) is data.SequentialSampler else None
+        stream, position = iter(sampler), 0
+        while True:
+            chosen = self._choose(position)
+            if in_order is not None:
+                indices = list(in_order[chosen * size : (chosen + 1) * size])
+            else:
+                skipped = (chosen - position) * size
+                indices = list(islice(stream, skipped, skipped + size))
+            if not indices or (self._source.drop_last and len(indices) < size):
+                return
+            yield Ticket(chosen, indices)
+            position = chosen + 1
+
+    def _skipping_batches(self) -> Iterator[Ticket]:
+        """A custom sampler may be shorter than its `len()`; its true last batch still comes."""
+        stream, position = zip(count(), self._source), 0
+        while reached := deque(islice(stream, self._choose(position) - position + 1), maxlen=1):
+            yield Ticket(*reached[0])
+            position = reached[0][0] + 1
+
+
+def _data_of(sampler: Any) -> Any:
+    return getattr(sampler, "data_source", getattr(sampler, "dataset", None))

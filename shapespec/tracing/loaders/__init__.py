@@ -1,0 +1,1 @@
+"""Knowing the batches that a loader can produce, without running its epoch."""

@@ -1,0 +1,124 @@
+"""Telling an error that a shortened pass may have caused from a fault of the user's."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Iterator
+from types import FrameType
+
+from shapespec.backends.session import Diagnosis, diagnosis_of
+from shapespec.report.locations import user_frames_of
+from shapespec.tracing.loaders import frames, loops
+from shapespec.tracing.loaders.dependence import Dependents, goes_by_count, read_on
+from shapespec.tracing.loaders.ledger import Cut, Ledger
+
+_MAY_COME_FROM_A_COUNT = (None, "exception", "shape-mismatch", "index-range", "contract")
+_TOO_FEW = re.compile(
+    r"empty|at least|zero-size|only one class|n_samples|too (big|few)|larger (than|sample)"
+    r"|(index|k) (\S+ )?(is )?out of|by zero",
+    re.IGNORECASE,
+)
+
+
+def cut_short(ledger: Ledger, error: BaseException) -> Diagnosis | None:
+    known = diagnosis_of(error)
+    if (known and known.code) not in _MAY_COME_FROM_A_COUNT:
+        return None
+    text = f"{error} {known.message if known and known.message else ''}"
+    for cut in reversed(ledger.cuts):
+        if _is_suspect(cut, ledger, error, text):
+            record = cut.record
+            extent = "its batches" if record.length is None else f"its {record.length:,} batches"
+            return Diagnosis(
+                "cut-short",
+                f"{type(error).__name__}{f': {error}' if str(error) else ''}",
+                (f"the dry run gave the loop over {record.name} only {cut.given:,} of {extent}",),
+                "a real run may not fail here; to be sure, set --steps above the loader's length",
+            )
+    return None
+
+
+def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bool:
+    if isinstance(error, StopIteration) or isinstance(error.__cause__, StopIteration):
+        return cut.ended
+    if _shows_both_counts(cut, {int(digits) for digits in re.findall(r"\d{1,18}", text)}):
+        return True
+    stack = user_frames_of(error)
+    if not stack:
+        return False
+    code, line = next((e for e in cut.stack if not frames.is_generator(e[0])), (None, 0))
+    loop = loops.reading_loop(code.co_filename, line) if code else None
+    found = Dependents(loop)
+    rare = any(found.reach(frame, at, cut.stack)[1] for frame, at in stack)
+    if isinstance(error, NameError):
+        name = error.name or "".join(re.findall(r"'(\w+)'", text)[:1])
+        return name in found.rare or name in found.rare_at(*stack[-1], cut.stack)
+    if rare and (isinstance(error, (KeyError, AttributeError)) or "NoneType" in text):
+        return isinstance(error, KeyError) or "NoneType" in text or _names_attribute(found, error)
+    for frame, at in stack:
+        if loop and frame.f_code is code and loop.lineno <= at <= (loop.end_lineno or 0):
+            return goes_by_count(loop, frame, at)
+    if not rare and _in_loop(ledger, stack):
+        return False  # a later loop fails on a batch of its own
+    if isinstance(error, FileNotFoundError):
+        return found.writes_rarely
+    frame, at = stack[-1]
+    statement = loops.statements_around(frame.f_code.co_filename, at)[-1]
+    deliberate = isinstance(statement, (ast.Assert, ast.Raise)) or isinstance(error, AssertionError)
+    deliberate |= isinstance(error, SystemExit)
+    by_index = isinstance(error, KeyError) and [*map(type, error.args)] == [int]
+    if not cut.ended or not (deliberate or by_index or _TOO_FEW.search(text)):
+        return False
+    return rare or bool(found.reach(frame, at, cut.stack)[0]) or _holds_a_count(cut, frame, at)
+
+
+def _in_loop(ledger: Ledger, stack: list[tuple[FrameType, int]]) -> bool:
+    """Whether an error passed through the body of the loop that got the latest batch."""
+    for code, line in ledger.current:
+        for frame, at in stack:
+            if frame.f_code is code:
+                loop = loops.reading_loop(code.co_filename, line)
+                return loop is not None and loop.lineno <= at <= (loop.end_lineno or 0)
+    return False
+
+
+def _names_attribute(found: Dependents, error: BaseException) -> bool:
+    return any(f"'{name.rpartition('.')[2]}'" in str(error) for name in found.rare)
+
+
+def _counts(cut: Cut) -> Iterator[tuple[int, int]]:
+    """Each count as the loop saw it and as it really is."""
+    length, size = cut.record.length, cut.record.batch_size
+    if length:
+        yield cut.given, length
+        per_batch = size or cut.rows // max(cut.given, 1)
+        last = cut.rows - (cut.given - 1) * per_batch
+        yield cut.rows, (length - 1) * per_batch + last
+    if cut.samples:
+        yield cut.rows, cut.samples
+
+
+def _shows_both_counts(cut: Cut, numbers: set[int]) -> bool:
+    """As in "size 56 must match size 1000", also where both are times a width."""
+    return any(
+        (number // short) * full in numbers or (full in numbers and short > cut.given)
+        for short, full in _counts(cut)
+        if 0 < short < full
+        for number in numbers
+        if number and number % short == 0 and (number == short or short > cut.given)
+    )
+
+
+def _holds_a_count(cut: Cut, frame: FrameType, line: int) -> bool:
+    """Whether the failing line reads a number, or a length, that is one of the pass's counts."""
+    counts = {count for pair in _counts(cut) for count in pair}
+    counts |= {cut.given, cut.rows, cut.record.given, cut.record.given_rows}
+    known = frames.variables(frame)
+    for part in (part for node in read_on(frame, line) for part in ast.walk(node)):
+        if isinstance(part, (ast.Name, ast.Attribute, ast.BinOp, ast.Constant)):
+            size = loops.value_of(ast.Call(ast.Name("len"), [part], []), known)
+            value = loops.value_of(part, known) if size is None else size
+            if type(value) is int and value > 3 and value in counts:
+                return True
+    return False

@@ -1,0 +1,243 @@
+"""What a loader's batches have in common and where they differ, kept in constant memory."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shapespec.contracts.arrays import value_range
+from shapespec.core.dims import Dim
+from shapespec.core.dtypes import is_integer
+from shapespec.core.errors import ShapeSpecError
+from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.core.trees import Path, format_path, is_array, leaves_with_paths, map_with_paths
+
+MAX_VARIANTS = 256
+MAX_FIELDS = 4096
+_MAX_PLAIN_DEPTH = 4
+
+Extreme = tuple[Any, ...]  # names one end of one range, of values or of an axis's sizes
+
+
+@dataclass
+class Variant:
+    """One distinct batch spec: the first batch that had it, and how many that were read did."""
+
+    spec: Any
+    batch: int
+    count: int = 1
+
+
+@dataclass
+class Field:
+    """The arrays at one path, with the dtype and rank of the first."""
+
+    dtype: np.dtype[Any]
+    lows: list[Any]
+    highs: list[Any]
+    histories: list[int]  # of each axis; two that always had the same size have the same one
+    count: int = 0
+    others: dict[str, int] = field(default_factory=dict)  # another dtype or rank, and where
+
+
+@dataclass
+class Novelty:
+    new_kind: bool = False  # another structure, dtype or rank
+    new_spec: bool = False
+    extremes: list[Extreme] = field(default_factory=list)
+
+
+class Summary:
+    def __init__(self) -> None:
+        self.count = 0
+        self.variants: dict[tuple[Any, ...], Variant] = {}
+        self.more_variants = False
+        self.fields: dict[Path, Field] = {}
+        self.ranges: dict[Path, tuple[int, int]] = {}
+        self._kinds: set[tuple[Any, ...]] = set()
+        self._template: Any = None
+
+    def observe(self, position: int, batch: Any) -> Novelty:
+        self.count += 1
+        novelty = Novelty()
+        leaves = batch_leaves(batch)
+        specs = {path: _spec_or_none(leaf) for path, leaf in leaves}
+        for path, leaf in leaves:
+            if (spec := specs[path]) is not None:
+                self._observe_values(path, leaf, spec, novelty)
+        key = tuple((path, specs[path] or placeholder_name(leaf)) for path, leaf in leaves)
+        if key in self.variants:
+            self.variants[key].count += 1
+            return novelty
+        tree = map_with_paths(lambda path, leaf: specs[path] or leaf, batch, _is_plain)
+        if len(self.variants) < MAX_VARIANTS:
+            self.variants[key] = Variant(tree, position)
+            novelty.new_spec = True
+        else:
+            self.more_variants = True
+        kind = tuple((p, s if isinstance(s, str) else (s.dtype, s.ndim)) for p, s in key)
+        if kind not in self._kinds and len(self._kinds) < MAX_VARIANTS:
+            self._kinds.add(kind)
+            self._template = _merged(self._template, tree)
+            novelty.new_kind = True
+        for path, spec in specs.items():
+            if spec is not None and path in self.fields:
+                self._observe_shape(path, spec, position, novelty)
+        return novelty
+
+    def _observe_values(
+        self, path: Path, array: Any, spec: ShapeDtypeStruct, novelty: Novelty
+    ) -> None:
+        if path not in self.fields:
+            if len(self.fields) >= MAX_FIELDS:
+                return
+            shape = list(spec.shape)
+            self.fields[path] = Field(spec.dtype, shape, shape.copy(), [0] * spec.ndim)
+        self.fields[path].count += 1
+        found = known_range(array) if is_integer(spec.dtype) else None
+        if found is not None:
+            low, high = self.ranges.get(path, found)
+            self.ranges[path] = min(low, found[0]), max(high, found[1])
+            novelty.extremes += [(path, "low")] * (found[0] < low)
+            novelty.extremes += [(path, "high")] * (found[1] > high)
+
+    def _observe_shape(
+        self, path: Path, spec: ShapeDtypeStruct, position: int, novelty: Novelty
+    ) -> None:
+        known = self.fields[path]
+        if (spec.dtype, spec.ndim) != (known.dtype, len(known.lows)) and not known.others:
+            known.others[str(spec)] = position
+        if spec.ndim != len(known.lows):
+            return
+        for axis, size in enumerate(spec.shape):
+            known.histories[axis] = hash((known.histories[axis], self.count, size))
+            if not isinstance(size, int) or not isinstance(known.lows[axis], int):
+                continue
+            if size < known.lows[axis]:
+                known.lows[axis] = size
+                novelty.extremes.append((path, axis, "low"))
+            if size > known.highs[axis]:
+                known.highs[axis] = size
+                novelty.extremes.append((path, axis, "high"))
+
+    def joined(self, batch_size: int | None = None) -> Any:
+        """One tree of specs for all batches, in which an axis that varies is a bounded dim."""
+        names = self._axis_names(batch_size)
+
+        def join(path: Path, leaf: Any) -> Any:
+            known = self.fields.get(path)
+            if known is None or not isinstance(leaf, ShapeDtypeStruct):
+                return leaf
+            shape = [
+                low if low == high else Dim(names[history], min=low, max=high)
+                for low, high, history in zip(known.lows, known.highs, known.histories, strict=True)
+            ]
+            return ShapeDtypeStruct(shape, known.dtype)
+
+        return map_with_paths(join, self._template, _is_plain)
+
+    def _axis_names(self, batch_size: int | None) -> dict[int, str]:
+        """B for the batch axis, then T, T2 and so on in the order of the fields."""
+        varying = [
+            (history, axis == 0 if batch_size is None else high == batch_size, axis)
+            for known in self.fields.values()
+            for axis, (low, high, history) in enumerate(
+                zip(known.lows, known.highs, known.histories, strict=True)
+            )
+            if low != high
+        ]
+        batch_axes = sorted((entry for entry in varying if entry[1]), key=lambda entry: entry[2])
+        names = {history: "B" for history, _, _ in batch_axes[:1]}
+        rest = dict.fromkeys(history for history, _, _ in varying if history not in names)
+        return names | {history: f"T{n if n > 1 else ''}" for n, history in enumerate(rest, 1)}
+
+    def irregularities(self) -> list[str]:
+        """What the joined spec can't express."""
+        notes = [
+            f"{format_path(path, 'batch')} is {text} in batch {position}, unlike the joined spec"
+            for path, known in self.fields.items()
+            for text, position in known.others.items()
+        ]
+        notes += [
+            f"{format_path(path, 'batch')} is in {known.count:,} of {self.count:,} batches read"
+            for path, known in self.fields.items()
+            if known.count < self.count and not any(isinstance(step, int) for step in path[1:])
+        ]
+        if self.more_variants:
+            notes.append(f"only the first {MAX_VARIANTS} variants are listed; all are joined")
+        return notes
+
+
+def batch_leaves(batch: Any) -> list[tuple[Path, Any]]:
+    """Like a tree's leaves, but a list of strings or a pointer object stays whole."""
+    return leaves_with_paths(batch, _is_plain)
+
+
+def spec_texts(spec: Any) -> dict[str, str]:
+    return {
+        format_path(path, "batch"): (
+            str(leaf) if isinstance(leaf, ShapeDtypeStruct) else placeholder_name(leaf)
+        )
+        for path, leaf in batch_leaves(spec)
+    }
+
+
+def dim_bounds(spec: Any) -> dict[str, tuple[int, int | None]]:
+    shapes = [leaf.shape for _, leaf in batch_leaves(spec) if isinstance(leaf, ShapeDtypeStruct)]
+    return {str(size): size.bounds for shape in shapes for size in shape if isinstance(size, Dim)}
+
+
+def placeholder_name(leaf: Any) -> str:
+    if isinstance(leaf, (list, tuple)) and not hasattr(leaf, "_fields"):
+        inner = sorted({type(item).__name__.replace("NoneType", "None") for item in leaf})
+        return f"list[{' | '.join(inner)}]"
+    return "None" if leaf is None else type(leaf).__name__
+
+
+def known_range(array: Any) -> tuple[Any, Any] | None:
+    try:
+        return value_range(array)
+    except (RuntimeError, TypeError, ValueError):  # sparse, lazy or otherwise unreadable
+        return None
+
+
+def _spec_or_none(leaf: Any) -> ShapeDtypeStruct | None:
+    try:
+        if not is_array(leaf):
+            return None
+        spec = ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)
+    except (ShapeSpecError, RuntimeError):  # a nested tensor has no shape
+        return None
+    # The width of NumPy's strings follows their content.
+    return ShapeDtypeStruct(spec.shape, spec.dtype.kind) if spec.dtype.kind in "US" else spec
+
+
+def _is_plain(node: Any, depth: int = 0) -> bool:
+    """Whether a node is kept whole, because it holds no array."""
+    if isinstance(node, (str, int, float, bytes, type(None))):
+        return True
+    if depth > _MAX_PLAIN_DEPTH or isinstance(node, (Mapping, ShapeDtypeStruct)):
+        return False
+    if isinstance(node, (list, tuple)):
+        return all(_is_plain(item, depth + 1) for item in node)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        values = (getattr(node, entry.name, None) for entry in dataclasses.fields(node))
+        return all(_is_plain(value, depth + 1) for value in values)
+    return False
+
+
+def _merged(old: Any, new: Any) -> Any:
+    """The first tree, with the arrays that only the second has."""
+    if _is_plain(old):
+        return old if _is_plain(new) and old is not None else new
+    if isinstance(old, Mapping) and isinstance(new, Mapping):
+        items = {key: _merged(old.get(key), new.get(key)) for key in (*old, *new)}
+        return old if all(key in old and old[key] is v for key, v in items.items()) else items
+    if type(old) is type(new) and type(old) in (list, tuple) and not _is_plain(new):
+        longer = max(old, new, key=len)
+        return type(old)([*map(_merged, old, new), *longer[min(len(old), len(new)) :]])
+    return old
