@@ -1,0 +1,40 @@
+"""The devices of a dry run: `--ranks` CPU devices, which stand in for accelerators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from shapespec.backends.jax import private
+from shapespec.backends.session import Session
+
+
+def install(session: Session) -> None:
+    patches, wanted = session.patches, session.world_size
+    running = private.running_device_count()
+    if not running or wanted not in (1, running):
+        private.use_own_cpu_client(patches, wanted if wanted > 1 else None)
+
+    def stands_in(platform: str) -> None:
+        session.assume(f"CPU devices stand in for the {platform} devices")
+
+    def default_backend() -> str:
+        session.assume('jax.default_backend() was answered with "gpu"')
+        return "gpu"
+
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        session.assume("jax.distributed.initialize was skipped; one process holds all devices")
+
+    private.answer_for_every_platform(patches, stands_in)
+    private.hook(patches, "pmap_devices", _pmap_devices)
+    patches.replace(jax, "default_backend", default_backend)
+    patches.replace(jax.distributed, "initialize", initialize)
+
+
+def _pmap_devices(original: Any, devices: Any, backend: Any, size: int, *rest: Any) -> Any:
+    """JAX fails here too, but later and with a message about `squeeze`."""
+    chosen = original(devices, backend, size, *rest)
+    if len(chosen) < size:
+        raise ValueError(f"pmap over an axis of {size} requires {size} devices, not {len(chosen)}")
+    return chosen
