@@ -155,7 +155,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
         if data is not None:
             return kind(data.item())
         self._refuse_jax()
-        return kind(standins.read_scalar(kind, how, self.shapespec_value_range()))
+        return standins.read_scalar(kind, how, self.shapespec_value_range(), plain=True)
 
     def __bool__(self) -> bool:
         private.check_bool(self)

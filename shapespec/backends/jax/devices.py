@@ -7,7 +7,9 @@ from typing import Any
 import jax
 
 from shapespec.backends.jax import private
+from shapespec.backends.jax.sites import calling_frame
 from shapespec.backends.session import Session
+from shapespec.report.locations import is_user_file
 
 
 def install(session: Session) -> None:
@@ -19,7 +21,9 @@ def install(session: Session) -> None:
     def stands_in(platform: str) -> None:
         session.assume(f"CPU devices stand in for the {platform} devices")
 
-    def default_backend() -> str:
+    def default_backend(original: Any) -> str:
+        if not is_user_file(calling_frame().f_code.co_filename):  # a library would load kernels
+            return str(original())
         session.assume('jax.default_backend() was answered with "gpu"')
         return "gpu"
 
@@ -28,7 +32,7 @@ def install(session: Session) -> None:
 
     private.answer_for_every_platform(patches, stands_in)
     private.hook(patches, "pmap_devices", _pmap_devices)
-    patches.replace(jax, "default_backend", default_backend)
+    patches.wrap(jax, "default_backend", default_backend)
     patches.replace(jax.distributed, "initialize", initialize)
 
 

@@ -46,6 +46,7 @@ class Runtime:
         patches.enter_context(private.separate_caches())
         devices.install(session)
         patches.enter_context(private.settings_restored())
+        jax.config.update("jax_traceback_filtering", "off")  # who raised an error decides its code
         private.hook(patches, "call", self._call)
         private.hook(patches, "execute", self._execute)
         private.hook(patches, "compile", self._refuse_to_compile)

@@ -17,6 +17,7 @@ from shapespec.backends.jax.arrays import AbstractArray, unknown_array
 from shapespec.backends.jax.values import data_of, is_key
 from shapespec.backends.session import Diagnosis, Session
 from shapespec.backends.standins import StandInArray
+from shapespec.core.trees import leaves_with_paths
 
 _MAX_REMEMBERED = 64
 _PLACEHOLDER = b"written by a shapespec dry run; holds no values: "
@@ -25,6 +26,10 @@ _PLACEHOLDER = b"written by a shapespec dry run; holds no values: "
 def install(session: Session) -> None:
     saves = _Saves(session)
     session.explainers.append(saves.explain)
+    for module, name in ((np, "save"), (np, "savez"), (np, "savez_compressed")):
+        session.patches.wrap(module, name, saves.save_with_numpy)
+    for name in ("save", "savez"):
+        session.patches.wrap(jax.numpy, name, saves.save_with_numpy)
     session.patches.when_imported("orbax.checkpoint", saves.watch_orbax)
     session.patches.when_imported(private.ORBAX_V1_SAVING, saves.watch_orbax_v1)
     session.patches.when_imported("flax.training.checkpoints", saves.watch_flax_checkpoints)
@@ -91,9 +96,22 @@ class _Saves:
             return None
         named = os.path.abspath(getattr(error, "filename", None) or os.sep)
         for path in self._saved:
-            if path in str(error) or named == path or named.startswith(path + os.sep):
+            if (
+                path in str(error)
+                or named.startswith((path + os.sep, path + ".np"))
+                or named == path
+            ):
                 return Diagnosis("cut-short", f"the script reads {path}, whose save was skipped")
         return None
+
+    def save_with_numpy(self, real: Any, /, file: Any, *args: Any, **kwargs: Any) -> None:
+        leaves = leaves_with_paths((args, kwargs))
+        if not any(isinstance(leaf, AbstractArray) and _is_unknown(leaf) for _, leaf in leaves):
+            real(file, *args, **kwargs)
+        elif isinstance(file, (str, os.PathLike)):
+            self._skip(f"np.{real.__name__} of abstract arrays", file)
+        else:
+            self._session.assume(f"np.{real.__name__} of abstract arrays wrote nothing")
 
     def _restored(self, saved: Any, target: Any) -> Any:
         self._session.assume("a checkpoint whose save was skipped was restored from memory")

@@ -11,7 +11,8 @@ from shapespec.backends.jax import private
 from shapespec.backends.jax.plans import UPDATE_SCOPE, Survey
 from shapespec.backends.session import Session
 
-# A loop with no step ends after this many calls for each step of the budget.
+# A loop with no step ends after this many calls for each step of the budget, or ten times as
+# many where an optimizer waits for its turn.
 _CALLS_PER_STEP = 500
 _MIN_IDLE_STEPS = 20
 _EQUATIONS_PER_CALL = 20  # a smaller call, such as one eager operation, counts in proportion
@@ -22,8 +23,7 @@ class Steps:
         self._session = session
         self._has_optimizer = False
         self._inside = 0  # eager gradients and updates that are under way
-        self._idle = 0.0
-        self._progress = session.op_limit
+        self._idle, self._steps_seen = 0.0, 0
 
     def install(self) -> None:
         private.hook(self._session.patches, "gradient", self._gradient)
@@ -36,13 +36,14 @@ class Steps:
                 self._count(update=survey.has_update, gradient=True)
             elif survey.has_update:
                 self._count(update=True, gradient=False)
-        if session.op_limit != self._progress:
-            self._progress, self._idle = session.op_limit, 0
+        if session.steps != self._steps_seen:
+            self._steps_seen, self._idle = session.steps, 0
         self._idle += min(max(survey.equations / _EQUATIONS_PER_CALL, 0.1), 1)
-        if self._idle > _CALLS_PER_STEP * max(session.max_steps, _MIN_IDLE_STEPS):
+        patience = _CALLS_PER_STEP * max(session.max_steps, _MIN_IDLE_STEPS)
+        if self._idle > patience * (10 if self._has_optimizer or session.full else 1):
             session.stop("stopped after a long run of JAX calls without a training step")
-        session.ops += max(survey.equations - 1, 0)
-        session.count_op()
+        session.ops += survey.equations
+        session.extend_op_limit()  # a call costs us little however many operations it holds
 
     def _count(self, update: bool, gradient: bool) -> None:
         if update or not self._has_optimizer:

@@ -2,6 +2,7 @@ import pickle
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
@@ -75,7 +76,9 @@ def test_other_savers_write_nothing(tmp_path):
         now = state()
         checkpoints.save_checkpoint(tmp_path, now.replace(step=5), 5, overwrite=True)
         safetensors.save_file(now.params, tmp_path / "w.safetensors")
-        ocp.v1.save_pytree(tmp_path / "v1", now.params)
+        ocp.v1.save(tmp_path / "v1", now.params)
+        jnp.save(tmp_path / "w", now.params["w"])
+        np.savez(tmp_path / "all", **now.params)
         loaded = safetensors.load_file(tmp_path / "w.safetensors")
         return checkpoints.restore_checkpoint(tmp_path, now).step, loaded["w"].shape
 

@@ -191,7 +191,7 @@ def test_an_unknown_scalar_works_wherever_a_traced_one_does():
 
 
 FAULTS = {
-    "shape-mismatch": lambda: weights(3, 4) @ weights(3, 4),  # here
+    "shape-mismatch": lambda: jax.jit(lambda w: w @ w)(weights(3, 4)),  # here
     "dtype-mismatch": lambda: lax.add(weights(3), jnp.arange(3)),  # here
     "exception": lambda: jax.jit(lambda x: 1 if x > 0 else 0)(1.0),  # here
 }
