@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import ModuleType
 from typing import Any
 
+import numpy as np
+
 from shapespec.backends.evaluation import current_evaluation
+from shapespec.backends.namespaces import substituted
 from shapespec.core.errors import SpecTypeError, SpecValueError
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import is_array, leaves_with_paths, map_leaves
@@ -16,17 +22,18 @@ Rule = Callable[..., Any]
 Maker = Callable[[ShapeDtypeStruct], Any]
 
 # By identity, since a callable need not be hashable. Holding the target keeps its id its own.
-_by_identity: dict[int, tuple[Any, Rule]] = {}
+REGISTERED: dict[int, tuple[Any, Rule]] = {}
 _by_name: dict[str, Rule] = {}
 _recognisers: list[Callable[[Any], Maker | None]] = []
+_in_a_rule = ContextVar("shapespec_in_a_rule", default=False)
 
 
 def register_rule(target: Any, rule: Rule | None = None) -> Any:
     """Say what `target` returns: `rule` gets its arguments with arrays as specs, and gives specs.
 
-    `target` is a function or a dotted name. For a function, the result is a stand-in that uses
-    the rule on abstract arguments and the function on real ones. Without `rule`, this decorates
-    the rule.
+    `target` is a function or a dotted name. Inside `eval_shape` the rule runs in its place. For a
+    function that the code reaches in another way than by a name, such as through a list, use the
+    stand-in that this returns. Without `rule`, this decorates the rule.
     """
     if isinstance(target, str):
         if "." not in target or not all(part.isidentifier() for part in target.split(".")):
@@ -44,9 +51,12 @@ def register_rule(target: Any, rule: Rule | None = None) -> Any:
         raise SpecTypeError(f"a rule is a function from specs to specs, got {rule!r}")
     if isinstance(target, str):
         _by_name[target] = rule
+        _resolve_names()
         return rule
     target = getattr(target, "__shapespec_target__", target)
-    _by_identity[id(target)] = target, rule
+    for name in [name for name in _by_name if _loaded(name) is target]:
+        del _by_name[name]  # the later rule wins
+    REGISTERED[id(target)] = target, rule
     return stand_in(target, rule)
 
 
@@ -56,21 +66,18 @@ def find_rule(target: Any) -> Rule | None:
         if target in _by_name:
             return _by_name[target]
         target = _loaded(target)
-    if target is None or not (_by_identity or _by_name):
-        return None
-    target = getattr(target, "__shapespec_target__", target)
-    if id(target) in _by_identity:
-        return _by_identity[id(target)][1]
-    for name, rule in list(_by_name.items()):
-        named = _loaded(name)
-        if getattr(named, "__shapespec_target__", named) is target:
-            return rule
-    return None
+    _resolve_names()
+    entry = REGISTERED.get(id(getattr(target, "__shapespec_target__", target)))
+    return None if entry is None else entry[1]
 
 
 def apply_rule(rule: Rule, args: Any, kwargs: Any, make: Maker) -> Any:
     """Call a rule on the specs of the arguments, and make each spec that it returns abstract."""
-    result = rule(*spec_of(tuple(args)), **spec_of(dict(kwargs)))
+    token = _in_a_rule.set(True)
+    try:
+        result = rule(*spec_of(tuple(args)), **spec_of(dict(kwargs)))
+    finally:
+        _in_a_rule.reset(token)
     return map_leaves(lambda leaf: make(spec_of(leaf)) if is_array(leaf) else leaf, result)
 
 
@@ -92,24 +99,50 @@ def stand_in(target: Any, rule: Rule) -> Callable[..., Any]:
     return call
 
 
+@contextmanager
+def rules_in_force(fn: Any) -> Iterator[Any]:
+    """Put stand-ins where `fn` would find functions that have a rule; yield what to call."""
+    _resolve_names()
+    if not REGISTERED:
+        yield fn
+        return
+    names = [*_by_name, *(_dotted_name(target) for target, _ in REGISTERED.values())]
+    homes = [(_loaded(owner), last) for owner, _, last in (name.rpartition(".") for name in names)]
+    places = [(vars(home), last) for home, last in homes if isinstance(home, ModuleType)]
+    with substituted(fn, _replacement, places):
+        yield _replacement("", fn) or fn
+
+
+def _replacement(name: str, value: Any) -> Any:
+    """NumPy's functions and ufuncs find their rules through the abstract array."""
+    if id(value) not in REGISTERED or isinstance(value, (type, np.ufunc)):
+        return None
+    is_numpys = _dotted_name(value).startswith("numpy.") and hasattr(value, "_implementation")
+    return None if is_numpys else stand_in(*REGISTERED[id(value)])
+
+
+def _dotted_name(target: Any) -> str:
+    return f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
+
+
+def _resolve_names() -> None:
+    """A name may be registered before its module is imported."""
+    for name, rule in list(_by_name.items()):
+        found = _loaded(name)
+        target = getattr(found, "__shapespec_target__", found)
+        if callable(target):
+            REGISTERED[id(target)] = target, rule
+
+
 def _maker_for(arguments: Any) -> Maker | None:
     evaluation = current_evaluation()
-    if evaluation is None and not _recognisers:
+    if _in_a_rule.get():
         return None
-    leaves = [leaf for _, leaf in leaves_with_paths(arguments)]
-    for leaf in leaves:
-        for recogniser in _recognisers:
-            make = recogniser(leaf)
-            if make is not None:
-                return make
-    jax = sys.modules.get("jax")
-    if evaluation is not None and jax and any(isinstance(x, jax.core.Tracer) for x in leaves):
-        return evaluation.make_abstract or _jax_zeros
-    return None
-
-
-def _jax_zeros(spec: ShapeDtypeStruct) -> Any:
-    return sys.modules["jax"].numpy.zeros(spec.to_jax().shape, spec.dtype)
+    if evaluation is not None and evaluation.make_abstract is not None:
+        return evaluation.make_abstract
+    leaves = [leaf for _, leaf in leaves_with_paths(arguments)] if _recognisers else []
+    makers = (recognise(leaf) for leaf in leaves for recognise in _recognisers)
+    return next(filter(None, makers), None)
 
 
 def _loaded(name: str) -> Any:

@@ -177,29 +177,3 @@ class _Search:
         if not left:
             return min(at(end, times) for end in ends)
         return at(top) if falling and self.lower(top) >= 0 else -math.inf
-
-
-def suggest_bounds(p: Poly, facts: Facts) -> list[str]:
-    """The loosest single declarations under which `p >= 0` holds."""
-    found = []
-    for name in sorted(set(terms.names_of(p)))[:4]:
-        limits = facts.get(name, UNDECLARED)
-        if limits.cap is not None:
-            continue
-        low, high = limits.span()
-        high = max(low, min(high, 2**40))
-        for field, loose, tight in (("min", low, high), ("max", high, low)):
-
-            def declared(n: int, limits: Limits = limits, field: str = field) -> Limits:
-                return limits._replace(min=n) if field == "min" else limits._replace(max=n)
-
-            if lower(p, {**facts, name: declared(tight)}) < 0:
-                continue
-            while abs(tight - loose) > 1:
-                middle = (tight + loose) // 2
-                if lower(p, {**facts, name: declared(middle)}) >= 0:
-                    tight = middle
-                else:
-                    loose = middle
-            found.append(declared(tight).describe(name))
-    return found

@@ -15,7 +15,8 @@ import numpy as np
 
 from shapespec.core import dim_algebra as algebra
 from shapespec.core import dim_terms as terms
-from shapespec.core.dim_bounds import UNDECLARED, Facts, Limits, bounds, merge, suggest_bounds
+from shapespec.core.dim_advice import advice
+from shapespec.core.dim_bounds import UNDECLARED, Facts, Limits, bounds, merge
 from shapespec.core.dim_parser import is_name, parse
 from shapespec.core.dim_terms import Atom, Poly
 from shapespec.core.errors import InconclusiveError, SpecTypeError, SpecValueError
@@ -77,7 +78,7 @@ def _arithmetic(op: str, name: str, reflected: bool = False) -> Callable[[Dim, A
 def _order(op: str, name: str, sign: int, margin: int) -> Callable[[Dim, Any], bool]:
     def method(self: Dim, other: Any) -> Any:
         size = _as_size(other)
-        if size is None and isinstance(other, (float, np.floating)):
+        if size is None and issubclass(type(other), (float, np.floating)):
             if not math.isfinite(other):
                 return getattr(operator, name)(0, other)
             size = math.floor(other) if op in (">", "<=") else math.ceil(other)
@@ -143,6 +144,11 @@ class Dim:
         """What a single name was declared a multiple of."""
         return self._facts.get(self._text, UNDECLARED).multiple_of
 
+    @property
+    def is_polynomial(self) -> bool:
+        """Whether it is free of `//`, `%`, `min` and `max`."""
+        return all(atom.op == "name" for atom in terms.atoms_of(self._poly))
+
     def subs(self, mapping: Mapping[Any, Any] | None = None, /, **sizes: Any) -> int | Dim:
         """The size with some names replaced by ints or dims. Other names stay."""
         values, facts, names = {}, dict(self._facts), self.names
@@ -192,7 +198,7 @@ class Dim:
         return self._with_number("__rtruediv__", other)
 
     def __pow__(self, power: Any) -> Any:
-        if isinstance(power, (int, np.integer)) and 0 <= int(power) <= terms.MAX_DEGREE:
+        if type(power) is int and 0 <= int(power) <= terms.MAX_DEGREE:
             return math.prod(itertools.repeat(self, power))
         return self._with_number("__pow__", power)
 
@@ -213,7 +219,7 @@ class Dim:
     def _with_number(self, method: str, other: Any) -> Any:
         if isinstance(other, (list, tuple, str)) and method in ("__mul__", "__rmul__"):
             return other * int(self)
-        if not isinstance(other, (int, float, complex, Dim, np.number)):
+        if not issubclass(type(other), (int, float, complex, Dim, np.number)):
             return NotImplemented
         return getattr(self._as_value(), method)(other)
 
@@ -226,15 +232,15 @@ class Dim:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         sizes = [_as_size(value) for value in inputs]
         exact = _UFUNCS.get(ufunc.__name__) if method == "__call__" and not options else None
-        if exact is not None and all(size is not None for size in sizes):
-            return exact(*sizes)
+        if exact is not None and _tracer.get() is None and None not in sizes:
+            return exact(*sizes)  # with a tracer the result must be a NumPy scalar instead
         values = [value._as_value() if isinstance(value, Dim) else value for value in inputs]
         return getattr(ufunc, method)(*values, **options)
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, Dim) and self._poly == other._poly:
             return True
-        size = _as_size(int(other) if isinstance(other, float) and other.is_integer() else other)
+        size = _as_size(int(other) if type(other) is float and other.is_integer() else other)
         if size is None:
             return NotImplemented
         if _tracer.get() is None:
@@ -379,17 +385,8 @@ def undecided(question: str, *slacks: int | Dim) -> NoReturn:
     open_slacks = [slack for slack in slacks if isinstance(slack, Dim)]
     if any(map(depends_on_data, open_slacks)):
         give_up(InconclusiveError(f"can't decide whether {question}: the size depends on data"))
-    hints = [hint for slack in open_slacks for hint in suggest_bounds(slack._poly, slack._facts)]
-    for atom in terms.atoms_of(open_slacks[0]._poly) if "%" in question else ():
-        name = terms.as_atom(atom.args[0]) if atom.op == "//" else None
-        if name is not None and terms.as_constant(atom.args[1]):
-            hints.insert(0, f'Dim("{name}", multiple_of={terms.as_constant(atom.args[1])})')
-    advice = (
-        f"add a bound such as {' or '.join(hints[:2])}"
-        if hints
-        else "add a bound (min=, max=, multiple_of=), or write one dim in terms of the other"
-    )
-    give_up(InconclusiveError(f"can't decide whether {question} for every size; {advice}"))
+    hint = advice([(slack._poly, slack._facts) for slack in open_slacks])
+    give_up(InconclusiveError(f"can't decide whether {question} for every size; {hint}"))
 
 
 def _apply(op: str, a: int | Dim, b: int | Dim) -> int | Dim:
@@ -434,7 +431,7 @@ def _as_size(value: Any) -> int | Dim | None:
         return value
     if type(value) is np.ndarray and value.ndim == 0:  # how a NumPy scalar reaches a comparison
         value = value[()]
-    return int(value) if isinstance(value, (int, np.integer)) else None
+    return int(value) if issubclass(type(value), (int, np.integer)) else None
 
 
 def _required_size(value: Any) -> int | Dim:

@@ -15,6 +15,7 @@ from shapespec.backends.evaluation import (
     evaluating,
 )
 from shapespec.backends.protocol import load_backend
+from shapespec.backends.rules import rules_in_force
 from shapespec.core.dims import Dim, deciding, pool_bounds
 from shapespec.core.errors import SpecTypeError
 from shapespec.core.struct import ShapeDtypeStruct
@@ -50,8 +51,8 @@ def evaluate(
     if not callable(fn):
         raise SpecTypeError(f"eval_shape needs a function first, got a {type(fn).__name__}")
     module = load_backend(default_backend(fn) if backend is None else backend)
-    with deciding(None), evaluating() as evaluation:
-        evaluation.result = module.eval_shape(fn, *_with_pooled_bounds((args, kwargs or {})))
+    with deciding(None), evaluating() as evaluation, rules_in_force(fn) as call:
+        evaluation.result = module.eval_shape(call, *_with_pooled_bounds((args, kwargs or {})))
     return evaluation
 
 

@@ -1,0 +1,135 @@
+"""Changing, for one call, what the names in a function and its helpers refer to."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from shapespec.report.locations import is_user_file
+
+MISSING: Any = object()  # the value of a name that the module leaves to the builtins
+_MAX_VISITED = 1000
+
+Holder = dict[str, Any] | CellType
+Place = tuple[Holder, str]
+
+_lock = threading.RLock()
+# For each changed place: how many calls need it changed, what it held, and what it holds now.
+_changed: dict[tuple[int, str], list[Any]] = {}
+
+
+@contextmanager
+def substituted(
+    fn: Any, replacement: Callable[[str, Any], Any], also: Iterable[Place] = ()
+) -> Iterator[None]:
+    """Bind each name that `fn` can reach to `replacement(name, value)`, unless that is None.
+
+    Other threads see the change too, so a replacement must act as the original for them.
+    """
+    mine: list[Place] = []
+    try:
+        with _lock:
+            for holder, name in [*_places(fn), *also]:
+                entry = _changed.get((id(holder), name))
+                if entry is None:
+                    old = _read(holder, name)
+                    new = replacement(name, old)
+                    if new is None:
+                        continue
+                    entry = _changed[id(holder), name] = [0, old, new]
+                    _write(holder, name, new)
+                entry[0] += 1
+                mine.append((holder, name))
+        yield
+    finally:
+        with _lock:
+            for holder, name in mine:
+                entry = _changed[id(holder), name]
+                entry[0] -= 1
+                if not entry[0]:
+                    del _changed[id(holder), name]
+                    if _read(holder, name) is entry[2]:
+                        _write(holder, name, entry[1])
+
+
+def _read(holder: Holder, name: str) -> Any:
+    if isinstance(holder, dict):
+        return holder.get(name, MISSING)
+    with suppress(ValueError):  # the variable has no value yet
+        return holder.cell_contents
+    return None
+
+
+def _write(holder: Holder, name: str, value: Any) -> None:
+    if not isinstance(holder, dict):
+        holder.cell_contents = value
+    elif value is MISSING:
+        del holder[name]
+    else:
+        holder[name] = value
+
+
+def _places(fn: Any) -> Iterator[Place]:
+    """The globals, closure variables and module attributes that the user's functions name."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    home = str(getattr(fn, "__module__", None)).partition(".")[0]
+    home = "" if home in ("numpy", "jax", "torch", "flax", "shapespec") else home
+    pending, seen = [fn], set()
+    while pending and len(seen) < _MAX_VISITED:
+        value = pending.pop()
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if type(value) is not FunctionType:
+            pending += _members(value, home)
+            continue
+        own = is_user_file(value.__code__.co_filename) or _is_from(value.__globals__, home)
+        places = _named_by(value) if own else []
+        yield from places
+        reached = [_read(*place) for place in places] + [getattr(value, "__wrapped__", None)]
+        pending += filter(callable, reached)
+
+
+def _is_from(namespace: Any, package: str) -> bool:
+    return str(namespace.get("__name__")).partition(".")[0] == package
+
+
+def _members(value: Any, home: str) -> list[Any]:
+    if type(value) is MethodType:
+        return [value.__self__, value.__func__]
+    if isinstance(value, functools.partial):
+        return [value.func]
+    found: list[Any] = []
+    is_class = issubclass(type(value), type)
+    for kind in (value if is_class else type(value)).__mro__:
+        module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        if _is_from(module, home) or is_user_file(module.get("__file__") or "<none>"):
+            found += [getattr(member, "__func__", member) for member in vars(kind).values()]
+    state = {} if is_class else getattr(value, "__dict__", {})
+    found += [*state.values(), *state.get("_modules", {}).values()]  # the latter are torch's
+    return [member for member in found if callable(member)]
+
+
+def _named_by(function: FunctionType) -> list[Place]:
+    names = _names_in(function.__code__)
+    places: list[Place] = [(function.__globals__, name) for name in names]
+    places += [(cell, "") for cell in function.__closure__ or ()]
+    modules: set[int] = set()
+    for place in places:  # grows, for `package.module.function`
+        module = _read(*place)
+        if isinstance(module, ModuleType) and id(module) not in modules:
+            modules.add(id(module))
+            if not _is_from(vars(module), "numpy"):
+                places += [(vars(module), name) for name in names if name in vars(module)]
+    return places
+
+
+def _names_in(code: CodeType) -> set[str]:
+    nested = [_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)]
+    return set(code.co_names).union(*nested)

@@ -1,0 +1,47 @@
+"""The state of one NumPy `eval_shape` call."""
+
+from __future__ import annotations
+
+import traceback
+from collections import deque
+from contextvars import ContextVar
+from typing import Any
+
+from shapespec.backends.evaluation import current_evaluation
+from shapespec.backends.numpy.array import AbstractNumber, scalar_of
+from shapespec.core.dims import Dim
+from shapespec.core.errors import InconclusiveError
+from shapespec.report.locations import PACKAGE_ROOT
+
+_WATCHED_ERRORS = 32
+
+
+class Trace:
+    def __init__(self, packages: set[str]) -> None:
+        self.packages = packages  # whose code counts as the user's, even if it is installed
+        self.evaluation = current_evaluation()
+        self._errors: deque[InconclusiveError] = deque(maxlen=_WATCHED_ERRORS)
+
+    def as_value(self, dim: Dim) -> Any:
+        return scalar_of(dim, int, AbstractNumber)
+
+    def gave_up(self, error: InconclusiveError) -> None:
+        if self.swallowed() is None:
+            self._errors.append(error)
+
+    def swallowed(self) -> InconclusiveError | None:
+        """An inconclusive error that reached code other than ours, which may have caught it."""
+        for error in self._errors:
+            for frame, _ in traceback.walk_tb(error.__traceback__):
+                if not frame.f_code.co_filename.startswith(PACKAGE_ROOT):
+                    return error
+        return None
+
+
+TRACE: ContextVar[Trace | None] = ContextVar("shapespec_numpy_trace", default=None)
+
+
+def current_trace() -> Trace | None:
+    """None also inside a nested `eval_shape` of another backend."""
+    trace = TRACE.get()
+    return trace if trace is not None and trace.evaluation is current_evaluation() else None
