@@ -14,6 +14,7 @@ from shapespec.tracing.loaders.dependence import Dependents, goes_by_count, read
 from shapespec.tracing.loaders.ledger import Cut, Ledger
 
 _MAY_COME_FROM_A_COUNT = (None, "exception", "shape-mismatch", "index-range", "contract")
+_DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
 _TOO_FEW = re.compile(
     r"empty|at least|zero-size|only one class|n_samples|too (big|few)|larger (than|sample)"
     r"|(index|k) (\S+ )?(is )?out of|by zero",
@@ -47,9 +48,7 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
     stack = user_frames_of(error)
     if not stack:
         return False
-    code, line = next((e for e in cut.stack if not frames.is_generator(e[0])), (None, 0))
-    loop = loops.reading_loop(code.co_filename, line) if code else None
-    found = Dependents(loop)
+    found = Dependents(cut.site.loop if cut.site else None)
     rare = any(found.reach(frame, at, cut.stack)[1] for frame, at in stack)
     if isinstance(error, NameError):
         name = error.name or "".join(re.findall(r"'(\w+)'", text)[:1])
@@ -57,9 +56,9 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
     if rare and (isinstance(error, (KeyError, AttributeError)) or "NoneType" in text):
         return isinstance(error, KeyError) or "NoneType" in text or _names_attribute(found, error)
     for frame, at in stack:
-        if loop and frame.f_code is code and loop.lineno <= at <= (loop.end_lineno or 0):
-            return goes_by_count(loop, frame, at)
-    if not rare and _in_loop(ledger, stack):
+        if cut.site is not None and cut.site.holds(frame, at):
+            return goes_by_count(cut.site.loop, frame, at)
+    if not rare and ledger.current and any(ledger.current.holds(*entry) for entry in stack):
         return False  # a later loop fails on a batch of its own
     if isinstance(error, FileNotFoundError):
         return found.writes_rarely
@@ -70,17 +69,18 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
     by_index = isinstance(error, KeyError) and [*map(type, error.args)] == [int]
     if not cut.ended or not (deliberate or by_index or _TOO_FEW.search(text)):
         return False
-    return rare or bool(found.reach(frame, at, cut.stack)[0]) or _holds_a_count(cut, frame, at)
+    dependent = found.reach(frame, at, cut.stack)[0]
+    if isinstance(error, ZeroDivisionError) and not rare:
+        return not _divides_by_other(frame, at, dependent) and bool(dependent)
+    return rare or bool(dependent) or _holds_a_count(cut, frame, at)
 
 
-def _in_loop(ledger: Ledger, stack: list[tuple[FrameType, int]]) -> bool:
-    """Whether an error passed through the body of the loop that got the latest batch."""
-    for code, line in ledger.current:
-        for frame, at in stack:
-            if frame.f_code is code:
-                loop = loops.reading_loop(code.co_filename, line)
-                return loop is not None and loop.lineno <= at <= (loop.end_lineno or 0)
-    return False
+def _divides_by_other(frame: FrameType, line: int, dependent: set[str]) -> bool:
+    """Whether a line's division by zero is by something that no count has a say in."""
+    parts = (part for node in read_on(frame, line) for part in ast.walk(node))
+    divisions = (part for part in parts if isinstance(part, ast.BinOp))
+    divisors = [part.right for part in divisions if isinstance(part.op, _DIVISIONS)]
+    return bool(divisors) and not loops.names_in(*divisors) & dependent
 
 
 def _names_attribute(found: Dependents, error: BaseException) -> bool:

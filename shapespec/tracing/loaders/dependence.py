@@ -39,6 +39,17 @@ def _assigned(statement: ast.AST) -> set[str]:
     return {name for part in stored if (name := loops.dotted(part))}
 
 
+def _receivers(statement: ast.AST) -> set[str]:
+    """The variables that a statement assigns, but for `b` in `a, b = f(), 0`."""
+    names = _assigned(statement)
+    match statement:
+        case ast.Assign(targets=[ast.Tuple(elts=targets)], value=ast.Tuple(elts=values)):
+            for target, value in zip(targets, values, strict=False):
+                if not loops.names_in(value):
+                    names.discard(loops.dotted(target) or "")
+    return names
+
+
 def _grown(statement: ast.AST) -> set[str]:
     """The variables that a statement adds to."""
     owners: list[ast.expr] = []
@@ -130,14 +141,14 @@ class Dependents:
             start = (self.loop.end_lineno or at) if self.loop and not level else at
             if level:
                 names = {name for name in names if "." in name}
-                names |= _assigned(path[-1]) | _grown(path[-1]) if returned and path else set()
+                names |= _receivers(path[-1]) | _grown(path[-1]) if returned and path else set()
             returned = False
             for step in loops.statements_in(scope):
                 if step.lineno <= start or (caller is code and start < line <= step.lineno):
                     continue
                 depends = bool((loops.names_in(*_expressions(step)) - _rebound(step)) & names)
                 returned |= depends and isinstance(step, ast.Return)
-                names = names | _assigned(step) if depends else names - _assigned(step)
+                names = (names - _assigned(step)) | (_receivers(step) if depends else set())
             if caller is code:
                 return names
         return {name for name in seeds if "." in name}

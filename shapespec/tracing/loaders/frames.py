@@ -11,6 +11,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
+from shapespec.backends.session import current_session
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file
 
 Stack = tuple[tuple[CodeType, int], ...]  # innermost first
@@ -21,13 +22,12 @@ _MAX_MEMBERS = 64
 
 def outside_frames() -> Iterator[FrameType]:
     """The running frames that aren't ours, innermost first, as far as the dry run's start."""
+    session = current_session()
+    entry = session and session.entry_frame
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        file = frame.f_code.co_filename
-        if not file.startswith(PACKAGE_ROOT):
+    while frame is not None and frame is not entry:
+        if not frame.f_code.co_filename.startswith(PACKAGE_ROOT):
             yield frame
-        elif frame.f_code.co_name == "dry_run":
-            return
         frame = frame.f_back
 
 
@@ -82,32 +82,44 @@ def _holds(value: Any, loader: Any) -> bool:
     return in_accelerate and vars(value).get("base_dataloader") is loader
 
 
+def asking_frame() -> FrameType | None:
+    """The user's frame that asks for a batch, through nothing but iterators. None in a trainer."""
+    frame = next((frame for frame in outside_frames() if not _passes_on(frame.f_code)), None)
+    return frame if frame is not None and is_user_file(frame.f_code.co_filename) else None
+
+
+def _passes_on(code: CodeType) -> bool:
+    return is_generator(code) or code.co_name == "__next__"
+
+
+def is_calling_next(frame: FrameType) -> bool:
+    return frame.f_lasti in _next_calls(frame.f_code)
+
+
 def expects_an_end() -> bool:
     """Whether the code that is asking for a batch would cope with there being no more."""
     for frame in outside_frames():
         code = frame.f_code
-        passes_on = is_generator(code) or code.co_name == "__next__"
         if "StopIteration" in code.co_names:
             if not is_generator(code):
                 return True
-        elif code.co_name != "__next__" and frame.f_lasti in _bare_next_calls(code):
+        elif code.co_name != "__next__" and _next_calls(code).get(frame.f_lasti) is False:
             return False
-        if not passes_on:
+        if not _passes_on(code):
             return True
     return True
 
 
 @lru_cache(maxsize=256)
-def _bare_next_calls(code: CodeType) -> frozenset[int]:
-    """The offsets of the instructions that call `next` without a default."""
+def _next_calls(code: CodeType) -> dict[int, bool]:
+    """The offsets of the instructions that call `next`, and whether each gives a default."""
     steps = list(dis.get_instructions(code))
-    offsets: set[int] = set()
+    calls: dict[int, bool] = {}
     loads = [s for s in steps if s.opname.startswith("LOAD") and s.argval in ("next", "__next__")]
     for step, following in pairwise(steps):
-        is_call = step.opname in ("PRECALL", "CALL") and (step.arg or 0) < 2
-        if is_call and any(_is_callee(load, step) for load in loads):
-            offsets.update(range(step.offset, following.offset))
-    return frozenset(offsets)
+        if step.opname in ("PRECALL", "CALL") and any(_is_callee(load, step) for load in loads):
+            calls |= dict.fromkeys(range(step.offset, following.offset), step.arg == 2)
+    return calls
 
 
 def _is_callee(load: dis.Instruction, call: dis.Instruction) -> bool:

@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections import deque
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakSet
 
 from shapespec.backends.session import Diagnosis, Session
 from shapespec.report.locations import Location
 from shapespec.tracing.loaders.frames import Stack
+from shapespec.tracing.loaders.loops import Site
 from shapespec.tracing.loaders.smells import ValueSigns
 from shapespec.tracing.loaders.summary import Summary
 
@@ -46,6 +48,7 @@ class Cut:
 
     record: Record
     stack: Stack  # of the user's frames, when the loop asked for a batch
+    site: Site | None
     samples: int | None
     given: int = 0
     rows: int = 0
@@ -60,7 +63,8 @@ class Ledger:
     has_optimizer: bool = False
     allowance: int = 0  # the count of steps up to which a first pass may run over the budget
     final_batches: int = 0  # how often a shortened pass has given its last batch
-    current: Stack = ()  # of the pass that gave the latest batch, until that pass ends
+    current: Site | None = None  # of the pass that gave the latest batch, until that pass ends
+    running: WeakSet[Any] = field(default_factory=WeakSet)  # the passes that have not ended
 
     def warn(self, found: Diagnosis, location: Location) -> None:
         message = found.message or ""

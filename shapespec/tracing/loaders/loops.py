@@ -9,16 +9,28 @@ import operator
 import re
 from collections.abc import Iterator
 from functools import lru_cache
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
-from shapespec.tracing.loaders.frames import variables
+from shapespec.tracing.loaders import frames
 
 Loop = ast.For | ast.While
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
 _PASS_THROUGH = {"enumerate", "tqdm", "track", "iter"}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 _TURNS_BACK = re.compile(r"zip\(\s*\*|stack\(.*(1\s*\)|\.T\b|\.t\(|transpose|permute)")
+
+
+class Site(NamedTuple):
+    """A loop of the user's that reads batches, in its header or by calling `next`."""
+
+    code: CodeType
+    loop: Loop
+    by_next: bool
+
+    def holds(self, frame: FrameType, line: int) -> bool:
+        last = self.loop.end_lineno or 0
+        return frame.f_code is self.code and self.loop.lineno <= line <= last
 
 
 def statements_around(file: str, line: int) -> tuple[ast.AST, ...]:
@@ -103,33 +115,41 @@ def value_of(node: ast.AST, known: dict[str, Any]) -> Any:
     return None
 
 
-def reading_loop(file: str, line: int) -> Loop | None:
-    """The loop that gets a batch with each turn, when this line asks for one."""
-    return next(iter(loops_around(file, line)), None)
+def reading_site() -> Site | None:
+    """The user's loop that gets a batch with each turn, if one is asking for a batch now."""
+    frame = frames.asking_frame()
+    around = loops_around(frame.f_code.co_filename, frame.f_lineno) if frame else []
+    if frame is None or not around:
+        return None
+    in_header = isinstance(around[0], ast.For) and frame.f_lineno < around[0].body[0].lineno
+    if frames.is_calling_next(frame):
+        return Site(frame.f_code, around[0], by_next=True)
+    return Site(frame.f_code, around[0], by_next=False) if in_header else None
 
 
-def runs_through(loop: Loop, line: int) -> bool:
-    """Whether the loop that starts on a line reads all of a variable, with no way out before."""
-    if not isinstance(loop, ast.For) or line >= loop.body[0].lineno or not dotted(iterated(loop)):
+def runs_through(loop: Loop) -> bool:
+    """Whether a loop reads all of a variable, with no way out before."""
+    if not isinstance(loop, ast.For) or not dotted(iterated(loop)):
         return False
     return not any(isinstance(step, (ast.Break, ast.Return)) for step in statements_in(loop))
 
 
-def batch_limit(frame: FrameType) -> int | None:
+def batch_limit() -> int | None:
     """How many batches the loop that is asking for one takes at most, if its source tells."""
-    loops = loops_around(frame.f_code.co_filename, frame.f_lineno)
-    if not loops:
+    site, frame = reading_site(), frames.asking_frame()
+    if site is None or frame is None:
         return None
-    loop, known = loops[0], variables(frame)
+    loop, known = site.loop, frames.variables(frame)
     bounds = [bound for step in loop.body for bound in _break_bounds(step, counters(loop))]
-    if isinstance(loop, ast.For) and frame.f_lineno < loop.body[0].lineno:
+    if isinstance(loop, ast.For) and not site.by_next:
         calls = [node for node in ast.walk(loop.iter) if isinstance(node, ast.Call)]
         bounds += [call.args[1] for call in calls if called(call) == "islice" and call.args[1:]]
-        bounds += [call.args[0] for call in calls if _is_range(call) and call is not loop.iter]
+        bounds += [call.args[0] for call in calls if _is_range(call)]
         limits = [value_of(bound, known) for bound in bounds]
-    else:  # `next()` in the body
-        turns = [_turns(outer, known) for outer in loops]
-        limits = [value_of(bound, known) for bound in bounds if len(loops) == 1]
+    else:
+        around = loops_around(frame.f_code.co_filename, frame.f_lineno)
+        turns = [_turns(outer, known) for outer in around]
+        limits = [value_of(bound, known) for bound in bounds if len(around) == 1]
         limits += [math.prod(turns)] if all(type(n) is int for n in turns) else []
     return min((limit for limit in limits if type(limit) is int and limit > 0), default=None)
 
@@ -164,7 +184,7 @@ def _break_bounds(step: ast.stmt, counting: set[str]) -> Iterator[ast.expr]:
 def is_turned_back(file: str, line: int, key: object) -> bool:
     """Whether the user's code transposes a list field of its batches back."""
     lines = linecache.getlines(file)
-    loop = reading_loop(file, line)
+    loop = next(iter(loops_around(file, line)), None)
     body = lines[loop.lineno - 1 : loop.end_lineno] if loop else []
     if isinstance(key, str):
         body = [text for text in lines if key in text]

@@ -39,16 +39,19 @@ class Pass:
         self._first = not record.scanned
         self._whole = longest_whole_pass(session.max_steps, session.world_size)
         self._lead = max(1, session.max_steps - max(1, min(session.max_steps // 3, _MAX_RESERVE)))
-        self._advance: Callable[[], Item] = self._next_leading
+        # Not a bound method: without a cycle, workers end as soon as the loop is left.
+        self._phase: Callable[[Pass], Item] = Pass._next_leading
         self._queue: deque[Item] = deque()
         self._cut: Cut | None = None
         self._given = self._rows = self._read = 0
         self._stack: frames.Stack = ()
+        self._site: loops.Site | None = None
+        self._limit: int | None = None  # of the batches that the loop would really take
         self._location = user_location()
         self._start = self._latest = (session.steps, session.backwards)
         self._steps_per_batch = 1
         self._may_overrun = self._prefetched = self._trained = self._endless = False
-        self._warn_if_read = False
+        self._warn_if_read = self._in_step = False
         record.passes += 1
         record.after_training |= self._start != (0, 0)
 
@@ -62,7 +65,7 @@ class Pass:
             raise StopIteration
         self._take_stock()
         try:
-            item = self._advance()
+            item = self._phase(self)
         except StopIteration:
             self._end()
             raise
@@ -77,6 +80,8 @@ class Pass:
         now = (session.steps, session.backwards)
         if not self._stack:
             self._stack, self._location, self._start = frames.current_stack(), user_location(), now
+            self._site = loops.reading_site()
+            ledger.running.add(self)
             if self._record.trained or self._stack in ledger.trained_from:
                 ledger.allowance = 0
             else:
@@ -94,7 +99,7 @@ class Pass:
         self._given, self._rows = self._given + 1, self._rows + rows
         self._record.given += 1
         self._record.given_rows += rows
-        ledger.current = self._stack
+        ledger.current = self._site
         if self._cut is not None:
             self._cut.given, self._cut.rows = self._given, self._rows
         if not self._endless:
@@ -105,7 +110,8 @@ class Pass:
 
     def _end(self) -> None:
         self.over = True
-        self._ledger.current = ()
+        self._ledger.current = None
+        self._ledger.running.discard(self)
         self._queue.clear()
         if self._cut is not None:
             self._cut.ended = True
@@ -119,12 +125,12 @@ class Pass:
             self._ledger.warn(smells.empty_epoch(record.name, reader), self._location)
 
     def _check_reuse(self) -> None:
-        if self._warn_if_read and frames.current_stack() == self._stack:
-            where = user_location()
-            loop = loops.reading_loop(where.file or "", where.line or 0)
-            if loop is not None and loops.runs_through(loop, where.line or 0):
-                name = f"the iterator of {self._record.name}"
-                self._ledger.warn(smells.used_up(name), where)
+        site = self._site
+        again = self._warn_if_read and site == loops.reading_site()
+        if again and site is not None and not site.by_next and loops.runs_through(site.loop):
+            self._ledger.warn(
+                smells.used_up(f"the iterator of {self._record.name}"), self._location
+            )
 
     def _observe(self, item: Item) -> Novelty:
         record, where = self._record, self._location
@@ -164,15 +170,16 @@ class Pass:
         if self._wants_leading():
             return self._next_in_order()
         if not self._first and not frames.expects_an_end():
-            self._endless, self._advance = True, self._next_in_order
+            self._endless, self._phase = True, Pass._next_in_order
         else:
             self._begin_scan()
-        return self._advance()
+        return self._phase(self)
 
     def _wants_leading(self) -> bool:
         session, given = self._session, self._given
         length = self._record.length if self.reader.length is None else self.reader.length
-        if not given or (length is not None and given <= length <= self._whole):
+        lengths = [length, *(other.reader.length for other in self._partners())]
+        if not given or any(n is not None and given <= n <= self._whole for n in lengths):
             return True
         if session.world_size > 1:
             return given < self._whole - RANK_PERIOD
@@ -183,22 +190,31 @@ class Pass:
             return given < _MAX_ACCUMULATED
         return self._first and given < self._lead and not (steps and session.steps >= self._lead)
 
+    def _partners(self) -> list[Pass]:
+        """The passes that the same loop reads side by side with this one, as through `zip`."""
+        mine = (self._site and self._site[:2]) or self._stack
+        others = (other for other in self._ledger.running if other is not self)
+        return [
+            other for other in others if mine == ((other._site and other._site[:2]) or other._stack)
+        ]
+
     def _begin_scan(self) -> None:
         session, reader = self._session, self.reader
         alone, full = session.world_size == 1, session.full and self._first
-        asking = [f for f in frames.user_frames() if not frames.is_generator(f.f_code)]
-        stop = loops.batch_limit(asking[0]) if asking else None
-        if stop is not None and reader.length is not None and stop >= reader.length:
-            stop = None
+        partners = self._partners()
+        self._in_step = bool(partners)
+        limits = [loops.batch_limit(), *(other.reader.length for other in partners)]
+        reached = (n for n in limits if n is not None and n < (reader.length or math.inf))
+        stop = self._limit = min(reached, default=None)
         if full and stop is None and (reader.length or math.inf) > _ENDLESS_BATCHES:
             stop = None if reader.seekable else _FULL_STREAM_BATCHES
         count = None if self._first or not alone else 0
         seconds = _SCAN_SECONDS if alone else math.inf
         self._scan = Scan(reader, full=full, count=count, stop=stop, seconds=seconds, hurry=alone)
         spares = self._whole - self._given if reader.length is None or not alone else 0
-        self._selection = Selection(spares, full and alone)
+        self._selection = Selection(spares, full and alone and not partners)
         self._record.scanned = True
-        self._advance = self._next_scanned
+        self._phase = Pass._next_scanned
 
     def _next_scanned(self) -> Item:
         if not self._queue:
@@ -211,7 +227,7 @@ class Pass:
                     break
             else:
                 self._end_scan()
-                return self._advance()
+                return self._phase(self)
         return self._queue.popleft()
 
     def _end_scan(self) -> None:
@@ -223,23 +239,28 @@ class Pass:
             count = rank_count(length or self._whole, self._whole) - self._given
         elif ended and length is not None and length <= self._whole:
             count = length - self._given
+        elif self._in_step:
+            count = 1  # an unusual batch would put it out of step with the others
         self._queue.extend(selection.chosen(count))
         self._selection = Selection(0, False)
         if not ended or self._given + len(self._queue) != length:
             self._note_cut()
-        self._endless = self._record.last_batch == "not reached"
-        self._advance = self._next_chosen
+        self._endless = self._record.last_batch == "not reached" and not self._in_step
+        self._phase = Pass._next_chosen
 
     def _note_cut(self) -> None:
         if self._cut is None:
             stack = tuple(entry for entry in self._stack if is_user_file(entry[0].co_filename))
-            self._cut = Cut(self._record, stack, self.reader.samples, self._given, self._rows)
+            self._cut = Cut(
+                self._record, stack, self._site, self.reader.samples, self._given, self._rows
+            )
             self._ledger.cuts.append(self._cut)
 
     def _next_chosen(self) -> Item:
         session = self._session
         # Where no end was found, the budget is better spent on more batches than left over.
-        spending = self._endless and session.steps > self._start[0] and session.world_size == 1
+        spending = self._endless and session.steps > self._start[0] and self._limit is None
+        spending &= session.world_size == 1
         if self._queue:
             item = self._queue.popleft()
         elif self._cut is None:
@@ -262,8 +283,8 @@ class Pass:
         if self._scan.reached_end or self.reader.seekable:
             self.reader.close()
             self.reader = self._reopen()
-        self._advance = self._next_refilled
-        return self._advance()
+        self._phase = Pass._next_refilled
+        return self._phase(self)
 
     def _next_refilled(self) -> Item:
         if self._record.length is not None and self._given >= self._record.length:

@@ -43,7 +43,7 @@ class ReuseWatch:
                 elif isinstance(node, ast.For):
                     if inner is not None:
                         self._note(*inner, frame, node)
-                    inner = (frame, node) if loops.runs_through(node, node.lineno) else None
+                    inner = (frame, node) if loops.runs_through(node) else None
 
     def _note(self, frame: FrameType, loop: ast.For, outer: FrameType, epochs: ast.For) -> None:
         counting = loops.counters(epochs) & loops.names_in(epochs.target)

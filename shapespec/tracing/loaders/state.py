@@ -52,7 +52,7 @@ def save_state(loader: Any, undo: ExitStack[Any]) -> list[str]:
             undo.callback(restore)
             continue
         if isinstance(value, Iterator) and not _is_own_iterator(value):
-            if not hasattr(value, "fileno"):
+            if not hasattr(value, "fileno") and name != "`_worker_idx_iter`":  # litdata renews it
                 one_shot.append(name)
             continue
         # What an indexed dataset keeps, such as a cache, has no bearing on the order.

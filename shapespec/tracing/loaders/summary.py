@@ -12,7 +12,7 @@ import numpy as np
 from shapespec.contracts.arrays import value_range
 from shapespec.core.dims import Dim
 from shapespec.core.dtypes import is_integer
-from shapespec.core.errors import ShapeSpecError
+from shapespec.core.errors import ShapeSpecError, SpecValueError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import Path, format_path, is_array, leaves_with_paths, map_with_paths
 
@@ -51,6 +51,10 @@ class Novelty:
     extremes: list[Extreme] = field(default_factory=list)
 
 
+class Unwalkable:
+    """The placeholder of a batch that is no proper tree."""
+
+
 class Summary:
     def __init__(self) -> None:
         self.count = 0
@@ -73,7 +77,8 @@ class Summary:
         if key in self.variants:
             self.variants[key].count += 1
             return novelty
-        tree = map_with_paths(lambda path, leaf: specs[path] or leaf, batch, _is_plain)
+        root = leaves[0][1] if () in specs else batch
+        tree = map_with_paths(lambda path, leaf: specs[path] or leaf, root, _is_plain)
         if len(self.variants) < MAX_VARIANTS:
             self.variants[key] = Variant(tree, position)
             novelty.new_spec = True
@@ -174,7 +179,10 @@ class Summary:
 
 def batch_leaves(batch: Any) -> list[tuple[Path, Any]]:
     """Like a tree's leaves, but a list of strings or a pointer object stays whole."""
-    return leaves_with_paths(batch, _is_plain)
+    try:
+        return leaves_with_paths(batch, _is_plain)
+    except SpecValueError:  # cyclic or very deep, which a loop may not mind
+        return [((), Unwalkable())]
 
 
 def spec_texts(spec: Any) -> dict[str, str]:

@@ -74,7 +74,7 @@ def trace_loader(
     """Read a seeded, spread-out sample of a loader's batches and its last one.
 
     `full` reads them all, with a bar unless `progress` is False; `batches` sets the size of the
-    sample. The loader's order, position and random state are as before.
+    sample, or with `full` a limit. The loader's order, position and random state are as before.
 
     >>> import numpy as np
     >>> trace_loader([np.zeros((4, 3), "int8"), np.zeros((1, 3), "int8")]).spec
@@ -93,7 +93,9 @@ def trace_loader(
             else None
         )
         reader = tracer.read(loader, undo, full, batches, advance)
-    if one_shot and tracer.summary.count and not getattr(loader, "num_workers", 0):
+    if getattr(loader, "num_workers", 0):  # the workers have read copies of the dataset
+        one_shot = [name for name in one_shot if "sampler" in name]
+    if one_shot and tracer.summary.count:
         taken = plural(tracer.summary.count, "batch", "batches")
         tracer.notes.append(
             f"{one_shot[0]} is a one-shot iterator and can't be rewound: tracing consumed {taken}, "
@@ -188,7 +190,8 @@ class _Tracer:
             self._ended = True
             return
         count = None if batches is None else max(batches - leading, 1)
-        scan = Scan(reader, full=full, count=count, seconds=_STREAM_SECONDS)
+        stop = batches if full else None
+        scan = Scan(reader, full=full, count=count, stop=stop, seconds=_STREAM_SECONDS)
         yield from scan
         self._ended = scan.reached_end
 

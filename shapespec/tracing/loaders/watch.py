@@ -35,7 +35,8 @@ def install(session: Session) -> None:
     patches.wrap(session, "begin_step", watch.begin_step)
     patches.wrap(session, "begin_backward", watch.begin_backward)
     patches.callback(watch.close)
-    session.explainers += [worker_error, partial(cut_short, watch.ledger)]
+    # Ahead of the backends', which would put any failed operation down to the user.
+    session.explainers[:0] = [worker_error, partial(cut_short, watch.ledger)]
     session.on_finish.append(watch.finish)
 
 

@@ -79,7 +79,7 @@ def sets_a_variable_rarely():
 def averages_rare_values():
     losses, step = [], 0
     for _ in loader():
-        step += 1
+        step += 1  # noqa: SIM113
         if step % 100 == 0:
             losses.append(1.0)
     return sum(losses) / len(losses)
@@ -179,7 +179,7 @@ def asserts_something_else():
 def misspells_a_name():
     total = 0
     for _ in loader():
-        total += 1
+        total += 1  # noqa: SIM113
     return totl  # noqa: F821  # here
 
 

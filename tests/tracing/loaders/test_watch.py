@@ -168,7 +168,8 @@ def test_a_few_epochs_leave_room_for_the_code_after_them():
         for _ in range(3):
             for batch in loader:
                 learner.step()
-            done.append(len(batch))
+                rows = len(batch)
+            done.append(rows)
 
     assert dry_run(job).findings == [] and done == [1, 1, 1]
 
@@ -234,6 +235,45 @@ def test_a_loop_never_gets_a_batch_that_it_would_not_reach(loop):
     seen = []
     assert dry_run(lambda: loop(numbered(4001), lambda b: seen.append(number(b)))).findings == []
     assert max(seen) < 50
+
+
+def test_a_loop_around_a_whole_pass_is_no_limit():
+    ends = []
+
+    def job():
+        for _ in range(2):
+            ends.append(len(list(numbered(4001))[-1]))
+
+    assert dry_run(job).findings == [] and ends == [1, 1]
+
+
+@pytest.mark.parametrize(("other", "last"), [(4001, (1, 1)), (9000, (1, 4)), (70, (4, 2))])
+def test_zipped_loaders_stay_in_step(other, last):
+    pairs = []
+
+    def job():
+        learner = Learner()
+        for a, b in zip(numbered(4001), DataLoader(range(other), 4), strict=False):
+            assert number(a) == b[0] // 4
+            pairs.append((len(a), len(b)))
+            learner.step()
+
+    assert dry_run(job).findings == [] and pairs[-1] == last
+
+
+def test_leaving_a_loop_ends_its_workers():
+    def job():
+        for _ in numbered(400, num_workers=1):
+            break
+        assert not multiprocessing.active_children()
+
+    assert dry_run(job).findings == []
+
+
+def test_a_cyclic_batch_is_no_fault():
+    graph = {}
+    graph["self"] = graph
+    assert dry_run(lambda: list(DataLoader(range(4), collate_fn=lambda _: graph))).findings == []
 
 
 def test_a_loop_that_skips_bad_batches_goes_on():

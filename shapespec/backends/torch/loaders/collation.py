@@ -112,7 +112,7 @@ def _differences(values: list[Any], path: Path) -> Iterator[tuple[str, Remark]]:
         return
     if all(map(is_array, present)):
         for kind in ("shape", "dtype"):
-            traits = [str(getattr(value, kind)) if is_array(value) else None for value in values]
+            traits = [_trait(value, kind) if is_array(value) else None for value in values]
             if len(set(traits) - {None}) > 1:
                 yield _odd_ones(kind, values, path, traits)
         return
@@ -153,6 +153,10 @@ def _odd_ones(
         who = "the others" if len(slots) == len(unusual) else "others"
         text += f"; {who} lack it" if other == "missing" else f"; {who} are {other}"
     return kind, Remark("collate", text, _HELP[kind], slots, path=path)
+
+
+def _trait(array: Any, kind: str) -> Any:
+    return tuple(array.shape) if kind == "shape" else str(array.dtype).removeprefix("torch.")
 
 
 def _family(value: Any) -> str:

@@ -21,6 +21,12 @@ def shadow_of(loader: DataLoader[Any], indices: Any, collate: Callable[[Any], An
     return shadow
 
 
+def hands_on_batches(loader: DataLoader[Any]) -> bool:
+    """Whether a loader's iterator gives what `collate_fn` returned, and does nothing with it."""
+    maker = type(loader)._get_iterator
+    return maker is DataLoader._get_iterator or maker.__module__.startswith("litdata.")
+
+
 def stop_workers(iterator: Any) -> None:
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
-from shapespec.backends.session import Diagnosis, diagnosed, diagnosis_of
+from shapespec.backends.session import Diagnosis, current_session, diagnosed, diagnosis_of
 from shapespec.backends.torch.loaders import private
 from shapespec.backends.torch.loaders.collation import Remark, explain_failure, surprises
 from shapespec.backends.torch.loaders.indices import IndexFeed, Ticket, length_of
@@ -44,6 +44,8 @@ class _Collator:
     def __call__(self, samples: Any) -> _Parcel:
         listed = list(samples) if self.batched and isinstance(samples, list) else []
         label = _Label(len(listed) or None)
+        if get_worker_info() is not None and (session := current_session()):
+            session.extend_op_limit()  # of the worker's own copy, which never sees a step
         try:
             batch = self.collate(samples)
         except (StopIteration, InconclusiveError):
@@ -80,7 +82,9 @@ class DataLoaderReader:
         self.rows: int | None = None
         self.remarks: list[tuple[Path, Diagnosis]] = []
         self._streamed = 0
-        collator = _Collator(loader.collate_fn, loader.batch_sampler is not None)
+        collator = loader.collate_fn
+        if private.hands_on_batches(loader):
+            collator = _Collator(collator, loader.batch_sampler is not None)
         self.iterator = start(private.shadow_of(loader, feed, collator))
 
     def __next__(self) -> Any:
@@ -92,7 +96,7 @@ class DataLoaderReader:
             if self._feed.tickets:
                 self.position = self._feed.tickets.popleft().position
             raise
-        # A subclass's iterator may take indices and samples from elsewhere.
+        # A subclass's iterator may take its indices from elsewhere.
         tickets = self._feed.tickets
         ticket = tickets.popleft() if tickets else Ticket(self.position + 1, None)
         batch, label = parcel if isinstance(parcel, _Parcel) else (parcel, _Label(None))
