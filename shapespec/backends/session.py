@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import sys
+import threading
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
 from shapespec.backends.patching import Patches
 from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.findings import Finding, Report, Severity
-from shapespec.report.locations import Location, user_location
+from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.report.text import plural
 
 E = TypeVar("E", bound=BaseException)
@@ -20,6 +23,9 @@ BACKWARDS_PER_STEP = 64
 OPS_PER_STEP = 100_000
 _MIN_IDLE_STEPS = 20
 _MAX_ASSUMPTIONS = 200
+_SWALLOWED_STOPS = 2
+
+ONE_AT_A_TIME = threading.RLock()  # patches are the whole process's
 
 
 class StopRun(BaseException):
@@ -74,6 +80,7 @@ class Session:
     backwards: int = 0
     ops: int = 0
     stopped: str | None = None  # why we ended the run, if we did
+    raised: bool = False  # whether an error ended it
     overtime: int = 0  # passes over a loader that may finish although the budget is spent
 
     # Called with each batch that a loader yields, so that a backend can tag its arrays.
@@ -84,6 +91,8 @@ class Session:
     on_finish: list[Callable[[], None]] = field(default_factory=list)
     # How often each source position has been guessed since the last optimizer step.
     guesses: Counter[Any] = field(default_factory=Counter)
+    entry_frame: FrameType | None = None  # ours, from which the user's code was called
+    overlay: Any = None  # see `overlay.overlay_of`
     stand_ins: int = 0  # how many have been handed out
     stand_in_lines: set[tuple[str, int]] = field(default_factory=set)
     guessed_lines: set[tuple[str, int]] = field(default_factory=set)
@@ -91,7 +100,9 @@ class Session:
     def __post_init__(self) -> None:
         self._seen: set[object] = set()
         self._backwards_at_step = 0
-        self.op_limit = self._idle_ops = OPS_PER_STEP * max(self.max_steps, _MIN_IDLE_STEPS)
+        self._ops_at_progress = 0
+        self._idle_ops = OPS_PER_STEP * max(self.max_steps, _MIN_IDLE_STEPS)
+        self._stops = 0
 
     def add(
         self,
@@ -139,18 +150,43 @@ class Session:
             self.stop(f"stopped after {plural(idle, 'backward pass', 'backward passes')} in a row")
         self.backwards += 1
 
-    def count_op(self) -> None:
+    def count_op(self, expects_step: bool = True) -> None:
+        """A script that has built an optimizer gets ten times as long to reach its next step."""
         self.ops += 1
-        if self.ops > self.op_limit:
-            self.stop(f"stopped after {self._idle_ops:,} operations without an optimizer step")
+        limit = self._idle_ops if expects_step else self._idle_ops // 10
+        if self.ops - self._ops_at_progress > limit:
+            self.stop(f"stopped after {limit:,} operations without an optimizer step")
+
+    @property
+    def op_limit(self) -> int:
+        return self._ops_at_progress + self._idle_ops
 
     def extend_op_limit(self) -> None:
         """The run has made progress, so it is not stuck in an endless loop."""
-        self.op_limit = self.ops + self._idle_ops
+        self._ops_at_progress = self.ops
 
     def stop(self, reason: str) -> NoReturn:
         self.stopped = self.stopped or reason
+        self._stops += 1
+        if self._stops > _SWALLOWED_STOPS:
+            self._raise_on_next_line(reason)
         raise StopRun(reason)
+
+    def _raise_on_next_line(self, reason: str) -> None:
+        """A bare `except:` swallows the stop, so raise it again from inside that handler."""
+
+        def trace(frame: FrameType, event: str, argument: Any) -> Any:
+            if event == "line":
+                raise StopRun(reason)
+            return trace
+
+        frame: FrameType | None = sys._getframe()
+        while frame is not None and frame is not self.entry_frame:
+            if is_user_file(frame.f_code.co_filename):
+                frame.f_trace = trace
+            frame = frame.f_back
+        self.patches.callback(sys.settrace, sys.gettrace())
+        sys.settrace(lambda *_: None)
 
 
 _running: list[Session] = []

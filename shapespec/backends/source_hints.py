@@ -37,6 +37,7 @@ class Branch:
 class Flow:
     lines: frozenset[int] = frozenset()  # that use the value
     size_line: int | None = None  # the first that uses it as a size
+    branches: tuple[range, ...] = ()  # the lines of each statement that tests it
 
 
 @lru_cache(maxsize=1024)
@@ -68,6 +69,7 @@ def flow_from(code: CodeType, offset: int) -> Flow:
     names: set[str] = set()
     lines: set[int] = set()
     size_lines: list[int] = []
+    branches: list[range] = []
 
     def carries(node: ast.AST | None) -> bool:
         if node is read or (isinstance(node, (ast.Name, ast.Attribute)) and _name(node) in names):
@@ -79,11 +81,13 @@ def flow_from(code: CodeType, offset: int) -> Flow:
             continue
         if isinstance(node, ast.expr) and carries(node):
             lines.add(node.lineno)
+        if isinstance(node, (ast.If, ast.While)) and any(map(carries, ast.walk(node.test))):
+            branches.append(range(node.lineno, (node.end_lineno or 0) + 1))
         if any(map(carries, _sizes_in(node))):
             size_lines.append(getattr(node, "lineno", start))
         for target, value in _bindings(node):
             (names.add if carries(value) else names.discard)(target)
-    return Flow(frozenset(lines), min(size_lines, default=None))
+    return Flow(frozenset(lines), min(size_lines, default=None), tuple(branches))
 
 
 def names_in_statement(file: str, line: int) -> set[str]:
@@ -227,12 +231,13 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
 
 
 def _in_execution_order(scope: ast.AST) -> Iterator[ast.AST]:
-    """Each node of a scope, a binding after its value and a loop's binding before its body."""
+    """Each node of a scope, a binding after its value and a header before its body."""
     for node in ast.iter_child_nodes(scope):
         if isinstance(node, (*_SCOPES, ast.ClassDef, ast.Lambda)):
             continue
-        if isinstance(node, ast.For):
+        is_header = isinstance(node, (ast.For, ast.If, ast.While))
+        if is_header:
             yield node
         yield from _in_execution_order(node)
-        if not isinstance(node, ast.For):
+        if not is_header:
             yield node

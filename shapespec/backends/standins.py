@@ -65,11 +65,16 @@ def cannot_know(message: str, help: str | None = _SIZE_HELP) -> NoReturn:
     session.give_up(error, help)
 
 
-def read_scalar(kind: type, how: str, bounds: ValueRange | None = None) -> Any:
-    """A stand-in of type `kind` (float, int, bool or complex) for a read such as `.item()`."""
+def read_scalar(
+    kind: type, how: str, bounds: ValueRange | None = None, *, plain: bool = False
+) -> Any:
+    """A stand-in of type `kind` (float, int, bool or complex) for a read such as `.item()`.
+
+    `plain` is for `float(x)` and `int(x)`, whose results can't record their own comparisons.
+    """
     if kind is bool:
         return guess(how)
-    _note_read(how)
+    _note_read(how, plain=plain)
     return _scalar(kind, bounds)
 
 
@@ -172,7 +177,7 @@ def _session_for(how: str) -> Session:
     return session
 
 
-def _note_read(how: str) -> None:
+def _note_read(how: str, *, plain: bool = False) -> None:
     session = _session_for(how)
     session.stand_ins += 1
     frame = _reading_frame()
@@ -185,6 +190,9 @@ def _note_read(how: str) -> None:
             read_at = "" if flow.size_line == frame.f_lineno else f" on line {frame.f_lineno}"
             session.give_up(InconclusiveError(message + read_at), _SIZE_HELP, where)
         session.stand_in_lines.update((file, line) for line in flow.lines)
+        for lines in flow.branches if plain else ():
+            session.assume("a branch was decided by a stand-in", Location(file, lines.start))
+            session.guessed_lines.update((file, line) for line in lines)
     session.assume(f"{how} read an unknown value and got a stand-in")
 
 

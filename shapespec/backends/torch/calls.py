@@ -1,0 +1,58 @@
+"""Calling into C++ with a note of what Python asked for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shapespec.backends.standins import STAND_IN_TYPES, cannot_know, holds_stand_in
+from shapespec.backends.torch.layouts import layout_like
+from shapespec.backends.torch.operands import describe_operands
+from shapespec.backends.torch.reads import SIZE_FUNCTIONS, SUBSCRIPTS, decides_size
+from shapespec.backends.torch.runtime import current, thread
+from shapespec.backends.torch.tensor import device_of, is_known, tensors_in, unknown
+
+_MAY_NEST_SIZES = SIZE_FUNCTIONS | {*SUBSCRIPTS, "full", "new_full", "randint"}
+_NOTES = "shapespec_operands"
+
+
+def call(
+    func: Any, args: tuple[Any, ...], kwargs: dict[str, Any], target: torch.device | None = None
+) -> Any:
+    """Call a built-in. `target` is the device that its result is to report."""
+    state = thread.__dict__
+    outer = thread.call, thread.target, thread.guessed
+    state["call"], state["target"] = (func, args, kwargs), target
+    try:
+        state["guessed"] = current.run.session.stand_ins and _takes_stand_in(func, args, kwargs)
+        result = func(*args, **kwargs)
+        if thread.guessed and isinstance(result, torch.Tensor) and is_known(result):
+            return unknown(layout_like(result, device_of(result)))  # a view at a guessed index
+        return result
+    except Exception as error:
+        note_operands(error, args, kwargs)
+        raise
+    finally:
+        state["call"], state["target"], state["guessed"] = outer
+
+
+def note_operands(error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    if _NOTES not in vars(error):
+        vars(error)[_NOTES] = describe_operands(tensors_in([args, kwargs]))
+
+
+def operand_notes(error: BaseException) -> tuple[str, ...] | None:
+    """None unless the error came out of a torch function."""
+    notes: tuple[str, ...] | None = vars(error).get(_NOTES)
+    return notes
+
+
+def _takes_stand_in(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    if getattr(func, "__name__", "") not in _MAY_NEST_SIZES:
+        return any(isinstance(arg, STAND_IN_TYPES) for arg in args)
+    if not holds_stand_in([args, kwargs], depth=4):
+        return False
+    if decides_size(func, args, kwargs, holds_stand_in):
+        cannot_know("a size comes from a stand-in for an unknown value")
+    return True

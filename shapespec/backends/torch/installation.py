@@ -1,0 +1,112 @@
+"""Switching the backend on for one run, in every thread that the run starts."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from shapespec.backends.memory import memory_lines
+from shapespec.backends.patching import Patches
+from shapespec.backends.rules import recognise_abstract
+from shapespec.backends.session import Session
+from shapespec.backends.standins import StandInArray
+from shapespec.backends.torch import label_shift, private
+from shapespec.backends.torch.autocast import install_autocast
+from shapespec.backends.torch.blocks import drop_annotations
+from shapespec.backends.torch.checkpoints import install_checkpoints
+from shapespec.backends.torch.cuda import install_cuda
+from shapespec.backends.torch.diagnosis import explain
+from shapespec.backends.torch.dispatch import AbstractDispatch
+from shapespec.backends.torch.functions import AbstractFunctions
+from shapespec.backends.torch.layouts import contiguous
+from shapespec.backends.torch.operands import tag_batch
+from shapespec.backends.torch.parameters import install_parameters
+from shapespec.backends.torch.reads import hide_values
+from shapespec.backends.torch.runtime import Run, current
+from shapespec.backends.torch.stacks import install_stacks
+from shapespec.backends.torch.tensor import AbstractTensor, unknown
+from shapespec.backends.torch.training import install_training
+from shapespec.core.dtypes import to_torch_dtype
+
+
+def install_run(session: Session, *, reads_values: bool = True) -> Run:
+    patches, run = session.patches, Run(session, reads_values=reads_values)
+    nested = current.run.active
+    _keep_global_settings(patches)
+    patches.set(current, "run", run)
+    patches.callback(drop_annotations, run.annotated_storages)
+    patches.enter_context(run.late_patches)
+    if not nested:
+        for install in (install_cuda, install_autocast, install_parameters, install_training):
+            install(patches)
+        install_checkpoints(patches)
+        install_stacks(patches)
+        patches.wrap(torch, "from_numpy", _from_numpy)
+        patches.wrap(threading.Thread, "start", _start_thread)
+        patches.enter_context(_modes())
+    session.on_batch.append(tag_batch)
+    session.explainers.append(explain)
+    session.on_finish.append(lambda: label_shift.evidence().report(session))
+    session.on_finish.append(lambda: _report_memory(run))
+    return run
+
+
+@contextmanager
+def _modes() -> Iterator[None]:
+    with (
+        private.function_mode_entered(AbstractFunctions()),
+        private.dispatch_mode_entered(AbstractDispatch()),
+    ):
+        yield
+
+
+def _start_thread(original: Any, thread: threading.Thread) -> None:
+    """Modes belong to a thread, so each new one has to enter them itself."""
+    run, started_in = thread.run, current.run
+
+    def run_in_modes() -> None:
+        del thread.run
+        with _modes():
+            run()
+
+    if started_in.active:
+        thread.run = run_in_modes  # type: ignore[method-assign]
+    original(thread)
+
+
+def _from_numpy(original: Any, array: Any) -> Any:
+    tensor = original(array)
+    return hide_values(tensor) if isinstance(array, StandInArray) else tensor
+
+
+def _keep_global_settings(patches: Patches) -> None:
+    """Scripts set these as they start, and a process that runs many scripts should not feel it."""
+    patches.callback(torch.set_rng_state, torch.get_rng_state())
+    patches.callback(torch.set_default_dtype, torch.get_default_dtype())
+    patches.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+    patches.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
+    private.keep_determinism(patches)
+
+
+def _report_memory(run: Run) -> None:
+    used = [ledger for ledger in run.ledgers.values() if ledger.peak]
+    accelerators = [ledger for ledger in used if ledger.device not in ("cpu", "meta")]
+    fullest = max(accelerators or used, key=lambda ledger: ledger.peak, default=None)
+    report = run.session.report
+    if fullest is not None and fullest.peak > report.peak_bytes:
+        report.peak_bytes = fullest.peak
+        report.details["memory"] = fullest.summary()
+        report.sections["memory"] = memory_lines(report.details["memory"])
+
+
+def _maker_like(leaf: Any) -> Any:
+    if not isinstance(leaf, AbstractTensor):
+        return None
+    return lambda spec: unknown(contiguous(spec.shape, to_torch_dtype(spec.dtype), leaf.device))
+
+
+recognise_abstract(_maker_like)

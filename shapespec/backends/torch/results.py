@@ -1,0 +1,278 @@
+"""Turning a plan into tensors, with whatever can be known about their values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from shapespec.backends.torch import private, probing, suspicions
+from shapespec.backends.torch.blocks import Block, Bounds, annotate, may_be_known
+from shapespec.backends.torch.layouts import CPU, META, Layout, is_integral
+from shapespec.backends.torch.operators import Operator
+from shapespec.backends.torch.planning import Fresh, Plan, Same, View
+from shapespec.backends.torch.ranges import fitted, has_range_rule, hull, ranges_for
+from shapespec.backends.torch.runtime import current, thread
+from shapespec.backends.torch.strictness import shape_error
+from shapespec.backends.torch.tensor import (
+    AbstractTensor,
+    bounds_of,
+    holding,
+    map_tensors,
+    state_of,
+    tensors_in,
+    values_of,
+    wrap,
+)
+
+_OVERWRITES = {"copy", "fill", "zero"}
+_FORBIDS_PARTIAL_OVERLAP = {"copy", "cat", "index_select", "gather", "take", "index_copy"}
+_FORBIDS_PARTIAL_OVERLAP |= {"index_add", "scatter", "scatter_add", "put", "masked_select"}
+_MAX_CONSTANT_LIKE = 1 << 16  # larger float `zeros_like`s are buffers, not masks
+_NOT_COMPUTED = object()
+
+
+def produce(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    blocks = [
+        x.abstract_state[1] if isinstance(x, AbstractTensor) else _host_block(x, plan)
+        for x in tensors
+    ]
+    if plan.written and not operator.is_multi_tensor:
+        _check_overlap(operator, plan, tensors, blocks)
+    for position, geometry, offset in plan.resized:
+        _resize(operator, tensors[position], geometry, offset)
+    if operator.reshapes_in_place:
+        return tensors[0]
+    result = _NOT_COMPUTED
+    if plan.computable and _has_all_values(operator, plan, tensors, blocks):
+        result = _compute(operator, plan, tensors, blocks, args, kwargs)
+    if result is _NOT_COMPUTED:
+        result = _without_values(operator, plan, tensors, args, kwargs)
+    origin = mark = None
+    for block in blocks:
+        origin, mark = origin or block.origin, mark or block.mark
+    if origin is not None:
+        for tensor in (result,) if type(result) is AbstractTensor else tensors_in(result):
+            if not tensor.is_meta and not (block := _block(tensor)).is_weight:
+                block.origin = origin
+    if mark is not None:
+        suspicions.follow(mark, operator, result)
+    if plan.watch is not None:
+        plan.watch(operator, tensors, result)
+    return result
+
+
+def _block(tensor: torch.Tensor) -> Block:
+    return tensor.abstract_state[1] if isinstance(tensor, AbstractTensor) else annotate(tensor)
+
+
+def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
+    """A batch that a CPU model reads counts towards the CPU's peak; a whole dataset does not."""
+    block = annotate(tensor)
+    if block.allocation is None and plan.device.type == "cpu" and not tensor.is_meta:
+        if block.nbytes <= 2 * tensor.numel() * tensor.element_size():
+            block.allocation = current.run.ledger(CPU).allocate(block.nbytes)
+            block.assign_role("parameters" if block.is_weight else "activations")
+    return block
+
+
+def _has_all_values(
+    operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
+) -> bool:
+    if thread.guessed or plan.device.type == "meta":
+        return False
+    if operator.ignores_values:
+        geometry = plan.results.layout
+        if is_integral(geometry.dtype):
+            return True
+        if blocks[0].is_weight or (tensors[0].requires_grad and "like" in operator.name):
+            return False
+        return (
+            blocks[0].known
+            or "like" not in operator.name
+            or (geometry.numel <= _MAX_CONSTANT_LIKE and _is_forward())
+        )
+    if not blocks:
+        return _is_forward() or is_integral(plan.results.layout.dtype)
+    start = int(operator.family in _OVERWRITES and _covers_block(tensors[0], blocks[0]))
+    for position in range(start, len(blocks)):
+        if not blocks[position].known or tensors[position].requires_grad:
+            return False
+    return True
+
+
+def _is_forward() -> bool:
+    return thread.backward_device is None or thread.call is not None
+
+
+def _covers_block(tensor: torch.Tensor, block: Block) -> bool:
+    """Whether writing all of a tensor replaces all that was unknown about its block."""
+    geometry = state_of(tensor)[0]
+    is_state = block.allocation is not None and block.allocation.role != "activations"
+    return (
+        geometry.is_dense and geometry.nbytes == block.nbytes and not (block.is_weight or is_state)
+    )
+
+
+def _compute(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    blocks: list[Block],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if operator.ignores_values:
+        geometry = state_of(tensors[0])[0]
+        template = torch.empty_strided(
+            geometry.shape, geometry.strides, dtype=geometry.dtype, device=META
+        )
+        args = (template, *args[1:])
+    elif blocks and not blocks[0].known:  # it is about to be overwritten
+        if isinstance(tensors[0], AbstractTensor):
+            blocks[0].values = torch.UntypedStorage(blocks[0].nbytes)
+        blocks[0].known, blocks[0].bounds = True, None
+    if operator.takes_device:
+        kwargs = {**kwargs, "device": CPU}
+    try:
+        real = operator.op(*map_tensors(values_of, args), **map_tensors(values_of, kwargs))
+    except Exception as error:
+        if probing.says_nothing_about(plan.device, error):
+            return _NOT_COMPUTED
+        raise
+    if "empty" in operator.name:
+        real.zero_()  # or what malloc left there would decide branches
+
+    def convert(recipe: Any, value: Any) -> Any:
+        if isinstance(recipe, (list, tuple)):
+            return type(recipe)(map(convert, recipe, value))
+        if isinstance(recipe, Same):
+            return tensors[recipe.position]
+        if not isinstance(value, torch.Tensor) or plan.device.type == "cpu":
+            return value
+        return holding(value, plan.device)
+
+    return convert(plan.results, real)
+
+
+def _without_values(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    recipe = plan.results
+    if type(recipe) is Fresh and recipe.layout.dtype.is_floating_point and not plan.written:
+        return _fresh(recipe.layout, None)
+    ranges: tuple[Bounds | None, ...] = ()
+    if has_range_rule(operator) and not thread.guessed and _returns_integers(recipe, tensors):
+        ranges = ranges_for(operator, operator.bind(args, kwargs))
+    remaining = iter(ranges)
+    written: dict[int, Bounds | None] = {}
+
+    def build(recipe: Any) -> Any:
+        if isinstance(recipe, (list, tuple)):
+            return type(recipe)(map(build, recipe))
+        if isinstance(recipe, Fresh):
+            return _fresh(recipe.layout, fitted(next(remaining, None), recipe.layout.dtype))
+        if isinstance(recipe, View):
+            _, block, offset = state_of(tensors[0])
+            return wrap(recipe.layout, block, offset + recipe.offset)
+        if isinstance(recipe, Same):
+            written[recipe.position] = next(remaining, None)
+            return tensors[recipe.position]
+        return recipe
+
+    result = build(recipe)
+    for position in plan.written:
+        _overwrite(tensors[position], written.get(position))
+    return result
+
+
+def _returns_integers(recipe: Any, tensors: list[torch.Tensor]) -> bool:
+    return not isinstance(recipe, Same) or is_integral(tensors[recipe.position].dtype)
+
+
+def _fresh(geometry: Layout, bounds: Bounds | None) -> torch.Tensor:
+    if not geometry.on_host and geometry.device.type == "meta":
+        return torch.empty_strided(
+            geometry.shape, geometry.strides, dtype=geometry.dtype, device=META
+        )
+    if (
+        bounds is not None
+        and bounds.low == bounds.high
+        and may_be_known(geometry.numel, geometry.dtype)
+    ):
+        real = torch.empty_strided(geometry.shape, geometry.strides, dtype=geometry.dtype)
+        real.fill_(bounds.low)
+        return real if geometry.on_host else holding(real, geometry.device)
+    block = Block(geometry.nbytes, geometry.device)
+    block.bounds = bounds
+    return wrap(geometry, block)
+
+
+def _overwrite(tensor: torch.Tensor, bounds: Bounds | None) -> None:
+    block = _block(tensor)
+    if bounds is not None:
+        bounds = fitted(bounds, tensor.dtype)
+        geometry = state_of(tensor)[0]
+        if geometry.nbytes != block.nbytes or not geometry.is_dense:
+            bounds = hull([bounds, _bounds_of_whole(tensor, block)])
+    block.forget()
+    block.bounds = bounds
+
+
+def _bounds_of_whole(tensor: torch.Tensor, block: Block) -> Bounds | None:
+    if not block.known:
+        return block.bounds
+    return bounds_of(torch.empty(0, dtype=tensor.dtype).set_(values_of(tensor).untyped_storage()))
+
+
+def _resize(operator: Operator, tensor: torch.Tensor, geometry: Layout, offset: int) -> None:
+    _, block, start = state_of(tensor)
+    offset += 0 if operator.offset_matters else start
+    needed = offset * geometry.dtype.itemsize + geometry.nbytes
+    if not isinstance(tensor, AbstractTensor):
+        with private.no_python_dispatch():
+            tensor.set_(tensor.untyped_storage(), offset, geometry.shape, geometry.strides)
+        block.nbytes = max(block.nbytes, needed)
+        return
+    if needed > block.nbytes:
+        block.resize(needed)
+        if block.values is not None and may_be_known(geometry.numel, geometry.dtype):
+            block.values.resize_(needed)
+        else:
+            block.forget()
+    private.set_geometry(tensor, geometry.shape, geometry.strides, offset, block.nbytes)
+    tensor.abstract_state = geometry, block, offset
+
+
+def _check_overlap(
+    operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
+) -> None:
+    """A kernel refuses to write over part of what it reads, where it can tell."""
+    for position in plan.written:
+        for other, block in enumerate(blocks):
+            if block is not blocks[position] or other == position:
+                continue
+            elementwise = operator.is_pointwise or operator.family == "copy"
+            if not elementwise and operator.family not in _FORBIDS_PARTIAL_OVERLAP:
+                return
+            (a, _, a_start), (b, _, b_start) = state_of(tensors[position]), state_of(tensors[other])
+            if not (a.is_dense and b.is_dense and a.numel and b.numel):
+                continue
+            identical = (a_start, a.numel, a.strides) == (b_start, b.numel, b.strides)
+            meets = a_start < b_start + b.numel and b_start < a_start + a.numel
+            if meets and not (identical and elementwise):
+                raise shape_error(
+                    "unsupported operation: some elements of the input tensor and the written-to "
+                    "tensor refer to a single memory location. Please clone() the tensor before "
+                    "performing the operation."
+                )

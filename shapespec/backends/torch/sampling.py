@@ -1,0 +1,166 @@
+"""`eval_shape` for torch. Its kernels need numbers, so named dims are tried at several sizes."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shapespec.backends.evaluation import note_sampled, note_warning
+from shapespec.backends.numpy.errors import as_ours
+from shapespec.backends.session import ONE_AT_A_TIME, Session, StopRun
+from shapespec.backends.size_fitting import Axis, Point, fit_size, small_points
+from shapespec.backends.torch.calls import operand_notes
+from shapespec.backends.torch.installation import install_run
+from shapespec.backends.torch.layouts import CPU, contiguous
+from shapespec.backends.torch.tensor import unknown
+from shapespec.core.dims import Dim, substitute, variables
+from shapespec.core.dtypes import to_torch_dtype
+from shapespec.core.errors import InconclusiveError
+from shapespec.core.struct import ShapeDtypeStruct, spec_of
+from shapespec.core.trees import format_path, leaves_with_paths, map_leaves, map_with_paths
+
+
+def eval_at_sampled_sizes(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    sizes = [size for _, leaf in leaves_with_paths((args, kwargs)) for size in _sizes_of(leaf)]
+    named = {str(dim): dim for size in sizes for dim in variables(size)}
+    axes = [Axis(dim, position) for position, dim in enumerate(named.values())]
+    session = Session(max_steps=1 << 30)
+    with ONE_AT_A_TIME, session.patches:
+        install_run(session, reads_values=False)
+        trials = _Trials(fn, args, kwargs, session)
+        result = _generalise(trials, axes, sizes) if axes else trials.run({})
+    for finding in session.report.findings:
+        note_warning(finding.code, finding.message)
+    if axes:
+        note_sampled([point for point, _ in trials.done], "torch's kernels need concrete sizes")
+    return result
+
+
+class _Trials:
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        session: Session,
+    ) -> None:
+        self._fn, self._arguments, self._session = fn, (args, kwargs), session
+        self.done: list[tuple[Point, Any]] = []
+        self.op_counts: set[int] = set()
+        owner = getattr(fn, "__self__", fn)
+        weight = next(owner.parameters(), None) if isinstance(owner, torch.nn.Module) else None
+        self._device = weight.device if weight is not None and weight.is_cuda else CPU
+
+    def run(self, point: Point) -> Any:
+        for earlier, result in self.done:
+            if earlier == point:
+                return result
+        args, kwargs = map_leaves(lambda leaf: self._concrete(leaf, point), self._arguments)
+        before = self._session.ops
+        try:
+            result = spec_of(self._fn(*args, **kwargs))
+        except StopRun as stop:
+            raise InconclusiveError(f"the function did not return: {stop}") from None
+        except Exception as error:
+            if point:
+                error.add_note(f"at {_text(point)}; if that can't occur, give the dims bounds")
+            if isinstance(error, (RuntimeError, IndexError)) or operand_notes(error) is not None:
+                raise _as_ours(error) from None
+            raise
+        self.op_counts.add(self._session.ops - before)
+        if self.done and _outline(result) != _outline(self.done[0][1]):
+            raise InconclusiveError(
+                f"the result is {self.done[0][1]} at {_text(self.done[0][0])} and {result} at "
+                f"{_text(point)}; give the dims bounds, or sizes"
+            )
+        self.done.append((point, result))
+        return result
+
+    def attempt(self, point: Point) -> Any:
+        """A size that we only picked to see a trend may be beyond what the model is meant for."""
+        try:
+            return self.run(point)
+        except InconclusiveError:
+            raise
+        except Exception:
+            return None
+
+    def _concrete(self, leaf: Any, point: Point) -> Any:
+        if isinstance(leaf, Dim):
+            return substitute(leaf, point)
+        if not isinstance(leaf, ShapeDtypeStruct):
+            return leaf
+        shape: Any = tuple(substitute(size, point) for size in leaf.shape)
+        spec = ShapeDtypeStruct(shape, leaf.dtype)  # refuses a size that came out negative
+        return unknown(contiguous(shape, to_torch_dtype(spec.dtype), self._device))
+
+
+def _generalise(trials: _Trials, axes: list[Axis], given: list[int | Dim]) -> Any:
+    points = list(itertools.islice(small_points(axes), len(axes) + 3))
+    results = [trials.run(point) for point in points]
+    loops_over_a_size = len(trials.op_counts) > 1
+    for axis in axes:
+        if loops_over_a_size:
+            axis.far = max(axis.sizes)
+        (trials.attempt if axis.high is None else trials.run)({**points[0], axis.name: axis.far})
+    candidates = [*dict.fromkeys(size for size in given if isinstance(size, Dim))]
+    candidates += [axis.dim for axis in axes]
+    positions = itertools.count()
+
+    def generalise_leaf(path: Any, leaf: Any) -> Any:
+        position = next(positions)
+
+        def fitted(index: int) -> int | Dim:
+            def read(result: Any) -> Any:
+                return _sizes_of(leaves_with_paths(result)[position][1], ints=True)[index]
+
+            def measure(point: Point) -> int | None:
+                result = trials.attempt(point)
+                return None if result is None else read(result)
+
+            def seen() -> list[tuple[Point, int]]:
+                return [(point, read(result)) for point, result in trials.done]
+
+            size = fit_size(axes, seen, measure, candidates)
+            if size is None:
+                samples = ", ".join(f"{value} at {_text(point)}" for point, value in seen()[:4])
+                raise InconclusiveError(
+                    f"no expression was found for axis {index} of {format_path(path, 'result')}, "
+                    f"which is {samples}; give sizes in place of named dims"
+                )
+            return size
+
+        if isinstance(leaf, ShapeDtypeStruct):
+            return ShapeDtypeStruct(map(fitted, range(leaf.ndim)), leaf.dtype)
+        return fitted(0) if type(leaf) is int else leaf
+
+    return map_with_paths(generalise_leaf, results[0])
+
+
+def _as_ours(error: Exception) -> BaseException:
+    ours = as_ours(error)
+    vars(ours).update(vars(error))
+    return ours.with_traceback(error.__traceback__)
+
+
+def _sizes_of(leaf: Any, *, ints: bool = False) -> tuple[int | Dim, ...]:
+    if isinstance(leaf, ShapeDtypeStruct):
+        return leaf.shape
+    return (leaf,) if isinstance(leaf, (Dim, int) if ints else Dim) else ()
+
+
+def _outline(result: Any) -> list[Any]:
+    """What must be the same at every size."""
+    return [
+        (path, (leaf.dtype, leaf.ndim) if isinstance(leaf, ShapeDtypeStruct) else type(leaf))
+        for path, leaf in leaves_with_paths(result)
+    ]
+
+
+def _text(point: Point) -> str:
+    return ", ".join(f"{name}={size}" for name, size in point.items())

@@ -1,0 +1,40 @@
+"""Training libraries that remember what hardware they found."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from shapespec.backends.patching import Patches
+from shapespec.backends.torch import private
+from shapespec.backends.torch.safetensors_files import install_safetensors
+
+# Each caches answers such as "is CUDA available" in `functools` caches.
+_CACHING_MODULES = (
+    "transformers.utils.import_utils",
+    "accelerate.utils.imports",
+    "accelerate.utils.environment",
+)
+
+
+def install_stacks(patches: Patches) -> None:
+    def forget_hardware(module: Any) -> None:
+        _clear_caches(module)
+        patches.callback(_clear_caches, module)
+
+    def isolate_accelerate(module: Any) -> None:
+        for cls in (module.PartialState, module.AcceleratorState, module.GradientState):
+            private.isolate_shared_state(patches, cls)
+
+    for name in _CACHING_MODULES:
+        patches.when_imported(name, forget_hardware)
+    patches.when_imported("accelerate.state", isolate_accelerate)
+    install_safetensors(patches)
+
+
+def _clear_caches(module: Any) -> None:
+    for name, value in vars(module).items():
+        about_hardware = any(
+            word in name for word in ("cuda", "gpu", "bf16", "tf32", "fp16", "accel")
+        )
+        if about_hardware and hasattr(value, "cache_clear"):
+            value.cache_clear()

@@ -1,0 +1,147 @@
+"""Backward passes, optimizer steps and compilation."""
+
+from __future__ import annotations
+
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from shapespec.backends.patching import Patches
+from shapespec.backends.torch import private
+from shapespec.backends.torch.layouts import CPU
+from shapespec.backends.torch.parameters import abstract_stand_in
+from shapespec.backends.torch.runtime import current, thread
+from shapespec.backends.torch.tensor import (
+    AbstractParameter,
+    AbstractTensor,
+    block_of,
+    device_of,
+    is_known,
+    is_plain,
+    map_tensors,
+    tensors_in,
+)
+
+
+def install_training(patches: Patches) -> None:
+    steps = _StepCounter()
+    patches.callback(register_optimizer_step_pre_hook(steps.before).remove)
+    patches.callback(register_optimizer_step_post_hook(steps.after).remove)
+    patches.wrap(torch.optim.Optimizer, "__init__", _new_optimizer)
+    private.wrap_backward(patches, _backward)
+    private.allow_foreach(patches, [AbstractTensor, AbstractParameter], _group_by_device_and_dtype)
+    private.disable_torchscript(patches)
+    private.stay_eager(patches)
+    private.skip_rejection_sampling(patches, is_known)
+    patches.wrap(torch, "compile", _compile)
+    patches.replace(torch.nn.DataParallel, "forward", _data_parallel)
+
+
+class _StepCounter:
+    """Several optimizers that step in turn, as in a GAN, make one step of the budget."""
+
+    def __init__(self) -> None:
+        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._met: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._outermost: tuple[weakref.ref[torch.optim.Optimizer], int] | None = None
+
+    def before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        session = current.run.session
+        if optimizer not in self._met:
+            self._met.add(optimizer)
+            current.run.has_optimizer = True
+            _borrow_state(optimizer)
+        if self._outermost == (weakref.ref(optimizer), session.backwards):
+            return  # a subclass calls `super().step()`
+        self._outermost = weakref.ref(optimizer), session.backwards
+        if optimizer in self._stepped or not self._stepped:
+            self._stepped.clear()
+            session.begin_step()
+        self._stepped.add(optimizer)
+
+    def after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+        self._outermost = None
+        _assign_role(tensors_in(list(optimizer.state.values())), "optimizer_state")
+        for ledger in current.run.ledgers.values():
+            ledger.end_step()
+
+
+def _new_optimizer(original: Any, /, *args: Any, **kwargs: Any) -> None:
+    current.run.has_optimizer = True
+    original(*args, **kwargs)
+
+
+def _borrow_state(optimizer: torch.optim.Optimizer) -> None:
+    """Step on a copy of the state, so that an optimizer from before the run is left as it was."""
+    original = optimizer.state
+    copied = {key: map_tensors(abstract_stand_in, entry) for key, entry in original.items()}
+    optimizer.state = defaultdict(dict, copied)
+    is_real = all(map(is_plain, tensors_in(list(original.values()))))
+    restored = original if is_real else defaultdict(dict)
+    current.run.late_patches.callback(_restore_state, weakref.ref(optimizer), restored)
+
+
+def _restore_state(reference: weakref.ref[torch.optim.Optimizer], state: Any) -> None:
+    if (optimizer := reference()) is not None:
+        optimizer.state = state
+
+
+def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    outer = thread.call, thread.backward_device, thread.entered
+    if thread.backward_device is None:
+        current.run.session.begin_backward()
+    with private.DisableTorchFunction():
+        thread.backward_device = next(map(device_of, tensors_in(outputs)), CPU)
+    thread.call = thread.entered = None
+    try:
+        return original(outputs, *args, **kwargs)
+    finally:
+        thread.call, thread.backward_device, thread.entered = outer
+        if thread.backward_device is None:
+            with private.DisableTorchFunction():
+                leaves = [x for x in current.run.trainables.values() if x.is_leaf]
+                _assign_role(tensors_in([leaf.grad for leaf in leaves]), "gradients")
+
+
+def _assign_role(tensors: Iterable[torch.Tensor], role: str) -> None:
+    with private.DisableTorchFunction():
+        for tensor in tensors:
+            if not isinstance(tensor, AbstractTensor) and not is_plain(tensor):
+                _assign_role(private.inner_tensors(tensor), role)
+            elif (block := block_of(tensor)) is not None:
+                block.assign_role(role)
+
+
+def _group_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = False) -> Any:
+    groups: dict[Any, tuple[list[list[Any]], list[int]]] = {}
+    with private.DisableTorchFunction():
+        for index, first in enumerate(lists[0]):
+            key = device_of(first), first.dtype
+            if key not in groups:
+                groups[key] = [[] for _ in lists], []
+            columns, indices = groups[key]
+            for column, source in zip(columns, lists, strict=True):
+                if source:
+                    column.append(source[index])
+            if with_indices:
+                indices.append(index)
+    return groups
+
+
+def _compile(original: Any, model: Any = None, **options: Any) -> Any:
+    """The real wrapper, with its `_orig_mod.` keys, but without loading a compiler."""
+    return original(model, backend="eager", disable=options.get("disable", False))
+
+
+def _data_parallel(self: Any, *inputs: Any, **kwargs: Any) -> Any:
+    """With one GPU it only moves the inputs there."""
+    if self.device_ids:
+        inputs, kwargs = map_tensors(lambda x: x.to(self.device_ids[0]), (inputs, kwargs))
+    return self.module(*inputs, **kwargs)

@@ -1,0 +1,47 @@
+"""`shapespec run`."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from contextlib import redirect_stdout
+
+from shapespec.core.errors import UsageError
+from shapespec.report.findings import Report
+from shapespec.report.sizes import parse_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "shapespec run (train.py | train.py:main | -m MODULE) [options] [-- SCRIPT ARGS]"
+    parser.add_argument("target", nargs="?", metavar="TARGET", help="train.py or train.py:main")
+    parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m")
+    parser.add_argument(
+        "--steps", type=int, default=20, metavar="N", help="optimizer steps to trace (default 20)"
+    )
+    parser.add_argument(
+        "--ranks", type=int, default=1, metavar="N", help="run as N ranks, as torchrun would"
+    )
+    parser.add_argument("--max-memory", metavar="SIZE", help="fail above this peak, such as 80GiB")
+    parser.add_argument("--full", action="store_true", help="scan every batch of each loader")
+    parser.add_argument(
+        "--allow-overwrite",
+        action="store_true",
+        help="let the script change and delete files that were there before",
+    )
+
+
+def execute(args: argparse.Namespace) -> Report:
+    from shapespec.tracing.scripts import run_script
+
+    if (args.target is None) == (args.module is None):
+        raise UsageError("give one target: train.py, train.py:main or -m package.module")
+    with redirect_stdout(sys.stderr if args.json == "-" else sys.stdout):
+        return run_script(
+            args.target or f"-m {args.module}",
+            args.script_args,
+            steps=args.steps,
+            ranks=args.ranks,
+            full=args.full,
+            max_memory=None if args.max_memory is None else parse_size(args.max_memory),
+            protect_files=not args.allow_overwrite,
+        )

@@ -1,0 +1,138 @@
+"""`dry_run`: run real code with abstract weights and device memory."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from shapespec.backends.overlay import overlay_of
+from shapespec.backends.patching import Patches
+from shapespec.backends.protocol import load_backend
+from shapespec.backends.session import ONE_AT_A_TIME, Session, activate, current_session
+from shapespec.core.errors import SpecTypeError, SpecValueError, UsageError
+from shapespec.report.findings import Report
+from shapespec.report.settings import load_settings
+from shapespec.report.silencing import without_silenced
+from shapespec.report.sizes import parse_size
+from shapespec.tracing.verdict import check_memory, record_error, summary_of
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    steps: int = 20
+    ranks: int = 1
+    full: bool = False
+    max_memory: int | None = None
+    protect_files: bool = False
+    ignore: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "ranks"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+                raise SpecValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+
+
+def dry_run(
+    fn: Callable[[], object],
+    *,
+    steps: int = 20,
+    ranks: int = 1,
+    full: bool = False,
+    max_memory: int | str | None = None,
+    protect_files: bool = False,
+) -> Report:
+    """Call `fn()` as if on a GPU, and report whether it would survive.
+
+    Host data is real; weights and device memory are abstract. An endless loop stops after `steps`
+    optimizer steps. `full` scans every batch of each loader, `max_memory` ("80GiB") fails a run
+    whose peak exceeds it, and `protect_files` keeps existing files from being changed.
+    """
+    require_no_arguments(fn, "dry_run's function")
+    limit = None if max_memory is None else parse_size(max_memory)
+    return run_job(fn, RunOptions(steps, ranks, full, limit, protect_files, load_settings().ignore))
+
+
+def run_job(fn: Callable[[], object], options: RunOptions) -> Report:
+    with ONE_AT_A_TIME:
+        if current_session() is not None:
+            raise UsageError("a dry run is already going on; they can't be nested")
+        report = run_session(fn, new_session(options), options)
+    report.findings = without_silenced(report.findings, options.ignore)
+    return report
+
+
+def new_session(options: RunOptions, rank: int = 0) -> Session:
+    return Session(options.steps, options.full, options.ranks, rank, options.max_memory)
+
+
+def run_session(fn: Callable[[], object], session: Session, options: RunOptions) -> Report:
+    from shapespec.tracing.loaders import watch
+
+    started = time.perf_counter()
+    with session.patches as patches:
+        activate(session)
+        _keep_process_state(patches)
+        if options.protect_files:
+            overlay_of(session).protects = True
+        for name in ("jax", "torch"):
+            patches.when_imported(name, partial(_install_backend, name, session))
+        watch.install(session)
+        patches.set(
+            threading, "excepthook", lambda failure: record_error(session, failure.exc_value)
+        )
+        session.entry_frame = sys._getframe()
+        try:
+            fn()
+        except (KeyboardInterrupt, UsageError):
+            raise
+        except BaseException as error:
+            record_error(session, error)
+        for finish in session.on_finish:
+            finish()
+    report = session.report
+    check_memory(report, options.max_memory)
+    report.details |= {"steps": session.steps, "operations": session.ops}
+    report.summary = summary_of(session, time.perf_counter() - started)
+    return report
+
+
+def require_no_arguments(fn: object, what: str) -> None:
+    if not callable(fn):
+        raise SpecTypeError(f"{what} must be callable, got a {type(fn).__name__}")
+    if inspect.iscoroutinefunction(fn) or inspect.isgeneratorfunction(fn):
+        raise SpecTypeError(f"calling {what} would not run it: it is async or a generator")
+    try:
+        inspect.signature(fn, follow_wrapped=False).bind()
+    except ValueError:  # a built-in without a signature
+        return
+    except TypeError as error:
+        raise SpecTypeError(f"{what} is called without arguments, but: {error}") from None
+
+
+def _install_backend(name: str, session: Session, module: object) -> None:
+    load_backend(name).install(session)
+
+
+def _keep_process_state(patches: Patches) -> None:
+    patches.callback(random.setstate, random.getstate())
+    patches.callback(np.random.set_state, np.random.get_state())
+    patches.callback(os.chdir, os.getcwd())
+    patches.callback(_restore_environment, dict(os.environ))
+
+
+def _restore_environment(before: dict[str, str]) -> None:
+    for name in set(os.environ) - set(before):
+        del os.environ[name]
+    os.environ.update(
+        {name: value for name, value in before.items() if os.environ.get(name) != value}
+    )
