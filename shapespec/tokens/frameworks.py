@@ -22,12 +22,15 @@ class NumPy:
         return np
 
     def has_values(self, array: Any) -> bool:
-        if isinstance(array, np.ndarray):
-            return True
+        if isinstance(array, np.ndarray):  # an abstract array that was given as data has `value`
+            return is_real(array) or getattr(array, "value", None) is not None
         return not is_spec(array) and not hasattr(array, "__array_function__")  # as a Series
 
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
-        return np.asarray(array)
+        if not isinstance(array, np.ndarray):
+            return np.asarray(array)
+        real: np.ndarray[Any, Any] = array if is_real(array) else getattr(array, "value", array)
+        return real
 
     def convert(self, array: Any, like: Any = None) -> Any:
         return array if framework_of(array) is NUMPY else framework_of(array).to_numpy(array)
@@ -48,7 +51,7 @@ class NumPy:
 
     def steps(self, like: Any) -> Any:
         """0, 1, 2, ... along the last axis, in the shape of `like`."""
-        if isinstance(like, np.ndarray):
+        if is_real(like):
             return np.broadcast_to(np.arange(like.shape[-1]), like.shape)
         return self.xp.cumsum(self.xp.ones_like(like), -1) - 1
 
@@ -58,7 +61,7 @@ class NumPy:
     def place(self, rows: Any, slots: Any, size: Any) -> Any:
         """`size` rows of -inf, with rows[i] at slots[i] - 1. Slot 0 is dropped; the last wins."""
         placed = np.full_like(rows, -np.inf, shape=(size + 1, *rows.shape[1:]), order="C")
-        if isinstance(rows, np.ndarray) and rows.shape[1:] == (1,):  # one axis indexes faster
+        if is_real(rows) and rows.shape[1:] == (1,):  # one axis indexes faster
             placed[:, 0][slots] = rows[:, 0]
         else:
             placed[slots] = rows
@@ -138,6 +141,11 @@ def framework_of(array: object) -> NumPy:
     if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
         return TORCH
     return JAX if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())) else NUMPY
+
+
+def is_real(array: object) -> bool:
+    """Unlike `isinstance`, False for the abstract arrays of `eval_shape`."""
+    return issubclass(type(array), np.ndarray)
 
 
 def is_spec(value: object) -> bool:

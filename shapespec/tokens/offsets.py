@@ -19,7 +19,7 @@ from shapespec.tokens.arguments import (
     shapes_differ,
     whole_number,
 )
-from shapespec.tokens.frameworks import NUMPY, NumPy, default_dtype, framework_of, is_spec
+from shapespec.tokens.frameworks import NUMPY, NumPy, default_dtype, framework_of, is_real, is_spec
 
 _MIXED_TOKENS = "tokens must be all integer ids or all strings"
 _FEW_SPECIALS = 8  # up to here, one comparison for each beats np.isin
@@ -50,9 +50,9 @@ def token_to_char(
     starts, ends = _spans(offsets, count)
     tokens = _token_row(tokens, count)
     slots = None
-    if isinstance(ends, np.ndarray) and isinstance(tokens, (np.ndarray, list, type(None))):
+    if is_real(ends) and (tokens is None or isinstance(tokens, list) or is_real(tokens)):
         slots = _verified_slots(starts, ends, size, tokens, specials)
-    if on_specs or (isinstance(size, Dim) and isinstance(scores, np.ndarray)):
+    if on_specs or (isinstance(size, Dim) and is_real(scores)):
         floats = dtype if is_float(dtype) else default_dtype(float, scores)
         return ShapeDtypeStruct((size, *scores.shape[1:]), floats)
     framework = framework_of(scores)
@@ -100,7 +100,7 @@ def _spans(offsets: Any, count: Any) -> tuple[Any, Any]:
     """The starts and the ends: NumPy arrays if they have values, and None for a spec."""
     if hasattr(offsets, "shape"):
         offsets = _on_host(offsets)
-        if not (isinstance(offsets, np.ndarray) and offsets.shape in ((0,), (0, 2))):
+        if not (is_real(offsets) and offsets.shape in ((0,), (0, 2))):
             require_integers("offsets", offsets)
             _require_shape("offsets", offsets.shape, (count, 2))
             return (None, None) if is_spec(offsets) else (offsets[:, 0], offsets[:, 1])
@@ -112,14 +112,14 @@ def _spans(offsets: Any, count: Any) -> tuple[Any, Any]:
             f"offsets must be a (start, end) pair of integers for each token of one text: {error}"
         ) from None
     _require_shape("offsets", (len(pairs), 2), (count, 2))
-    return starts, ends
+    return _on_host(starts), _on_host(ends)
 
 
 def _spans_of_pairs(pairs: Sequence[Any]) -> tuple[Any, Any]:
     """In one pass: an ordinary span's start decides nothing, so it is left at 0."""
     ends = _packed([end if start < end and start >= 0 else 0 for start, end in pairs]).copy()
     starts = np.zeros(len(ends), np.int64)
-    unusual = np.flatnonzero(ends == 0)
+    unusual = _on_host(ends == 0).nonzero()[0]
     spans = _packed([offset for at in unusual.tolist() for offset in pairs[at]])
     starts[unusual], ends[unusual] = spans[::2], spans[1::2]
     return starts, ends
@@ -131,7 +131,7 @@ def _token_row(tokens: Any, count: Any) -> Any:
     if hasattr(tokens, "shape"):
         tokens = _on_host(tokens)
         _require_shape("tokens", tokens.shape, (count,))
-        is_text = isinstance(tokens, np.ndarray) and tokens.dtype.kind not in "iu"
+        is_text = is_real(tokens) and tokens.dtype.kind not in "iu"
         return tokens.tolist() if is_text else tokens
     if isinstance(tokens, str) or not isinstance(tokens, Iterable):
         raise SpecTypeError(f"tokens lists an id or a string for each token, got {tokens!r:.60}")
@@ -207,7 +207,7 @@ def _is_special(tokens: Any, specials: frozenset[Any]) -> Any:
         except TypeError:
             raise SpecTypeError(_MIXED_TOKENS) from None
     first, *others = ids = _of_type(specials, (int, np.integer), "ids")
-    if len(ids) > _FEW_SPECIALS and isinstance(tokens, np.ndarray):
+    if len(ids) > _FEW_SPECIALS and is_real(tokens):
         return np.isin(tokens, ids)
     found = tokens == first
     for other in others:

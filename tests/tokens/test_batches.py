@@ -129,6 +129,7 @@ def test_named_dims():
 @pytest.mark.parametrize("backend", CONVERT)
 @pytest.mark.parametrize("shape", [(2, 9), ("B", "2 * T + 1")])
 @pytest.mark.parametrize("options", [{}, {"eos_token_id": 0, "cp_size": 2, "cp_rank": 1}])
+@pytest.mark.filterwarnings("ignore:the result was checked only")
 def test_inside_eval_shape(backend, shape, options):
     spec = ShapeDtypeStruct(shape, "int32")
     traced = eval_shape(lambda blocks: causal_batch(blocks, **options), spec, backend=backend)

@@ -139,6 +139,7 @@ def test_on_specs():
 
 @pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
 @pytest.mark.parametrize(("count", "length"), [(6, 20), ("N", 20), ("N", Dim("C"))])
+@pytest.mark.filterwarnings("ignore:the result was checked only")
 def test_inside_eval_shape(backend, count, length):
     specs = [((count, 3), "float16"), ((count, 2), "int32"), ((count,), "int32")]
     result = eval_shape(
@@ -161,3 +162,12 @@ def test_pandas_columns():
     table = pandas.DataFrame(OFFSETS).assign(score=SCORES, token=list(map(str, IDS)))
     result = token_to_char(table.score, table[[0, 1]], 6, tokens=table.token, special=["3"])
     assert result.tolist() == EXPECTED
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax", "torch"])
+@pytest.mark.parametrize("convert", [list, np.array])
+def test_real_offsets_are_verified_inside_eval_shape(backend, convert):
+    scores, options = spec_of(SCORES), {"tokens": convert(IDS), "special": [0], "backend": backend}
+    assert eval_shape(token_to_char, scores, convert(OFFSETS), 5, **options).shape == (5,)
+    with pytest.raises(ShapeSpecError, match="past the text"):
+        eval_shape(token_to_char, scores, convert(OFFSETS), 4, **options)
