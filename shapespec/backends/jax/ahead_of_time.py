@@ -9,6 +9,7 @@ import jax
 from shapespec.backends import standins
 from shapespec.backends.jax import private
 from shapespec.backends.session import Session
+from shapespec.core.errors import UnsupportedError
 
 
 class Uncompiled:
@@ -23,7 +24,8 @@ class Uncompiled:
             return getattr(self._traced, name)
         if name.startswith("__"):
             raise AttributeError(name)
-        standins.cannot_know(f"`{name}` needs a compiled function, and a dry run has none", None)
+        message = f"this needs a really compiled function (`{name}`), and a dry run has none"
+        self._session.give_up(UnsupportedError(message))
 
     def compile(self, *args: Any, **kwargs: Any) -> Uncompiled:
         return self

@@ -14,6 +14,7 @@ from shapespec.backends.jax import private
 from shapespec.backends.jax.sites import calling_frame
 from shapespec.backends.jax.values import Data, Span, Value, data_of, is_whole, span_of
 from shapespec.backends.session import current_session
+from shapespec.backends.source_hints import branch_at
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.locations import Location, user_location
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 else:
     _Base = jax.Array
 
-_JUST_READING = "_device_get"  # JAX's one read that decides nothing
 _SIZE_MESSAGE = "a shape depends on the values of {}, which are not known"
 
 
@@ -37,7 +37,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
     # As slots, these also hide the read-only properties of the base class.
     __slots__ = ("__dict__", "aval", "committed", "dtype", "shape", "sharding")
     __array_priority__ = 100
-    __hash__ = None
+    __hash__ = None  # type: ignore[assignment]
 
     def __init__(
         self, aval: Any, sharding: Any, value: Value | None = None, committed: bool = False
@@ -146,8 +146,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
 
     def _refuse_jax(self) -> None:
         """Where JAX itself wants the values, it wants them for a shape."""
-        code = calling_frame().f_code
-        if code.co_filename.startswith(private.JAX_ROOT) and code.co_name != _JUST_READING:
+        if _jax_is_asking():
             standins.cannot_know(_SIZE_MESSAGE.format(self._spec()))
 
     def _scalar(self, kind: type, how: str) -> Any:
@@ -163,6 +162,13 @@ class AbstractArray(_Base):  # type: ignore[misc]
         if data is not None:
             return bool(data)
         likely = None if self.known is None else self.known.likely
+        frame = calling_frame()
+        if (
+            likely is None
+            and _jax_is_asking()
+            and branch_at(frame.f_code, frame.f_lasti).raises is None
+        ):
+            self._refuse_jax()
         return standins.guess(f"the truth of {self._spec()}", likely=likely)
 
     def __float__(self) -> float:
@@ -184,7 +190,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
         return int(self._scalar(int, "an index"))
 
     def _refuse_static_use(self) -> None:
-        if self._data() is None and calling_frame().f_code.co_filename.startswith(private.JAX_ROOT):
+        if self._data() is None and _jax_is_asking():
             message = _SIZE_MESSAGE.format(self._spec())
             StaticValueError.latest = user_location(), message
             raise StaticValueError(message)
@@ -254,6 +260,12 @@ class AbstractArray(_Base):  # type: ignore[misc]
         if session is not None:
             session.assume("an abstract array was pickled without its values")
         return _unpickled, (self.shape, self.dtype)
+
+
+def _jax_is_asking() -> bool:
+    code = calling_frame().f_code
+    inside = code.co_filename.startswith(private.INTERNALS)
+    return inside and code.co_name not in private.PLAIN_READERS
 
 
 def unknown_array(aval: Any, sharding: Any = None) -> AbstractArray:

@@ -30,6 +30,13 @@ def install(session: Session) -> None:
     def initialize(*args: Any, **kwargs: Any) -> None:
         session.assume("jax.distributed.initialize was skipped; one process holds all devices")
 
+    def attention(original: Any, /, *args: Any, implementation: Any = None, **kwargs: Any) -> Any:
+        if implementation == "cudnn":
+            session.assume("cuDNN attention was checked as XLA's, which accepts more")
+            implementation = "xla"
+        return original(*args, implementation=implementation, **kwargs)
+
+    patches.wrap(jax.nn, "dot_product_attention", attention)
     private.answer_for_every_platform(patches, stands_in)
     private.hook(patches, "pmap_devices", _pmap_devices)
     patches.wrap(jax, "default_backend", default_backend)

@@ -18,23 +18,27 @@ _TOO_FEW_DEVICES = re.compile(
     r"|must be <= the number of (local )?devices|Sharding .* implies .* number of devices",
     re.IGNORECASE,
 )
+_NEEDS_HARDWARE = re.compile(
+    r"cuDNN is not detected|[Uu]nsupported TPU|only supported on (GPU|TPU)"
+)
 _DTYPES = re.compile(r"dtypes?\b|integer or boolean type|must have an integer type", re.IGNORECASE)
 _SHAPES = re.compile(
-    r"shape|dimension|divisible|divide|broadcast|inconsistent sizes|axis sizes|\brank\b"
+    r"shape(?!spec)|dimension|divisible|divide|broadcast|inconsistent sizes|axis sizes|\brank\b"
     r"|too many indices|axis \S+ is out of bounds",
     re.IGNORECASE,
 )
 _TYPED_ARRAY = re.compile(r"\b([a-z]+\d*)\[([\d,]*)\]")
+_OUR_CLASS = re.compile(r"[\w.]*AbstractArray")
 _MAX_LENGTH = 600
 
 
-def explain(session: Session, error: BaseException) -> Diagnosis | None:
+def explain(session: Session, started_before: bool, error: BaseException) -> Diagnosis | None:
     if diagnosis_of(error) is not None:
         return None
     refused = StaticValueError.latest
-    if isinstance(error, (TypeError, IndexError)) and refused is not None:
+    if isinstance(error, (TypeError, IndexError, ValueError)) and refused is not None:
         text = str(error)
-        quotes_it = "<unknown" in text or re.search("concrete|static|__index__", text)
+        quotes_it = "<unknown" in text or re.search("concrete|static|__index__|unhashable", text)
         if isinstance(error, StaticValueError) or (
             quotes_it and refused[0] == error_location(error)
         ):
@@ -44,7 +48,7 @@ def explain(session: Session, error: BaseException) -> Diagnosis | None:
         return Diagnosis("unknown-value", "the bounds of a differentiated loop are not known")
     if isinstance(error, ShapeSpecError) or not _came_through_jax(error):
         return None
-    text = str(error).strip()
+    text = _OUR_CLASS.sub("jax.Array", str(error).strip())
     first = " ".join(text.partition("\n\n")[0].split())
     if first.endswith(":"):
         first = " ".join(text.split())
@@ -53,13 +57,18 @@ def explain(session: Session, error: BaseException) -> Diagnosis | None:
         help = "pass --ranks with the number of devices that the job has"
         code = "unsupported" if session.world_size == 1 else "device-mismatch"
         return Diagnosis(code, message, help=help)
+    if "before backends are initialized" in text and started_before:
+        help = "pass --ranks, or run the script in a process of its own with `shapespec run`"
+        return Diagnosis("unsupported", "JAX had started before the dry run did", help=help)
+    if _NEEDS_HARDWARE.search(text):
+        return Diagnosis("unsupported", message)
     if "Array has been deleted" in text:
         help = "it was donated to a jitted call; use that call's result in its place"
         return Diagnosis("exception", message, help=help)
     if "incompatible devices" in text or "Sharding passed to jit does not match" in text:
         return Diagnosis("device-mismatch", message)
-    code = _code_for(error, first)
-    return None if code is None else Diagnosis(code, message)
+    kind = _code_for(error, first)
+    return None if kind is None else Diagnosis(kind, message)
 
 
 def _code_for(error: BaseException, text: str) -> str | None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import sys
 import weakref
 from typing import Any
 
@@ -38,18 +40,21 @@ class Intake:
             return
         for path, leaf in leaves:
             name = format_path(path, "batch")
-            if isinstance(leaf, np.ndarray):
+            if address := _address(leaf):
                 if len(self._tags) >= _MAX_TAGS:
                     del self._tags[next(iter(self._tags))]
-                self._tags.pop(id(leaf), None)
-                self._tags[id(leaf)] = weakref.ref(leaf), name, origin
+                self._tags.pop(address, None)
+                self._tags[address] = weakref.ref(leaf), name, origin
             elif isinstance(leaf, AbstractArray) and (data := data_of(leaf.known)) is not None:
                 leaf.known = Value(data, origin=_described(name, data, origin))
 
     def value_of(self, operand: Any, name: str | None = None) -> Value | None:
         if type(operand) is AbstractArray:
             operand.check_alive()
-            return operand.known
+            known = operand.known
+            if name and known and not known.origin and _looks_like_ids(known.data):
+                return dataclasses.replace(known, origin=_described(name, known.data))
+            return known
         if isinstance(operand, private.KeyArray):
             words = data_of(self.value_of(private.key_data(operand)))
             packable = words is not None and may_be_known(jax.typeof(operand))
@@ -66,10 +71,9 @@ class Intake:
         return Value(data, origin=self.origin_of(operand, name))
 
     def origin_of(self, array: Any, name: str | None = None) -> str | None:
-        for candidate in (array, array.base):
-            tag = self._tags.get(id(candidate))
-            if tag is not None and tag[0]() is candidate:
-                return _described(tag[1], candidate, tag[2])
+        tag = self._tags.get(_address(array))
+        if tag is not None and tag[0]() is not None:
+            return _described(tag[1], array, tag[2])
         return _described(name, array) if name and array.size <= MAX_KNOWN_INTEGERS else None
 
     def check_narrowing(self, array: Any, dtype: Any) -> None:
@@ -81,8 +85,21 @@ class Intake:
                 "warning",
                 "narrowed-dtype",
                 f"JAX narrows {array.dtype} to {dtype}, so the value {worst} wraps around",
-                help='map the values into 32 bits, or set jax.config.update("jax_enable_x64", True)',
+                help="map the values into 32 bits, or turn jax_enable_x64 on",
             )
+
+
+def _address(array: Any) -> int:
+    """Where host data starts, which a reshaped view and a tensor's `.numpy()` share."""
+    if isinstance(array, np.ndarray):
+        return int(array.__array_interface__["data"][0])
+    torch = sys.modules.get("torch")
+    dense = torch is not None and type(array) is torch.Tensor and array.layout == torch.strided
+    return int(array.data_ptr()) if dense else 0
+
+
+def _looks_like_ids(data: Any) -> bool:
+    return data is not None and data.dtype.kind in "iu" and 1 < data.size <= MAX_KNOWN_INTEGERS
 
 
 def _described(name: str, array: Any, batch: BatchOrigin | None = None) -> str:

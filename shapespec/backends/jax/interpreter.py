@@ -118,7 +118,8 @@ class Interpreter:
 
     def _check(self, eqn: Any, operands: Values) -> tuple[Suspicion, Any] | None:
         """A suspicion to follow, and the elements of the result that it is about."""
-        suspicion, elements = None, None
+        suspicion = None
+        elements: Any = None
         if makes_pairs(eqn) and self._pairings:
             suspicion, elements = self._pairings.suspicion(eqn, site_of(self.path).location), True
         elif index_operands(eqn) and (bad := find_bad_index(eqn, operands)) is not None:

@@ -79,7 +79,7 @@ class Ledger:
             "shardings_guessed": self._guessed,
         }
         report.sections["memory"] = lines = [
-            f"at least {format_bytes(self.peak)} of live JAX arrays on one device, at {self._where}",
+            f"at least {format_bytes(self.peak)} of JAX arrays on one device, at {self._where}",
             f"a lower bound: it leaves out {_LEFT_OUT}",
         ]
         if self._guessed:

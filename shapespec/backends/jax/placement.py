@@ -102,7 +102,7 @@ class _Guesser:
         self._constrained = self._constraints()
 
     def _constraints(self) -> dict[int, Any]:
-        found = {}
+        found: dict[int, Any] = {}
         for eqn in self._jaxpr.eqns if survey_of(self._jaxpr).has_layouts else ():
             if eqn.primitive.name == "shard_map":
                 found.update(zip(map(id, eqn.outvars), eqn.params["out_specs"], strict=True))

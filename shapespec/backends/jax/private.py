@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import CodeType
@@ -16,6 +15,7 @@ if TYPE_CHECKING:
     from shapespec.backends.patching import Patches
 
 JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
+INTERNALS = JAX_ROOT + "_src" + os.sep
 
 # The functions that a dry run wraps, by their role.
 HOOKS = {
@@ -41,6 +41,7 @@ INDEXING_FILES = ("numpy/indexing.py", "lax/slicing.py", "numpy/array_methods.py
 SCATTER_FUNCTIONS = ("_scatter_update", "_scatter_impl")
 DYNAMIC_SLICE_FUNCTIONS = ("dynamic_slice", "dynamic_update_slice")
 LIBRARY_FOLDERS = ("numpy", "scipy", "nn", "ops", "random", "image", "third_party", "cudnn")
+PLAIN_READERS = ("_device_get", "_assert_numpy_allclose")  # they want values, but for no shape
 TRACING_ENTRY = "trace_to_jaxpr"
 ONE_HOT = "_one_hot"
 ORBAX_V1_SAVING = "orbax.checkpoint.experimental.v1._src.saving.execution"
@@ -204,33 +205,27 @@ def _cache_key() -> Any:
     return jax.make_user_context(None)
 
 
-@contextmanager
-def separate_caches() -> Iterator[None]:
-    """Meanwhile no trace or executable is shared with what runs before or after."""
-    before = _cache_key().get_global()
+def use_separate_caches(patches: Patches) -> None:
+    """No trace or executable is shared with what runs before or after."""
+    patches.callback(_cache_key().set_global, _cache_key().get_global())
     _cache_key().set_global(object())
-    try:
-        yield
-    finally:
-        _cache_key().set_global(before)
 
 
-@contextmanager
-def settings_restored() -> Iterator[None]:
-    """Undo `jax.config.update` and `jax.set_mesh`."""
-    holders = dict(_config.config._value_holders)
-    flags = {name: _global_value(holder) for name, holder in holders.items()}
-    meshes = _config.abstract_mesh_context_manager, _config.device_context
-    in_use = [holder.get_local() for holder in meshes]
-    try:
-        yield
-    finally:
-        for holder, mesh in zip(meshes, in_use, strict=True):
-            holder.set_local(mesh)
-        for name, holder in holders.items():
-            if _global_value(holder) is not flags[name]:
-                validator = getattr(holder, "_validator", None)
-                (holder.set_global if validator else holder._set)(flags[name])
+def keep_settings(patches: Patches) -> None:
+    """Have `jax.config.update` and `jax.set_mesh` undone."""
+    flags = [(holder, _global_value(holder)) for holder in _config.config._value_holders.values()]
+
+    def restore() -> None:
+        for holder, value in flags:
+            if _global_value(holder) is not value:
+                try:
+                    holder._set(value)
+                except RuntimeError:  # a flag that may only change before a backend starts
+                    holder.set_global(value)
+
+    patches.callback(restore)
+    for mesh in (_config.abstract_mesh_context_manager, _config.device_context):
+        patches.callback(mesh.set_local, mesh.get_local())
 
 
 def _global_value(holder: Any) -> Any:

@@ -17,7 +17,7 @@ from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, use
 _TOO_MANY = 5
 _TOO_MANY_IN_A_ROW = 4
 _MAX_KEPT = 17
-_BUCKET = 8  # sizes that are all multiples of this, or powers of two, were padded on purpose
+_BUCKET = 8  # recurring multiples of this, like powers of two, were padded on purpose
 _MAX_SITES = 4096
 _FORWARDING = (PACKAGE_ROOT, private.JAX_ROOT)
 _NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
@@ -69,7 +69,7 @@ class Recompiles:
                 continue
             if self._session.steps and not site.in_training:  # such as one initialiser a layer
                 continue
-            cause = _cause(site.compiles)
+            cause = _cause(site.compiles, site.calls)
             if cause is not None:
                 times = f"{'at least ' if count == _MAX_KEPT else ''}{count} times"
                 message = f"`{site.name}` compiles {times} in {site.calls} calls: {cause[0]}"
@@ -104,7 +104,7 @@ def _listed(values: list[Any]) -> str:
     return ", ".join(map(str, values[:4])) + (", ..." if len(values) > 4 else "")
 
 
-def _cause(compiles: list[_Compile]) -> tuple[str, str] | None:
+def _cause(compiles: list[_Compile], calls: int) -> tuple[str, str] | None:
     """What varies and what to do about it; None for a few padded sizes."""
     specs = {
         name: [ShapeDtypeStruct(c.arrays[name].shape, c.arrays[name].dtype) for c in compiles]
@@ -123,7 +123,8 @@ def _cause(compiles: list[_Compile]) -> tuple[str, str] | None:
         message = f"the static argument `{static}` varies: {_listed(statics[static])}"
         return message, "pass it as an ordinary argument, or keep it the same"
     if len(shapes) > 2:
-        if len(compiles) < _MAX_KEPT and _is_bucketed(shapes):
+        recur = len(compiles) < max(calls, _TOO_MANY)
+        if len(compiles) < _MAX_KEPT and _is_bucketed(shapes, _BUCKET if recur else None):
             return None
         message = f"`{array}` varies: {_listed(shapes)}"
         return message, "pad to a fixed size, or to a few bucket sizes, and mask the padding"
@@ -135,7 +136,7 @@ def _cause(compiles: list[_Compile]) -> tuple[str, str] | None:
     return "it is a new function each time", "call jax.jit once, outside the loop"
 
 
-def _is_bucketed(specs: list[ShapeDtypeStruct]) -> bool:
+def _is_bucketed(specs: list[ShapeDtypeStruct], multiple: int | None) -> bool:
     if len({spec.ndim for spec in specs}) > 1:
         return False
     axes = (set(sizes) for sizes in zip(*(spec.shape for spec in specs), strict=True))
@@ -144,6 +145,6 @@ def _is_bucketed(specs: list[ShapeDtypeStruct]) -> bool:
         for sizes in axes
         if len(sizes) > 2
         for size in map(int, sizes)
-        if size % _BUCKET and size.bit_count() > 1
+        if size.bit_count() > 1 and (multiple is None or size % multiple)
     ]
     return len(uneven) <= 1  # the last batch may be short

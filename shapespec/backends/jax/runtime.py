@@ -31,6 +31,7 @@ from shapespec.backends.jax.transfers import Transfers
 from shapespec.backends.jax.values import Value, data_of, is_key
 from shapespec.backends.session import Session
 from shapespec.core.errors import UnsupportedError
+from shapespec.report.locations import is_user_file
 
 
 class Runtime:
@@ -43,9 +44,10 @@ class Runtime:
     def install(self) -> None:
         session, patches = self._session, self._session.patches
         StaticValueError.latest = None
-        patches.enter_context(private.separate_caches())
+        started_before = private.running_device_count() > 0
+        private.use_separate_caches(patches)
+        private.keep_settings(patches)
         devices.install(session)
-        patches.enter_context(private.settings_restored())
         jax.config.update("jax_traceback_filtering", "off")  # who raised an error decides its code
         private.hook(patches, "call", self._call)
         private.hook(patches, "execute", self._execute)
@@ -60,7 +62,7 @@ class Runtime:
         self._steps.install()
         saving.install(session)
         session.on_batch.append(self._intake.tag_batch)
-        session.explainers.append(partial(diagnoses.explain, session))
+        session.explainers.append(partial(diagnoses.explain, session, started_before))
         session.on_finish.append(self._finish)
 
     def _finish(self) -> None:
@@ -95,7 +97,7 @@ class Runtime:
         self._steps.note_call(survey)
         if survey.has_callback:
             self._session.assume("callbacks such as jax.debug.print were not run")
-        names = closed.jaxpr.debug_info.safe_arg_names(len(args))
+        names = _argument_names(closed.jaxpr)
         values = [*map(self._intake.value_of, args, names)]
         placements = result_placements(args, params)
         session, value_of = self._session, self._intake.value_of
@@ -118,6 +120,13 @@ class Runtime:
 
     def _unsupported(self, what: str) -> NoReturn:
         self._session.give_up(UnsupportedError(f"a dry run can't follow {what}"))
+
+
+def _argument_names(jaxpr: Any) -> Sequence[str | None]:
+    """Only those of the user's functions mean anything to them."""
+    info, count = jaxpr.debug_info, len(jaxpr.invars)
+    names: Sequence[str] = info.safe_arg_names(count)
+    return names if is_user_file(info.func_filename or "<") else [None] * count
 
 
 def _size(canonical: Any, size: Any) -> Any:

@@ -120,7 +120,7 @@ class _Saves:
         leaves, tree = jax.tree.flatten(target)
         stored = jax.tree.leaves(_snapshot(saved))
         if [*map(np.shape, leaves)] == [*map(np.shape, stored)]:
-            return tree.unflatten(stored)
+            return jax.tree.unflatten(tree, stored)
         return jax.tree.map(_materialised, target)
 
     def watch_orbax(self, orbax: Any) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 from shapespec.backends.jax import private
 from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
 
-_INTERNALS = private.JAX_ROOT + "_src" + os.sep
 _PASSING_ON = PACKAGE_ROOT, os.path.dirname(np.__file__) + os.sep
 
 
@@ -40,8 +39,8 @@ def site_of(path: Sequence[Any]) -> Site:
             return Site(Location(file, line), indexing and plain and not clips)
         if code is with_chosen_mode.__code__:
             plain = False
-        elif in_jax and file.startswith(_INTERNALS):
-            name = file.removeprefix(_INTERNALS).replace(os.sep, "/")
+        elif in_jax and file.startswith(private.INTERNALS):
+            name = file.removeprefix(private.INTERNALS).replace(os.sep, "/")
             if name in private.INDEXING_FILES or code.co_name in private.SCATTER_FUNCTIONS:
                 indexing = True
                 clips &= not any(name in code.co_name for name in private.DYNAMIC_SLICE_FUNCTIONS)

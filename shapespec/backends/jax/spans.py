@@ -6,7 +6,7 @@ A rule answers only where both ends are sure to occur, so that a finding on a sp
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,13 @@ from shapespec.backends.jax.kernels import REARRANGING
 from shapespec.backends.jax.values import Span, is_key, is_whole
 
 _ORDERS = {"lt": operator.lt, "le": operator.le, "gt": operator.gt, "ge": operator.ge}
-_MONOTONIC = {"add": operator.add, "sub": operator.sub, "mul": operator.mul, "max": max, "min": min}
+_MONOTONIC: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "max": max,
+    "min": min,
+}
 HAS_RULE = frozenset(
     {*REARRANGING, *_ORDERS, *_MONOTONIC, "convert_element_type", "select_n", "iota", "concatenate"}
 )

@@ -46,7 +46,7 @@ class Value:
 
 @lru_cache(maxsize=256)
 def is_key(dtype: Any) -> bool:
-    return bool(jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key))
+    return bool(jax.numpy.issubdtype(dtype, jax.dtypes.prng_key))
 
 
 @lru_cache(maxsize=256)

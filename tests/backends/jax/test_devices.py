@@ -31,6 +31,22 @@ def test_accelerators_and_a_coordinator_are_stood_in_for():
     assert (answers, len(report.assumptions), report.findings) == ((2, "gpu"), 3, [])
 
 
+def test_cudnn_attention_needs_no_cudnn():
+    def script():
+        heads = jnp.ones((2, 16, 4, 64), "bfloat16")
+        return jax.nn.dot_product_attention(heads, heads, heads, implementation="cudnn").shape
+
+    assert clean(script) == (2, 16, 4, 64)
+
+
+def test_a_script_that_sets_its_devices_too_late_for_this_process_is_not_blamed():
+    jax.devices()
+    report, _ = run(lambda: jax.config.update("jax_num_cpu_devices", 3))
+    assert report.status == "inconclusive"
+    clean(lambda: jax.config.update("jax_num_cpu_devices", 3), ranks=3)
+    assert jax.config.jax_num_cpu_devices != 3
+
+
 PLACINGS = {
     "device_put": lambda x, s: jax.device_put(x, s),  # here
     "in_shardings": lambda x, s: jax.jit(jnp.sin, in_shardings=s)(x),  # here

@@ -91,6 +91,11 @@ def test_the_finding_names_the_batch(move):
     assert note.endswith('batch["ids"]: int64[2, 2], values 0..10, in batch 7 of loader')
 
 
+def test_without_a_loader_the_finding_names_the_argument():
+    finding = only_finding(lambda: jax.jit(lookup)(table(), jnp.asarray(BAD)), "index-range")
+    assert finding.notes == ("computed from ids: int32[2, 2], values 0..10",)
+
+
 MEANT = {
     "clip": lambda t, ids: t.at[ids].get(mode="clip"),
     "fill": lambda t, ids: jnp.take(t, ids, axis=0, mode="fill"),

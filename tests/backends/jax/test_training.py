@@ -168,6 +168,8 @@ UNKNOWN_SIZES = {
     "int": sized_by_int,
     "item": lambda w: (lambda n: jnp.ones(n))(w.argmax().item()),
     "item slice": lambda w: (lambda n: w[:n])(w.argmax().item()),
+    "bincount": lambda w: jnp.bincount(w.argsort()),
+    "tile": lambda w: jnp.tile(w, w.argmax()),
     "repeat": lambda w: jnp.repeat(w, w.astype(int)),
 }
 
@@ -269,12 +271,14 @@ def test_recompiling_names_what_varies():
         in only_finding(calling(range(3, 9)), "recompile").message
     )
     assert "`rate` varies: 0.0, 0.125" in only_finding(static, "recompile").message
+    only_finding(calling(range(16, 80, 8)), "recompile")
     assert "new function" in only_finding(fresh, "recompile").message
 
 
 def test_honest_compiles_pass():
     clean(calling([16, 16, 5] * 3))
-    clean(calling([8, 16, 24, 32, 64, 128]))
+    clean(calling([8, 16, 24, 32, 40, 48] * 2))
+    clean(calling([4, 8, 16, 32, 64, 128]))
     clean(lambda: [jnp.sum(np.ones(n)) for n in range(9)])
     clean(lambda: [jax.jit(loss)(weights(4)) for _ in range(9)])
     clean(lambda: jax.tree.map(jax.jit(lambda x: x + 1), [np.ones(n) for n in range(9)]))
