@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from shapespec.contracts.compiling import is_compiling
 from shapespec.core.struct import ShapeDtypeStruct
 
 _FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
@@ -37,7 +38,7 @@ def fits_class(value: object, expected: type | None, *, exact: bool) -> bool:
     wanted, found = framework_of(expected), framework_of(type(value))
     if type(value).__module__.startswith("shapespec."):
         return wanted == found or (not exact and (wanted, found) == ("jax", "numpy"))
-    if exact or expected.__name__ not in _BASE_CLASSES:
+    if exact or expected.__name__.rpartition(".")[2] not in _BASE_CLASSES:
         return False
     if wanted == "numpy":
         return isinstance(value, np.generic) or _is_tracer(value)
@@ -104,12 +105,6 @@ def torch_dtypes() -> list[tuple[Any, str]]:
     torch = sys.modules["torch"]
     found = {value for value in vars(torch).values() if type(value) is torch.dtype}
     return [(dtype, str(dtype).removeprefix("torch.")) for dtype in found]
-
-
-def is_compiling() -> bool:
-    """Whether `torch.compile` is tracing the caller."""
-    torch = sys.modules.get("torch")
-    return torch is not None and bool(torch.compiler.is_compiling())
 
 
 def _tensor_range(tensor: Any) -> tuple[Any, Any] | None:

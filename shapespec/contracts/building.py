@@ -86,6 +86,9 @@ class Builder:
             return self.build(node.node, path)
         return self._plain(node, path)
 
+    def run_or_size(self, name: str) -> Any:
+        return self.sizes.get(name, self.sizes[ANY_RUN]) if name[0] == "*" else self.sizes[name]
+
     def _pick(self, path: str, labels: list[str]) -> int:
         if len(labels) > 1:
             self.choices[path] = labels
@@ -98,7 +101,7 @@ class Builder:
         )
         for index, axis in enumerate(pattern.axes):
             if axis.variadic:
-                sizes = self.sizes.get(axis.run or ANY_RUN, self.sizes[ANY_RUN])
+                sizes = self.run_or_size(axis.run or ANY_RUN)
             elif axis.size is None:  # the same from the end in every array, as people mean it
                 sizes = (_UNNAMED_SIZES[(len(pattern.axes) - index - 1) % len(_UNNAMED_SIZES)],)
             else:
@@ -149,8 +152,8 @@ class Builder:
             items = []  # a recursive type ends here
         if isinstance(node, Stream):
             if issubclass(node.cls, abc.AsyncIterable):
-                return _Lazy(_async_generator, items)
-            return items if node.cls is abc.Iterable else _Lazy(_generator, items)
+                return _async_generator(items)
+            return items if node.cls is abc.Iterable else _generator(items)
         if isinstance(node, Leaves) or node.is_mapping:
             self.made_up[path] = "keys"
             key = getattr(node, "key", None)
@@ -178,18 +181,6 @@ class Builder:
         if cls is int:
             self.made_up[path] = "value"
         return _PLAIN[cls]
-
-
-@dataclasses.dataclass
-class _Lazy:
-    """A generator to be: its items stay visible to whoever makes the arrays abstract."""
-
-    start: Callable[[list[Any]], Any]
-    items: list[Any]
-
-
-def started(value: Any) -> Any:
-    return value.start(value.items) if isinstance(value, _Lazy) else value
 
 
 def _generator(items: list[Any]) -> Any:

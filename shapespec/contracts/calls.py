@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shapespec.contracts.compiling import run_when_compiling
 from shapespec.contracts.containers import Stream
 from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
@@ -42,8 +43,13 @@ class Guard:
     ) -> None:
         self.fn, self._local_names, self._owner = fn, local_names, owner
         self._read()
-        self._provisional = bool(self.contract.missing)
-        self.quick &= not self._provisional
+        self.provisional = bool(self.contract.missing)
+
+    def read_again(self) -> None:
+        if self.provisional:
+            self._read()
+            self.provisional = False
+            warn_of_missing(self.contract.missing, f"{self.contract.name}()")
 
     def _read(self) -> None:
         contract = self.contract = Contract(self.fn, self._local_names, self._owner)
@@ -61,10 +67,7 @@ class Guard:
 
     def enter(self, args: _Args, kwargs: _Kwargs) -> tuple[Matcher, _Args, _Kwargs]:
         """Check the arguments thoroughly. Iterators among them come back wrapped."""
-        if self._provisional:
-            self._read()
-            self._provisional = False
-            warn_of_missing(self.contract.missing, f"{self.contract.name}()")
+        self.read_again()
         contract = self.contract
         bound = self._bound(args, kwargs)
         if bound is None:  # the call itself will say what is wrong, in Python's own words
@@ -129,7 +132,15 @@ def guarded(guard: Guard) -> Callable[..., Any]:
 
 
 def _plain_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
+    provisional = guard.provisional
+
+    @run_when_compiling
+    def prepare() -> None:
+        guard.read_again()
+
     def wrapper(*args: Any, **kwargs: Any) -> Any:
+        if provisional:
+            prepare()
         sizes: Sizes = {}
         fits = guard.quick
         try:

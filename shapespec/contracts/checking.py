@@ -6,12 +6,14 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from shapespec.contracts.compiling import is_compiling
 from shapespec.contracts.containers import Stream
 from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import LATER, Node, finish
 from shapespec.contracts.signature import as_size
 from shapespec.contracts.spec_trees import KNOWN_NODES, contract_of
+from shapespec.core.dims import Dim
 from shapespec.core.errors import SpecTypeError
 
 
@@ -27,21 +29,22 @@ def check(
     >>> check({"ids": np.zeros((8, 129), "int32")}, {"ids": "int[B, T+1]"})
     {'B': 8, 'T': 128}
     """
-    if type(spec) is dict:
+    if type(spec) is dict or is_compiling():
         node = contract_of(spec)
     else:
         try:
             node = KNOWN_NODES[spec]
         except (KeyError, TypeError):
             node = contract_of(spec)
-    if dims is None and not sizes:
-        try:
-            if node.fits(value, sizes) and (LATER not in sizes or finish(sizes)):
-                return _without_stars(sizes) if "*" in "".join(sizes) else sizes
-        except Exception:  # the thorough check says what is wrong
-            pass
-        sizes = {}
-    return _check_thoroughly(value, node, known_sizes(dims, sizes))
+    given = sizes if dims is None and not sizes else known_sizes(dims, sizes)
+    bound = dict(given)
+    try:
+        quick = not given or not any(isinstance(size, Dim) for size in given.values())
+        if quick and node.fits(value, bound) and (LATER not in bound or finish(bound)):
+            return _without_stars(bound) if "*" in "".join(bound) else bound
+    except Exception:  # the thorough check says what is wrong
+        pass
+    return _check_thoroughly(value, node, given)
 
 
 def known_sizes(dims: Mapping[Any, Any] | None, more: Mapping[str, Any]) -> Sizes:

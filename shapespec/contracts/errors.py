@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shapespec.core.errors import SpecTypeError, SpecValueError
@@ -24,22 +24,22 @@ class ContractError(SpecTypeError, SpecValueError):
     """A value does not fit its declared spec. `mismatches` lists every difference."""
 
     code = "contract"
-
-    # One argument is enough, as a DataLoader rebuilds a worker's error from its text.
-    def __init__(self, message: str, mismatches: Iterable[Mismatch] = ()) -> None:
-        super().__init__(message)
-        self.mismatches = tuple(mismatches)
+    mismatches: tuple[Mismatch, ...] = ()
 
 
 def contract_error(headline: str, mismatches: Sequence[Mismatch]) -> ContractError:
-    lines = [headline, *(f"  {mismatch}" for mismatch in mismatches[:_MAX_LISTED])]
+    lines = [headline, *(f"  {path}: {problem}" for path, problem in mismatches[:_MAX_LISTED])]
     if len(mismatches) > _MAX_LISTED:
         lines.append(f"  and {len(mismatches) - _MAX_LISTED:,} more")
-    return ContractError("\n".join(lines), mismatches)
+    error = ContractError("\n".join(lines))
+    error.mismatches = tuple(mismatches)
+    return error
 
 
 class SpecSyntaxError(SpecValueError):
     """The text of a spec can't be read. `offset` is the index of the bad character."""
+
+    code = "contract"
 
     def __init__(self, message: str, offset: int = 0) -> None:
         super().__init__(message)

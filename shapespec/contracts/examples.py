@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shapespec.contracts.arrays import framework_of
-from shapespec.contracts.building import ANY_RUN, Builder, started
+from shapespec.contracts.building import ANY_RUN, Builder
 from shapespec.contracts.checking import known_sizes
 from shapespec.contracts.dtype_sets import integer_limits
 from shapespec.contracts.expressions import Sizes
@@ -44,14 +44,15 @@ def example(
 
     def make_array(array: ArrayNode, shape: tuple[Any, ...], dtype: str) -> Any:
         framework = (array.cls and framework_of(array.cls)) or backend
-        return _filled(array, shape, dtype, chosen, framework)
+        return real_array(array, shape, dtype, chosen, framework)
 
-    return started(Builder({ANY_RUN: (2,), **chosen}, make_array).build(node, "value"))
+    return Builder({ANY_RUN: (2,), **chosen}, make_array).build(node, "value")
 
 
 def fitting_dtype(pattern: Pattern, dtype: str, sizes: Sizes, framework: str | None) -> str:
     """JAX has no 64-bit integers by default, so there we take 32 bits if they suffice."""
     ends = [end.evaluate(sizes) for end in (pattern.low, pattern.high) if end]
+    ends = [end for end in ends if isinstance(end, (int, float))]
     if framework == "jax" and dtype == "int64" and pattern.dtypes.allows("int32"):
         dtype = "int32"
     limits = integer_limits(dtype)
@@ -61,7 +62,7 @@ def fitting_dtype(pattern: Pattern, dtype: str, sizes: Sizes, framework: str | N
     return dtype
 
 
-def _filled(
+def real_array(
     node: ArrayNode, shape: tuple[int, ...], name: str, sizes: Sizes, framework: str | None
 ) -> Any:
     pattern = node.pattern

@@ -201,7 +201,7 @@ def _with_spec(node: Node, spec: Spec) -> Node:
         cls = node.cls
         if cls is ShapeDtypeStruct or cls in _NUMBERS:
             return spec_node(spec, None if cls is ShapeDtypeStruct else cls)
-        if hasattr(cls, "shape") or (arrays.framework_of(cls) and cls.__name__ == "Array"):
+        if hasattr(cls, "shape") or arrays.framework_of(cls) == "jax":
             return spec_node(spec, np.generic if issubclass(cls, np.generic) else cls)
     return node
 

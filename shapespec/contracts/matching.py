@@ -31,7 +31,7 @@ class Leaf(NamedTuple):
     found: str  # such as "int64[8, 512]"
 
     def mismatch(self, reason: str) -> Mismatch:
-        return Mismatch(self.path, f"expected {self.pattern}, got {self.found}: {reason}")
+        return Mismatch(self.path, f"expected {self.pattern.text}, got {self.found}: {reason}")
 
 
 class _Claim(NamedTuple):
@@ -142,6 +142,11 @@ class Matcher:
             attempt._choices = rest
             walks[option](attempt)
             attempt._settle_claims()
+            if len(attempt.mismatches) == len(state.mismatches):
+                for leaf, array in attempt._values[len(state._values) :]:
+                    attempt._check_values(leaf, array)
+                if len(attempt.mismatches) > len(state.mismatches):  # or they'd be listed twice
+                    del attempt._values[len(state._values) :]
             if len(attempt.mismatches) > len(state.mismatches):
                 if best is None or len(rest) < len(best._choices):
                     best = attempt

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from shapespec.contracts import arrays
+from shapespec.contracts.compiling import is_compiling
 from shapespec.contracts.dtype_sets import name_of_dtype
 from shapespec.contracts.expressions import Expression, Sizes
 from shapespec.contracts.matching import Leaf, Matcher
@@ -151,7 +152,7 @@ class ArrayNode(Node):
         pattern, extra = self.pattern, len(shape) - self._rank
         if extra != 0 and (self._star is None or extra < -1):
             return False
-        if self._thorough and not arrays.is_compiling():
+        if self._thorough and not is_compiling():
             return False
         if pattern.device and not arrays.fits_device(arrays.device_of(value), pattern.device):
             return False
@@ -192,7 +193,7 @@ class ArrayNode(Node):
         shape = () if number else tuple(value.shape)
         if number:
             if not pattern.dtypes.allows_scalar(value):
-                reasons.append(f"it is not {pattern.dtypes}")
+                reasons.append(f"it is not {pattern.dtypes!s}")
         else:
             reasons += self._judge_class_and_dtype(value)
         if pattern.fits_rank(len(shape)):
@@ -220,7 +221,7 @@ class ArrayNode(Node):
         if self.pattern.dtypes.allows(name):
             _remember(self._dtypes, value.dtype)
         else:
-            yield f"its dtype is {name}, not {self.pattern.dtypes}"
+            yield f"its dtype is {name}, not {self.pattern.dtypes!s}"
 
     def __str__(self) -> str:
         return str(self.pattern)

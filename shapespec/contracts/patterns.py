@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from shapespec.contracts.dtype_sets import DTypeSet
 from shapespec.contracts.expressions import Expression
@@ -30,6 +30,7 @@ class Pattern:
     low: Expression | None = None  # both ends of the range are inside it
     high: Expression | None = None
     device: str | None = None
+    text: str = field(init=False, repr=False)
 
     @property
     def variadic_index(self) -> int | None:
@@ -52,7 +53,14 @@ class Pattern:
     def range_text(self) -> str:
         return f"{self.low or ''}..{self.high or ''}"
 
+    def __post_init__(self) -> None:
+        # Made now, as `torch.compile` can't trace its making when a mismatch is reported.
+        object.__setattr__(self, "text", self._format())
+
     def __str__(self) -> str:
+        return self.text
+
+    def _format(self) -> str:
         text = f"{self.dtypes}[{', '.join(map(str, self.axes))}]"
         if self.has_range:
             text += f" in {self.range_text}"

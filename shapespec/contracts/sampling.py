@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from shapespec.contracts.expressions import Expression, Sizes
 from shapespec.contracts.patterns import Pattern
+from shapespec.core.dims import Dim
 
 # Distinct primes expose swapped axes and dropped remainders. The second set is even and falls,
 # for what only shows when one size exceeds another.
@@ -57,6 +58,25 @@ class SizeSpace:
         ones = dict.fromkeys(self.names, 1)
         if len(ones) > 1 and self.choose(ones):
             yield ones
+
+    def symbolic(self) -> Sizes:
+        """A dim for each name, within the least and the greatest size that it may have."""
+        generic, edges = self.choose() or {}, [pins for pins in self.edges() if len(pins) == 1]
+        found = {}
+        for index, name in enumerate(self.names):
+            sizes = [generic[name], *(pins[name] for pins in edges if name in pins)]
+            alone = [c for c in self._conditions if set(c.names) - self.fixed.keys() == {name}]
+            steps = [_value(m, self.fixed) or 1 for c in alone for m in c.moduli()]
+            step = math.lcm(*steps) if all(size % math.lcm(*steps) == 0 for size in sizes) else 1
+            beyond = self.fixed | {name: max(sizes) + step * _NEAR * 1000}
+            bounded = not all(condition.evaluate(beyond) for condition in alone)
+            found[name] = Dim(
+                name if name.isidentifier() else f"dim{index}",
+                min=min(sizes),
+                max=max(sizes) if bounded else None,
+                multiple_of=step,
+            )
+        return found
 
     def _bounds(self, name: str, sizes: Sizes) -> list[int]:
         found = []

@@ -64,8 +64,12 @@ class Contract:
         self.size_arguments = list(dict.fromkeys(self._size_arguments()))
 
     @property
+    def result_is_plain(self) -> bool:
+        return self.result is ANYTHING
+
+    @property
     def is_empty(self) -> bool:
-        return self.result is ANYTHING and not self.parameters
+        return self.result_is_plain and not self.parameters
 
     def _size_arguments(self) -> Iterator[SizeArgument]:
         nodes = (*self.parameters.values(), self.result)
@@ -111,7 +115,7 @@ def as_size(value: Any) -> Any:
         sizes = tuple(as_size(item) for item in value)
         return None if any(size is None or isinstance(size, tuple) for size in sizes) else sizes
     if isinstance(value, (int, np.integer)):
-        return None if isinstance(value, bool) else int(value)
+        return value if type(value) is int else None if isinstance(value, bool) else int(value)
     symbolic = isinstance(value, Dim) or type(value).__name__ in ("SymInt", "_DimExpr")
     return own_size(value) if symbolic else None
 
@@ -121,7 +125,8 @@ def _gathered(node: Node, parameter: _Parameter) -> Node:
     if parameter.kind is _Parameter.VAR_POSITIONAL:
         return Each(node, tuple)
     if parameter.kind is _Parameter.VAR_KEYWORD:
-        unpacked = isinstance(node, Record) and "Unpack[" in str(parameter.annotation)
+        text = str(parameter.annotation)  # Python 3.11 prints `Unpack[X]` as `*X`
+        unpacked = isinstance(node, Record) and ("Unpack[" in text or text.startswith("*"))
         return node if unpacked else Each(node, dict)
     return node
 

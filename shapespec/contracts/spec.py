@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from shapespec.contracts.compiling import run_when_compiling
 from shapespec.contracts.dtype_sets import name_of_dtype
 from shapespec.contracts.parser import parse_spec
 from shapespec.contracts.patterns import Pattern
@@ -26,7 +27,7 @@ class Spec:
     a `ShapeDtypeStruct` or an array gives its own shape and dtype.
     """
 
-    __slots__ = ("_patterns", "_text")
+    __slots__ = ("_text",)
 
     def __init__(
         self,
@@ -36,11 +37,7 @@ class Spec:
         device: object = None,
         where: str | Iterable[str] | None = None,
     ) -> None:
-        patterns = parse_spec(_text_of(text))
-        if range is not None or device is not None or where:
-            patterns = parse_spec(" | ".join(_extended(p, range, device, where) for p in patterns))
-        self._patterns = patterns
-        self._text = " | ".join(map(str, patterns))
+        self._text = _canonical(_text_of(text), range, device, where)
 
     def __str__(self) -> str:
         return self._text
@@ -60,11 +57,19 @@ class Spec:
 
 def patterns_of(spec: Spec) -> tuple[Pattern, ...]:
     """The alternatives of a spec; most have one."""
-    return spec._patterns
+    return parse_spec(spec._text)
 
 
 def spec_from_patterns(patterns: Iterable[Pattern]) -> Spec:
     return Spec(" | ".join(dict.fromkeys(map(str, patterns))))
+
+
+@run_when_compiling
+def _canonical(text: str, values: Any, device: object, where: Any) -> str:
+    patterns = parse_spec(text)
+    if values is not None or device is not None or where:
+        patterns = parse_spec(" | ".join(_extended(p, values, device, where) for p in patterns))
+    return " | ".join(map(str, patterns))
 
 
 def _text_of(source: Any) -> str:

@@ -8,6 +8,7 @@ from functools import lru_cache
 from types import FrameType
 from typing import Any
 
+from shapespec.contracts.compiling import is_compiling, run_when_compiling
 from shapespec.contracts.containers import Fields, Items, Record
 from shapespec.contracts.errors import SpecSyntaxError
 from shapespec.contracts.expressions import Sizes
@@ -27,6 +28,7 @@ from shapespec.core.trees import Attribute, is_array, split_node
 _CACHE_LIMIT = 1024
 
 KNOWN_NODES: dict[Any, Node] = {}
+_shelf = Node()
 
 
 class AnyClass:
@@ -82,7 +84,7 @@ def _node(spec: Any, depth: int) -> Node:
     if type(spec) is dict and depth < MAX_DEPTH:
         return Record({key: _node(item, depth + 1) for key, item in spec.items()}, closed=True)
     if isinstance(spec, str):
-        return _text(spec)
+        return _leaf(spec) if is_compiling() and "[" in spec else _text(spec)
     if isinstance(spec, Spec) or is_annotation(spec):
         return _leaf(spec)
     if is_array(spec):
@@ -104,6 +106,24 @@ def _node(spec: Any, depth: int) -> Node:
 
 
 def _leaf(spec: Any) -> Node:
+    if is_compiling():
+        node: Node = getattr(_shelf, _shelve(str(spec) if isinstance(spec, Spec) else spec))
+        return node
+    return _cached(spec)
+
+
+@run_when_compiling
+def _shelve(spec: Any) -> str:
+    """`torch.compile` can't trace the reading of a spec, and takes only a constant back from a
+    function that it runs. So the node is left on a shelf, and its name comes back."""
+    if len(vars(_shelf)) >= _CACHE_LIMIT:
+        vars(_shelf).clear()
+    node = _cached(spec)
+    setattr(_shelf, f"node{id(node)}", node)
+    return f"node{id(node)}"
+
+
+def _cached(spec: Any) -> Node:
     try:
         return KNOWN_NODES[spec]
     except KeyError:

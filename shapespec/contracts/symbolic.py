@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from shapespec.contracts.compiling import is_compiling
 from shapespec.core.dims import Dim, deciding, max_dim, min_dim, parse_dim, variables
 from shapespec.core.errors import InconclusiveError
 
@@ -24,7 +25,7 @@ class _Bystander:
 
 def comparing_sizes() -> AbstractContextManager[None]:
     """Inside, a comparison of dims is true or false for every size, or else it raises."""
-    return deciding(_Bystander())
+    return nullcontext() if is_compiling() else deciding(_Bystander())
 
 
 def own_size(size: Any) -> Any:
