@@ -3,18 +3,57 @@
 from __future__ import annotations
 
 import difflib
+import shlex
 import tomllib
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NoReturn
 
 from shapespec.core.errors import UsageError
-from shapespec.report.codes import WARNINGS
+from shapespec.report.codes import CODES, WARNINGS
+
+MAX_BYTES = 4 << 20
+_KEYS = ("exclude", "given", "ignore", "loaders", "lock", "paths", "scripts", "stubs")
+_LOADER_KEYS = ("target", "name", "full")
+_SCRIPT_KEYS = ("target", "name", "args", "steps", "ranks")
+
+
+@dataclass(frozen=True)
+class Loader:
+    """`target` is `file.py:name` or `module:name`: a loader, or a function that makes one."""
+
+    name: str
+    target: str
+    full: bool = False
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    target: str
+    args: tuple[str, ...] = ()
+    steps: int = 20
+    ranks: int = 1
 
 
 @dataclass(frozen=True)
 class Settings:
+    """`file` is None without a `pyproject.toml`. Paths are relative to its folder."""
+
     ignore: tuple[str, ...] = ()
+    stubs: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    lock: str = "shapespec.lock"
+    loaders: tuple[Loader, ...] = ()
+    scripts: tuple[Script, ...] = ()
+    given: Mapping[str, Any] = field(default_factory=dict)
+    file: Path | None = None
+
+    @property
+    def root(self) -> Path:
+        return self.file.parent if self.file else Path.cwd()
 
 
 def load_settings(start: Path | None = None) -> Settings:
@@ -24,16 +63,164 @@ def load_settings(start: Path | None = None) -> Settings:
     file = next((file for file in files if file.is_file()), None)
     if file is None:
         return Settings()
-    try:
-        table = tomllib.loads(file.read_text("utf-8-sig")).get("tool", {}).get("shapespec", {})
-    except (OSError, ValueError) as error:
-        raise UsageError(f"can't read {file}: {error}") from None
-    for code in table.get("ignore", ()):
-        if code not in WARNINGS:
-            raise UsageError(f"{file}: {code!r} is not a warning{did_you_mean(code, WARNINGS)}")
-    return Settings(tuple(table.get("ignore", ())))
+    tools = _Table(_read(file), "", file).table("tool")
+    near = [key for key in tools.entries if key.lower().translate(_NO_DASHES) == "shapespec"]
+    if near and "shapespec" not in near:
+        tools.fail(f"has {near[0]!r}; did you mean 'shapespec'?")
+    return _settings(tools.table("shapespec"))
 
 
 def did_you_mean(word: str, choices: Collection[str]) -> str:
-    close = difflib.get_close_matches(word, choices, n=1)
+    close = difflib.get_close_matches(word[:100].lower(), choices, n=1)
+    close = close or difflib.get_close_matches(word[:100], choices, n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def read_text(file: Path) -> str:
+    """A small text file, in any encoding that editors and PowerShell mark at its start."""
+    try:
+        with open(file, "rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"can't read {file}: it is larger than {MAX_BYTES >> 20} MiB")
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except OSError as error:
+        raise UsageError(f"can't read {file}: {error.strerror}") from None
+    except UnicodeError as error:
+        raise UsageError(f"can't read {file}: save it as UTF-8 ({error})") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+_NO_DASHES = str.maketrans("", "", "-_ ")
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(read_text(file))
+    except ValueError as error:
+        raise UsageError(f"can't read {file}: {error}") from None
+    except RecursionError:
+        raise UsageError(f"can't read {file}: it is nested too deep") from None
+
+
+@dataclass(frozen=True)
+class _Table:
+    entries: dict[str, Any]
+    name: str
+    file: Path
+
+    def fail(self, problem: str, key: str = "") -> NoReturn:
+        raise UsageError(f"{self.file}: {f'{self.name}.{key}'.strip('.')} {problem}")
+
+    def allow(self, keys: Collection[str]) -> None:
+        for key in self.entries:
+            if key not in keys:
+                hint = did_you_mean(key, keys) or f"; the keys are {', '.join(sorted(keys))}"
+                self.fail(f"has the unknown key {key!r}{hint}")
+
+    def get(self, key: str, default: Any, kind: str) -> Any:
+        value = self.entries.get(key, default)
+        if type(value) is not type(default):
+            self.fail(f"must be {kind}, got {value!r:.80}", key)
+        return value
+
+    def table(self, key: str) -> _Table:
+        return _Table(self.get(key, {}, "a table"), f"{self.name}.{key}".strip("."), self.file)
+
+    def text(self, key: str, default: str = "") -> str:
+        text: str = self.get(key, default, "a string").strip()
+        if not text or "\0" in text:
+            self.fail("needs a value", key)
+        return text
+
+    def texts(self, key: str) -> tuple[str, ...]:
+        value = self.entries.get(key, [])
+        items = [value] if isinstance(value, str) else value
+        if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+            self.fail(f"must be a list of strings, got {value!r:.80}", key)
+        return tuple(item.strip() for item in items)
+
+    def count(self, key: str, default: int) -> int:
+        number: int = self.get(key, default, "a whole number")
+        if number < 1:
+            self.fail(f"must be at least 1, got {number}", key)
+        return number
+
+    def words(self, key: str) -> list[str]:
+        value = self.entries.get(key, [])
+        try:
+            words = shlex.split(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(f"can't be split into words: {error}", key)
+        if not isinstance(words, list) or any(type(w) not in (str, int, float) for w in words):
+            self.fail(f"must be a list of strings, got {value!r:.80}", key)
+        return list(map(str, words))
+
+    def pipelines(self, key: str, keys: Collection[str]) -> dict[str, _Table]:
+        """A table by name or a list, of targets or of tables with a target."""
+        listed = self.entries.get(key, {})
+        listed = [listed] if isinstance(listed, str) else listed
+        if not isinstance(listed, (dict, list)):
+            self.fail(f'must be a table such as {{ train = "file.py:name" }}, got {listed!r}', key)
+        found = {}
+        for label, entry in listed.items() if isinstance(listed, dict) else enumerate(listed):
+            entries = entry if isinstance(entry, dict) else {"target": entry}
+            table = _Table(entries, f"{self.name}.{key}.{label}", self.file)
+            table.allow(keys)
+            target = table.text("target")
+            name = table.text("name", label if isinstance(label, str) else target)
+            if name in found:
+                self.fail(f"has {name!r} twice; give each its own name", key)
+            found[name] = table
+        return found
+
+
+def _settings(table: _Table) -> Settings:
+    table.allow(_KEYS)
+    ignore = tuple(code.lower() for code in table.texts("ignore"))
+    for code in ignore:
+        if code not in WARNINGS:
+            hint = (
+                "; only warnings can be ignored" if code in CODES else did_you_mean(code, WARNINGS)
+            )
+            table.fail(f"has {code!r}, which is not a warning{hint}", "ignore")
+    for module in table.texts("stubs"):
+        if not all(part.isidentifier() for part in module.split(".")):
+            table.fail(f"has {module!r}, which is not a module's name as it is imported", "stubs")
+    loaders = table.pipelines("loaders", _LOADER_KEYS)
+    scripts = table.pipelines("scripts", _SCRIPT_KEYS)
+    return Settings(
+        ignore=ignore,
+        stubs=table.texts("stubs"),
+        paths=table.texts("paths"),
+        exclude=table.texts("exclude"),
+        lock=table.text("lock", Settings.lock),
+        loaders=tuple(_loader(name, entry) for name, entry in loaders.items()),
+        scripts=tuple(_script(name, entry) for name, entry in scripts.items()),
+        given=table.table("given").entries,
+        file=table.file,
+    )
+
+
+def _loader(name: str, table: _Table) -> Loader:
+    source, _, attribute = table.text("target").rpartition(":")
+    if not source or not all(part.isidentifier() for part in attribute.split(".")):
+        table.fail(f"must look like file.py:name or module:name, got {table.text('target')!r}")
+    return Loader(name, table.text("target"), table.get("full", False, "true or false"))
+
+
+def _script(name: str, table: _Table) -> Script:
+    """A target may be a whole command line, such as `train.py --batch-size 4`."""
+    words = table.words("target")
+    words = words[1:] if words[:1] in (["python"], ["python3"]) else words
+    length = 2 if words[:1] == ["-m"] else 1
+    if len(words) < length:
+        table.fail("must look like train.py, train.py:main or -m package.module")
+    args = words[length + 1 :] if words[length : length + 1] == ["--"] else words[length:]
+    return Script(
+        name,
+        " ".join(words[:length]),
+        (*args, *table.words("args")),
+        table.count("steps", Script.steps),
+        table.count("ranks", Script.ranks),
+    )
