@@ -1,0 +1,1 @@
+"""`shapespec check`: annotated functions and configured pipelines, without data or a GPU."""
