@@ -1,0 +1,215 @@
+"""Finding the files that may hold contracts, without importing any of them."""
+
+from __future__ import annotations
+
+import ast
+import fnmatch
+import os
+import re
+import sys
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from shapespec.core.errors import UsageError
+
+_SKIPPED_FOLDERS = {"__pycache__", "build", "dist", "node_modules", "site-packages", "venv"}
+_LIBRARIES = ("shapespec", "jaxtyping")
+_MENTION = re.compile(rb"shapespec|jaxtyping|Spec\(")
+_MAX_BYTES = 8 << 20
+
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+def python_files(paths: Iterable[Path], root: Path, exclude: Sequence[str]) -> dict[Path, bool]:
+    """Each file, and whether it was named outright."""
+    found: dict[Path, bool] = {}
+    for path in paths:
+        if path.is_dir():
+            found |= {f: found.get(f, False) for f in _walk(path.resolve(), root, exclude)}
+        elif not path.exists():
+            raise UsageError(f"{path} does not exist")
+        elif path.suffix.lower() != ".py" or not path.is_file():
+            raise UsageError(f"{path} is not a Python file or a folder")
+        elif not is_excluded(path.resolve(), root, exclude):
+            found[path.resolve()] = True
+    return found
+
+
+def is_excluded(path: Path, root: Path, patterns: Sequence[str]) -> bool:
+    if not path.is_relative_to(root):
+        return False
+    relative = path.relative_to(root)
+    names = [*relative.parts, *(p.as_posix() for p in (relative, *relative.parents[:-1]))]
+    return any(fnmatch.filter(names, p.removeprefix("./").rstrip("/")) for p in patterns)
+
+
+def _walk(folder: Path, root: Path, exclude: Sequence[str]) -> Iterator[Path]:
+    for parent, folders, files in os.walk(folder):
+        here = Path(parent)
+        folders[:] = sorted(n for n in folders if _is_source_folder(here / n, root, exclude))
+        for file in (here / name for name in sorted(files) if name.endswith(".py")):
+            if file.is_file() and not is_excluded(file, root, exclude):
+                yield file
+
+
+def _is_source_folder(folder: Path, root: Path, exclude: Sequence[str]) -> bool:
+    generated = folder.name in _SKIPPED_FOLDERS and not (folder / "__init__.py").exists()
+    environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").exists()
+    hidden = folder.name.startswith(".")
+    return not (generated or environment or hidden or is_excluded(folder, root, exclude))
+
+
+def parse(file: Path) -> ast.Module | None:
+    try:
+        if file.stat().st_size > _MAX_BYTES:
+            return None
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse(file.read_bytes())
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError):
+        return None
+
+
+def functions_in(tree: ast.AST) -> list[Function]:
+    return [node for node in ast.walk(tree) if isinstance(node, Function)]
+
+
+def annotations_of(function: Function) -> list[ast.expr]:
+    arguments = (node for node in ast.walk(function.args) if isinstance(node, ast.arg))
+    return [hint for hint in (*(a.annotation for a in arguments), function.returns) if hint]
+
+
+def package_root(file: Path) -> Path:
+    """The folder that must be on `sys.path` for the file to be imported under its full name."""
+    root = file.parent
+    tree = None if (root / "__init__.py").exists() else parse(file)
+    imports = (n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)) if tree else ()
+    for _ in range(max((node.level for node in imports), default=0)):  # a namespace package
+        root = root.parent
+    while (root / "__init__.py").exists() and root != root.parent and root.name.isidentifier():
+        root = root.parent
+    return root
+
+
+class Survey:
+    """Follows the names in annotations through imports, to see whether they lead to a spec.
+
+    Importing runs a file, so a training script that has no contract must be left alone.
+    """
+
+    def __init__(self, search: Sequence[Path]) -> None:
+        self._search = [*search, *(Path(entry) for entry in sys.path if entry)]
+        self._modules: dict[Path, _Names | None] = {}
+
+    def may_have_contracts(self, file: Path, *, named: bool = False) -> bool:
+        tree = parse(file)
+        if tree is None and named:  # the import will say what is wrong with it
+            return True
+        if tree is None:
+            try:
+                with open(file, "rb") as stream:
+                    return bool(_MENTION.search(stream.read(_MAX_BYTES).replace(b"\0", b"")))
+            except OSError as error:
+                raise UsageError(f"can't read {file}: {error.strerror}") from None
+        hints = [hint for function in functions_in(tree) for hint in annotations_of(function)]
+        pending = [(file, name) for hint in hints for name in _dotted_names(hint)]
+        seen = set(pending)
+        while pending:
+            for step in self._follow(*pending.pop()):
+                if step is None:
+                    return True
+                if step not in seen and len(step[1]) < 200:
+                    seen.add(step)
+                    pending.append(step)
+        return False
+
+    def _follow(self, file: Path, dotted: str) -> Iterator[tuple[Path, str] | None]:
+        """Where a name comes from; None for one of the libraries of specs."""
+        if file not in self._modules:
+            tree = parse(file)
+            self._modules[file] = tree and _Names(tree)
+        names = self._modules[file]
+        if names is None:
+            return
+        head, _, rest = dotted.partition(".")
+        yield from ((file, name) for name in names.definitions.get(head, ()))
+        starred = [(level, f"{module}.{head}") for level, module in names.starred]
+        for level, target in names.imports.get(head) or starred:
+            parts = [part for part in f"{target}.{rest}".split(".") if part]
+            if level == 0 and parts[0] in _LIBRARIES and _is_about_specs(parts):
+                yield None
+            elif level or parts[0] not in _NEVER_FOLLOWED:
+                yield from self._locate(file, level, parts)
+
+    def _locate(self, file: Path, level: int, parts: list[str]) -> Iterator[tuple[Path, str]]:
+        own = [file.parents[min(level, len(file.parents)) - 1]] if level else []
+        for folder in own or [file.parent, package_root(file), *self._search]:
+            for split in range(len(parts) - 1, -1 if level else 0, -1):
+                stem = folder.joinpath(*parts[:split])
+                for source in (stem / "__init__.py", Path(f"{stem}.py")):
+                    if source.is_file():
+                        yield source, ".".join(parts[split:])
+                        return
+
+
+_NEVER_FOLLOWED = {"numpy", "torch", "jax", "flax", "typing_extensions", *sys.stdlib_module_names}
+
+
+def _is_about_specs(parts: list[str]) -> bool:
+    return parts[0] == "jaxtyping" or parts[-1] in ("Spec", "ShapeDtypeStruct")
+
+
+class _Names:
+    """What each name in a file is imported from, or defined in terms of."""
+
+    def __init__(self, tree: ast.Module) -> None:
+        self.imports: dict[str, list[tuple[int, str]]] = {}
+        self.starred: list[tuple[int, str]] = []
+        self.definitions: dict[str, list[str]] = {}
+        for node in ast.walk(tree):
+            if isinstance(node, (ast.Import, ast.ImportFrom)):
+                self._add_imports(node)
+            elif isinstance(node, ast.ClassDef):
+                fields = [item.annotation for item in node.body if isinstance(item, ast.AnnAssign)]
+                self._define(node.name, [*node.bases, *fields])
+            elif (
+                isinstance(node, (ast.Assign, ast.AnnAssign)) or type(node).__name__ == "TypeAlias"
+            ):
+                targets = vars(node).get("targets") or [
+                    vars(node).get("target") or vars(node)["name"]
+                ]
+                for target in targets:
+                    if isinstance(target, ast.Name) and vars(node)["value"] is not None:
+                        self._define(target.id, [vars(node)["value"]])
+            elif isinstance(
+                node, ast.FunctionDef
+            ):  # such as `def Ids(axes): return Annotated[...]`
+                results = (item.value for item in node.body if isinstance(item, ast.Return))
+                self._define(node.name, [result for result in results if result])
+
+    def _add_imports(self, node: ast.Import | ast.ImportFrom) -> None:
+        level, module = getattr(node, "level", 0), getattr(node, "module", None) or ""
+        for alias in node.names:
+            if alias.name == "*":
+                self.starred.append((level, module))
+                continue
+            name = alias.name if alias.asname or "." not in alias.name else alias.name.split(".")[0]
+            self.imports.setdefault(alias.asname or name, []).append((level, f"{module}.{name}"))
+
+    def _define(self, name: str, parts: list[ast.expr]) -> None:
+        used = [dotted for part in parts for dotted in _dotted_names(part)]
+        self.definitions.setdefault(name, []).extend(used)
+
+
+def _dotted_names(node: ast.AST) -> Iterator[str]:
+    pending = [node]
+    while pending:
+        current, attributes = pending.pop(), []
+        while isinstance(current, ast.Attribute):
+            current, attributes = current.value, [current.attr, *attributes]
+        if isinstance(current, ast.Name):
+            yield ".".join([current.id, *attributes])
+        elif isinstance(current, ast.Constant) and isinstance(current.value, str):
+            yield from re.findall(r"[^\W\d][\w.]*", current.value[:500])  # a quoted annotation
+        else:
+            pending.extend(ast.iter_child_nodes(current))
