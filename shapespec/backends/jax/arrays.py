@@ -50,10 +50,12 @@ class AbstractArray(_Base):  # type: ignore[misc]
         self.release: Callable[[], None] | None = None  # tells the memory ledger
         self._deleted = False
 
-    def __del__(self) -> None:
+    def stop_counting(self) -> None:
         if self.release is not None:
             self.release()
             self.release = None
+
+    __del__ = stop_counting
 
     def shapespec_value_range(self) -> Span | None:
         """The least and the greatest element, where they are known."""
@@ -107,7 +109,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
 
     def delete(self) -> None:
         self._deleted, self.known = True, None
-        self.__del__()
+        self.stop_counting()
 
     def is_deleted(self) -> bool:
         return self._deleted

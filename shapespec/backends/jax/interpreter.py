@@ -75,12 +75,8 @@ class Interpreter:
         def read(var: Any) -> Value | None:
             return self._literal(var) if type(var) is private.Literal else env.get(var)
 
-        steps: Sequence[tuple[Any, Flags]]
-        if self._thorough:
-            steps = [(eqn, (True,) * len(eqn.outvars)) for eqn in jaxpr.eqns]
-        else:
-            given = tuple([value is not None for value in inputs])
-            steps = plan(jaxpr, given, wanted or (True,) * len(jaxpr.outvars))
+        given = tuple([value is not None for value in inputs])
+        steps = plan(jaxpr, given, wanted or (True,) * len(jaxpr.outvars), self._thorough)
         self.work += 1 + len(steps)
         checked, checking = survey_of(jaxpr).checked, self._checking
         for eqn, results in steps:
@@ -127,7 +123,7 @@ class Interpreter:
             if site.is_plain_indexing or is_one_hot(eqn):
                 suspicion = Suspicion(bad.finding(site.location), True, gives_nan=bad.gives_nan)
                 elements = bad.spoiled
-        if suspicion is None:
+        if suspicion is None or self._suspicions.is_settled(suspicion.finding):
             return None
         if not self._thorough:
             raise _LookCloser

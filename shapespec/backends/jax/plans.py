@@ -28,6 +28,7 @@ CALLS = {
 }
 NESTING = frozenset({*CALLS, "scan", "while", "cond", "shard_map"})
 _CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
+_MASKING = frozenset({"select_n", "mul", "and", "gather", "dynamic_slice"})
 _MAX_PLANS = 16  # for one jaxpr
 
 Flags = tuple[bool, ...]
@@ -45,7 +46,7 @@ class Survey:
     has_layouts: bool = False
     mesh: Any = None  # a concrete one that it names
     checked: set[int] = field(default_factory=set)  # ids of its own equations
-    plans: dict[tuple[Flags, Flags], list[tuple[Any, Flags]]] = field(default_factory=dict)
+    plans: dict[tuple[Flags, Flags, bool], list[tuple[Any, Flags]]] = field(default_factory=dict)
 
 
 _surveys: WeakKeyDictionary[Any, Survey] = WeakKeyDictionary()
@@ -85,17 +86,19 @@ def _add(survey: Survey, eqn: Any) -> None:
         survey.checked.add(id(eqn))
 
 
-def plan(jaxpr: Any, given: Flags, wanted: Flags) -> Sequence[tuple[Any, Flags]]:
+def plan(jaxpr: Any, given: Flags, wanted: Flags, thorough: bool) -> Sequence[tuple[Any, Flags]]:
     """The equations to run, each with which of its results are wanted.
 
-    `given` says of each constant and argument whether anything is known of it.
+    `given` says of each constant and argument whether anything is known of it. A `thorough`
+    plan visits every equation, to follow suspect elements, and computes the masks that they meet.
     """
     survey = survey_of(jaxpr)
-    if (given, wanted) not in survey.plans:
+    key = given, wanted, thorough
+    if key not in survey.plans:
         if len(survey.plans) >= _MAX_PLANS:
             survey.plans.clear()
-        survey.plans[given, wanted] = _needed(jaxpr, _knowable(jaxpr, given), wanted, survey)
-    return survey.plans[given, wanted]
+        survey.plans[key] = _needed(jaxpr, _knowable(jaxpr, given), wanted, thorough)
+    return survey.plans[key]
 
 
 def _knowable(jaxpr: Any, given: Flags) -> set[Any]:
@@ -112,17 +115,18 @@ def _knowable(jaxpr: Any, given: Flags) -> set[Any]:
 
 
 def _needed(
-    jaxpr: Any, knowable: set[Any], wanted: Flags, survey: Survey
+    jaxpr: Any, knowable: set[Any], wanted: Flags, thorough: bool
 ) -> list[tuple[Any, Flags]]:
     def among(variables: Any) -> set[Any]:
         return {var for var in variables if type(var) is not private.Literal and var in knowable}
 
     needed = among(var for var, want in zip(jaxpr.outvars, wanted, strict=True) if want)
-    steps = []
+    steps, checked = [], survey_of(jaxpr).checked
     for eqn in reversed(jaxpr.eqns):
         results = tuple([var in needed for var in eqn.outvars])
-        if any(results) or id(eqn) in survey.checked:
-            whole = any(results) or eqn.primitive.name in NESTING
+        if thorough or any(results) or id(eqn) in checked:
+            name = eqn.primitive.name
+            whole = any(results) or name in NESTING or (thorough and name in _MASKING)
             needed |= among(eqn.invars if whole else index_operands(eqn))
             steps.append((eqn, results))
     return steps[::-1]

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from shapespec.backends.jax import gathering
-from shapespec.backends.jax.kernels import ELEMENTWISE, MOVING, REARRANGING, REDUCING, select
+from shapespec.backends.jax.kernels import (
+    ELEMENTWISE,
+    KERNELS,
+    MOVING,
+    REARRANGING,
+    REDUCING,
+    select,
+)
 from shapespec.backends.jax.values import Data, Suspicion, Value, data_of
 from shapespec.backends.session import Session
+from shapespec.report.findings import Finding
 from shapespec.report.locations import Location
 
-MAX_FOLLOWED = 1 << 26  # elements
+_MAX_FOLLOWED = 1 << 20  # distinct elements of a mask
+_VIEWS = frozenset({"broadcast_in_dim", "rev", "slice", "split", "squeeze", "transpose", "unstack"})
+_SETTLED = 4  # proven suspicions of one line, after which more are not looked into
 _MAX_PER_LINE = 64
 
 
@@ -29,6 +41,10 @@ class Suspicions:
         if len(raised) >= _MAX_PER_LINE:
             raised[:] = [earlier for earlier in raised if earlier.proven][:1]
         raised.append(suspicion)
+
+    def is_settled(self, finding: Finding) -> bool:
+        raised = self._by_line.get((finding.code, Location(finding.file, finding.line)), ())
+        return sum(suspicion.proven for suspicion in raised) >= _SETTLED
 
     def report(self, session: Session) -> None:
         for (code, where), raised in self._by_line.items():
@@ -46,8 +62,6 @@ class Suspicions:
 def marked(
     value: Value | None, aval: Any, suspicions: tuple[Suspicion, ...], suspect: Any
 ) -> Value | None:
-    if aval.size > MAX_FOLLOWED:
-        return value
     plain = value or Value()
     mask = np.broadcast_to(np.asarray(suspect, bool), aval.shape)
     return Value(plain.data, plain.span, plain.origin, suspicions, mask)
@@ -58,7 +72,7 @@ def follow(eqn: Any, operands: Sequence[Value | None], results: list[Value | Non
     held = (operand.suspicions for operand in operands if operand is not None)
     suspicions = tuple(dict.fromkeys(each for group in held for each in group))[:_MAX_PER_LINE]
     name = eqn.primitive.name
-    if not suspicions or any(getattr(v.aval, "size", 0) > MAX_FOLLOWED for v in eqn.outvars):
+    if not suspicions or name not in KERNELS:
         return
     if name == "reduce_sum" and eqn.outvars[0].aval.size == 1:
         for suspicion in suspicions:
@@ -72,7 +86,7 @@ def follow(eqn: Any, operands: Sequence[Value | None], results: list[Value | Non
     if spread is None or not suspicions:
         return
     for number, mask in enumerate(spread if eqn.primitive.multiple_results else [spread]):
-        if mask.any():
+        if _compact(np.asarray(mask)).any():
             results[number] = marked(results[number], eqn.outvars[number].aval, suspicions, mask)
         elif name in ("select_n", "mul", "and", "slice"):
             for suspicion in suspicions:
@@ -93,19 +107,30 @@ def _mask(aval: Any, value: Value | None) -> Data:
     return value.suspect
 
 
+def _compact(array: Data) -> Data:
+    """Without the repeats that broadcasting made: a bad row of an embedding is one element."""
+    return array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+
+
 def _spread(eqn: Any, masks: list[Data], data: list[Any], gives_nan: bool) -> Any:
-    name = eqn.primitive.name
-    if name == "select_n" and data[0] is not None:
-        return select(eqn, data[0], *masks[1:]) | masks[0]
-    if name in ("mul", "and") and not gives_nan:
-        left, right = (True if factor is None else factor != 0 for factor in data)
-        return masks[0] & right | masks[1] & left | masks[0] & masks[1]
+    name, small = eqn.primitive.name, [*map(_compact, masks)]
+    if name in REDUCING:
+        return small[0].any(axis=tuple(eqn.params["axes"]))
     if name in ELEMENTWISE:
-        return np.logical_or.reduce(np.broadcast_arrays(*masks))
+        deciding = [None if array is None else _compact(array) for array in data]
+        shapes = (array.shape for array in (*small, *deciding) if array is not None)
+        if math.prod(np.broadcast_shapes(*shapes)) > _MAX_FOLLOWED:
+            return None
+        if name == "select_n" and deciding[0] is not None:
+            return select(eqn, deciding[0], *small[1:]) | small[0]
+        if name in ("mul", "and") and not gives_nan:
+            left, right = (True if factor is None else factor != 0 for factor in deciding)
+            return small[0] & right | small[1] & left | small[0] & small[1]
+        return functools.reduce(np.logical_or, small)
+    if name not in _VIEWS and any(var.aval.size > _MAX_FOLLOWED for var in eqn.outvars):
+        return None
     if name in MOVING:
         return MOVING[name](eqn, *masks)
-    if name in REDUCING:
-        return masks[0].any(axis=tuple(eqn.params["axes"]))
     if name == "gather" and data[1] is not None and masks[0].size:
         return masks[0][gathering.access_of(eqn).coordinates(data[1])]
     if name == "dynamic_slice" and all(start is not None for start in data[1:]):

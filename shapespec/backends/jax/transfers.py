@@ -52,6 +52,8 @@ class Transfers:
         moved = self._make(plain, after or default_placement(), value)
         if copying.name == "DONATE_INPUT" and type(operand) is AbstractArray:
             operand.delete()
+        elif copying.name == "REUSE_INPUT" and _shares_buffers(operand, moved):
+            operand.stop_counting()
         return moved
 
     def _put_shards(
@@ -107,3 +109,12 @@ class Transfers:
             placed = jax.device_put(whole, sharding)
             del whole
         return placed
+
+
+def _shares_buffers(source: Any, moved: Any) -> bool:
+    """A shard that is already where it has to be is not copied."""
+    if type(source) is not AbstractArray or not source.devices() <= moved.devices():
+        return False
+    return bool(
+        source.sharding.shard_shape(source.shape) == moved.sharding.shard_shape(moved.shape)
+    )

@@ -147,3 +147,12 @@ def test_the_peak_is_that_of_one_device(mode):
         return jax.jit(jnp.sin)(w), jnp.zeros_like(w)
 
     assert run(script, ranks=8)[0].peak_bytes // 10**5 == 120
+
+
+def test_replicating_an_array_reuses_its_buffer():
+    def script():
+        w = jnp.ones((1000, 1000))
+        return w, jax.device_put(w, NamedSharding(mesh_of(1), P()))
+
+    assert len({array.unsafe_buffer_pointer() for array in script()}) == 1
+    assert run(script)[0].peak_bytes // 10**5 == 40

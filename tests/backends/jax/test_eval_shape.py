@@ -60,7 +60,7 @@ def test_trees_and_plain_arguments():
 
 
 def test_flax_init_and_apply():
-    model = nn.Sequential([nn.Embed(2**20, 2**12), nn.SelfAttention(8), nn.Dense(5)])
+    model = nn.Sequential([nn.Embed(2**20, 2**12), nn.MultiHeadDotProductAttention(8), nn.Dense(5)])
     ids = S((B, T), "int32")
     params = eval_shape(model.init, jax.random.key(0), ids)
     assert params["params"]["layers_0"]["embedding"] == S((2**20, 2**12), "float32")

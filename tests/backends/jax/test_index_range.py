@@ -1,3 +1,5 @@
+import tracemalloc
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -144,6 +146,27 @@ def test_a_mask_that_misses_some_bad_ids_is_no_excuse():
         return table()[ids].sum(-1) * (ids != 10)  # here
 
     only_finding(script, "index-range")
+
+
+def test_following_a_bad_id_through_wide_layers_takes_little_memory():
+    @jax.jit
+    def model(ids, keep):
+        hidden = random.normal(random.key(0), (10, 2**14))[ids]  # here
+        for layer in range(8):
+            hidden += (
+                jnp.tanh(hidden) * random.bernoulli(random.key(layer), 0.9, ids.shape)[..., None]
+            )
+        return (hidden.mean(-1) * keep).sum()
+
+    ids = np.arange(2**14).reshape(8, -1) % 11
+    tracemalloc.start()
+    try:
+        clean(lambda: model(ids, ids < 10))
+        only_finding(lambda: model(ids, ids > 0), "index-range")
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 2**25  # one mask of the hidden states would take 2**28
 
 
 def test_one_hot_and_a_moved_window_are_warnings():
