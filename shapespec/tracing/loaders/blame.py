@@ -45,7 +45,7 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
         return cut.ended
     if _shows_both_counts(cut, {int(digits) for digits in re.findall(r"\d{1,18}", text)}):
         return True
-    stack = user_frames_of(error)
+    stack = [e for e in user_frames_of(error) if not frames.is_comprehension(e[0].f_code)]
     if not stack:
         return False
     found = Dependents(cut.site.loop if cut.site else None)
@@ -59,7 +59,8 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
         if cut.site is not None and cut.site.holds(frame, at):
             return goes_by_count(cut.site.loop, frame, at)
     if not rare and ledger.current and any(ledger.current.holds(*entry) for entry in stack):
-        return False  # a later loop fails on a batch of its own
+        # A later loop fails on a batch of its own, unless it reads what the cut one gathered.
+        return bool(_TOO_FEW.search(text)) and _holds_a_count({cut.rows}, *stack[-1])
     if isinstance(error, FileNotFoundError):
         return found.writes_rarely
     frame, at = stack[-1]
@@ -72,12 +73,17 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
     dependent = found.reach(frame, at, cut.stack)[0]
     if isinstance(error, ZeroDivisionError) and not rare:
         return not _divides_by_other(frame, at, dependent) and bool(dependent)
-    return rare or bool(dependent) or _holds_a_count(cut, frame, at)
+    counts = {count for pair in _counts(cut) for count in pair}
+    counts |= {cut.given, cut.rows, cut.record.given, cut.record.given_rows}
+    return rare or bool(dependent) or _holds_a_count(counts, frame, at)
 
 
 def _divides_by_other(frame: FrameType, line: int, dependent: set[str]) -> bool:
     """Whether a line's division by zero is by something that no count has a say in."""
-    parts = (part for node in read_on(frame, line) for part in ast.walk(node))
+    parts = [part for node in read_on(frame, line) for part in ast.walk(node)]
+    for part in parts:
+        if isinstance(part, ast.comprehension) and loops.names_in(part.iter) & dependent:
+            dependent = dependent | loops.names_in(part.target)
     divisions = (part for part in parts if isinstance(part, ast.BinOp))
     divisors = [part.right for part in divisions if isinstance(part.op, _DIVISIONS)]
     return bool(divisors) and not loops.names_in(*divisors) & dependent
@@ -110,10 +116,8 @@ def _shows_both_counts(cut: Cut, numbers: set[int]) -> bool:
     )
 
 
-def _holds_a_count(cut: Cut, frame: FrameType, line: int) -> bool:
-    """Whether the failing line reads a number, or a length, that is one of the pass's counts."""
-    counts = {count for pair in _counts(cut) for count in pair}
-    counts |= {cut.given, cut.rows, cut.record.given, cut.record.given_rows}
+def _holds_a_count(counts: set[int], frame: FrameType, line: int) -> bool:
+    """Whether a line reads a number, or something of a length, that is among `counts`."""
     known = frames.variables(frame)
     for part in (part for node in read_on(frame, line) for part in ast.walk(node)):
         if isinstance(part, (ast.Name, ast.Attribute, ast.BinOp, ast.Constant)):

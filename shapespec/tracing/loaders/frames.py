@@ -67,7 +67,7 @@ def _names_in(found: dict[str, Any], loader: Any) -> Iterator[str]:
     for name, value in (found | members).items():
         if type(value) is dict and len(value) <= _MAX_MEMBERS:
             yield from (f"{name}[{key!r}]" for key, item in value.items() if _holds(item, loader))
-        elif _holds(value, loader) and not name.startswith("."):
+        elif _holds(value, loader) and name != "self" and not name.startswith("."):
             yield name
 
 
@@ -90,6 +90,16 @@ def asking_frame() -> FrameType | None:
 
 def _passes_on(code: CodeType) -> bool:
     return is_generator(code) or code.co_name == "__next__"
+
+
+def is_comprehension(code: CodeType) -> bool:
+    return code.co_name in ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
+
+
+def is_in_for(frame: FrameType) -> bool:
+    """Whether a `for` statement is fetching its next item."""
+    code = frame.f_code
+    return dis.opname[code.co_code[frame.f_lasti]] == "FOR_ITER" and not is_comprehension(code)
 
 
 def is_calling_next(frame: FrameType) -> bool:

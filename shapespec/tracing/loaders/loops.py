@@ -121,7 +121,8 @@ def reading_site() -> Site | None:
     around = loops_around(frame.f_code.co_filename, frame.f_lineno) if frame else []
     if frame is None or not around:
         return None
-    in_header = isinstance(around[0], ast.For) and frame.f_lineno < around[0].body[0].lineno
+    last_header_line = max(around[0].lineno, around[0].body[0].lineno - 1)
+    in_header = frames.is_in_for(frame) and frame.f_lineno <= last_header_line
     if frames.is_calling_next(frame):
         return Site(frame.f_code, around[0], by_next=True)
     return Site(frame.f_code, around[0], by_next=False) if in_header else None

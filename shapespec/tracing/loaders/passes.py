@@ -21,7 +21,7 @@ from shapespec.tracing.loaders.selection import (
 )
 from shapespec.tracing.loaders.summary import Novelty, batch_leaves
 
-_SCAN_SECONDS = 4.0
+_SCAN_SECONDS = 8.0
 _MAX_RESERVE = 7  # steps left for the last batch and for later epochs
 _MAX_ACCUMULATED = 2 * BACKWARDS_PER_STEP + 2
 _FULL_STREAM_BATCHES = 100_000  # a full dry run has to end, though its stream may not
@@ -71,7 +71,7 @@ class Pass:
             raise
         self._count(item)
         for callback in self._session.on_batch:
-            callback(item.batch, BatchOrigin(self._record.name, item.position))
+            callback(_payload(item.batch), BatchOrigin(self._record.name, item.position))
         return item.batch
 
     def _take_stock(self) -> None:
@@ -136,8 +136,8 @@ class Pass:
         record, where = self._record, self._location
         self._read += 1
         record.read = max(record.read, self._read)
-        novelty = record.summary.observe(item.position, item.batch)
-        record.signs.observe(item.batch, record.summary)
+        novelty = record.summary.observe(item.position, _payload(item.batch))
+        record.signs.observe(_payload(item.batch), record.summary)
         for path, remark in item.remarks:
             key = path[-1] if path else None
             if (remark.code, path) not in record.remarked:
@@ -292,6 +292,11 @@ class Pass:
                 self._ledger.cuts.remove(self._cut)
             raise StopIteration
         return take(self.reader)
+
+
+def _payload(batch: Any) -> Any:
+    """What the loop will see of a batch: litdata wraps those of its combined datasets."""
+    return batch.get("__SAMPLES__", batch) if type(batch) is dict else batch
 
 
 def _leading_size(batch: Any) -> int:

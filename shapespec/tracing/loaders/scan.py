@@ -105,5 +105,6 @@ class _Route:
         index = bisect_left(self._positions, position)
         if index == len(self._positions):
             return position
-        share = min((time.monotonic() - self._began) / self._seconds, 1.0)
+        # The second half of the time is shared out evenly; in the first, nothing is left out.
+        share = min(2 * (time.monotonic() - self._began) / self._seconds - 1, 1.0)
         return self._positions[max(index, int(share * (len(self._positions) - 1)))]

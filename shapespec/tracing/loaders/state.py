@@ -51,8 +51,8 @@ def save_state(loader: Any, undo: ExitStack[Any]) -> list[str]:
         if restore := _random_state(value) or _position(value):
             undo.callback(restore)
             continue
-        if isinstance(value, Iterator) and not _is_own_iterator(value):
-            if not hasattr(value, "fileno") and name != "`_worker_idx_iter`":  # litdata renews it
+        if _is_iterator(value) and not _is_own_iterator(value):
+            if not hasattr(value, "fileno") and not name.startswith("`_worker_idx"):  # litdata's
                 one_shot.append(name)
             continue
         # What an indexed dataset keeps, such as a cache, has no bearing on the order.
@@ -78,11 +78,17 @@ def _random_state(value: Any) -> Callable[[], object] | None:
 
 def _position(value: Any) -> Callable[[], object] | None:
     """For iterators that can be checkpointed, as grain's."""
-    if isinstance(value, Iterator):
+    if _is_iterator(value):
         for getter, setter in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
             if hasattr(value, getter) and hasattr(value, setter):
                 return functools.partial(getattr(value, setter), getattr(value, getter)())
     return None
+
+
+def _is_iterator(value: Any) -> bool:
+    """litdata's datasets have a `__next__`, but start afresh in `__iter__`."""
+    is_dataset = is_instance_of(value, "torch.utils.data", "IterableDataset")
+    return isinstance(value, Iterator) and not is_dataset
 
 
 def _is_own_iterator(value: Any) -> bool:

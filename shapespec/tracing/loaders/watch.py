@@ -37,6 +37,7 @@ def install(session: Session) -> None:
     patches.callback(watch.close)
     # Ahead of the backends', which would put any failed operation down to the user.
     session.explainers[:0] = [worker_error, partial(cut_short, watch.ledger)]
+    session.on_batch.append(lambda *_: watch.reuse.look())
     session.on_finish.append(watch.finish)
 
 
@@ -61,7 +62,7 @@ class _Watch:
         self._records: dict[tuple[Any, ...], Record] = {}
         self._persistent: dict[Record, _Known] = {}
         self._readers: weakref.WeakKeyDictionary[Reader, int] = weakref.WeakKeyDictionary()
-        self._reuse = ReuseWatch()
+        self.reuse = ReuseWatch()
         self._passes = 0
 
     def hook_torch(self, _: Any) -> None:
@@ -74,7 +75,7 @@ class _Watch:
         private.end_lightning_epochs(patches, lambda: ledger.final_batches)
 
     def begin_step(self, count_step: Callable[[], None]) -> None:
-        self._reuse.look()
+        self.reuse.look()
         overtime = self._session.steps < self.ledger.allowance
         self._session.overtime += overtime
         try:
@@ -83,7 +84,7 @@ class _Watch:
             self._session.overtime -= overtime
 
     def begin_backward(self, count_backward: Callable[[], None]) -> None:
-        self._reuse.look()
+        self.reuse.look()
         count_backward()
 
     def _remember(self, loader: Any) -> _Known:
@@ -144,7 +145,7 @@ class _Watch:
     def finish(self) -> None:
         self.close()
         records, report = list(self._records.values()), self._session.report
-        for name, where in self._reuse.used_up():
+        for name, where in self.reuse.used_up():
             self.ledger.warn(smells.used_up(name), where)
         for record in records:
             for found in record.signs.token_widths():

@@ -116,6 +116,25 @@ def skips_the_last_batch_by_number():
         x.view(BATCH, 3)
 
 
+def searches_gathered_features():
+    features = torch.cat([x for x, _ in loader()])
+    for x, _ in loader():
+        (x @ features.T).topk(200)
+
+
+def fills_by_the_batch_number():
+    out = np.zeros((SAMPLES, 3))
+    for i, (x, _) in enumerate(loader()): out[i * BATCH : (i + 1) * BATCH] = x.numpy()  # noqa: E701  # fmt: skip
+
+
+def divides_by_class_counts():
+    totals = [0] * 100
+    for labels in DataLoader(torch.arange(800) // 8, BATCH):
+        for label in labels.tolist():
+            totals[label] += 1
+    return [1 / total for total in totals]
+
+
 def asks_a_list_for_more():
     batches = iter(list(loader()))
     for _ in range(100):
@@ -139,6 +158,9 @@ def asks_a_list_for_more():
         reads_a_rare_checkpoint,
         slices_by_the_batch_number,
         skips_the_last_batch_by_number,
+        searches_gathered_features,
+        fills_by_the_batch_number,
+        divides_by_class_counts,
         asks_a_list_for_more,
     ],
 )

@@ -161,6 +161,16 @@ def test_litdata(token_folder, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+def test_litdata_in_mid_epoch(token_folder, workers):
+    real = [batch.tolist() for batch in streaming_loader(token_folder, workers)]
+    loader = streaming_loader(token_folder, workers)
+    batches = iter(loader)
+    seen = [next(batches).tolist() for _ in range(30)]
+    assert trace_loader(loader).notes == []
+    assert seen + [batch.tolist() for batch in batches] == real
+
+
+@pytest.mark.parametrize("workers", [0, 2])
 def test_litdata_in_a_dry_run(token_folder, workers):
     rows = []
 

@@ -75,6 +75,13 @@ def reuses_a_generator():
             learner.step()
 
 
+def reuses_a_generator_without_training():
+    batches = (batch["x"] for batch in DataLoader(Rows(12), 4))
+    for _epoch in range(2):
+        for _ in batches:  # here
+            pass
+
+
 def reuses_a_map_in_a_helper():
     def one_epoch(batches):
         for _ in enumerate(batches):  # here
@@ -91,6 +98,7 @@ def reuses_a_map_in_a_helper():
         reuses_a_loader_s_iterator,
         reuses_a_dataset_s_generator,
         reuses_a_generator,
+        reuses_a_generator_without_training,
         reuses_a_map_in_a_helper,
     ],
 )
