@@ -30,6 +30,9 @@ def floor_divide(p: Poly, q: Poly, facts: Facts) -> Poly:
     p, q = (with_multiples(side, facts) for side in _cancelled(p, q))
     if terms.as_constant(q) is not None:
         return terms.add(quotient, floor_divide(p, q, facts))
+    if p[0][1] < 0 and p[0][0] and lower(q, facts) > 0:  # one spelling for a ceiling
+        mirrored = terms.offset(terms.scale(p, -1), -1)
+        return terms.subtract(terms.offset(quotient, -1), floor_divide(mirrored, q, facts))
     if lower(p, facts) >= 0 and lower(terms.subtract(q, p), facts) > 0:
         return quotient
     return terms.add(quotient, _irreducible(p, q, facts))

@@ -11,7 +11,7 @@ from shapespec.core.dim_terms import Atom, Poly
 from shapespec.core.errors import SpecValueError
 
 Bound = Any  # an int, or an infinite float
-_STEPS = 200  # of one search; giving up only makes a bound looser
+_STEPS = 100  # of one search; giving up only makes a bound looser
 _MAX_SHIFTED_DEGREE = 8
 
 

@@ -10,6 +10,11 @@ MAX_TERMS = 256
 MAX_DEGREE = 32
 MAX_TEXT = 8000
 MAX_BITS = 1024
+MAX_DEPTH = 24
+
+
+class DimTooLargeError(SpecValueError):
+    """An expression is past a limit of size or nesting."""
 
 
 class Atom(str):
@@ -17,6 +22,7 @@ class Atom(str):
 
     op: str = "name"
     args: tuple[Poly, ...] = ()
+    depth = 0
 
 
 Monomial = tuple[Atom, ...]  # sorted, with repeats for powers
@@ -75,7 +81,7 @@ def multiply(p: Poly, q: Poly) -> Poly:
 def within_limits(p: Poly) -> Poly:
     wide = any(c.bit_length() > MAX_BITS for _, c in p)
     if wide or len(p) > MAX_TERMS or (p and len(p[0][0]) > MAX_DEGREE):
-        raise SpecValueError(
+        raise DimTooLargeError(
             f"the dim expression is too large: the limits are {MAX_TERMS} terms, "
             f"degree {MAX_DEGREE} and numbers of {MAX_BITS} bits"
         )
@@ -135,10 +141,14 @@ def call(op: str, *args: Poly) -> Atom:
         text = _infix(args[0], op, args[1])
     else:
         text = f"{op}({', '.join(map(format_poly, args))})"
-    if len(text) > MAX_TEXT:
-        raise SpecValueError(f"the dim expression is too large: over {MAX_TEXT} characters")
     atom = Atom(text)
     atom.op, atom.args = op, args
+    atom.depth = 1 + max((inner.depth for arg in args for inner in atoms_of(arg)), default=0)
+    if len(text) > MAX_TEXT or atom.depth > MAX_DEPTH:
+        raise DimTooLargeError(
+            f"the dim expression is too large: the limits are {MAX_TEXT} characters "
+            f"and {MAX_DEPTH} levels of //, min and max"
+        )
     return atom
 
 

@@ -22,6 +22,7 @@ from shapespec.core.dim_terms import Atom, Poly
 from shapespec.core.errors import InconclusiveError, SpecTypeError, SpecValueError
 
 _CACHE_LIMIT = 8192
+_MAX_CAPS = 12
 _OPERATIONS: dict[str, Callable[[Poly, Poly, Facts], Poly]] = {
     "+": lambda p, q, _: terms.add(p, q),
     "-": lambda p, q, _: terms.subtract(p, q),
@@ -67,7 +68,7 @@ def give_up(error: InconclusiveError) -> NoReturn:
 
 def _arithmetic(op: str, name: str, reflected: bool = False) -> Callable[[Dim, Any], Any]:
     def method(self: Dim, other: Any) -> Any:
-        size = other if type(other) is int else _as_size(other)
+        size = other if type(other) is int or type(other) is Dim else _as_size(other)
         if size is None:
             return self._with_number(name, other)
         return _apply(op, size, self) if reflected else _apply(op, self, size)
@@ -302,9 +303,11 @@ def fresh_dim(prefix: str = "n", min: int = 0, max: int | Dim | None = None) -> 
     top = max.bounds[1] if isinstance(max, Dim) else max
     if top == min:
         return min
+    if len(_facts_of(max)) > _MAX_CAPS:  # or a loop that filters would drag its history along
+        max = top
     name = f"{prefix}_{next(_fresh_numbers)}"
     own = {name: Limits(min, top, 1, max._poly if isinstance(max, Dim) else ())}
-    return _build(terms.single(Atom(name)), merge(own, _facts_of(max or 0)))
+    return _build(terms.single(Atom(name)), merge(own, _facts_of(max)))
 
 
 def depends_on_data(size: int | Dim) -> bool:
@@ -390,11 +393,14 @@ def undecided(question: str, *slacks: int | Dim) -> NoReturn:
 
 
 def _apply(op: str, a: int | Dim, b: int | Dim) -> int | Dim:
-    key = op, a._key if isinstance(a, Dim) else a, b._key if isinstance(b, Dim) else b
+    key = op, a if isinstance(a, int) else a._key, b if isinstance(b, int) else b._key
     result = _results.get(key)
     if result is None:
         facts = merge(_facts_of(a), _facts_of(b))
-        poly = _OPERATIONS[op](_poly_of(a), _poly_of(b), facts)
+        try:
+            poly = terms.within_limits(_OPERATIONS[op](_poly_of(a), _poly_of(b), facts))
+        except terms.DimTooLargeError as error:
+            give_up(InconclusiveError(str(error)))
         if len(_results) >= _CACHE_LIMIT:
             _results.clear()
         result = _results[key] = _build(algebra.with_multiples(poly, facts), facts)
@@ -422,7 +428,7 @@ def _poly_of(size: int | Dim) -> Poly:
     return size._poly if isinstance(size, Dim) else terms.constant(size)
 
 
-def _facts_of(size: int | Dim) -> Facts:
+def _facts_of(size: int | Dim | None) -> Facts:
     return size._facts if isinstance(size, Dim) else {}
 
 

@@ -52,7 +52,7 @@ def _method(func: Any) -> Callable[..., Any]:
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:
     def forward(self: Any, other: Any) -> Any:
-        if getattr(other, "__array_ufunc__", True) is None:
+        if type(other) is not AbstractArray and getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
         return CALLS[ufunc](self, other)
 
@@ -110,7 +110,7 @@ class AbstractArray:
 
     def viewed_as(self, shape: Shape, dtype: DType | None = None) -> AbstractArray:
         view = AbstractArray(shape, self.dtype if dtype is None else dtype)
-        view.storage = self.shared_storage()
+        view.storage = self.storage or self.shared_storage()
         return view
 
     @property  # type: ignore[misc]
@@ -278,8 +278,8 @@ class AbstractScalar(AbstractArray):
         return self.dtype.type
 
     def __int__(self) -> int:
-        if isinstance(self.symbol, (int, Dim)):
-            return int(self.symbol)
+        if self.held is not None or isinstance(self.symbol, (int, Dim)):
+            return int(self.symbol if self.held is None else self.held)
         needs_values(f"int() of {self!r}")
 
     def __hash__(self) -> int:

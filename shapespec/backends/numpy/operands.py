@@ -26,7 +26,7 @@ from shapespec.core.struct import MAX_RANK, ShapeDtypeStruct
 Arrays = list[Array]
 _PROBE_LIMIT = 4096
 _PLAIN = frozenset({int, float, bool, complex, str, type(None)})
-_NUMBER_DTYPES = {float: np.dtype(float), bool: np.dtype(bool), complex: np.dtype(complex)}
+_NUMBER_DTYPES = {kind: np.dtype(kind) for kind in PYTHON_NUMBERS}
 _probes: dict[Any, Any] = {}
 
 
@@ -36,7 +36,8 @@ def as_array(value: Any, depth: int = 0) -> Array:
         abstract: Array = value
         return abstract
     if kind in PYTHON_NUMBERS:
-        number = AbstractNumber((), _NUMBER_DTYPES.get(kind) or np.asarray(value).dtype)
+        wide = kind is int and not -(2**63) <= value < 2**63
+        number = AbstractNumber((), np.asarray(value).dtype if wide else _NUMBER_DTYPES[kind])
         number.held = value
         return number
     if kind is Dim:
@@ -85,13 +86,13 @@ def _from_items(items: Arrays) -> Array:
 
 
 def as_arrays(values: Any) -> Arrays:
-    if not hasattr(values, "__getitem__") or isinstance(values, dict):
+    if type(values) is not list and (not hasattr(values, "__getitem__") or type(values) is dict):
         raise TypeError('arrays must be passed as a "sequence" type such as list or tuple')
     return [value if type(value) is AbstractArray else as_array(value) for value in values]
 
 
 def parts_of(values: Any) -> Iterator[Any]:
-    """What is inside nested lists, tuples and slices, other than plain Python values."""
+    """What is inside nested lists, tuples, dicts and slices, other than plain Python values."""
     pending, seen = [values], set()
     while pending:
         for value in pending.pop():
@@ -100,11 +101,11 @@ def parts_of(values: Any) -> Iterator[Any]:
                 continue
             if kind is slice:
                 pending.append((value.start, value.stop, value.step))
-            elif not issubclass(kind, (list, tuple)):
+            elif kind is not dict and not issubclass(kind, (list, tuple)):
                 yield value
             elif id(value) not in seen:  # a list may hold itself
                 seen.add(id(value))
-                pending.append(value)
+                pending.append(value.values() if kind is dict else value)
 
 
 def has_unknown(values: Any) -> bool:
@@ -124,7 +125,7 @@ def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
         items = [item if type(item) in _PLAIN else map_arrays(convert, item) for item in value]
         return value if all(map(operator.is_, items, value)) else kind(items)
     if kind is dict:
-        return {key: map_arrays(convert, item) for key, item in value.items()}
+        return dict(zip(value, map_arrays(convert, list(value.values())), strict=True))
     if kind is slice:
         return slice(*map_arrays(convert, (value.start, value.stop, value.step)))
     ours = kind is Dim or is_abstract(value) or hasattr(kind, "as_numpy_array")
@@ -155,7 +156,14 @@ def _signature(value: Any) -> Any:
 
 def probe(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """What NumPy returns for tiny stand-ins: it knows the dtype, and rejects bad arguments."""
-    key: Any = (func, *map(_signature, args), *kwargs, *map(_signature, kwargs.values()))
+    parts: list[Any] = [func, *kwargs]
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        kind = type(value)
+        if kind is AbstractArray:
+            parts += (len(value._shape), value.dtype)
+        else:
+            parts += (kind, value if kind in _PLAIN else _signature(value))
+    key: Any = tuple(parts)
     try:
         return _probes[key]
     except KeyError:

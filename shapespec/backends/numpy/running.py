@@ -19,7 +19,7 @@ from shapespec.backends.numpy.scope import stand_in_for, watching_numpy
 from shapespec.backends.numpy.shadows import BUILTINS
 from shapespec.backends.numpy.table import from_spec
 from shapespec.backends.numpy.trace import TRACE, Trace
-from shapespec.core.dims import Dim, deciding
+from shapespec.core.dims import Dim, deciding, depends_on_data
 from shapespec.core.errors import InconclusiveError, ShapeSpecError, UnsupportedError
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import is_array, map_leaves
@@ -80,7 +80,7 @@ def _result(leaf: Any) -> Any:
     if isinstance(leaf, CrossedArray):
         return leaf.spec
     if type(leaf) is AbstractNumber and isinstance(leaf.symbol, Dim) and leaf.dtype.kind == "i":
-        return leaf.symbol
+        return spec_of(leaf) if depends_on_data(leaf.symbol) else leaf.symbol
     if isinstance(leaf, AbstractArray) or is_array(leaf):
         return ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)
     return leaf

@@ -17,8 +17,8 @@ from typing import Any
 import numpy as np
 
 from shapespec.backends.numpy import crossing, private
-from shapespec.backends.numpy.array import CALLS, NDARRAY, is_abstract
-from shapespec.backends.numpy.operands import has_unknown, parts_of
+from shapespec.backends.numpy.array import CALLS, NDARRAY, AbstractArray, is_abstract
+from shapespec.backends.numpy.operands import has_unknown, map_arrays, parts_of
 from shapespec.backends.numpy.table import FAMILIES, Call
 from shapespec.backends.numpy.trace import TRACE, Trace, current_trace
 from shapespec.backends.patching import Patches
@@ -44,26 +44,34 @@ class StandIns:
         direct = real if callable(real) else real.__getitem__
 
         def for_user(*args: Any, **kwargs: Any) -> Any:
-            return direct(*args, **kwargs) if current_trace() is None else call(*args, **kwargs)
+            if (args and type(args[0]) is AbstractArray) or current_trace() is not None:
+                return call(*args, **kwargs)
+            return direct(*args, **kwargs)
 
         def for_library(*args: Any, **kwargs: Any) -> Any:
-            unknown = current_trace() is not None and has_unknown([args, list(kwargs.values())])
-            return call(*args, **kwargs) if unknown else direct(*args, **kwargs)
+            if current_trace() is not None:
+                if has_unknown([args, kwargs]) or (eager and _is_ours([args, kwargs])):
+                    return call(*args, **kwargs)
+                args, kwargs = map_arrays(lambda array: array.value, (args, kwargs))
+            return direct(*args, **kwargs)
 
         self.real, self.for_library = real, _disguised(for_library, real)
         self.for_user = _disguised(for_user, real) if eager else self.for_library
 
     def for_reader(self, frame: FrameType, trace: Trace) -> Any:
+        code = frame.f_code
+        if code is trace.last_reader:
+            return self.for_user if private.reads_attribute(frame) else self.real
         module = frame.f_globals.get("__name__") or ""
         if module.startswith(_INSIDERS) or not private.reads_attribute(frame):
             return self.real
-        code = frame.f_code
         if code.co_name == "<module>":  # what an import makes outlives this call
             return self.for_library
         if is_user_file(code.co_filename) or module.partition(".")[0] in trace.packages:
+            trace.last_reader = code
             return self.for_user
-        works_on_ours = any(map(is_abstract, parts_of(frame.f_locals.values())))
-        return self.for_user if works_on_ours else self.for_library
+        firsts = [x[0] if type(x) is list and x else x for x in frame.f_locals.values()]
+        return self.for_user if any(map(is_abstract, firsts)) else self.for_library
 
 
 def _disguised(call: Call, real: Any) -> Any:

@@ -67,6 +67,8 @@ def require_shape(got: Shape, wanted: Shape, what: str) -> None:
 
 def at_least(a: Size, b: Size) -> bool:
     """Whether a demand for `a >= b` is met. Like any value, a size from data is not checked."""
+    if type(b) is int and size_bounds(a)[0] >= b:
+        return True
     slack = a - b
     if type(slack) is int:
         return slack >= 0
@@ -87,8 +89,10 @@ def exact_quotient(total: Size, parts: Size, message: str) -> Size:
 
 def broadcast(*shapes: Shape) -> Shape:
     merged = shapes[0] if shapes else ()
-    for shape in shapes[1:]:
+    for shape in shapes:
         if shape is merged or not shape:
+            continue
+        if len(shape) == len(merged) and all(map(operator.is_, shape, merged)):
             continue
         long, short = (merged, shape) if len(merged) >= len(shape) else (shape, merged)
         sizes = list(long)
@@ -99,6 +103,9 @@ def broadcast(*shapes: Shape) -> Shape:
             if type(old) is int and old == 1:
                 sizes[axis] = new
             elif not same(old, new) and not same(new, 1):
+                for size in (old, new):
+                    if depends_on_data(size) and decide_equal(size, 1) is None:
+                        undecided(f"{old} and {new} broadcast", size)
                 if not same(old, 1):
                     listed = " ".join(map(show, shapes))
                     message = f"operands could not be broadcast together with shapes {listed}"
@@ -217,4 +224,4 @@ def axis_tuple(axis: Any, ndim: int) -> tuple[int, ...]:
 
 
 def replaced(shape: Shape, axis: int, *sizes: Size) -> Shape:
-    return (*shape[:axis], *sizes, *shape[axis + 1 :])
+    return shape[:axis] + sizes + shape[axis + 1 :]

@@ -8,6 +8,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from shapespec.backends.numpy.array import AbstractScalar, Array, Size
+from shapespec.backends.numpy.sizes import count_true
 from shapespec.core.dims import Dim, ceil_div, max_dim, min_dim
 
 
@@ -66,6 +67,8 @@ def elements_of(vector: Array) -> tuple[Size, ...] | None:
 
 def folded(name: str, vector: Array) -> Size | None:
     """The symbol of a reduction's result, or None."""
+    if name == "count_nonzero" or (name == "sum" and vector.dtype == bool):
+        return count_true(vector)
     elements = elements_of(vector)
     return reduce(_OF_VECTORS[name], elements) if elements and name in _OF_VECTORS else None
 

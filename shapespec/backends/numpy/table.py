@@ -33,6 +33,7 @@ F = TypeVar("F", bound=Call)
 Target = Array  # an array that the function writes into
 
 FAMILIES: dict[Any, str] = {}  # each function that has a rule, and the module that holds it
+BODIES: dict[Any, Call] = {}
 
 
 def _as_optional_array(value: Any) -> Any:
@@ -74,7 +75,7 @@ def _register(funcs: tuple[Any, ...], probing: tuple[bool, dict[str, Any]] | Non
         if probing is not None:
             inner = _probed(func, inner, parameters, *probing)
         CALLS[func] = dispatcher(func, parameters.converting(inner), parameters.target_of)
-        FAMILIES[func] = body.__module__.rpartition(".")[2]
+        FAMILIES[func], BODIES[func] = body.__module__.rpartition(".")[2], body
     return body
 
 
@@ -103,7 +104,14 @@ class _Parameters:
         if not by_name:
             return inner
 
+        # With an abstract array first and no more than this many arguments, all is in order.
+        ready = min([place for place, f in by_place if place or f is not as_array] or [named])
+        keywords = by_name.keys()
+
         def call(*given: Any, **kwargs: Any) -> Any:
+            simple = 0 < len(given) <= ready and type(given[0]) is AbstractArray
+            if simple and keywords.isdisjoint(kwargs):
+                return inner(*given, **kwargs)
             args = list(given)
             for place, convert in by_place:
                 if place < len(args):
@@ -133,13 +141,21 @@ def _probed(
             example = probe(func, *args, **kwargs)
         shape = body(*args, **kwargs)
         out = args[out_place] if out_place < len(args) else kwargs.get("out")
+        if type(shape) is tuple and type(example) is np.ndarray and out is None and not view:
+            return AbstractArray(shape, example.dtype)
+        if is_abstract(shape):  # a case in which the probe has the wrong dtype
+            return shape
         if out is not None:
             return into(out, shape)
         found = like(example, shape)
         if view and args:
             found.storage = args[0].shared_storage()
         elif type(found) is AbstractScalar and args and not {"initial", "where"} & kwargs.keys():
-            found.symbol = folded(func.__name__, args[0]) if is_abstract(args[0]) else None
+            found.symbol = (
+                folded(func.__name__, args[0])
+                if is_abstract(args[0]) and found.dtype == int
+                else None
+            )
         return found
 
     return call
@@ -157,6 +173,8 @@ def dispatcher(func: Any, by_rule: Call, target_of: Call) -> Call:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         first = args[0] if args else None
+        if type(first) is list and first:
+            first = first[0]
         try:
             if (
                 (type(first) is AbstractArray and first.held is None)

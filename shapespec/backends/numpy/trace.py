@@ -5,6 +5,7 @@ from __future__ import annotations
 import traceback
 from collections import deque
 from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 from shapespec.backends.evaluation import current_evaluation
@@ -20,6 +21,7 @@ class Trace:
     def __init__(self, packages: set[str]) -> None:
         self.packages = packages  # whose code counts as the user's, even if it is installed
         self.evaluation = current_evaluation()
+        self.last_reader: CodeType | None = None  # the code last found to be the user's
         self._errors: deque[InconclusiveError] = deque(maxlen=_WATCHED_ERRORS)
 
     def as_value(self, dim: Dim) -> Any:

@@ -1,4 +1,4 @@
-"""Conversion and inspection"""
+"""Conversion and inspection."""
 
 from __future__ import annotations
 

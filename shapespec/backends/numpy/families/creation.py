@@ -1,4 +1,4 @@
-"""Constructors"""
+"""Constructors."""
 
 from __future__ import annotations
 

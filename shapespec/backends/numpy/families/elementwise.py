@@ -1,4 +1,4 @@
-"""Other elementwise functions"""
+"""Other elementwise functions."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ def _together(*operands: Any) -> Shape:
 def where(condition: Array, *choices: Array) -> Any:
     if not choices:
         return nonzero(condition)
-    dtype = probe(np.where, condition, *choices).dtype
+    if len(choices) == 2 and choices[0].dtype is choices[1].dtype and choices[0].mutable:
+        dtype = choices[0].dtype
+    else:
+        dtype = probe(np.where, condition, *choices).dtype
     return AbstractArray(broadcast(condition.shape, choices[0].shape, choices[1].shape), dtype)
 
 

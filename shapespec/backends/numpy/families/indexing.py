@@ -1,4 +1,4 @@
-"""Indexing and assignment"""
+"""Indexing and assignment."""
 
 from __future__ import annotations
 
@@ -40,6 +40,8 @@ _NOT_AN_INDEX = (
     "only integers, slices (`:`), ellipsis (`...`), numpy.newaxis (`None`) and integer or "
     "boolean arrays are valid indices"
 )
+_BASIC = (int, slice, type(None), type(...))
+_FIXED = (int, type(None))
 _SLICE_LIMIT = 4096
 _named_slices: dict[Any, tuple[Size, Any]] = {}
 
@@ -54,10 +56,11 @@ def slice_length(part: slice, size: Size) -> Size:
     if start is None and stop is None and step is None:
         return size
     ends = start, stop, step
-    if type(size) is int and all(end is None or type(end) is int for end in ends):
+    plain = type(start) in _FIXED and type(stop) in _FIXED and type(step) in _FIXED
+    if plain and type(size) is int:
         return len(range(size)[part])
     # By identity, since equal dims may differ in their bounds. The entry keeps them alive.
-    key = id(size), *[end if type(end) is int else (id(end),) for end in ends]
+    key = (id(size), ends) if plain else (id(size), *map(id, ends))
     if key in _named_slices:
         return _named_slices[key][0]
     length = _slice_length(ends, size)
@@ -207,6 +210,32 @@ def broadcast_indices(shapes: list[Shape]) -> Shape:
         ) from None
 
 
+def _basic_view(shape: Shape, parts: tuple[Any, ...]) -> Shape | None:
+    """A shortcut for the commonest indices. All else, and every error, is left to `select`."""
+    sizes: list[Size] = []
+    axis, ndim, spread = 0, len(shape), False
+    for part in parts:
+        kind = type(part)
+        if part is None:
+            sizes.append(1)
+        elif part is ... and not spread:
+            spread, end = True, axis + ndim - len([p for p in parts if p is not None]) + 1
+            if end < axis or any(type(p) not in _BASIC for p in parts):
+                return None
+            sizes += shape[axis:end]
+            axis = end
+        elif axis >= ndim:
+            return None
+        elif kind is slice:
+            sizes.append(slice_length(part, shape[axis]))
+            axis += 1
+        elif kind is int and (~part if part < 0 else part) < size_bounds(shape[axis])[0]:
+            axis += 1
+        else:
+            return None
+    return (*sizes, *shape[axis:])
+
+
 def _field(array: Array, index: Any) -> Array | None:
     names = index if type(index) is list and index else [index]
     if array.dtype.names is None or not all(type(name) is str for name in names):
@@ -218,6 +247,9 @@ def _field(array: Array, index: Any) -> Array | None:
 @rule(NDARRAY["__getitem__"])
 def getitem(array: Any, index: Any) -> Array:
     source = array if type(array) is AbstractArray else as_array(array)
+    sliced = _basic_view(source.shape, index if type(index) is tuple else (index,))
+    if sliced:
+        return source.viewed_as(sliced)
     field = _field(source, index) if source.dtype.names else None
     if field is not None:
         return field

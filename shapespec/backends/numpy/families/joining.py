@@ -1,4 +1,4 @@
-"""Joining, splitting, repeating and padding"""
+"""Joining, splitting, repeating and padding."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from shapespec.backends.numpy.array import (
     Array,
     Shape,
     Size,
-    is_abstract,
 )
 from shapespec.backends.numpy.errors import unsupported
 from shapespec.backends.numpy.families.indexing import (
@@ -74,7 +73,7 @@ def joined(shapes: list[Shape], axis: Any) -> Shape:
 
 def _output(parts: Arrays, shape: Shape, out: Array | None, dtype: Any, casting: Any) -> Array:
     first = parts[0].dtype
-    if dtype is None and out is None and all(part.dtype is first for part in parts):
+    if dtype is None and out is None and not [1 for part in parts if part.dtype is not first]:
         return AbstractArray(shape, first if first.isnative else np.result_type(first))
     if out is not None and dtype is not None:
         raise TypeError("only one of `out` and `dtype` may be given")
@@ -86,7 +85,7 @@ def _output(parts: Arrays, shape: Shape, out: Array | None, dtype: Any, casting:
 
 def _parts(arrays: Any) -> tuple[Arrays, Size]:
     """The arrays, and how often they repeat: an array of rows stands for any number of them."""
-    if is_abstract(arrays) and arrays.shape and not is_int(arrays.shape[0], 0):
+    if type(arrays) is AbstractArray and arrays.shape and not is_int(arrays.shape[0], 0):
         return [arrays.viewed_as(arrays.shape[1:])], arrays.shape[0]
     return as_arrays(arrays), 1
 
@@ -109,7 +108,8 @@ def concatenate(
     parts, repeats = _parts(arrays)
     shape = joined([(part.size,) if axis is None else part.shape for part in parts], axis or 0)
     if axis is None and dtype is None and out is None:
-        dtype = probe(np.concatenate, parts, None).dtype  # here Python numbers are weak
+        weakly = probe(np.concatenate, parts, None, casting=casting)  # as Python numbers are here
+        return AbstractArray(_times(shape, 0, repeats), weakly.dtype)
     return _output(parts, _times(shape, axis or 0, repeats), out, dtype, casting)
 
 
@@ -136,6 +136,8 @@ def stack(
 @rule(np.vstack, np.hstack, np.dstack, np.column_stack)
 def named_stack(func: Any, tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
     parts, repeats = _parts(tup)
+    if dtype is not None and func in (np.dstack, np.column_stack):
+        raise TypeError(f"{func.__name__}() got an unexpected keyword argument 'dtype'")
     rank, axis = {np.vstack: (2, 0), np.hstack: (1, 1), np.dstack: (3, 2)}.get(func, (2, 1))
     shapes = [raised(part.shape, rank) for part in parts]
     if func is np.column_stack:
@@ -243,7 +245,9 @@ def repeat(a: Array, repeats: Any, axis: Any = None) -> Array:
         raise TypeError(f"Cannot cast array data from {counts.dtype} to int64")
     require_broadcast_to(counts.shape, (shape[axis],))
     single = same(counts.size, 1)
-    if counts.value is not None:
+    if counts.value is not None and is_int(shape[axis], 0):
+        total: Size = 0
+    elif counts.value is not None:
         total = sum(as_count(int(n)) for n in np.ravel(counts.value))
     elif single and counts.dtype.kind != "b":
         total = as_count(listed(repeats)[0])

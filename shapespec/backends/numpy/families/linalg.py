@@ -1,4 +1,4 @@
-"""Linear algebra and Fourier transforms"""
+"""Linear algebra and Fourier transforms."""
 
 from __future__ import annotations
 
@@ -109,7 +109,9 @@ def transform(
 
 
 @rule(fft.fft2, fft.ifft2, fft.rfft2, fft.irfft2, fft.fftn, fft.ifftn, fft.rfftn, fft.irfftn)
-def transform_axes(func: Any, a: Array, s: Any = None, axes: Any = None, norm: Any = None) -> Array:
+def transform_axes(
+    func: Any, a: Array, s: Any = None, axes: Any = None, norm: Any = None, out: Array | None = None
+) -> Array:
     name = func.__name__[:-1]
     if axes is None:
         axes = range(-(2 if func.__name__[-1] == "2" else a.ndim if s is None else len(s)), 0)
@@ -118,7 +120,7 @@ def transform_axes(func: Any, a: Array, s: Any = None, axes: Any = None, norm: A
     last = [(getattr(fft, name), *steps[-1])] if steps or "r" in name else []
     for step, axis, n in others + last if name == "irfft" else last + others:
         a = transform(step, a, a.shape[axis] if is_int(n, -1) else n, axis, norm)
-    return a
+    return a if out is None else into(out, a.shape)
 
 
 @shape_rule(fft.fftshift, fft.ifftshift)

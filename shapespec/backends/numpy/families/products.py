@@ -1,4 +1,4 @@
-"""Products, einsum and convolution"""
+"""Products, einsum and convolution."""
 
 from __future__ import annotations
 
@@ -82,7 +82,7 @@ def cross(
         axisa = axisb = axisc = axis
     axisa, axisb = axis_index(axisa, a.ndim), axis_index(axisb, b.ndim)
     widths = a.shape[axisa], b.shape[axisb]
-    if not all(width in (3, 2) for width in widths):
+    if not all(width in (3, 2) for width in map(int, widths)):
         raise ValueError("incompatible dimensions for cross product (dimension must be 2 or 3)")
     example = np.cross(np.ones(int(widths[0]), a.dtype), np.ones(int(widths[1]), b.dtype))
     shape = broadcast(replaced(a.shape, axisa), replaced(b.shape, axisb))

@@ -1,4 +1,4 @@
-"""Random draws"""
+"""Random draws."""
 
 from __future__ import annotations
 
@@ -110,14 +110,20 @@ def from_sizes(rng: Any, /, *sizes: Any) -> Any:
 
 
 def integers(
-    rng: Any, low: Any, high: Any = None, size: Any = None, dtype: Any = int, endpoint: bool = False
+    rng: Any,
+    low: Any,
+    high: Any = None,
+    size: Any = None,
+    dtype: Any = None,
+    endpoint: bool = False,
 ) -> Any:
     ends = [as_array(end) for end in ((0, low) if high is None else (low, high))]
     shape = _drawn_shape(ends, size)
     draw = _scratch(rng).integers if isinstance(rng, Generator) else _scratch(rng).randint
     known = all(end.value is not None and not end.shape for end in ends) and not endpoint
     limits = [end.value for end in ends] if known and not is_int(product(shape), 0) else [0, 1]
-    drawn = like(draw(*limits, None if size is None and not shape else 1, dtype), shape)
+    options = {} if dtype is None else {"dtype": dtype}
+    drawn = like(draw(*limits, None if size is None and not shape else 1, **options), shape)
     first, last = map(symbol_of, ends)
     if isinstance(first, (int, Dim)) and isinstance(last, (int, Dim)) and drawn.dtype.kind != "b":
         drawn.span = first, last - (not endpoint)
@@ -151,7 +157,7 @@ def choice(
     if not replace and not at_least(pool[axis], product(shape)):
         raise ValueError("Cannot take a larger sample than population when replace is False")
     if not source.shape:
-        return integers(rng, 0, a, size)
+        return integers(rng, 0, a, size, int)
     taken = replaced(pool, axis, *shape)
     return AbstractArray(taken, source.dtype) if size is not None else result(taken, source.dtype)
 

@@ -1,4 +1,4 @@
-"""Reductions, cumulative operations and statistics"""
+"""Reductions, cumulative operations and statistics."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from shapespec.backends.numpy.array import AbstractArray, Array, Shape, Size
+from shapespec.backends.numpy.array import CALLS, AbstractArray, Array, Shape, Size, is_abstract
 from shapespec.backends.numpy.operands import as_array
 from shapespec.backends.numpy.sizes import (
     as_count,
@@ -20,7 +20,7 @@ from shapespec.backends.numpy.sizes import (
     require_shape,
 )
 from shapespec.backends.numpy.table import rule, shape_rule
-from shapespec.core.dims import max_dim
+from shapespec.core.dims import decide_equal, max_dim
 
 
 def _axes(a: Array, axis: Any) -> Any:
@@ -30,10 +30,14 @@ def _axes(a: Array, axis: Any) -> Any:
 
 
 def reduced(a: Array, axis: Any, keepdims: Any, where: Array | None = None) -> Shape:
-    if isinstance(where, AbstractArray):
-        require_broadcast_to(where.shape, a.shape)
+    shape = a.shape
+    if where is not None and is_abstract(where):
+        require_broadcast_to(where.shape, shape)
+    if type(axis) is int and shape and type(keepdims) is bool:
+        axis %= len(shape)
+        return shape[:axis] + (1,) * keepdims + shape[axis + 1 :]
     axes = _axes(a, axis)
-    if keepdims is True or (keepdims and type(keepdims) is int):
+    if isinstance(keepdims, (int, np.bool_)) and keepdims:
         return tuple([1 if i in axes else size for i, size in enumerate(a.shape)])
     return tuple([size for i, size in enumerate(a.shape) if i not in axes])
 
@@ -136,11 +140,11 @@ def quantile(
     keepdims: Any = False,
     *,
     weights: Array | None = None,
-) -> Shape:
+) -> Any:
     if not func.__name__.startswith("nan"):
         require_elements(a, axis, func.__name__, IndexError)
     elif any(is_int(size, 0) for size in a.shape):
-        return reduced(a, axis, keepdims)  # NumPy answers with nanmean, which has no axis for q
+        return CALLS[np.nanmean](a, axis, keepdims=keepdims)  # as NumPy does
     return q.shape + reduced(a, axis, keepdims)
 
 
@@ -155,6 +159,8 @@ def average(
 ) -> Any:
     shape = reduced(a, axis, keepdims)
     if weights is not None:
+        if axis is None and False in map(decide_equal, a.shape, weights.shape):
+            raise TypeError("Axis must be specified when shapes of a and weights differ.")
         along = tuple(a.shape[i] for i in _axes(a, axis))
         require_shape(weights.shape, a.shape if weights.ndim == a.ndim else along, "weights")
     elif not at_least(AbstractArray(shape, a.dtype).size, 1):
@@ -241,7 +247,7 @@ def gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-@rule(np.cov, np.corrcoef)
+@rule(np.cov)
 def covariance(
     m: Array, y: Array | None = None, rowvar: bool = True, *_: Any, dtype: Any = None, **__: Any
 ) -> Array:
@@ -249,10 +255,19 @@ def covariance(
     if any(table.ndim > 2 for table in tables):
         raise ValueError("the input has more than 2 dimensions")
     shapes = [(1, t.size) if t.ndim < 2 else t.shape[:: 1 if rowvar else -1] for t in tables]
+    if is_int(shapes[0][0], 0):
+        return AbstractArray((0, 0), np.dtype(float))
+    if y is not None and y.ndim == 2 and is_int(y.shape[0], 1):
+        shapes[1] = y.shape  # a single row is never transposed
     require_shape(shapes[-1][1:], shapes[0][1:], "each variable of y")
     count: Size = sum(shape[0] for shape in shapes)
     dtype = np.result_type(*(t.dtype for t in tables), float) if dtype is None else np.dtype(dtype)
     return AbstractArray(() if count == 1 else (count, count), dtype)
+
+
+@rule(np.corrcoef)
+def correlation(x: Array, y: Array | None = None, rowvar: bool = True, **options: Any) -> Array:
+    return covariance(x, y, rowvar, **options)
 
 
 @rule(np.apply_along_axis)

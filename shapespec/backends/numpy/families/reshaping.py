@@ -1,4 +1,4 @@
-"""Reshaping, moving axes and windows"""
+"""Reshaping, moving axes and windows."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from shapespec.backends.numpy.sizes import (
     show,
 )
 from shapespec.backends.numpy.table import rule, shape_rule
-from shapespec.core.dims import ceil_div, max_dim, min_dim
+from shapespec.core.dims import Dim, ceil_div, max_dim, min_dim
 
 
 def _view_or_copy(a: Array, shape: Shape) -> Array:
@@ -40,7 +40,7 @@ def _view_or_copy(a: Array, shape: Shape) -> Array:
 def reshape(a: Array, shape: Any, order: Any = "C", *, copy: Any = None) -> Array:
     sizes, free = listed(shape), None
     for axis, size in enumerate(sizes):
-        if type(size) is not int:
+        if type(size) is not int and type(size) is not Dim:
             size = sizes[axis] = as_size(size)
         if size < 0 if type(size) is int else not at_least(size, 0):
             if free is not None:

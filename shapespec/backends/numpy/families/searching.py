@@ -1,4 +1,4 @@
-"""Sorting, searching, sets and counting"""
+"""Sorting, searching, sets and counting."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from shapespec.backends.numpy.sizes import (
     as_size,
     at_least,
     axis_index,
+    axis_tuple,
     count_true,
     identity,
     is_int,
@@ -149,17 +150,18 @@ def difference(func: Any, ar1: Array, ar2: Array, assume_unique: bool = False) -
 
 
 @shape_rule(np.trim_zeros)
-def trim_zeros(filt: Array, trim: str = "fb", **_: Any) -> Shape:
-    return tuple(fresh_dim("n", 0, size) for size in filt.shape)
+def trim_zeros(filt: Array, trim: str = "fb", axis: Any = None) -> Shape:
+    axes = range(filt.ndim) if axis is None else axis_tuple(axis, filt.ndim)
+    return tuple(fresh_dim("n", 0, n) if i in axes else n for i, n in enumerate(filt.shape))
 
 
 @shape_rule(np.bincount, minlength=0)
-def bincount(x: Array, weights: Array | None = None, minlength: Any = 0) -> Shape:
-    if weights is not None:
-        require_shape(weights.shape, x.shape, "weights")
+def bincount(x: Array, weights: Array | None = None, minlength: Any = 0) -> Any:
     least = as_count(minlength, "lengths")
     if is_int(x.size, 0):
-        return (least,)
+        return AbstractArray((least,), _INDEX)
+    if weights is not None:
+        require_shape(weights.shape, x.shape, "weights")
     if x.value is not None:
         return (max_dim(int(x.value.max()) + 1, least),)
     if type(least) is int:

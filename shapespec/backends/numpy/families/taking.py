@@ -1,4 +1,4 @@
-"""Taking and putting"""
+"""Taking and putting."""
 
 from __future__ import annotations
 
@@ -44,8 +44,8 @@ def take(
     shape = (a.size,) if axis is None else a.shape or (1,)
     axis = axis_index(axis or 0, len(shape))
     taken = replaced(shape, axis, *indices.shape)
-    empty = any(is_int(size, 0) for size in (*shape[:axis], *indices.shape))
-    if not empty and (mode == "raise" or is_int(shape[axis], 0)):
+    visited = shape[:axis] if mode == "raise" else taken
+    if not any(is_int(n, 0) for n in visited) and (mode == "raise" or is_int(shape[axis], 0)):
         check_indices(indices, shape[axis], axis)
     return result(taken, a.dtype) if out is None else into(out, taken)
 
@@ -84,13 +84,13 @@ def put_method(a: Target, indices: Array, values: Array, mode: str = "raise") ->
 @rule(np.putmask)
 def putmask(a: Target, mask: Array, values: Array) -> None:
     require_same(mask.size, a.size, "mask and data must be the same size")
-    probe(np.putmask, a, True, values)
+    probe(np.putmask, a, True, values if values.value is None else 1)
 
 
 @rule(np.place)
 def place(arr: Target, mask: Array, vals: Array) -> None:
     require_same(mask.size, arr.size, "mask and data must be the same size")
-    probe(np.place, arr, True, vals)
+    probe(np.place, arr, True, vals if vals.value is None else 1)
 
 
 @rule(np.copyto)
@@ -119,7 +119,7 @@ def fill_diagonal(a: Target, val: Array, wrap: bool = False) -> None:
 def compress(condition: Array, a: Array, axis: Any = None, out: Array | None = None) -> Shape:
     shape = (a.size,) if axis is None else a.shape or (1,)
     axis = axis_index(axis or 0, len(shape))
-    if condition.value is not None:
+    if condition.value is not None and not any(is_int(n, 0) for n in shape[:axis]):
         check_indices(as_array(np.flatnonzero(condition.value)), shape[axis], axis)
     return replaced(shape, axis, count_true(condition))
 

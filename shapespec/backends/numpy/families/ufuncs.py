@@ -1,4 +1,4 @@
-"""Ufuncs and their methods"""
+"""Ufuncs and their methods."""
 
 from __future__ import annotations
 
@@ -60,18 +60,18 @@ def apply_ufunc(ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
     targets = [None if out is None else as_array(out) for out in outs]
     if targets:
         options["out"] = tuple(targets)
-    if "where" in options:
-        options["where"] = as_array(options["where"])
-        options.setdefault("out", (None,) * ufunc.nout)
+    # Not probed: NumPy 2.4 crashes on a masked comparison with an int that is out of range.
+    where = as_array(options.pop("where")) if "where" in options else None
+    if where is not None and where.value is None and where.dtype != _BOOL:
+        raise TypeError(f"Cannot cast array data from {where.dtype} to bool for `where`")
+    if ufunc is np.power and inputs[0].dtype.kind != "u" and is_int(inputs[0].size, 0):
+        inputs = [_without_sign(x) for x in inputs]  # no element, so no negative power
+    examples = probe(ufunc, *inputs, **options)
     if ufunc.signature is not None:
         shapes = _core_shapes(ufunc, inputs, options)
-        examples = probe(ufunc, *inputs, **options)
     else:
-        others = [array for array in (*targets, options.get("where")) if array is not None]
+        others = [array for array in (*targets, where) if array is not None]
         shapes = [broadcast(*(array.shape for array in inputs + others))] * ufunc.nout
-        if ufunc is np.power and any(is_int(size, 0) for size in shapes[0]):
-            inputs = [_without_sign(x) for x in inputs]  # no element, so no negative power
-        examples = probe(ufunc, *inputs, **options)
     if ufunc.nout > 1:
         outputs = like(examples, shapes)
         filled = zip(targets or [None] * ufunc.nout, outputs, strict=True)
@@ -81,7 +81,7 @@ def apply_ufunc(ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
     output = like(examples, shapes[0])
     if type(output) is AbstractScalar and (output.itemsize == 8 or output.dtype == _BOOL):
         output.symbol = symbols.combined(ufunc.__name__, inputs)
-    elif output.dtype == _BOOL and not options:
+    elif output.dtype == _BOOL and not options and where is None:
         output.origin = token_for((ufunc, *map(_recipe, inputs)))
     return output
 
@@ -114,8 +114,6 @@ def _core_shapes(ufunc: np.ufunc, inputs: list[Array], options: dict[str, Any]) 
         shape = array.shape
         if len(shape) < len(core):
             core = [axis for axis in core if not axis.endswith("?")]
-        if len(shape) < len(core):
-            raise ValueError(f"{name}: an operand of shape {show(shape)} has too few dimensions")
         if "axis" in options:
             axis = axis_index(options["axis"], len(shape))
             shape = (*replaced(shape, axis), shape[axis])

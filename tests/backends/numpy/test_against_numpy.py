@@ -1,0 +1,71 @@
+import inspect
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shapespec.backends.numpy.coverage import covered, page
+from tests.backends.numpy import cases_math, cases_shapes  # noqa: F401  # they fill CASES
+from tests.backends.numpy.calls import CASES, CHECKED_IN_ANOTHER_ORDER
+from tests.backends.numpy.oracle import Draw, compare
+
+NEEDS_A_FIXED_SIZE = {"cross"}
+MORE_EXAMPLES = {"ndarray.__getitem__": 400, "ndarray.__setitem__": 200, "add": 150}
+
+
+def compare_one(name, source):
+    call = source.choice(CASES[name])(Draw(source))
+    return compare(call, same_error=not name.startswith(CHECKED_IN_ANOTHER_ORDER))
+
+
+@pytest.mark.parametrize("name", sorted(covered()))
+def test_shape_dtype_and_errors_agree_with_numpy(name):
+    @settings(max_examples=MORE_EXAMPLES.get(name, 15))
+    @given(st.randoms(use_true_random=False))
+    def check(source):
+        compare_one(name, source)
+
+    check()
+
+
+def test_every_rule_is_compared_on_valid_calls_and_with_named_dims():
+    assert len(covered()) >= 400
+    assert set(CASES) == set(covered())
+    for name in CASES:
+        source = random.Random(0)
+        wanted = (True, name not in NEEDS_A_FIXED_SIZE)
+        assert any(compare_one(name, source) == wanted for _ in range(200)), name
+
+
+def test_the_docs_list_the_table():
+    written = (Path(__file__).parents[3] / "docs" / "numpy-functions.md").read_text("utf-8")
+    assert written == page(), "run: python -m shapespec.backends.numpy.coverage"
+
+
+def test_rules_take_every_parameter_under_numpys_name():
+    from shapespec.backends.numpy.table import BODIES
+
+    problems = []
+    for func, body in BODIES.items():
+        ours = inspect.signature(body).parameters
+        try:
+            theirs = inspect.signature(func).parameters.values()
+        except ValueError:
+            continue
+        kinds = {parameter.kind for parameter in ours.values()}
+        ordered = [name for name, p in ours.items() if p.kind is p.POSITIONAL_OR_KEYWORD]
+        ordered = ordered[ordered[:1] == ["func"] :]
+        for place, parameter in enumerate(theirs):
+            by_name = parameter.name in ours or parameter.VAR_KEYWORD in kinds
+            by_place = place < len(ordered) or parameter.VAR_POSITIONAL in kinds
+            if parameter.kind is parameter.POSITIONAL_OR_KEYWORD and parameter.name != "self":
+                required = parameter.default is parameter.empty and place < len(ordered)
+                fits = by_place and (parameter.name in ours if required else by_name)
+            else:
+                fits = by_name or parameter.kind is not parameter.KEYWORD_ONLY
+            if not fits:
+                problems.append(f"{func.__name__}({parameter.name})")
+    assert not problems, f"with NumPy {np.__version__}: {problems}"
