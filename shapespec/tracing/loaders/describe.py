@@ -44,6 +44,7 @@ def loader_lines(data: dict[str, Any]) -> list[str]:
         lines.append(f"  {path}: {text}" + (f", values {ends[0]}..{ends[1]}" if ends else ""))
     if len(data["spec"]) > _MAX_FIELD_LINES:
         lines.append(f"  and {len(data['spec']) - _MAX_FIELD_LINES:,} more fields")
-    if bounds := [f"{name} in {low}..{high}" for name, (low, high) in data["dims"].items()]:
+    bounded = ((name, *ends) for name, ends in data["dims"].items() if ends[1] is not None)
+    if bounds := [f"{name} in {low}..{high}" for name, low, high in bounded]:
         lines.append(f"  where {', '.join(bounds[:_MAX_FIELD_LINES])}")
     return [head, *lines]

@@ -60,7 +60,7 @@ def _width_sign(array: Any) -> str | None:
         return None
     try:
         # A copy, because `numpy()` stops a tensor from ever being resized.
-        values = array.cpu().clone().numpy() if hasattr(array, "clone") else np.asarray(array)
+        values = array.cpu().clone().numpy() if hasattr(array, "cpu") else np.asarray(array)
     except (RuntimeError, TypeError):
         return None
     return wrong_width_sign(values)

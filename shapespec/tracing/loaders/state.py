@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from shapespec.core.trees import is_array
 from shapespec.report.locations import is_user_file
 from shapespec.tracing.loaders.readers import is_instance_of
 
@@ -85,6 +84,10 @@ def _position(value: Any) -> Callable[[], object] | None:
     return None
 
 
+def _is_array(value: Any) -> bool:
+    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
+
+
 def _is_iterator(value: Any) -> bool:
     """litdata's datasets have a `__next__`, but start afresh in `__iter__`."""
     is_dataset = is_instance_of(value, "torch.utils.data", "IterableDataset")
@@ -97,7 +100,7 @@ def _is_own_iterator(value: Any) -> bool:
 
 
 def _is_indexed_dataset(value: Any) -> bool:
-    if isinstance(value, (list, dict, deque)) or is_array(value):
+    if isinstance(value, (list, dict, deque)) or _is_array(value):
         return False
     if is_instance_of(value, "torch.utils.data", "IterableDataset"):
         return False
@@ -140,7 +143,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any, bool]]:
     if isinstance(value, (list, tuple, dict)):
         if len(value) <= _MAX_ITEMS:
             items = value.values() if isinstance(value, dict) else value
-            yield from (("an item", item, True) for item in items if not is_array(item))
+            yield from (("an item", item, True) for item in items if not _is_array(item))
     elif isinstance(value, functools.partial):
         parts = (value.func, *value.args, *value.keywords.values())
         yield from (("an argument", part, False) for part in parts)
@@ -148,7 +151,7 @@ def _children(value: Any) -> Iterator[tuple[str, Any, bool]]:
         yield "self", value.__self__, True
     elif isinstance(value, FunctionType):
         yield from _variables_of(value)
-    elif not is_array(value) and isinstance(getattr(value, "__dict__", None), dict):
+    elif not _is_array(value) and isinstance(getattr(value, "__dict__", None), dict):
         # A `DataLoader`'s own iterator is never touched.
         yield from ((k, v, True) for k, v in list(vars(value).items()) if k != "_iterator")
         yield from (("a method", method, False) for method in _user_functions(type(value)))

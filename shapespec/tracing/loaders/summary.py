@@ -170,7 +170,7 @@ class Summary:
         notes += [
             f"{format_path(path, 'batch')} is in {known.count:,} of {self.count:,} batches read"
             for path, known in self.fields.items()
-            if known.count < self.count and not any(isinstance(step, int) for step in path[1:])
+            if known.count < self.count and (len(path) == 1 or int not in map(type, path))
         ]
         if self.more_variants:
             notes.append(f"only the first {MAX_VARIANTS} variants are listed; all are joined")

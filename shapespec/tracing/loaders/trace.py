@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from shapespec.backends.patching import Patches
 from shapespec.backends.session import Diagnosis, diagnosis_of
-from shapespec.core.errors import ShapeSpecError, SpecTypeError, SpecValueError
+from shapespec.core.errors import SpecTypeError, SpecValueError
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Severity
 from shapespec.report.locations import error_location, user_location
@@ -92,7 +92,7 @@ def trace_loader(
             if progress or (full and progress is None)
             else None
         )
-        reader = tracer.read(loader, undo, full, batches, advance)
+        tracer.read(loader, undo, full, batches, advance)
     if getattr(loader, "num_workers", 0):  # the workers have read copies of the dataset
         one_shot = [name for name in one_shot if "sampler" in name]
     if one_shot and tracer.summary.count:
@@ -101,7 +101,7 @@ def trace_loader(
             f"{one_shot[0]} is a one-shot iterator and can't be rewound: tracing consumed {taken}, "
             "so build it again before training"
         )
-    return tracer.result(reader)
+    return tracer.result()
 
 
 def _check_arguments(loader: Any, batches: Any) -> None:
@@ -152,6 +152,7 @@ class _Tracer:
         self.notes: list[str] = []
         self.location = user_location()
         self.failures = 0
+        self.reader: Reader = StreamReader(iter(()), None)
         self._findings: dict[object, Finding] = {}
         self._ended = False
 
@@ -162,26 +163,26 @@ class _Tracer:
         full: bool,
         batches: int | None,
         advance: Callable[[], None] | None,
-    ) -> Reader:
-        reader: Reader = StreamReader(iter(()), length_of(loader))
+    ) -> None:
+        for item in self._items(loader, undo, full, batches):
+            self.summary.observe(item.position, item.batch)
+            self.signs.observe(item.batch, self.summary)
+            for path, remark in item.remarks:
+                self._add("warning", remark, key=(remark.code, path))
+            if advance is not None:
+                advance()
+
+    def _items(self, loader: Any, undo: Patches, full: bool, batches: int | None) -> Iterator[Item]:
+        """The batches to look at. An error of the loader's becomes a finding."""
         try:
-            reader = open_for_trace(loader, undo, self.fail)
-            for item in self._items(reader, full, batches):
-                self.summary.observe(item.position, item.batch)
-                self.signs.observe(item.batch, self.summary)
-                for path, remark in item.remarks:
-                    self._add("warning", remark, key=(remark.code, path))
-                if advance is not None:
-                    advance()
+            self.reader = open_for_trace(loader, undo, self.fail)
+            yield from self._sample(self.reader, full, batches)
         except _TooManyFailures:
             self.notes.append(f"tracing stopped after {self.failures} batches had failed")
         except Exception as error:
-            if isinstance(error, ShapeSpecError) and error_location(error).file is None:
-                raise
-            self._report(error, reader.position + (not reader.seekable))
-        return reader
+            self._report(error, self.reader.position + (not self.reader.seekable))
 
-    def _items(self, reader: Reader, full: bool, batches: int | None) -> Iterator[Item]:
+    def _sample(self, reader: Reader, full: bool, batches: int | None) -> Iterator[Item]:
         leading = min(_LEADING, batches or _LEADING)
         try:
             for _ in range(leading):
@@ -223,8 +224,8 @@ class _Tracer:
         )
         self._findings.setdefault(key, finding)
 
-    def result(self, reader: Reader) -> LoaderTrace:
-        summary = self.summary
+    def result(self) -> LoaderTrace:
+        summary, reader = self.summary, self.reader
         if self._ended and not summary.count and not self.failures:
             self._add("warning", smells.empty_epoch("the loader", reader), "empty")
         for found in self.signs.token_widths():

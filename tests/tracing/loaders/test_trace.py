@@ -239,6 +239,17 @@ def test_leaves_that_are_no_arrays_stay():
     assert list(trace.to_dict()["spec"].values()) == ["TensorPointer", "list[str]", "int64[4]"]
 
 
+def test_arrays_of_other_kinds():
+    import jax.numpy as jnp
+
+    trace = trace_loader({"x": jnp.arange(8 * n).reshape(n, 8)} for n in (3, 3, 1))
+    assert (str(trace.spec["x"]), trace.findings) == ("int32[B, 8]", [])
+    assert trace.ranges == {'batch["x"]': (0, 23)}
+    unreadable = [torch.eye(8).long().to_sparse(), torch.ones(8, 8).long().to("meta")]
+    trace = trace_loader(unreadable)
+    assert (str(trace.spec), trace.findings) == ("int64[8, 8]", [])
+
+
 def test_what_cannot_be_joined_is_noted():
     batches = [None, {"x": np.zeros(2, "f4")}, {"x": np.zeros(2, "f8"), "w": np.zeros(1, "f4")}]
     trace = trace_loader(batches)
