@@ -165,6 +165,8 @@ class AbstractArray(_Base):  # type: ignore[misc]
             return bool(data)
         likely = None if self.known is None else self.known.likely
         frame = calling_frame()
+        if frame.f_code.co_filename == private.CHECKIFY_FILE:
+            likely = False
         if (
             likely is None
             and _jax_is_asking()

@@ -42,6 +42,7 @@ SCATTER_FUNCTIONS = ("_scatter_update", "_scatter_impl")
 DYNAMIC_SLICE_FUNCTIONS = ("dynamic_slice", "dynamic_update_slice")
 LIBRARY_FOLDERS = ("numpy", "scipy", "nn", "ops", "random", "image", "third_party", "cudnn")
 PLAIN_READERS = ("_device_get", "_assert_numpy_allclose")  # they want values, but for no shape
+CHECKIFY_FILE = INTERNALS + "checkify.py"  # whose branches ask whether a check has failed
 TRACING_ENTRY = "trace_to_jaxpr"
 ONE_HOT = "_one_hot"
 ORBAX_V1_SAVING = "orbax.checkpoint.experimental.v1._src.saving.execution"

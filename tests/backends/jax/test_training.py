@@ -12,6 +12,7 @@ import pytest
 from flax import nnx
 from flax.training.train_state import TrainState
 from jax import lax, random
+from jax.experimental import checkify
 
 from shapespec import InconclusiveError, dry_run
 from shapespec.backends.session import current_session
@@ -151,6 +152,15 @@ def test_a_healthy_run_has_no_nan():
         return [bool(x) for x in (jnp.isnan(value).any() | jnp.isinf(value), finite, ~finite)]
 
     assert clean(script) == [False, True, False]
+
+
+def test_checkify_passes_on_weights_and_fails_on_known_data():
+    @checkify.checkify
+    def positive(x):
+        checkify.check((x > 0).all(), "not positive")
+
+    clean(lambda: positive(weights(4))[0].throw())
+    only_finding(lambda: positive(jnp.arange(4))[0].throw(), "exception")  # here
 
 
 def sized_by_int(w):
