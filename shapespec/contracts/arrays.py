@@ -30,13 +30,18 @@ def is_spec(value: object) -> bool:
     return isinstance(value, ShapeDtypeStruct) or type(value).__name__ == "ShapeDtypeStruct"
 
 
+def is_ours(value: object) -> bool:
+    """Whether it is a spec, an abstract array, a dim or a stand-in for an unknown number."""
+    return type(value).__module__.startswith("shapespec.")
+
+
 def fits_class(value: object, expected: type | None, *, exact: bool) -> bool:
     """Specs and stand-ins fit the class they stand for. Unless `exact`, so do the arrays that
     frameworks pass in its place: NumPy's scalars, and NumPy's and JAX's arrays around `jit`."""
     if expected is None or isinstance(value, expected) or is_spec(value):
         return True
     wanted, found = framework_of(expected), framework_of(type(value))
-    if type(value).__module__.startswith("shapespec."):
+    if is_ours(value):
         return wanted == found or (not exact and (wanted, found) == ("jax", "numpy"))
     if exact or expected.__name__.rpartition(".")[2] not in _BASE_CLASSES:
         return False
@@ -63,7 +68,7 @@ def device_of(array: Any) -> str | None:
     if framework == "numpy":
         return "cpu"
     if framework == "jax":
-        if type(array).__module__.startswith("shapespec."):
+        if is_ours(array):
             return None
         device = min(array.devices(), key=lambda device: device.id)
         return f"{device.platform.replace('gpu', 'cuda')}:{device.id}"
@@ -80,13 +85,13 @@ def fits_device(found: str | None, expected: str) -> bool:
 
 def value_range(array: Any) -> tuple[Any, Any] | None:
     """The least and greatest value. None if there are none, or they aren't known."""
-    if isinstance(array, (int, float)):
-        return array, array
     if hasattr(type(array), "shapespec_value_range"):
         known: tuple[Any, Any] | None = array.shapespec_value_range()
         return known
-    if is_spec(array) or _is_tracer(array) or type(array).__module__.startswith("shapespec."):
+    if is_spec(array) or _is_tracer(array) or is_ours(array):
         return None
+    if isinstance(array, (int, float, complex)):
+        return array.real, array.real
     framework = framework_of(type(array))
     if framework == "torch":
         return _tensor_range(array)

@@ -111,6 +111,11 @@ class Builder:
 
     def _either(self, node: Either, path: str) -> Any:
         options = sorted(node.options, key=lambda option: not array_nodes(option))
+        # jaxtyping's `PRNGKeyArray` also lists raw keys, of which only one kind is in use.
+        keys = [
+            o for o in options if isinstance(o, ArrayNode) and o.pattern.dtypes.members == ("key",)
+        ]
+        options = keys if keys and keys[0].foreign else options
         first = self._pick(path, [f"{path} as {option}" for option in options])
         for option in options[first:-1] if path not in self.picks else ():
             try:
@@ -144,8 +149,9 @@ class Builder:
     def _many(self, node: Each | Leaves | Stream, path: str) -> Any:
         if isinstance(node, Stream) and not issubclass(node.cls, (abc.Iterable, abc.AsyncIterable)):
             raise CannotBuildError(f"{path} is {node}")
+        count = 2 - self._pick(f"[]{path}", [f"two items in {path}", f"one item in {path}"])
         try:
-            items = [self.build(node.item, f"{path}[...]") for _ in range(2)]
+            items = [self.build(node.item, f"{path}[...]") for _ in range(count)]
         except CannotBuildError:
             if not +self._open:
                 raise
@@ -200,7 +206,7 @@ def _defaults(cls: Any) -> dict[str, Callable[[], Any]]:
             values[field.name] = field.default
         elif field.default_factory is not dataclasses.MISSING:
             factories[field.name] = field.default_factory
-    return factories | {name: (lambda value=value: value) for name, value in values.items()}  # type: ignore[misc]
+    return factories | {name: (lambda value=value: value) for name, value in values.items()}
 
 
 def instance_with(cls: Any, fields: dict[str, Any]) -> Any:

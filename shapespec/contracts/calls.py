@@ -15,10 +15,12 @@ from shapespec.contracts.nodes import ANYTHING, LATER, Node, finish
 from shapespec.contracts.scopes import warn_of_missing
 from shapespec.contracts.signature import Contract, SizeArgument
 from shapespec.contracts.streams import Watch, stream_in
+from shapespec.contracts.symbolic import own_size
 
 _Parameter = inspect.Parameter
 _NOT_POSITIONAL = 1 << 30
-_Args, _Kwargs = tuple[Any, ...], dict[str, Any]
+_Args = tuple[Any, ...]
+_Kwargs = dict[str, Any]
 
 
 class _SizeNode(Node):
@@ -93,7 +95,7 @@ class Guard:
             again.try_out(
                 functools.partial(self.contract.walk_arguments, self._with_defaults(bound))
             )
-        matcher.sizes = sizes
+        matcher.sizes = {name: own_size(size) for name, size in sizes.items()}
         for name, origin in again.origins.items():
             if name in sizes and str(sizes[name]) == str(again.sizes[name]):
                 matcher.origins[name] = origin

@@ -29,7 +29,7 @@ FAMILIES: dict[str, tuple[str, ...]] = {
 _SYNONYMS = {"_": "any", "integer": "int", "floating": "float", "number": "num", "shaped": "any"}
 _COMMON = ("bool", "int32", "int64", "uint8", "uint16", "uint32", "float16", "bfloat16", "float32")
 _TYPICAL = ("float32", "int64", "int32", "uint32", "complex64", "bool", "key", "<U1")
-_PYTHON_SCALARS = {bool: "bool", int: "int", float: "float", complex: "complex"}
+_PYTHON_SCALARS = (bool, int, float, complex)
 
 
 @dataclass(frozen=True)
@@ -51,9 +51,9 @@ class DTypeSet:
                 return True
         return False
 
-    def allows_scalar(self, value: bool | int | float | complex) -> bool:
+    def allows_scalar(self, value: object) -> bool:
         """A Python number has a kind but no width."""
-        kind = _PYTHON_SCALARS[type(value)]
+        kind = next((cls.__name__ for cls in _PYTHON_SCALARS if isinstance(value, cls)), "int")
         if kind == "bool":
             return self.allows(kind)
         exact = (member for member in self.members if isinstance(member, str))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from shapespec.contracts.arrays import framework_of
 from shapespec.contracts.building import ANY_RUN, Builder
 from shapespec.contracts.checking import known_sizes
 from shapespec.contracts.dtype_sets import integer_limits
@@ -43,7 +42,7 @@ def example(
         raise SpecValueError(f"found no sizes that meet the spec's conditions, given {given}")
 
     def make_array(array: ArrayNode, shape: tuple[Any, ...], dtype: str) -> Any:
-        framework = (array.cls and framework_of(array.cls)) or backend
+        framework = array.framework or backend
         return real_array(array, shape, dtype, chosen, framework)
 
     return Builder({ANY_RUN: (2,), **chosen}, make_array).build(node, "value")
@@ -63,8 +62,14 @@ def fitting_dtype(pattern: Pattern, dtype: str, sizes: Sizes, framework: str | N
 
 
 def real_array(
-    node: ArrayNode, shape: tuple[int, ...], name: str, sizes: Sizes, framework: str | None
+    node: ArrayNode,
+    shape: tuple[int, ...],
+    name: str,
+    sizes: Sizes,
+    framework: str | None,
+    near: float = 0,
 ) -> Any:
+    """Filled with the allowed value that is nearest to `near`."""
     pattern = node.pattern
     if name == "key":
         random = import_module("jax.random")
@@ -74,7 +79,7 @@ def real_array(
     dtype = canonical_dtype(fitting_dtype(pattern, name, sizes, framework))
     low = pattern.low.evaluate(sizes) if pattern.low else -math.inf
     high = pattern.high.evaluate(sizes) if pattern.high else math.inf
-    value = min(max(0, low), high)
+    value = min(max(near, low), high)
     if dtype.kind in "iub":
         value = math.ceil(value) if value > 0 else math.floor(value)
     elif value and math.isfinite(low + high):  # an end may round to just outside
@@ -90,5 +95,6 @@ def real_array(
     if framework == "torch":
         torch = import_module("torch")
         tensor = torch.full(shape, value, dtype=to_torch_dtype(dtype), device=pattern.device)
-        return torch.nn.Parameter(tensor) if node.cls is torch.nn.Parameter else tensor
+        parameter, as_parameter = torch.nn.Parameter, node.cls is torch.nn.Parameter
+        return parameter(tensor) if as_parameter else tensor
     return import_module("jax.numpy").asarray(array) if framework == "jax" else array

@@ -26,7 +26,7 @@ def is_jaxtyping_tree(annotation: Any) -> bool:
 
 def jaxtyping_node(annotation: Any) -> ArrayNode:
     if isinstance(annotation.dtypes, (tuple, list)):
-        names = dict.fromkeys(_DTYPE_NAMES.get(name, name) for name in annotation.dtypes)
+        names = dict.fromkeys(_DTYPE_NAMES.get(name) or name for name in annotation.dtypes)
         label = annotation.dtype.__name__ if len(names) > 1 else None
         dtypes = DTypeSet(tuple(names), label)
     else:

@@ -36,13 +36,13 @@ class Leaf(NamedTuple):
 
 class _Claim(NamedTuple):
     leaf: Leaf
-    index: int
+    position: int
     axis: Axis
     size: Any
 
     @property
     def place(self) -> str:
-        return f"{self.leaf.path} {'axes from' if self.axis.variadic else 'axis'} {self.index}"
+        return f"{self.leaf.path} {'axes from' if self.axis.variadic else 'axis'} {self.position}"
 
 
 class Matcher:
@@ -73,7 +73,7 @@ class Matcher:
 
     def claim_shape(self, leaf: Leaf, shape: tuple[Any, ...]) -> None:
         axes, star = leaf.pattern.axes, leaf.pattern.variadic_index
-        shape, extra = tuple(map(own_size, shape)), len(shape) - len(axes)
+        shape, extra = own_size(shape), len(shape) - len(axes)
         for position, axis in enumerate(axes):
             index = position + extra if star is not None and position > star else position
             size = shape[index : index + extra + 1] if axis.variadic else shape[index]
@@ -279,8 +279,10 @@ class Matcher:
         return value if isinstance(value, (int, float)) else None
 
     def _reject(self, claim: _Claim, reason: str) -> None:
-        subject = f"{claim.axis} is" if claim.axis.variadic else f"axis {claim.index} is"
-        self.mismatches.append(claim.leaf.mismatch(f"{subject} {claim.size}, {reason}"))
+        subject = f"{claim.axis} is" if claim.axis.variadic else f"axis {claim.position} is"
+        varies = isinstance(claim.size, Dim) and depends_on_data(claim.size)
+        size = "a size that depends on data" if varies else claim.size
+        self.mismatches.append(claim.leaf.mismatch(f"{subject} {size}, {reason}"))
 
     def _explain(self, names: Sequence[str]) -> str:
         return " and ".join(

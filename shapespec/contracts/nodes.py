@@ -108,6 +108,7 @@ class ArrayNode(Node):
 
     def __init__(self, pattern: Pattern, cls: type | None = None, *, foreign: bool = False) -> None:
         self.pattern, self.cls, self.foreign = pattern, cls, foreign
+        self.framework = None if cls is None else arrays.framework_of(cls)
         # The classes and dtypes that are known to fit; `walk` adds to them.
         self._classes: set[type] = set()
         self._dtypes: set[Any] = set()
@@ -186,7 +187,8 @@ class ArrayNode(Node):
 
     def walk(self, value: Any, path: str, matcher: Matcher) -> None:
         pattern = self.pattern
-        number = type(value) in _SCALARS and self.cls in (None, *_SCALARS) and not self.foreign
+        number = isinstance(value, (*_SCALARS, Dim)) and not isinstance(value, np.generic)
+        number = number and self.cls in (None, *_SCALARS) and not self.foreign
         if not number and not is_array(value):
             return self.reject(value, path, matcher)
         leaf, reasons = Leaf(path, pattern, describe(value)), []

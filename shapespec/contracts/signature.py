@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shapespec.contracts.arrays import is_ours
 from shapespec.contracts.containers import Each, Record
 from shapespec.contracts.hints import annotation_node
 from shapespec.contracts.matching import Matcher
@@ -41,7 +42,8 @@ class Contract:
         self, fn: Callable[..., Any], local_names: Mapping[str, Any], owner: type | None = None
     ) -> None:
         self.function = inspect.unwrap(fn)
-        self.name = getattr(fn, "__qualname__", type(fn).__name__).rpartition("<locals>.")[2]
+        qualified = getattr(fn, "__qualname__", type(fn).__name__)
+        self.name = qualified.rpartition("<locals>.")[2]
         self.signature = inspect.signature(fn)
         self.missing: list[str] = []
         local = {p.__name__: p for p in getattr(self.function, "__type_params__", ())}
@@ -61,6 +63,9 @@ class Contract:
                 self.plain[name] = node
         result = annotation_node(self.signature.return_annotation, scope)
         self.result = result if array_nodes(result) else ANYTHING
+        # A class that is defined inside a function can't be looked up by its own methods.
+        if "<locals>" in qualified:
+            self.missing = [name for name in self.missing if name not in self.name.split(".")]
         self.size_arguments = list(dict.fromkeys(self._size_arguments()))
 
     @property
@@ -115,7 +120,9 @@ def as_size(value: Any) -> Any:
         sizes = tuple(as_size(item) for item in value)
         return None if any(size is None or isinstance(size, tuple) for size in sizes) else sizes
     if isinstance(value, (int, np.integer)):
-        return value if type(value) is int else None if isinstance(value, bool) else int(value)
+        if type(value) is int:  # under `torch.compile`, `int()` would fix the size
+            return value
+        return None if isinstance(value, bool) or is_ours(value) else int(value)
     symbolic = isinstance(value, Dim) or type(value).__name__ in ("SymInt", "_DimExpr")
     return own_size(value) if symbolic else None
 

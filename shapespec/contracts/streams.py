@@ -137,7 +137,7 @@ class _Proxy:
 
 def _iter(self: _Proxy) -> Iterator[Any]:
     inner = iter(self.__wrapped__)
-    return self if inner is self.__wrapped__ else map(self._shapespec_watch.item, inner)  # type: ignore[return-value]
+    return self if inner is self.__wrapped__ else map(self._shapespec_watch.item, inner)
 
 
 async def _aiter(self: _Proxy) -> AsyncIterator[Any]:

@@ -30,6 +30,8 @@ def comparing_sizes() -> AbstractContextManager[None]:
 
 def own_size(size: Any) -> Any:
     """JAX's symbolic sizes become our dims, which decide more."""
+    if isinstance(size, tuple):
+        return tuple(map(own_size, size))
     return parse_dim(str(size)) if type(size).__name__ == "_DimExpr" else size
 
 

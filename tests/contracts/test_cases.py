@@ -1,10 +1,13 @@
-"""Two faults that no operation rejects, so that only a contract can catch them."""
+"""Contracts in a dry run, and two faults that only a contract can catch."""
 
 import textwrap
 from pathlib import Path
+from typing import Annotated
 
 import pytest
+import torch
 
+from shapespec import Spec, check, dry_run
 from shapespec.tracing.scripts import run_script
 from tests.tracing.static.projects import marked_line
 
@@ -39,3 +42,15 @@ def test_a_dry_run_finds_the_fault_on_the_line_of_the_contract(script):
 def test_the_fixed_twin_passes(script):
     report = run_script(f"{script}:fixed")
     assert (report.status, report.findings) == ("ok", [])
+
+
+def test_a_dry_run_checks_devices_and_passes_unknown_values():
+    def train():
+        check(torch.zeros(2, 3, device="cuda").long(), "int64[B, T] in 0..0 on cuda:0")
+        scores = torch.nn.Linear(3, 9).cuda()(torch.zeros(2, 3, device="cuda"))
+        check(scores, "float[B, V] in 5..6")
+        check([scores.mean().item(), scores.argmax().item()], ["float[] in 5..6", "int[] in 5..6"])
+        check(scores, Annotated[torch.Tensor, Spec("float[B, V] on cpu")])
+
+    (finding,) = dry_run(train).findings
+    assert (finding.code, "it is on cuda:0" in finding.message) == ("contract", True)

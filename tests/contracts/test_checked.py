@@ -313,10 +313,16 @@ def test_jax_tracers_and_symbolic_sizes():
     def shift(x: a("float[B, T+1]", jax.Array), by=1) -> a("float[B, T]", jax.Array):
         return x[:, by:]
 
+    @checked
+    def flip(x: a("float[B, T]", jax.Array)) -> a("float[T, B] in 0..1", jax.Array):
+        return x.T
+
     x = np.zeros((4, 2, 3), "float32")
     assert jax.jit(jax.vmap(jax.grad(lambda x: shift(x).sum())))(x).shape == x.shape
     symbolic = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, t + 3"), "float32")
     jax.eval_shape(shift, symbolic)
+    jax.eval_shape(flip, symbolic)
+    jax.eval_shape(lambda x: flip(x), symbolic)
     for argument in (x[0], symbolic):
         with broken("return"):
             jax.eval_shape(lambda x: shift(x, 2), argument)

@@ -7,13 +7,14 @@ import inspect
 import itertools
 import sys
 import warnings
-from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shapespec.backends.evaluation import Evaluation
-from shapespec.contracts.arrays import framework_of
+from shapespec.contracts.arrays import framework_of, is_spec
 from shapespec.contracts.building import Builder, CannotBuildError
+from shapespec.contracts.dtype_sets import integer_limits
 from shapespec.contracts.examples import fitting_dtype, real_array
 from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.nodes import ArrayNode, Instance, array_nodes
@@ -21,7 +22,7 @@ from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.tracing.eval_shape import evaluate
-from shapespec.tracing.static.subjects import built, is_factory
+from shapespec.tracing.static.subjects import built, is_factory, is_module_of
 from shapespec.tracing.static.targets import Target
 from shapespec.tracing.static.watching import Watcher
 
@@ -40,6 +41,11 @@ class Case:
     sizes: Sizes
     picks: Mapping[str, int] = field(default_factory=dict)
     label: str = ""
+    end: str | None = None  # integer arrays hold the "low" or "high" end of their range
+
+    def fill(self, node: ArrayNode, dtype: str) -> int | None:
+        end = getattr(node.pattern, self.end) if self.end and integer_limits(dtype) else None
+        return None if end is None else int(end.evaluate(self.sizes))
 
 
 class Caller:
@@ -64,18 +70,11 @@ class Caller:
             return False
         return "self" not in self.given and self.receiver not in self.contract.parameters
 
-    def plan(self, case: Case) -> tuple[Builder, list[ShapeDtypeStruct]]:
-        """The arrays that a case needs. Raises if some argument can't be made."""
-        specs = []
-
-        def note(node: ArrayNode, shape: tuple[Any, ...], dtype: str) -> None:
-            if self._is_abstract(node, dtype):
-                dtype = fitting_dtype(node.pattern, dtype, case.sizes, self.backend)
-                specs.append(ShapeDtypeStruct(shape, dtype))
-
-        builder = Builder(case.sizes, note, case.picks)
+    def plan(self, case: Case) -> Builder:
+        """What a case leaves open. Raises if some argument can't be made."""
+        builder = Builder(case.sizes, lambda *_: None, case.picks)
         self._arguments(builder, lambda *_: None)
-        return builder, specs
+        return builder
 
     def inspect_objects(self, sizes: Sizes, look: Callable[[dict[str, Any]], None]) -> None:
         """Build `self` and the other objects as a call would, and show them to `look`."""
@@ -83,37 +82,54 @@ class Caller:
         self._evaluate(lambda: look(self._arguments(builder, self._object(sizes))))
 
     def call(self, case: Case) -> Evaluation:
-        def run(arrays: list[Any]) -> None:
-            remaining = iter(arrays)
-            builder = Builder(case.sizes, self._array_maker(remaining, case.sizes), case.picks)
+        """The arguments are built twice: to list their arrays, and then around abstract ones."""
+        listed: list[Any] = []
+        lister = Builder(
+            case.sizes, lambda *args: listed.append(self._array(case, *args)), case.picks
+        )
+        self._arguments(lister, lambda *_: None)
+        streams = filter(stream_in, self.contract.parameters.values())
+        streamed = {name for s in streams for a in array_nodes(s) for name in a.pattern.names}
+
+        def run(abstract: list[Any]) -> None:
+            arrays = (abstract.pop(0) if is_spec(array) else array for array in listed)
+            builder = Builder(
+                case.sizes, lambda node, *_: self._placed(next(arrays), node), case.picks
+            )
             arguments = self._arguments(builder, self._object(case.sizes))
-            streams = filter(stream_in, self.contract.parameters.values())
-            names = {name for s in streams for a in array_nodes(s) for name in a.pattern.names}
-            with self.watcher.watching({name: case.sizes[name] for name in names}):
+            with self.watcher.watching({name: case.sizes[name] for name in streamed}):
                 self._finish(self._invoke(arguments), arguments)
 
         self.watcher.failure = None
-        return self._evaluate(run, self.plan(case)[1])
+        return self._evaluate(run, list(filter(is_spec, listed)))
 
     def _evaluate(self, fn: Callable[..., None], *args: Any) -> Evaluation:
         with warnings.catch_warnings(action="ignore"):
             return evaluate(fn, args, backend=self.backend)
 
-    def _is_abstract(self, node: ArrayNode, dtype: str) -> bool:
-        framework = (node.cls and framework_of(node.cls)) or self.backend
-        return framework == self.backend and dtype != "key" and node.cls not in _NUMBERS
+    def _array(self, case: Case, node: ArrayNode, shape: tuple[Any, ...], dtype: str) -> Any:
+        """A spec, or a real array where the backend has no abstract one or values are wanted."""
+        framework, fill = node.framework or self.backend, case.fill(node, dtype)
+        if (
+            framework == self.backend
+            and fill is None
+            and dtype != "key"
+            and node.cls not in _NUMBERS
+        ):
+            return ShapeDtypeStruct(
+                shape, fitting_dtype(node.pattern, dtype, case.sizes, framework)
+            )
+        anywhere = ArrayNode(replace(node.pattern, device=None), node.cls)
+        return real_array(
+            anywhere, shape, dtype, case.sizes, framework, 1 if fill is None else fill
+        )
 
-    def _array_maker(self, arrays: Iterator[Any], sizes: Sizes) -> Any:
-        def make(node: ArrayNode, shape: tuple[Any, ...], dtype: str) -> Any:
-            if not self._is_abstract(node, dtype):
-                return real_array(node, shape, dtype, sizes, node.cls and framework_of(node.cls))
-            array = next(arrays)
-            if self.backend != "torch":
-                return array
-            array = array.to(node.pattern.device or self._device)
-            return node.cls(array) if node.cls is sys.modules["torch.nn"].Parameter else array
-
-        return make
+    def _placed(self, array: Any, node: ArrayNode) -> Any:
+        if framework_of(type(array)) != "torch":
+            return array
+        parameter = sys.modules["torch.nn"].Parameter
+        array = array.to(node.pattern.device or self._device)
+        return parameter(array) if node.cls is parameter else array
 
     @property
     def _device(self) -> str:
@@ -125,8 +141,8 @@ class Caller:
     def _object(self, sizes: Sizes) -> Callable[[str, Any], Any]:
         def make(name: str, factory: Any) -> Any:
             made = built(factory, {**sizes, **self.given}, name)
-            on_device = self.backend == "torch" and isinstance(made, sys.modules["torch.nn"].Module)
-            return made.to(self._device) if on_device and self._device != "cpu" else made
+            moves = self._device != "cpu" and is_module_of("torch.nn", made)
+            return made.to(self._device) if moves else made
 
         return make
 
@@ -178,10 +194,10 @@ class Caller:
         raise CannotBuildError(f"the argument {name} has no spec or default, and is not given")
 
     def _invoke(self, arguments: dict[str, Any]) -> Any:
-        bound = inspect.BoundArguments(self.contract.signature, arguments)  # type: ignore[arg-type]
+        bound = inspect.BoundArguments(self.contract.signature, arguments)
         layers = self.target.layers
-        receiver = arguments.get(self.receiver or "")
-        if isinstance(receiver, getattr(sys.modules.get("flax.linen"), "Module", ())):
+        receiver: Any = arguments.get(self.receiver or "")
+        if is_module_of("flax.linen", receiver):
             key = sys.modules["jax"].random.key(0)
             streams = {"params": key, "dropout": key}
             call = receiver.init_with_output
@@ -221,14 +237,16 @@ def _is_kept(wrapper: Any) -> bool:
 
 
 def _backend_of(target: Target, contract: Contract) -> str:
-    """The framework of the arguments, or else of the result, the class or the module."""
+    """The framework of the arguments, or else of the result, the class, the body or the module."""
     owner = target.owner.__mro__ if target.owner else ()
     packages = {base.__module__.partition(".")[0].replace("flax", "jax") for base in owner}
-    modules = (v for v in contract.function.__globals__.values() if inspect.ismodule(v))
+    names = contract.function.__globals__.items()
+    modules = {name: v.__name__.partition(".")[0] for name, v in names if inspect.ismodule(v)}
     for found in (
         _frameworks(contract.parameters.values()) | packages,
         _frameworks([contract.result]),
-        {module.__name__.partition(".")[0] for module in modules},
+        set(map(modules.get, contract.function.__code__.co_names)),
+        set(modules.values()),
     ):
         for backend in _PREFERENCE:
             if backend in found:
@@ -237,4 +255,4 @@ def _backend_of(target: Target, contract: Contract) -> str:
 
 
 def _frameworks(nodes: Iterable[Any]) -> set[str | None]:
-    return {framework_of(a.cls) for node in nodes for a in array_nodes(node) if a.cls}
+    return {array.framework for node in nodes for array in array_nodes(node)}

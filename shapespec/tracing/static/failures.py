@@ -21,6 +21,6 @@ def finding_for(error: BaseException, fallback: Location) -> Finding:
     if isinstance(error, SyntaxError) and error.filename:
         location = Location(error.filename, error.lineno)
     if isinstance(error, ModuleNotFoundError):  # this machine's lack, not the code's fault
-        help = "install it, or list the file under `exclude` in [tool.shapespec]"
+        help = "install it, or list it under `stubs` in [tool.shapespec]"
         finding = Finding("warning", "unsupported", str(error), help=help)
     return replace(finding, file=location.file, line=location.line)

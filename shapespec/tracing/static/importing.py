@@ -13,14 +13,15 @@ from pathlib import Path
 from types import ModuleType
 
 from shapespec.backends.patching import Patches
+from shapespec.backends.stubs import install_stubs
 from shapespec.report.locations import is_user_file
 
 
 class Workspace:
     """The modules under one root. Two roots may each have a `model.py` of their own."""
 
-    def __init__(self, root: Path, search: Sequence[Path]) -> None:
-        self.root = root
+    def __init__(self, root: Path, search: Sequence[Path], stubs: Sequence[str]) -> None:
+        self.root, self._stubs = root, stubs
         self._folders = [str(folder) for folder in dict.fromkeys([root, *search])]
         self._modules: dict[str, ModuleType] = {}
 
@@ -36,6 +37,8 @@ class Workspace:
             patches.callback(self._shelve, set(sys.modules))
             for name, module in self._modules.items():
                 patches.set_item(sys.modules, name, module)
+            if self._stubs:
+                install_stubs(patches, self._stubs)
             importlib.invalidate_caches()
             yield
 

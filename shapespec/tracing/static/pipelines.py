@@ -19,6 +19,8 @@ from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, display_path
 from shapespec.report.settings import Loader, Script, Settings, did_you_mean
 from shapespec.report.text import plural
+from shapespec.tracing.loaders.trace import trace_loader
+from shapespec.tracing.scripts import run_script
 from shapespec.tracing.static.failures import finding_for
 from shapespec.tracing.static.importing import Workspace
 from shapespec.tracing.static.lock import Batches, line_of, read_lock, write_lock
@@ -92,7 +94,7 @@ class Pipelines:
             shown = display_path(str(self.file))
             problem = "has changed" if old is not None else f"is not in {shown}"
             problem = problem if new is not None else f"is in {shown}, but is no longer traced"
-            at = (str(self.file), line_of(self.file, name)) if old is not None else (None, None)
+            at = Location() if old is None else Location(str(self.file), line_of(self.file, name))
             message = f"the batch of the {name} {problem}"
             findings.append(Finding("error", "lock-drift", message, *at, tuple(lines), _UPDATE))
         return findings
@@ -104,10 +106,10 @@ class Pipelines:
         return (self.settings.root / match[1]).resolve()
 
     def _trace_loader(self, loader: Loader, source: Path | None, outcome: Outcome) -> Batches:
-        from shapespec.tracing.loaders.trace import trace_loader
-
         root = self.settings.root
-        workspace = Workspace(package_root(source) if source else root, [root, root / "src"])
+        workspace = Workspace(
+            package_root(source) if source else root, [root, root / "src"], self.settings.stubs
+        )
         name, _, attribute = loader.target.rpartition(":")
         with workspace.entered():
             try:
@@ -121,13 +123,10 @@ class Pipelines:
             except (Exception, SystemExit) as error:
                 outcome.findings.append(finding_for(error, outcome.location))
                 return {}
-        # Our own frames are no place to blame, and nor is whatever called us.
         outcome.findings += [f if f.file else _at(f, outcome.location) for f in trace.findings]
         return {outcome.name: _fields(trace.to_dict())}
 
     def _run_script(self, script: Script, outcome: Outcome) -> Batches:
-        from shapespec.tracing.scripts import run_script
-
         report = run_script(
             script.target, list(script.args), steps=script.steps, ranks=script.ranks
         )

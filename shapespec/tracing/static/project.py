@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from shapespec.backends.overlay import overlay_of
+from shapespec.backends.session import Session
 from shapespec.core.errors import UsageError
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location, counting_as_user_code, display_path, is_user_file
@@ -89,9 +91,14 @@ class Project:
     @contextlib.contextmanager
     def _entered(self, file: Path) -> Iterator[Workspace]:
         root = package_root(file)
-        workspace = self._workspaces.setdefault(root, Workspace(root, self._search))
+        workspace = self._workspaces.setdefault(
+            root, Workspace(root, self._search, self.settings.stubs)
+        )
         with contextlib.ExitStack() as stack:
             stack.enter_context(workspace.entered())
+            session = Session()
+            stack.enter_context(session.patches)
+            overlay_of(session).protects = True  # a function may save what it computes
             if not is_user_file(str(file)):
                 stack.enter_context(counting_as_user_code(str(file)))
             yield workspace

@@ -127,7 +127,7 @@ class Survey:
         """Where a name comes from; None for one of the libraries of specs."""
         if file not in self._modules:
             tree = parse(file)
-            self._modules[file] = tree and _Names(tree)
+            self._modules[file] = None if tree is None else _Names(tree)
         names = self._modules[file]
         if names is None:
             return
@@ -204,9 +204,11 @@ class _Names:
 def _dotted_names(node: ast.AST) -> Iterator[str]:
     pending = [node]
     while pending:
-        current, attributes = pending.pop(), []
+        current = pending.pop()
+        attributes: list[str] = []
         while isinstance(current, ast.Attribute):
-            current, attributes = current.value, [current.attr, *attributes]
+            attributes.insert(0, current.attr)
+            current = current.value
         if isinstance(current, ast.Name):
             yield ".".join([current.id, *attributes])
         elif isinstance(current, ast.Constant) and isinstance(current.value, str):

@@ -69,6 +69,10 @@ def built(factory: Callable[..., Any], known: Mapping[str, Any], what: str) -> A
         raise CannotBuildError(f"building {what} raised {problem}") from error
 
 
+def is_module_of(library: str, subject: object) -> bool:
+    return isinstance(subject, getattr(sys.modules.get(library), "Module", ()))
+
+
 def sizes_in(subject: Any, dims: list[str]) -> Sizes:
     """The int attributes of an object, or of its config, that are named like a dim."""
     holders = [subject, *(getattr(subject, name, None) for name in ("config", "cfg", "args"))]
@@ -79,9 +83,9 @@ def sizes_in(subject: Any, dims: list[str]) -> Sizes:
 def weight_sizes(subject: Any) -> list[int]:
     """The sizes of the axes of an object's weights, in the order in which they were made."""
     weights = list(getattr(subject, "__dict__", {}).values())
-    if isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if is_module_of("torch.nn", subject):
         weights = list(subject.parameters())
-    elif isinstance(subject, getattr(sys.modules.get("flax.nnx"), "Module", ())):
+    elif is_module_of("flax.nnx", subject):
         weights = sys.modules["jax"].tree.leaves(sys.modules["flax.nnx"].state(subject))
     shapes = (getattr(weight, "shape", None) for weight in weights)
     sizes = (size for shape in shapes if isinstance(shape, tuple) for size in reversed(shape))
@@ -105,11 +109,14 @@ def _parameters(factory: Any) -> dict[str, _Parameter]:
     try:
         # A metaclass's `__call__`, as flax has, hides the constructor's signature.
         own = isinstance(factory, type) and inspect.isfunction(factory.__init__)  # type: ignore[misc]
-        parameters = list(
-            inspect.signature(factory.__init__ if own else factory).parameters.values()
-        )
+        function = factory.__init__ if own else factory
+        parameters = list(inspect.signature(function).parameters.values())
     except (TypeError, ValueError):
         return {}
+    names = getattr(inspect.unwrap(function), "__globals__", {})
+    for index, parameter in enumerate(parameters):
+        if isinstance(hint := parameter.annotation, str):
+            parameters[index] = parameter.replace(annotation=names.get(hint.strip("'\""), hint))
     return {p.name: p for p in parameters[own:] if p.kind not in _GATHERING}
 
 

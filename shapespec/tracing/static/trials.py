@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
-from shapespec.contracts.building import ANY_RUN, DTYPES, CannotBuildError
+from shapespec.contracts.building import ANY_RUN, CannotBuildError
 from shapespec.contracts.errors import ContractError
 from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.nodes import array_nodes
@@ -25,6 +25,9 @@ from shapespec.tracing.static.targets import Target
 _RUN_SIZES = (2, 4, 6, 8, 10, 12)
 _LARGE_SIZES = (130, 4100, 1_100_000)
 _MAX_GUESSES = 12
+_RANGE_ENDS = {"high": "greatest", "low": "least"}
+_SKIP_IT = "to leave it out, put `# shapespec: skip` on its def line"
+_BOUND_IT = "if it is not meant for that size, put a bound in its spec, as in [B>=2, T<=1024]"
 
 
 @dataclass
@@ -49,6 +52,10 @@ def check_target(target: Target, given: Mapping[str, Any]) -> Outcome:
             _Trials(target, target.contract, given_for(target, given), outcome).run()
         except CannotBuildError as error:
             outcome.detail = str(error)
+        except Exception as error:  # outside the function, so no fault of its own
+            outcome.detail = f"its arguments could not be made: {type(error).__name__}: {error}"
+            message = f"can't follow {target.name}(): {outcome.detail}"
+            outcome.findings = [Finding("warning", "unsupported", message, *target.location)]
     return outcome
 
 
@@ -74,11 +81,17 @@ class _Trials:
             failure = self._attempt(case)
             if failure is not None and not (case.picks != base.picks and _is_refusal(failure)):
                 return self._report(case, failure)
+        for case in self._range_ends(base):
+            failure = self._attempt(case)
+            if failure is not None and _is_about_range(failure):
+                return self._report(case, failure)
         self.outcome.status, self.outcome.detail = (
             "checked",
             f"in {plural(len(self.tried), 'case')}",
         )
-        if self.caller.backend != "torch" and self.space.names:
+        if open_paths := self.caller.plan(base).made_up:
+            self._assume(", ".join(f"made up the {w} of {path}" for path, w in open_paths.items()))
+        elif self.caller.backend != "torch" and self.space.names:
             self._try_all_sizes(base)
 
     def _space(self, fixed: Sizes) -> SizeSpace:
@@ -156,20 +169,28 @@ class _Trials:
         if sizes := self.space.choose(usual=EVENS):
             yield self._case(sizes, base)
         for pinned in self.space.edges():
-            yield self._case(self.space.choose(pinned), base, _sizes_text(pinned))
+            yield self._case(self.space.choose(pinned), base, f"at {_sizes_text(pinned)}")
         runs = {axis.run or ANY_RUN for p in self.patterns for axis in p.axes if axis.variadic}
         for run in sorted(runs - self.space.fixed.keys()):
             for sizes_of_run in ((*base.sizes[run], 9), (1,), ()):
                 sizes = base.sizes | {run: sizes_of_run}
-                yield Case(sizes, base.picks, _sizes_text({run: sizes_of_run}))
+                yield Case(sizes, base.picks, f"at {_sizes_text({run: sizes_of_run})}")
         yield from self._alternatives(base)
         if base.picks:
             yield from self._alternatives(Case(base.sizes))
 
+    def _range_ends(self, base: Case) -> Iterator[Case]:
+        """Real ids at each end of their range, unless we made that end up, as with a free `V`."""
+        axes = {name for p in self.patterns for a in p.axes if a.size for name in a.size.names}
+        for end, word in _RANGE_ENDS.items():
+            ends = [getattr(p, end) for p in self.patterns if getattr(p, end)]
+            if ends and all({*e.names} <= axes | self.space.fixed.keys() for e in ends):
+                yield replace(base, label=f"with the {word} values in range", end=end)
+
     def _alternatives(self, base: Case) -> Iterator[Case]:
-        for path, labels in self.caller.plan(base)[0].choices.items():
+        for path, labels in self.caller.plan(base).choices.items():
             for index, label in enumerate(labels):
-                case = Case(base.sizes, {**base.picks, path: index}, label)
+                case = Case(base.sizes, {**base.picks, path: index}, f"with {label}")
                 try:
                     self.caller.plan(case)
                 except CannotBuildError as error:
@@ -199,7 +220,7 @@ class _Trials:
         return None
 
     def _explain(self, error: BaseException, case: Case) -> Finding:
-        for path, what in self.caller.plan(case)[0].made_up.items():
+        for path, what in self.caller.plan(case).made_up.items():
             blamed = {"keys": KeyError, "length": (IndexError, ValueError), "value": Exception}[
                 what
             ]
@@ -229,7 +250,7 @@ class _Trials:
     def _search_large_sizes(self, base: Case) -> None:
         def failure_at(name: str, size: int) -> tuple[Case, Finding] | None:
             sizes = self.space.choose({name: size})
-            case = sizes and self._case(sizes, base, f"{name}={size}")
+            case = sizes and self._case(sizes, base, f"at {name}={size}")
             failure = self._attempt(case) if case else None
             return (case, failure) if case and failure and failure.code == "contract" else None
 
@@ -250,17 +271,17 @@ class _Trials:
         if failure.severity != "error":
             self.outcome.detail = failure.message.partition("\n")[0]
             message = f"can't follow {self.target.name}(): {failure.message}"
-            help = failure.help or "to leave it out, put `# shapespec: skip` on its def line"
+            help: str | None = failure.help or _SKIP_IT
             self.outcome.findings.append(replace(failure, message=message, help=help))
             return
-        is_size = "=" in case.label and case.picks.get(DTYPES) is None and case.label[0] != "="
-        where = f"{'at' if is_size or not case.label else 'with'} {case.label or sizes}"
-        verdict = f"fails {where}" if case.label or sizes else "fails"
-        notes = (*failure.notes, *([f"with {sizes}"] if case.label and sizes != case.label else []))
-        help = failure.help
-        if is_size and not help:
-            help = "if it is not meant for that size, say so in its spec, as in [B>=2, T]"
+        verdict = f"fails {case.label}" if case.label else f"fails at {sizes}" if sizes else "fails"
+        notes = (
+            *failure.notes,
+            *([] if not sizes or verdict.endswith(sizes) else [f"with {sizes}"]),
+        )
+        is_edge = case.label.startswith("at ") and "(" not in case.label
         message = f"{self.target.name}() {verdict}: {failure.message}"
+        help = failure.help or (_BOUND_IT if is_edge else None)
         self.outcome.status, self.outcome.detail = "failed", verdict
         self.outcome.findings.append(replace(failure, message=message, notes=notes, help=help))
 
@@ -274,6 +295,12 @@ def _is_refusal(failure: Finding) -> bool:
     """Whether the code turned the arguments down itself."""
     source = linecache.getline(failure.file or "", failure.line or 0).strip()
     return failure.code == "exception" and source.startswith(("raise ", "assert "))
+
+
+def _is_about_range(failure: Finding) -> bool:
+    """Arrays of one value may break the code in other ways, which real data would not."""
+    words = ("IndexError", "it has values")
+    return failure.code == "index-range" or any(word in failure.message for word in words)
 
 
 def _reads_our_tracer(error: BaseException) -> bool:

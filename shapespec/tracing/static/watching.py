@@ -10,6 +10,7 @@ import contextlib
 import dis
 import inspect
 import sys
+import time
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 from typing import Any
@@ -19,9 +20,11 @@ from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
-from shapespec.core.errors import ShapeSpecError
+from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.report.locations import Location, is_user_file
 from shapespec.tracing.static.targets import contract_in, layers_of
+
+MAX_SECONDS = 120  # for one call; an annotated function may be a whole training loop
 
 
 class Watcher:
@@ -32,6 +35,7 @@ class Watcher:
         self.matcher: Matcher | None = None  # the dims of the outermost call
         self.last_exit = self._definition = location
         self._streamed: Sizes = {}
+        self._deadline = 0.0
         self._code = contract.function.__code__
         self._contracts: dict[CodeType, Contract | None] = {self._code: contract}
 
@@ -39,7 +43,7 @@ class Watcher:
     def watching(self, streamed: Sizes) -> Iterator[None]:
         """`streamed` are the sizes in the iterators that the function is about to be given."""
         self.failure, self.matcher, before = None, None, sys.gettrace()
-        self._streamed = streamed
+        self._streamed, self._deadline = streamed, time.monotonic() + MAX_SECONDS
         sys.settrace(self._on_call)
         try:
             yield
@@ -48,6 +52,8 @@ class Watcher:
 
     def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
         code = frame.f_code
+        if time.monotonic() > self._deadline and _is_called_by_user(frame):
+            raise InconclusiveError(f"it ran for more than {MAX_SECONDS} s")
         if not is_user_file(code.co_filename):
             return None
         if frame.f_trace is not None:  # a generator goes on
@@ -121,6 +127,11 @@ class _Exits:
                 self._yields.item(value)
         elif returns and not code.co_flags & inspect.CO_ASYNC_GENERATOR:
             self._contract.check(self._contract.result, value, "return", self._matcher)
+
+
+def _is_called_by_user(frame: FrameType) -> bool:
+    """There an error interrupts no library in the middle of its work."""
+    return frame.f_back is not None and is_user_file(frame.f_back.f_code.co_filename)
 
 
 def _contract_of(frame: FrameType) -> Contract | None:

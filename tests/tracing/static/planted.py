@@ -75,6 +75,20 @@ NUMPY = {
         """,
         "wrap",
     ),
+    "shifted_ids_leave_their_range": (
+        """
+        def reserve_padding(ids: a("int32[T] in 0..99")) -> a("int32[T] in 0..<<99|100>>"):
+            return ids + 1  # FAULT
+        """,
+        "100..100, outside 0..99",
+    ),
+    "collating_one_sample": (
+        """
+        def collate(rows: list[a("int32[1, T]")]) -> a("int32[B, T]"):
+            return np.<<squeeze(np.stack(rows)[..., None])|concatenate(rows)>>  # FAULT
+        """,
+        "rank",
+    ),
     "wrong_yield": (
         """
         def windows(ids: a("int32[B, T+1]")) -> Iterator[a("int32[B, T]")]:
@@ -256,6 +270,17 @@ TORCH = {
                 return self.conv(x<<|.permute(0, 3, 1, 2)>>)  # FAULT
         """,
         "channels",
+    ),
+    "pad_id_beyond_the_embedding": (
+        """
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed = nn.Embedding(<<50257|50258>>, 8)
+            def forward(self, ids: a("int64[B, T] in 0..50257")) -> a("float32[B, T, 8]"):
+                return self.embed(ids)  # FAULT
+        """,
+        "greatest values",
     ),
     "half_times_float": (
         """

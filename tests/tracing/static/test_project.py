@@ -252,3 +252,36 @@ def test_reading_a_value_is_a_fault_only_under_the_users_own_jit(tmp_path):
     """
     report = check_rows(tmp_path, source, "jax")
     assert [check["status"] for check in report.checks] == ["skipped", "failed", "failed"]
+
+
+def test_jaxtyping_keys_and_a_config_with_defaults(tmp_path):
+    source = """
+        from jaxtyping import Float, PRNGKeyArray
+        @dataclass
+        class Config:
+            width: int = 6
+        class Noise:
+            def __init__(self, config: Config): self.config = config
+            def add(self, key: PRNGKeyArray, x: Float[Array, "b width"]) -> Float[Array, "b width"]:
+                return x + jax.random.normal(key, (self.config.width,))
+    """
+    report = check_source(tmp_path, source, "jax")
+    assert (report.status, report.checked) == ("ok", 1), str(report)
+
+
+def test_the_users_files_are_not_overwritten(tmp_path):
+    write(tmp_path, {"log.txt": "mine"})
+    report = check_rows(tmp_path, "def log(x: Rows): open('log.txt', 'w').write(str(x.shape))")
+    assert (report.checked, (tmp_path / "log.txt").read_text()) == (1, "mine")
+
+
+def test_stubs_stand_in_for_modules_that_need_a_gpu(tmp_path):
+    settings = '[tool.shapespec]\nstubs = ["gpu_kernels"]'
+    write(tmp_path, {"pyproject.toml": settings, "model.py": GOOD + "import gpu_kernels"})
+    assert check_in(tmp_path).status == "ok"
+
+
+def test_an_endless_function_is_given_up(tmp_path, monkeypatch):
+    monkeypatch.setattr("shapespec.tracing.static.watching.MAX_SECONDS", 0)
+    report = check_rows(tmp_path, "def train(x: Rows):\n    while True: x = x + 1")
+    assert "ran for more than 0 s" in details(report)["train"]
