@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import random
 import sys
@@ -58,6 +59,9 @@ def save_state(loader: Any, undo: ExitStack[Any]) -> list[str]:
         rewind = rewind and not _is_indexed_dataset(value)
         if rewind and (restore := _contents(value)):
             undo.callback(restore)
+            if is_instance_of(value, "litdata", "StreamingDataset"):
+                # A pass unmaps the files that it has read, so it gets maps of its own.
+                value.cache, value.item_loader = None, copy.deepcopy(value.item_loader)
         for key, child, is_state in _children(value) if depth < _MAX_DEPTH else ():
             if id(child) not in seen and not isinstance(child, _ATOMS):
                 seen.add(id(child))
