@@ -82,6 +82,7 @@ class AbstractArray:
     held: Any = None
     storage: Storage | None = None
     origin: Any = None  # equal for masks that are known to hold the same values
+    sliced_from: tuple[AbstractArray, tuple[Any, ...]] | None = None
     span: tuple[Size, Size] | None = None  # the least and greatest that an element may be
     elements: tuple[Size, ...] | None = None  # of a vector of sizes, such as `np.array(x.shape)`
     mutable = True
@@ -97,6 +98,7 @@ class AbstractArray:
     def shape(self, shape: Any) -> None:
         reshaped = self.reshape(shape)
         self._shape, self.held, self.origin = reshaped.shape, reshaped.held, None
+        self.sliced_from = None
 
     @property
     def value(self) -> Any:
@@ -141,6 +143,10 @@ class AbstractArray:
         if self.value is not None:
             return tuple(self.value.strides)
         return tuple(AbstractNumber((), np.dtype(int)) for _ in self._shape)
+
+    @property
+    def flat(self) -> Any:
+        return self.viewed_as((self.size,)) if self.value is None else self.value.flat
 
     device = "cpu"
     T = property(_method(np.transpose))

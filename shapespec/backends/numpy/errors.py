@@ -21,7 +21,8 @@ NUMPY_ERRORS = (ValueError, TypeError, LookupError, ArithmeticError, OSError)
 def as_ours(error: BaseException) -> BaseException:
     if isinstance(error, ShapeSpecError):
         return error
-    kind = _also_ours(type(error))
+    theirs: Any = type(error)
+    kind = _also_ours(theirs)
     try:
         error.__class__ = kind
     except TypeError:  # a built-in type, whose arguments are all of its state
@@ -30,7 +31,7 @@ def as_ours(error: BaseException) -> BaseException:
 
 
 @lru_cache(maxsize=64)
-def _also_ours(kind: type[BaseException]) -> type[BaseException]:
+def _also_ours(kind: Any) -> type[BaseException]:
     if kind in (ValueError, TypeError):
         return SpecValueError if kind is ValueError else SpecTypeError
 
@@ -41,7 +42,7 @@ def _also_ours(kind: type[BaseException]) -> type[BaseException]:
     return type(kind.__name__, (kind, ShapeSpecError), members)
 
 
-def _unpickled(kind: type[BaseException], args: Any, state: Any = None) -> BaseException:
+def _unpickled(kind: Any, args: Any, state: Any = None) -> BaseException:
     error = _also_ours(kind)(*args)
     vars(error).update(state or {})
     return error

@@ -96,7 +96,7 @@ def parts_of(values: Any) -> Iterator[Any]:
     pending, seen = [values], set()
     while pending:
         for value in pending.pop():
-            kind = type(value)
+            kind: Any = type(value)
             if kind in _PLAIN:
                 continue
             if kind is slice:

@@ -39,24 +39,37 @@ def reads_attribute(frame: FrameType) -> bool:
     return frame.f_code.co_code[frame.f_lasti] in _ATTRIBUTE_READS
 
 
+def calls_what_it_reads(frame: FrameType) -> bool:
+    """Whether the attribute being read is called at once, as in `np.float32(x)`."""
+    return frame.f_lasti in _callees(frame.f_code).values()
+
+
 def calls_isinstance(frame: FrameType) -> bool:
     """Whether the call that a frame is making is to `isinstance` itself."""
-    instructions = _instructions(frame.f_code)
-    call = instructions.get(frame.f_lasti)
-    if call is None or call.positions is None:
-        return False
-    start = call.positions.lineno, call.positions.col_offset
-    return any(
-        one.argval == "isinstance"
-        and one.positions is not None
-        and (one.positions.lineno, one.positions.col_offset) == start
-        for one in instructions.values()
-    )
+    callee = _callees(frame.f_code).get(frame.f_lasti)
+    return callee is not None and _instructions(frame.f_code)[callee].argval == "isinstance"
 
 
 @lru_cache(maxsize=64)
 def _instructions(code: CodeType) -> dict[int, dis.Instruction]:
     return {instruction.offset: instruction for instruction in dis.get_instructions(code)}
+
+
+@lru_cache(maxsize=64)
+def _callees(code: CodeType) -> dict[int, int]:
+    """For each call, the instruction that gives its function: the last to start where it does."""
+    callees: dict[int, int] = {}
+    last: dict[Any, int] = {}
+    for offset, instruction in _instructions(code).items():
+        at, name = instruction.positions, instruction.opname
+        start = None if at is None else (at.lineno, at.col_offset)
+        if name in ("PRECALL", "CALL") and start in last:
+            callees[offset] = last[start]
+        if name == "CALL":
+            last.pop(start, None)
+        elif name.startswith("LOAD_") and start is not None and start[1] is not None:
+            last[start] = offset
+    return callees
 
 
 def lend_methods(kind: type, methods: Mapping[str, Any]) -> Callable[[], None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +15,9 @@ from shapespec.backends.numpy import families  # noqa: F401  # fills the table b
 from shapespec.backends.numpy.array import AbstractArray, AbstractNumber
 from shapespec.backends.numpy.crossing import CrossedArray
 from shapespec.backends.numpy.known import MAX_KNOWN_SIZE
-from shapespec.backends.numpy.operands import holding
+from shapespec.backends.numpy.operands import has_unknown, holding
 from shapespec.backends.numpy.scope import stand_in_for, watching_numpy
-from shapespec.backends.numpy.shadows import BUILTINS
+from shapespec.backends.numpy.shadows import BUILTINS, MATH
 from shapespec.backends.numpy.table import from_spec
 from shapespec.backends.numpy.trace import TRACE, Trace
 from shapespec.core.dims import Dim, deciding, depends_on_data
@@ -40,7 +41,7 @@ def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         except InconclusiveError:
             raise
         except Exception as error:
-            cause = trace.swallowed() or _not_the_users_fault(error)
+            cause = trace.swallowed() or trace.reworded_as(error) or _not_the_users_fault(error)
             if cause is None:
                 raise
             raise cause from error
@@ -60,7 +61,7 @@ def _package_of(fn: Any) -> str:
 
 
 def _replacement(name: str, value: Any) -> Any:
-    return BUILTINS.get(name) if value is MISSING else stand_in_for(value)
+    return BUILTINS.get(name) if value is MISSING else MATH.get(id(value)) or stand_in_for(value)
 
 
 def _argument(leaf: Any) -> Any:
@@ -91,10 +92,18 @@ def _not_the_users_fault(error: Exception) -> InconclusiveError | None:
     reason = error.__cause__ or error.__context__
     if isinstance(reason, InconclusiveError):
         return reason
-    if isinstance(error, ShapeSpecError) or not _OUR_TYPES.search(str(error)):
+    if isinstance(error, ShapeSpecError) or not (_OUR_TYPES.search(str(error)) or _in_numpy(error)):
         return None
+    first_line = str(error).strip().partition("\n")[0]
     problem = UnsupportedError(
-        f"the function calls code that needs real arrays or sizes ({str(error).splitlines()[0]}); "
+        f"the function calls code that needs real arrays or sizes ({first_line}); "
         "give that code a rule with shapespec.register_rule"
     )
     return problem.with_traceback(error.__traceback__)
+
+
+def _in_numpy(error: Exception) -> bool:
+    """Whether NumPy's own Python code failed on abstract values, for want of a rule."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    inside = str(frame.f_globals.get("__name__")).startswith("numpy.")
+    return inside and not isinstance(error, AssertionError) and has_unknown(frame.f_locals.values())

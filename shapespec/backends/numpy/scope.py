@@ -18,6 +18,7 @@ import numpy as np
 
 from shapespec.backends.numpy import crossing, private
 from shapespec.backends.numpy.array import CALLS, NDARRAY, AbstractArray, is_abstract
+from shapespec.backends.numpy.families.conversion import cast
 from shapespec.backends.numpy.operands import has_unknown, map_arrays, parts_of
 from shapespec.backends.numpy.table import FAMILIES, Call
 from shapespec.backends.numpy.trace import TRACE, Trace, current_trace
@@ -72,6 +73,17 @@ class StandIns:
             return self.for_user
         firsts = [x[0] if type(x) is list and x else x for x in frame.f_locals.values()]
         return self.for_user if any(map(is_abstract, firsts)) else self.for_library
+
+
+class _ScalarType(StandIns):
+    """`np.float32` must stay itself wherever it names a dtype."""
+
+    def __init__(self, real: type) -> None:
+        super().__init__(real, functools.partial(cast, real), eager=False)
+
+    def for_reader(self, frame: FrameType, trace: Trace) -> Any:
+        found = super().for_reader(frame, trace)
+        return found if found is self.real or private.calls_what_it_reads(frame) else self.real
 
 
 def _disguised(call: Call, real: Any) -> Any:
@@ -130,6 +142,8 @@ def _call_for(real: Any) -> Call | None:
     """The table's entry for a member of a NumPy module. Ufuncs need no stand-in."""
     if real is np.r_ or real is np.c_:
         return functools.partial(CALLS[type(real).__getitem__], real)
+    if real is np.random.sample or real is np.random.ranf:
+        real = np.random.random_sample
     owner = getattr(real, "__self__", None)
     if type(owner) is np.random.RandomState:
         method = _RANDOM_STATE.get(real.__name__)
@@ -149,6 +163,10 @@ _MODULES = {
     for module in (np, np.random, np.linalg, np.fft, np.lib.stride_tricks)
 }
 _BY_IDENTITY = {id(one.real): one for found in _MODULES.values() for one in found.values()}
+_CASTS = {
+    id(kind): _ScalarType(kind) for kind in np.sctypeDict.values() if np.dtype(kind).kind in "biufc"
+}
+_MODULES[np] |= {name: _CASTS[id(kind)] for name, kind in vars(np).items() if id(kind) in _CASTS}
 
 
 def stand_in_for(real: Any) -> Any:
@@ -158,7 +176,8 @@ def stand_in_for(real: Any) -> Any:
 
 
 def _numpy_stand_ins(name: str, real: Any) -> StandIns:
-    return _BY_IDENTITY.get(id(real)) or StandIns(real, real)  # the latter was mocked by the user
+    found = _BY_IDENTITY.get(id(real)) or _CASTS.get(id(real))
+    return found or StandIns(real, real)  # the user has mocked it
 
 
 def _is_ours(index: Any) -> bool:
@@ -182,7 +201,7 @@ def _methods(kind: type, names: Iterable[str]) -> dict[str, Any]:
     return {n: _Method(StandIns(members[n], CALLS[func])) for n, func in ruled.items()}
 
 
-_LENT = {
+_LENT: dict[type, dict[str, Any]] = {
     kind: _methods(kind, [n for n, m in vars(kind).items() if callable(m) and m in FAMILIES])
     for kind in (np.random.Generator, np.random.RandomState)
 }
@@ -207,7 +226,7 @@ def _install() -> Patches:
     patches = Patches()
 
     def watch(module: ModuleType) -> None:
-        base = type(module)
+        base: Any = type(module)
         module.__class__ = _watching_class(module, base)
         patches.callback(setattr, module, "__class__", base)
 

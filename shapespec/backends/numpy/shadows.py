@@ -1,15 +1,23 @@
-"""`len`, `min` and `max` that can return a dim, for the modules of the evaluated function."""
+"""`len`, `min`, `max` and `math` functions that take dims, for the evaluated code."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import reduce
+from functools import reduce, wraps
 from typing import Any
 
 import numpy as np
 
-from shapespec.backends.numpy.array import CALLS, AbstractArray, AbstractScalar, is_abstract
+from shapespec.backends.numpy.array import (
+    CALLS,
+    AbstractArray,
+    AbstractNumber,
+    AbstractScalar,
+    is_abstract,
+)
 from shapespec.backends.numpy.crossing import CrossedArray
+from shapespec.backends.numpy.operands import has_unknown
 from shapespec.backends.numpy.trace import current_trace
 from shapespec.core.dims import Dim, max_dim, min_dim
 
@@ -38,6 +46,19 @@ def _extreme(builtin: Any, of_sizes: Any, ufunc: np.ufunc, reduction: Any) -> Ca
     return extreme
 
 
+def _of_floats(real: Callable[..., float]) -> Callable[..., Any]:
+    @wraps(real)
+    def function(*args: Any) -> Any:
+        unknown = current_trace() is not None and has_unknown(args)
+        if unknown and not any(getattr(arg, "shape", ()) for arg in args):
+            return AbstractNumber((), np.dtype(float))
+        return real(*args)
+
+    return function
+
+
+_FLOAT_FUNCTIONS = math.sqrt, math.log, math.log2, math.log10, math.exp, math.pow
+MATH = {id(real): _of_floats(real) for real in _FLOAT_FUNCTIONS}
 BUILTINS = {
     "len": length,
     "min": _extreme(min, min_dim, np.minimum, np.min),

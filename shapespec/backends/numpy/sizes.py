@@ -186,6 +186,16 @@ def values_of(array: Array, what: str) -> Any:
 
 def identity(array: Array) -> Any:
     """A token that is equal only for arrays that are known to hold the same values."""
+    if array.sliced_from is not None:
+        source, index = array.sliced_from
+        ends = [
+            end
+            for part in index
+            if type(part) is slice
+            for end in (part.start, part.stop, part.step)
+        ]
+        if not any(map(is_abstract, ends)):
+            return token_for(identity(source), repr(index))
     if array.origin is None:
         array.origin = object()
     writes = array.storage.writes if array.storage is not None else 0
@@ -193,7 +203,7 @@ def identity(array: Array) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def token_for(recipe: tuple[Any, ...]) -> object:
+def token_for(*recipe: Any) -> object:
     return object()
 
 

@@ -37,7 +37,7 @@ BODIES: dict[Any, Call] = {}
 
 
 def _as_optional_array(value: Any) -> Any:
-    return value if value is None or value is np._NoValue else as_array(value)  # type: ignore[attr-defined]
+    return value if value is None or value is np._NoValue else as_array(value)
 
 
 def _as_target(value: Any) -> Array:
@@ -71,7 +71,7 @@ def shape_rule(*funcs: Any, view: bool = False, **harmless: Any) -> Callable[[F]
 def _register(funcs: tuple[Any, ...], probing: tuple[bool, dict[str, Any]] | None, body: F) -> F:
     for func in funcs:
         parameters = _Parameters(body)
-        inner = functools.partial(body, func) if parameters.takes_func else body
+        inner: Call = functools.partial(body, func) if parameters.takes_func else body
         if probing is not None:
             inner = _probed(func, inner, parameters, *probing)
         CALLS[func] = dispatcher(func, parameters.converting(inner), parameters.target_of)

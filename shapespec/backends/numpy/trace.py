@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections import deque
 from contextvars import ContextVar
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 from shapespec.backends.evaluation import current_evaluation
@@ -22,6 +23,7 @@ class Trace:
         self.packages = packages  # whose code counts as the user's, even if it is installed
         self.evaluation = current_evaluation()
         self.last_reader: CodeType | None = None  # the code last found to be the user's
+        self._latest: tuple[InconclusiveError, CodeType, int] | None = None
         self._errors: deque[InconclusiveError] = deque(maxlen=_WATCHED_ERRORS)
 
     def as_value(self, dim: Dim) -> Any:
@@ -30,6 +32,19 @@ class Trace:
     def gave_up(self, error: InconclusiveError) -> None:
         if self.swallowed() is None:
             self._errors.append(error)
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
+            frame = frame.f_back
+        self._latest = None if frame is None else (error, frame.f_code, frame.f_lasti)
+
+    def reworded_as(self, failure: BaseException) -> InconclusiveError | None:
+        """Compiled code may drop our error and raise one of its own from the same operation."""
+        step = failure.__traceback__
+        while step is not None and self._latest is not None:
+            if (step.tb_frame.f_code, step.tb_lasti) == self._latest[1:] and step.tb_next is None:
+                return self._latest[0]
+            step = step.tb_next
+        return None
 
     def swallowed(self) -> InconclusiveError | None:
         """An inconclusive error that reached code other than ours, which may have caught it."""

@@ -9,6 +9,8 @@ from tests.backends.numpy.calls import assigned, case, given, simple
 from tests.backends.numpy.cases_math import with_methods
 from tests.backends.numpy.oracle import Size
 
+REAL_TABLE = np.ones((5, 2))
+
 case("zeros ones empty")(lambda d, _: given(d.sizes(), **d.some(dtype=d.dtype())))
 case("full")(lambda d, _: given(d.sizes(), d.operand(()), **d.some(dtype="float32")))
 simple(
@@ -28,7 +30,7 @@ simple(
     fill="ones",
 )
 case("eye tri")(lambda d, _: given(d.size(), **d.some(M=d.size(), k=1, dtype=d.dtype())))
-case("identity hanning hamming blackman bartlett")(lambda d, _: given(d.size()))
+case("identity diag_indices hanning hamming blackman bartlett")(lambda d, _: given(d.size()))
 case("kaiser")(lambda d, _: given(d.size(), 2.0))
 case("indices")(lambda d, _: given(tuple(map(Size, d.shape())), **d.some(sparse=True)))
 case("tril_indices triu_indices")(
@@ -101,7 +103,7 @@ def getitem(d, _):
     return given(a, index(d, a))
 
 
-@case("ndarray.__getitem__", through=lambda ids, table=np.ones((5, 2)): table[ids, ::-1])
+@case("ndarray.__getitem__", through=lambda ids: REAL_TABLE[ids, ::-1])
 def getitem_of_a_real_array(d, _):
     return given(d.one(d.array(None, "int32"), slice(Size(d.length())), d.array((5,), "bool")))
 

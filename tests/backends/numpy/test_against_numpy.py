@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shapespec.backends.numpy.coverage import covered, page
+from shapespec.backends.numpy.table import BODIES
 from tests.backends.numpy import cases_math, cases_shapes  # noqa: F401  # they fill CASES
 from tests.backends.numpy.calls import CASES, CHECKED_IN_ANOTHER_ORDER
 from tests.backends.numpy.oracle import Draw, compare
@@ -46,8 +47,6 @@ def test_the_docs_list_the_table():
 
 
 def test_rules_take_every_parameter_under_numpys_name():
-    from shapespec.backends.numpy.table import BODIES
-
     problems = []
     for func, body in BODIES.items():
         ours = inspect.signature(body).parameters

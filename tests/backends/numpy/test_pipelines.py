@@ -5,11 +5,13 @@ import pickle
 import traceback
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 from shapespec import Dim, InconclusiveError, ShapeSpecError, dims, eval_shape, spec_of
 from shapespec import ShapeDtypeStruct as S
+from shapespec.core.trees import map_leaves
 
 B, T = dims("B T")
 IDS = S((B, T), "int32")
@@ -47,7 +49,7 @@ def attention(ids):
 def scalar_total(ids):
     total = ids.sum()
     total += 0.5
-    return total, f"{total:.2f}"[:0]
+    return total, bool(f"{total:.2f}")
 
 
 FUNCTIONS = [
@@ -77,13 +79,17 @@ FUNCTIONS = [
     lambda x: np.eye(3, dtype="float32")[x],
     lambda x: RNG.normal(size=x.shape) + RNG.permutation(x.shape[1]),
     lambda x: x[np.random.permutation(len(x))],
-    lambda x: x.astype("bfloat16") * 2 if __import__("ml_dtypes") else None,
+    lambda x: x.astype(ml_dtypes.bfloat16) * 2,
     lambda x: np.zeros(x.shape, [("a", "i2"), ("b", "f4", 3)])["b"],
     lambda x: x[:, 0] if isinstance(x, np.ndarray) and not np.isscalar(x) else None,
     lambda x: x[0] if np.isscalar(x.sum()) else None,
     lambda x: np.ones(np.arange(4).sum()) if np.zeros(3).sum() == 0 else None,
     lambda x: x[:, np.array([True, False, True]).nonzero()[0] * 0],
     lambda x: np.asarray(a=x, dtype="int8"),
+    lambda x: np.float32(x) / math.sqrt(x.shape[1]) * np.float16(len(x)),
+    lambda x: np.zeros(np.int64(x.shape[1]), np.float32 if np.int32 is x.dtype.type else None),
+    lambda x: np.array(x, copy=np._CopyMode.IF_NEEDED).flat[1:],
+    lambda x: np.random.sample(x.shape),
 ]
 
 
@@ -94,12 +100,10 @@ def test_the_named_result_holds_at_real_sizes(fn):
         concrete = IDS.subs(sizes)
         real = spec_of(fn(np.ones(concrete.shape, "int32")))
         assert eval_shape(fn, concrete) == real
-        assert eval_shape(lambda tree: tree, substituted(named, sizes)) == real
+        assert substituted(named, sizes) == real
 
 
 def substituted(tree, sizes):
-    from shapespec.core.trees import map_leaves
-
     return map_leaves(lambda x: x.subs(sizes) if isinstance(x, S) else x, tree)
 
 
@@ -164,10 +168,13 @@ class TestSizesFromData:
     def test_equal_masks_select_equally_many(self):
         found = eval_shape(lambda x, y: x[x != 0] + y[x != 0] + np.nonzero(x != 0)[0], IDS, IDS)
         assert found.ndim == 1
+        assert eval_shape(lambda x: x[x[:, 0] > 0] + x[x[:, 0] > 0], IDS).shape[1] == T
 
     def test_other_masks_do_not(self):
         with pytest.raises(InconclusiveError, match="depends on data"):
             eval_shape(lambda x: x[x > 0] + x[x > 1], IDS)
+        with pytest.raises(InconclusiveError, match="depends on data"):
+            eval_shape(lambda x: x[x[:, 0] > 0] + x[x[:, -1] > 0], IDS)
 
     @pytest.mark.parametrize("target", ["x", "mask"])
     def test_a_write_changes_the_mask(self, target):
@@ -222,6 +229,8 @@ class TestSizesFromData:
         (lambda x: np.polyfit(x, x, 1), "numpy.polyfit has no shape rule"),
         (lambda x: x.tobytes(), "numpy.ndarray.tobytes has no shape rule"),
         (lambda x: memoryview(x), "needs real arrays"),
+        (lambda x: np.mgrid[: len(x), :3], "needs real arrays"),
+        (lambda x: np.zeros(3).flat.__setitem__(0, x.sum()), "depends on values"),
         (lambda x: TABLE.__setitem__(0, x.sum()), "made outside the function"),
         (lambda x: np.add(TABLE, x.sum(), out=TABLE), "made outside the function"),
         (lambda x: np.random.rand() < 0.5 or None, "a branch on"),

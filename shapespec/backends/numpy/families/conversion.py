@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from enum import Enum
 from typing import Any
 
 import numpy as np
 
 from shapespec.backends.numpy.array import (
+    CALLS,
     NDARRAY,
     PYTHON_TYPES,
     AbstractArray,
@@ -20,7 +22,7 @@ from shapespec.backends.numpy.array import (
 from shapespec.backends.numpy.errors import needs_values, unsupported
 from shapespec.backends.numpy.families.indexing import check_index, getitem
 from shapespec.backends.numpy.known import MAX_KNOWN_SIZE
-from shapespec.backends.numpy.operands import probe
+from shapespec.backends.numpy.operands import as_array, probe
 from shapespec.backends.numpy.sizes import axis_tuple, exact_quotient, known_size, product
 from shapespec.backends.numpy.symbols import Comparison, elements_of, symbol_of
 from shapespec.backends.numpy.table import rule
@@ -41,6 +43,7 @@ def cast_dtype(source: Array, dtype: Any) -> DType:
 
 @rule(np.array)
 def array(object: Array, dtype: Any = None, *, copy: Any = True, ndmin: int = 0, **_: Any) -> Array:
+    copy = {"ALWAYS": True, "NEVER": False}.get(copy.name) if isinstance(copy, Enum) else copy
     shape, wanted = (1,) * (ndmin - object.ndim) + object.shape, cast_dtype(object, dtype)
     if copy or wanted != object.dtype or not object.mutable:
         if copy is False:
@@ -90,6 +93,14 @@ def astype(
         exact = isinstance(symbol_of(x), (int, Dim)) and wanted.itemsize >= 4
         return scalar_of(symbol_of(x) if exact else None, wanted)
     return x if not copy and wanted == x.dtype else AbstractArray(x.shape, wanted)
+
+
+def cast(kind: type, value: Any) -> Any:
+    """A call of a scalar type, such as `np.float32(x)`."""
+    source = as_array(value)
+    return CALLS[np.astype](
+        source if source.shape else scalar_of(symbol_of(source), source.dtype), kind
+    )
 
 
 @rule(NDARRAY["view"])

@@ -192,6 +192,11 @@ def triangle_indices(func: Any, n: Any, k: Any = 0, m: Any = None) -> tuple[Arra
     return _blank((count,), np.intp), _blank((count,), np.intp)
 
 
+@rule(np.diag_indices)
+def diag_indices(n: Any, ndim: int = 2) -> tuple[Array, ...]:
+    return (_blank((max_dim(as_size(n), 0),), np.intp),) * ndim
+
+
 @rule(np.hanning, np.hamming, np.blackman, np.bartlett, np.kaiser)
 def window(M: Any, beta: Any = None) -> Array:
     return _blank((max_dim(as_size(M), 0),), float)

@@ -247,9 +247,13 @@ def _field(array: Array, index: Any) -> Array | None:
 @rule(NDARRAY["__getitem__"])
 def getitem(array: Any, index: Any) -> Array:
     source = array if type(array) is AbstractArray else as_array(array)
-    sliced = _basic_view(source.shape, index if type(index) is tuple else (index,))
+    parts = index if type(index) is tuple else (index,)
+    sliced = _basic_view(source.shape, parts)
     if sliced:
-        return source.viewed_as(sliced)
+        view = source.viewed_as(sliced)
+        if source.sliced_from is None:  # one level, or a loop would keep all its arrays alive
+            view.sliced_from = source, parts
+        return view
     field = _field(source, index) if source.dtype.names else None
     if field is not None:
         return field

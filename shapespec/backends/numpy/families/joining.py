@@ -201,7 +201,7 @@ def split(func: Any, ary: Array, indices_or_sections: Any, axis: int = 0) -> lis
     if not -ary.ndim <= axis < ary.ndim:
         raise IndexError(f"axis {axis} is out of bounds for array of dimension {ary.ndim}")
     size, cuts = ary.shape[axis], indices_or_sections
-    if isinstance(cuts, (list, tuple, range)) or getattr(cuts, "ndim", 0):
+    if isinstance(cuts, (list, tuple, range)) or getattr(cuts, "shape", None):
         lengths = [slice_length(slice(*pair), size) for pair in pairwise([0, *cuts, None])]
     else:
         count = int(cuts)

@@ -126,11 +126,12 @@ def integers(
     drawn = like(draw(*limits, None if size is None and not shape else 1, **options), shape)
     first, last = map(symbol_of, ends)
     if isinstance(first, (int, Dim)) and isinstance(last, (int, Dim)) and drawn.dtype.kind != "b":
-        drawn.span = first, last - (not endpoint)
-        if not is_int(drawn.size, 0) and not at_least(drawn.span[1], first):
+        last -= not endpoint
+        drawn.span = first, last
+        if not is_int(drawn.size, 0) and not at_least(last, first):
             raise ValueError("low >= high")
         if isinstance(drawn, AbstractScalar):
-            drawn.symbol = symbol_of(scalar_between(*drawn.span, drawn.dtype))
+            drawn.symbol = symbol_of(scalar_between(first, last, drawn.dtype))
     return drawn
 
 

@@ -82,7 +82,7 @@ def apply_ufunc(ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
     if type(output) is AbstractScalar and (output.itemsize == 8 or output.dtype == _BOOL):
         output.symbol = symbols.combined(ufunc.__name__, inputs)
     elif output.dtype == _BOOL and not options and where is None:
-        output.origin = token_for((ufunc, *map(_recipe, inputs)))
+        output.origin = token_for(ufunc, *map(_recipe, inputs))
     return output
 
 
@@ -169,8 +169,8 @@ def _call_of(ufunc: np.ufunc) -> Call:
             dtype = dtypes[tuple(key)] = general(*args).dtype
         output = AbstractArray(shape, dtype)
         if dtype is _BOOL:
-            parts = [_recipe(x) if type(x) is AbstractArray else (type(x), x) for x in args]
-            output.origin = token_for((ufunc, *parts))
+            parts: Any = [_recipe(x) if type(x) is AbstractArray else (type(x), x) for x in args]
+            output.origin = token_for(ufunc, *parts)
         return output
 
     return call
