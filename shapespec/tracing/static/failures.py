@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import replace
 
 from shapespec.backends.session import Session
@@ -23,4 +24,6 @@ def finding_for(error: BaseException, fallback: Location) -> Finding:
     if isinstance(error, ModuleNotFoundError):  # this machine's lack, not the code's fault
         help = "install it, or list it under `stubs` in [tool.shapespec]"
         finding = Finding("warning", "unsupported", str(error), help=help)
-    return replace(finding, file=location.file, line=location.line)
+    # Our NumPy backend raises subclasses of what NumPy does.
+    message = re.sub(r"^Spec(?=(Value|Type)Error)", "", finding.message)
+    return replace(finding, message=message, file=location.file, line=location.line)

@@ -50,6 +50,11 @@ class Pipelines:
             p for p in self.all if any(homes[p].is_relative_to(path.resolve()) for path in paths)
         ]
 
+    def starts_on_import(self, file: Path) -> bool:
+        """Whether the file is a configured script that has no `__main__` guard."""
+        whole = (script for script in self.settings.scripts if script.target.endswith(".py"))
+        return file in map(self._source_file, whole) and b"__main__" not in file.read_bytes()
+
     def check(self, pipeline: Pipeline) -> Outcome:
         name = key_of(pipeline)
         source = self._source_file(pipeline)

@@ -65,6 +65,11 @@ class Project:
         return list(first.values())
 
     def _checks_in(self, file: Path) -> Iterator[Check]:
+        name = f"import {display_path(str(file))}"
+        if self.pipelines.starts_on_import(file):
+            reason = 'importing it would train; add `if __name__ == "__main__":`'
+            yield _settled(Outcome(name, Location(str(file)), "skipped", reason))
+            return
         try:
             with self._entered(file) as workspace:
                 targets = find_targets(workspace.load(file), file)
@@ -72,7 +77,6 @@ class Project:
             raise
         except BaseException as error:  # also `sys.exit()`, and pytest's skip of a whole module
             finding = finding_for(error, Location(str(file)))
-            name = f"import {display_path(str(file))}"
             reason = finding.message.partition("\n")[0]
             outcome = Outcome(name, Location(str(file)), "skipped", reason, [finding])
             if type(error).__name__ == "Skipped":

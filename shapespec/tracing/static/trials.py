@@ -14,6 +14,7 @@ from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.nodes import array_nodes
 from shapespec.contracts.sampling import EVENS, SizeSpace
 from shapespec.contracts.signature import Contract, as_size
+from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
 from shapespec.report.locations import PACKAGE_ROOT, Location, error_location
 from shapespec.report.text import plural
@@ -211,12 +212,13 @@ class _Trials:
                 return self._explain(error, case)
         if watcher.failure is not None:
             return Finding("error", "contract", str(watcher.failure[0]), *watcher.failure[1])
-        known = {(finding.code, finding.line) for finding in self.outcome.findings}
-        self.outcome.findings += [
-            Finding("warning", note.code, note.message, *(note.location or self.target.location))
-            for note in notes
-            if (note.code, note.location.line) not in known and note.location.file
-        ]
+        for code, message, at in notes:
+            where = at if at.file == self.target.location.file else self.target.location
+            finding = Finding("error" if code in ERRORS else "warning", code, message, *where)
+            if code in ERRORS or code in INCONCLUSIVE:
+                return finding
+            if (code, where.line) not in [(f.code, f.line) for f in self.outcome.findings]:
+                self.outcome.findings.append(finding)
         return None
 
     def _explain(self, error: BaseException, case: Case) -> Finding:

@@ -133,3 +133,11 @@ def test_update_needs_a_pipeline(tmp_path):
     write(tmp_path, {"pyproject.toml": ""})
     with pytest.raises(UsageError, match="nothing to lock"):
         check_in(tmp_path, update=True)
+
+
+def test_a_script_without_a_main_guard_is_dry_run_and_not_imported(project):
+    contract = "from shapespec import Spec\ndef step(x: Spec('int[B]')): return x\n"
+    script = contract + (project / "train.py").read_text()
+    write(project, {"pyproject.toml": SCRIPT, "train.py": script})
+    report = check_in(project, update=True)
+    assert (report.status, report.checked, report.skipped) == ("ok", 1, 1), str(report)

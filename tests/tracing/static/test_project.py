@@ -285,3 +285,13 @@ def test_an_endless_function_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr("shapespec.tracing.static.watching.MAX_SECONDS", 0)
     report = check_rows(tmp_path, "def train(x: Rows):\n    while True: x = x + 1")
     assert "ran for more than 0 s" in details(report)["train"]
+
+
+def test_a_backends_warning_is_passed_on_and_can_be_ignored(tmp_path):
+    source = """
+        def loss(x: Rows): return F.mse_loss(x[:, :1], x[:, 0])
+    """
+    report = check_rows(tmp_path, source, "torch")
+    assert (report.status, [f.code for f in report.findings]) == ("ok", ["loss-broadcast"])
+    write(tmp_path, {"pyproject.toml": '[tool.shapespec]\nignore = ["loss-broadcast"]'})
+    assert check_in(tmp_path).findings == []
