@@ -5,11 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -19,6 +17,8 @@ from shapespec.core.dim_advice import advice
 from shapespec.core.dim_bounds import UNDECLARED, Facts, Limits, bounds, merge
 from shapespec.core.dim_parser import is_name, parse
 from shapespec.core.dim_terms import Atom, Poly
+from shapespec.core.dim_tracer import TRACER, give_up
+from shapespec.core.dim_tracer import deciding as deciding
 from shapespec.core.errors import InconclusiveError, SpecTypeError, SpecValueError
 
 _CACHE_LIMIT = 8192
@@ -34,36 +34,6 @@ _OPERATIONS: dict[str, Callable[[Poly, Poly, Facts], Poly]] = {
 }
 _results: dict[tuple[str, int | str, int | str], int | Dim] = {}
 _fresh_numbers = itertools.count(1)
-
-
-class Tracer(Protocol):
-    """The backend that is running user code on dims."""
-
-    def as_value(self, dim: Dim) -> Any:
-        """The dim as an abstract number, for arithmetic that yields no size."""
-
-    def gave_up(self, error: InconclusiveError) -> None:
-        """Hear of an error before the user's code can swallow it."""
-
-
-_tracer: ContextVar[Tracer | None] = ContextVar("shapespec_dim_tracer", default=None)
-
-
-@contextmanager
-def deciding(tracer: Tracer | None) -> Iterator[None]:
-    """With a tracer, `==` on dims asks about their sizes; with None, about their spelling."""
-    token = _tracer.set(tracer)
-    try:
-        yield
-    finally:
-        _tracer.reset(token)
-
-
-def give_up(error: InconclusiveError) -> NoReturn:
-    tracer = _tracer.get()
-    if tracer is not None:
-        tracer.gave_up(error)
-    raise error
 
 
 def _arithmetic(op: str, name: str, reflected: bool = False) -> Callable[[Dim, Any], Any]:
@@ -125,7 +95,7 @@ class Dim:
 
     def _fill(self, poly: Poly, facts: Facts) -> None:
         self._poly, self._facts, self._text = poly, facts, terms.format_poly(poly)
-        self._hash = hash(poly)
+        self._hash = hash((Dim, self._text))
         # Equal dims may differ in their bounds, so caches go by this key and not by equality.
         self._key = f"{self._text}{sorted(facts.items())}" if facts else self._text
         self._span: tuple[Any, Any] | None = None
@@ -225,7 +195,7 @@ class Dim:
         return getattr(self._as_value(), method)(other)
 
     def _as_value(self) -> Any:
-        tracer = _tracer.get()
+        tracer = TRACER.get()
         if tracer is None:
             raise SpecTypeError(f"the dim {self} has only integer arithmetic: + - * // %")
         return tracer.as_value(self)
@@ -233,7 +203,7 @@ class Dim:
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         sizes = [_as_size(value) for value in inputs]
         exact = _UFUNCS.get(ufunc.__name__) if method == "__call__" and not options else None
-        if exact is not None and _tracer.get() is None and None not in sizes:
+        if exact is not None and TRACER.get() is None and None not in sizes:
             return exact(*sizes)  # with a tracer the result must be a NumPy scalar instead
         values = [value._as_value() if isinstance(value, Dim) else value for value in inputs]
         return getattr(ufunc, method)(*values, **options)
@@ -244,7 +214,7 @@ class Dim:
         size = _as_size(int(other) if type(other) is float and other.is_integer() else other)
         if size is None:
             return NotImplemented
-        if _tracer.get() is None:
+        if TRACER.get() is None:
             return False
         answer = decide_equal(self, size)
         if answer is None:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from shapespec.backends.numpy.errors import needs_values, unsupported
-from shapespec.core.dims import Dim, give_up
+from shapespec.core.dim_tracer import give_up
+from shapespec.core.dims import Dim
 from shapespec.core.dtypes import dtype_name
 from shapespec.core.errors import InconclusiveError, SpecTypeError
 
@@ -220,6 +221,18 @@ class AbstractArray:
         if self.value is None:
             needs_values(f"code that converts {self!r} to a real array")
         return np.array(self.value, dtype, copy=copy)
+
+    @property
+    def __array_interface__(self) -> Any:
+        if self.value is None:
+            needs_values(f"code that converts {self!r} to a real array")
+        return self.value.__array_interface__
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.__array__().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.__array__().__dlpack_device__()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name not in NDARRAY:

@@ -22,7 +22,8 @@ from shapespec.backends.numpy.operands import as_array, map_arrays, parts_of, ti
 from shapespec.backends.numpy.sizes import axis_index, product
 from shapespec.backends.numpy.symbols import symbol_of
 from shapespec.backends.protocol import load_backend
-from shapespec.core.dims import Dim, deciding, give_up
+from shapespec.core.dim_tracer import deciding, give_up
+from shapespec.core.dims import Dim
 from shapespec.core.dtypes import canonical_dtype, to_torch_dtype
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.struct import ShapeDtypeStruct

@@ -5,7 +5,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from shapespec.core.dims import give_up
+from shapespec.core.dim_tracer import give_up
 from shapespec.core.errors import (
     InconclusiveError,
     ShapeSpecError,

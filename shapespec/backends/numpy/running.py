@@ -25,7 +25,9 @@ from shapespec.core.errors import InconclusiveError, ShapeSpecError, Unsupported
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import is_array, map_leaves
 
-_OUR_TYPES = re.compile(r"\b(Abstract(Array|Scalar|Number)|Crossed(Tensor|JaxArray)|Dim)\b")
+_OUR_TYPES = re.compile(
+    r"\b(Abstract(Array|Scalar|Number)|Crossed(Tensor|JaxArray)|Dim|not a numpy array)\b"
+)
 
 
 def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

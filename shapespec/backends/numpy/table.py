@@ -7,6 +7,7 @@ arrive as abstract arrays, and a first parameter called `func` gets the function
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -150,7 +151,9 @@ def _probed(
         found = like(example, shape)
         if view and args:
             found.storage = args[0].shared_storage()
-        elif type(found) is AbstractScalar and args and not {"initial", "where"} & kwargs.keys():
+        elif (
+            isinstance(found, AbstractScalar) and args and not {"initial", "where"} & kwargs.keys()
+        ):
             found.symbol = (
                 folded(func.__name__, args[0])
                 if is_abstract(args[0]) and found.dtype == int
@@ -186,10 +189,20 @@ def dispatcher(func: Any, by_rule: Call, target_of: Call) -> Call:
             else:
                 return call_known(func, by_rule, args, kwargs, target_of(args, kwargs))
         except NUMPY_ERRORS as error:
+            if "unexpected keyword" in str(error) and _takes(func, kwargs):
+                unsupported(f"{name_of(func)} with {', '.join(kwargs)}")
             raise as_ours(error).with_traceback(None) from None
         return apply_rule(REGISTERED[key][1], args, kwargs, from_spec)
 
     return call
+
+
+def _takes(func: Any, keywords: Any) -> bool:
+    """Another version of NumPy may have a parameter that the rule lacks."""
+    try:
+        return set(keywords) <= set(inspect.signature(func).parameters)
+    except ValueError:
+        return False
 
 
 def from_spec(spec: ShapeDtypeStruct) -> Array:

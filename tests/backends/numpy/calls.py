@@ -69,4 +69,4 @@ OPERATORS = [getattr(operator, name) for name in BINARY.split()]
 IN_PLACE = [operator.iadd, operator.imul, operator.itruediv, operator.ior, operator.ifloordiv]
 
 # A call with two faults may report the other one here, since NumPy checks in another order.
-CHECKED_IN_ANOTHER_ORDER = ("fft.", "ndarray.__setitem__", "ptp", "tensordot")
+CHECKED_IN_ANOTHER_ORDER = ("fft.", "ndarray.__setitem__", "ptp", "tensordot", "linalg.tensordot")

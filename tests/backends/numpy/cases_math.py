@@ -42,6 +42,7 @@ def power_operator(d, _):
 
 
 @case("matmul vecdot matvec vecmat dot inner ndarray.dot vdot outer kron")
+@case("linalg.matmul linalg.vecdot linalg.tensordot")
 def product(d, name):
     a = d.array()
     inner = a.shape[-1:] + ((d.length(),) if name in ("matmul", "vecmat", "dot") else ())
@@ -195,7 +196,8 @@ simple(
 
 @case(
     "linalg.inv linalg.cholesky linalg.matrix_power linalg.det linalg.slogdet linalg.eigh "
-    "linalg.eigvalsh linalg.solve linalg.pinv linalg.svd linalg.qr"
+    "linalg.eigvalsh linalg.solve linalg.pinv linalg.svd linalg.qr "
+    "linalg.matrix_norm linalg.matrix_rank linalg.svdvals linalg.matrix_transpose"
 )
 def matrices(d, name):
     side = d.int(1, 4)
@@ -209,7 +211,9 @@ def matrices(d, name):
     }.get(name, given(a))
 
 
-simple("linalg.norm", lambda d, a: given(a, **d.some(axis=d.axis(a), keepdims=True)))
+simple(
+    "linalg.norm linalg.vector_norm", lambda d, a: given(a, **d.some(axis=d.axis(a), keepdims=True))
+)
 simple(
     "fft.fft fft.ifft fft.rfft fft.irfft fft.hfft fft.ihfft",
     lambda d, a: given(a, **d.some(n=Size(d.length()), axis=d.good_axis(a))),

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shapespec import ShapeDtypeStruct, eval_shape
 from shapespec.backends.numpy.coverage import covered, page
 from shapespec.backends.numpy.table import BODIES
 from tests.backends.numpy import cases_math, cases_shapes  # noqa: F401  # they fill CASES
@@ -44,6 +45,15 @@ def test_every_rule_is_compared_on_valid_calls_and_with_named_dims():
 def test_the_docs_list_the_table():
     written = (Path(__file__).parents[3] / "docs" / "numpy-functions.md").read_text("utf-8")
     assert written == page(), "run: python -m shapespec.backends.numpy.coverage"
+
+
+def test_a_long_chain_of_selections_stays_cheap_and_bounded():
+    def chain(x):
+        for _ in range(500):
+            x = x[x > 0][1:]
+        return x
+
+    assert eval_shape(chain, ShapeDtypeStruct((2000,), "int8")).shape[0].bounds == (0, 1500)
 
 
 def test_rules_take_every_parameter_under_numpys_name():

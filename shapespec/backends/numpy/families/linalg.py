@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy import fft, linalg
 
-from shapespec.backends.numpy.array import AbstractArray, Array, Shape, Size
+from shapespec.backends.numpy.array import CALLS, AbstractArray, Array, Shape, Size
 from shapespec.backends.numpy.families.reductions import reduced, require_elements
 from shapespec.backends.numpy.operands import probe
 from shapespec.backends.numpy.sizes import (
@@ -34,6 +34,31 @@ def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) ->
     if ord == -np.inf:
         require_elements(x, axis, "minimum")
     return reduced(x, axis, keepdims)
+
+
+@shape_rule(linalg.vector_norm)
+def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Shape:
+    return norm(x, ord, axis, keepdims)
+
+
+@shape_rule(linalg.matrix_norm)
+def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Shape:
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+@shape_rule(linalg.matrix_rank)
+def matrix_rank(A: Array, *_: Any, **__: Any) -> Shape:
+    return A.shape[:-2]
+
+
+@shape_rule(linalg.svdvals)
+def singular_values(x: Array) -> Any:
+    return svd(x, compute_uv=False)
+
+
+@rule(linalg.matmul, linalg.vecdot, linalg.tensordot, linalg.matrix_transpose)
+def same_as_at_the_top_level(func: Any, *args: Any, **kwargs: Any) -> Any:
+    return CALLS[getattr(np, func.__name__)](*args, **kwargs)
 
 
 @shape_rule(linalg.inv, linalg.cholesky, linalg.matrix_power)

@@ -219,7 +219,12 @@ def sliding_windows(
 
 @rule(as_strided)
 def strided(
-    x: Array, shape: Any = None, strides: Any = None, subok: bool = False, writeable: bool = True
+    x: Array,
+    shape: Any = None,
+    strides: Any = None,
+    subok: bool = False,
+    writeable: bool = True,
+    **_: Any,
 ) -> Array:
     sizes = x.shape if shape is None else as_shape(shape)
     if strides is not None and len(strides) != len(sizes):
