@@ -43,11 +43,12 @@ class Overlay:
         self.created: set[str] = set()
         self.diverted: set[str] = set()
         self._session = session
-        self._root = os.path.realpath(tempfile.mkdtemp(prefix="shapespec-"))
+        self._root = os.path.realpath(session.scratch or tempfile.mkdtemp(prefix="shapespec-"))
         self._caches = real_paths.cache_folders()
         self._project = os.getcwd() + os.sep
         patches, owner = session.patches, os.getpid()
-        patches.callback(lambda: os.getpid() == owner and shutil.rmtree(self._root, True))
+        if session.scratch is None:
+            patches.callback(lambda: os.getpid() == owner and shutil.rmtree(self._root, True))
         for module in (builtins, io):
             patches.wrap(module, "open", self._open)
         for names, around in (
@@ -68,6 +69,14 @@ class Overlay:
         patches.when_imported(
             "sqlite3", lambda module: patches.wrap(module, "connect", self._connect)
         )
+
+    def changes(self) -> tuple[set[str], set[str]]:
+        return self.created, self.diverted
+
+    def adopt(self, changes: tuple[set[str], set[str]]) -> None:
+        """See the files as another rank has left them."""
+        self.created |= changes[0]
+        self.diverted |= changes[1]
 
     def for_reading(self, path: Any) -> Any:
         """Where a path's contents are."""

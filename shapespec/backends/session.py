@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
 
+from shapespec.backends.exchange import Event, Mailbox
 from shapespec.backends.patching import Patches
 from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.findings import Finding, Report, Severity
@@ -17,6 +18,8 @@ from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.report.text import plural
 
 E = TypeVar("E", bound=BaseException)
+
+GPUS_PER_NODE = 8
 
 # Bounds on loops that never step an optimizer, for each step of the budget.
 BACKWARDS_PER_STEP = 64
@@ -92,6 +95,9 @@ class Session:
     # How often each source position has been guessed since the last optimizer step.
     guesses: Counter[Any] = field(default_factory=Counter)
     entry_frame: FrameType | None = None  # ours, from which the user's code was called
+    mailbox: Mailbox | None = None  # set when this is one of several ranks
+    events: list[Event] = field(default_factory=list)
+    scratch: str | None = None  # a folder for the overlay that all ranks share
     overlay: Any = None  # see `overlay.overlay_of`
     stand_ins: int = 0  # how many have been handed out
     stand_in_lines: set[tuple[str, int]] = field(default_factory=set)

@@ -20,7 +20,7 @@ _SIZES_IN_ALL_ARGUMENTS = {"range", "view", "reshape", "zeros", "ones", "empty",
 _SIZES_IN_ALL_ARGUMENTS |= {"arange", "repeat", "expand", "topk", "split", "chunk", "tile", "eye"}
 _SIZES_IN_ALL_ARGUMENTS |= {"randperm", "new_zeros", "new_ones", "new_empty", "broadcast_to"}
 _SIZES_IN_FIRST_ARGUMENT = {"full", "new_full"}
-_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Module)
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.Module)
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ def branch_at(code: CodeType, offset: int) -> Branch:
             value = not value
         elif not isinstance(parent, ast.BoolOp) and _called(parent) != "bool":
             break
-    return Branch()
+    return Branch() if path else _rewritten_assert(code, offset)
 
 
 @lru_cache(maxsize=1024)
@@ -102,6 +102,11 @@ def names_in_statement(file: str, line: int) -> set[str]:
     return {n.id for node in statements for n in ast.walk(node) if isinstance(n, ast.Name)}
 
 
+def is_in_decorator(file: str, line: int) -> bool:
+    decorators = (d for node in ast.walk(_parse(file)) for d in getattr(node, "decorator_list", ()))
+    return any(decorator.lineno <= line <= decorator.end_lineno for decorator in decorators)
+
+
 def _parse(file: str) -> ast.Module:
     return _parse_text("".join(linecache.getlines(file)))
 
@@ -136,6 +141,15 @@ def _path_to_value(code: CodeType, offset: int) -> list[ast.AST]:
         return found and [node, *found]
 
     return search(_parse(code.co_filename))
+
+
+def _rewritten_assert(code: CodeType, offset: int) -> Branch:
+    """pytest rewrites asserts, which leaves their instructions only the right line."""
+    line = next((n for start, end, n in code.co_lines() if start <= offset < end), None) or 0
+    for node in ast.walk(_parse(code.co_filename)):
+        if isinstance(node, ast.Assert) and node.lineno <= line <= (node.end_lineno or 0):
+            return _effects(node, not isinstance(node.test, ast.UnaryOp))
+    return Branch()
 
 
 def _effects(statement: ast.If | ast.While | ast.Assert, enters: bool) -> Branch:
@@ -233,7 +247,7 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
 def _in_execution_order(scope: ast.AST) -> Iterator[ast.AST]:
     """Each node of a scope, a binding after its value and a header before its body."""
     for node in ast.iter_child_nodes(scope):
-        if isinstance(node, (*_SCOPES, ast.ClassDef, ast.Lambda)):
+        if isinstance(node, (*_SCOPES, ast.ClassDef)):
             continue
         is_header = isinstance(node, (ast.For, ast.If, ast.While))
         if is_header:

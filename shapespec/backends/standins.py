@@ -255,7 +255,18 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any
         if not _is_comparing(frame):
             return answer
         certain = other in (float("inf"), float("-inf")) if type(other) is float else False
-        return answer if certain else guess("a comparison", default=answer)
+        if certain:
+            return answer
+        # `if token == end: break` must hold if the stand-in is that token, which is used next.
+        same = (
+            compare in (operator.eq, operator.ne)
+            and type(self) is StandInInt
+            and _plain(self) == _plain(other)
+        )
+        raises = branch_at(frame.f_code, frame.f_lasti).raises
+        return guess(
+            "a comparison", likely=answer if same and raises is None else None, default=answer
+        )
 
     return method
 

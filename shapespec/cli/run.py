@@ -21,8 +21,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--ranks", type=int, default=1, metavar="N", help="run as N ranks, as torchrun would"
     )
+    parser.add_argument("--only-ranks", metavar="LIST", help="run only these, such as 0,8-15")
     parser.add_argument("--max-memory", metavar="SIZE", help="fail above this peak, such as 80GiB")
     parser.add_argument("--full", action="store_true", help="scan every batch of each loader")
+    parser.add_argument(
+        "--stub",
+        action="append",
+        default=[],
+        metavar="MODULE",
+        help="stand in for a module that needs a GPU to import; may be repeated",
+    )
+    parser.add_argument("--rules", metavar="FILE", help="a Python file that registers shape rules")
     parser.add_argument(
         "--allow-overwrite",
         action="store_true",
@@ -41,6 +50,9 @@ def execute(args: argparse.Namespace) -> Report:
             args.script_args,
             steps=args.steps,
             ranks=args.ranks,
+            only_ranks=args.only_ranks,
+            stubs=tuple(name.strip() for names in args.stub for name in names.split(",")),
+            rules=args.rules,
             full=args.full,
             max_memory=None if args.max_memory is None else parse_size(args.max_memory),
             protect_files=not args.allow_overwrite,

@@ -24,6 +24,7 @@ class Finding:
     line: int | None = None
     notes: tuple[str, ...] = ()
     help: str | None = None
+    ranks: tuple[int, ...] = ()  # those that have it, where several were run
 
     def __str__(self) -> str:
         from shapespec.report.text import finding_lines
@@ -59,7 +60,9 @@ class Report:
         return {
             "version": FORMAT_VERSION,
             "status": self.status,
-            "findings": [{**asdict(f), "notes": list(f.notes)} for f in self.findings],
+            "findings": [
+                {**asdict(f), "notes": list(f.notes), "ranks": list(f.ranks)} for f in self.findings
+            ],
             "assumptions": list(self.assumptions),
             "peak_bytes": self.peak_bytes,
             "summary": self.summary,

@@ -20,7 +20,9 @@ def _is_silenced(finding: Finding, ignored: Collection[str]) -> bool:
         return False
     if finding.code in ignored:
         return True
-    comment = _COMMENT.search(linecache.getline(finding.file or "", finding.line or 0))
+    if not finding.file or not finding.line:  # it may be a data file, which is not to be read
+        return False
+    comment = _COMMENT.search(linecache.getline(finding.file, finding.line))
     if comment is None:
         return False
     return comment[1] is None or finding.code in comment[1].lower().replace(",", " ").split()

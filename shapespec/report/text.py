@@ -53,7 +53,7 @@ def finding_lines(finding: Finding) -> list[StyledLine]:
     if finding.file is not None:
         at_line = f":{finding.line}" if finding.line else ""
         lines.append(("blue", f"  --> {display_path(finding.file)}{at_line}"))
-        if source := linecache.getline(finding.file, finding.line or 0).strip():
+        if finding.line and (source := linecache.getline(finding.file, finding.line).strip()):
             lines.append(("", f"   |     {source}"))
     lines += [("", f"  {note}") for note in finding.notes]
     if finding.help:

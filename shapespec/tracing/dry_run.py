@@ -8,8 +8,8 @@ import random
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,11 +18,17 @@ from shapespec.backends.overlay import overlay_of
 from shapespec.backends.patching import Patches
 from shapespec.backends.protocol import load_backend
 from shapespec.backends.session import ONE_AT_A_TIME, Session, activate, current_session
+from shapespec.backends.stubs import install_stubs
 from shapespec.core.errors import SpecTypeError, SpecValueError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.settings import load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
+from shapespec.tracing.loaders import watch
+from shapespec.tracing.ranks.imports import import_shared, imports_of_function, is_jax_job
+from shapespec.tracing.ranks.launch import run_ranks
+from shapespec.tracing.ranks.merging import merge
+from shapespec.tracing.ranks.selection import chosen_ranks
 from shapespec.tracing.verdict import check_memory, record_error, summary_of
 
 
@@ -30,10 +36,11 @@ from shapespec.tracing.verdict import check_memory, record_error, summary_of
 class RunOptions:
     steps: int = 20
     ranks: int = 1
+    only_ranks: str | Iterable[int] | None = None
     full: bool = False
     max_memory: int | None = None
+    stubs: tuple[str, ...] = ()
     protect_files: bool = False
-    ignore: Collection[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("steps", "ranks"):
@@ -47,43 +54,63 @@ def dry_run(
     *,
     steps: int = 20,
     ranks: int = 1,
+    only_ranks: str | Iterable[int] | None = None,
     full: bool = False,
     max_memory: int | str | None = None,
+    stubs: Iterable[str] = (),
     protect_files: bool = False,
 ) -> Report:
     """Call `fn()` as if on a GPU, and report whether it would survive.
 
     Host data is real; weights and device memory are abstract. An endless loop stops after `steps`
-    optimizer steps. `full` scans every batch of each loader, `max_memory` ("80GiB") fails a run
-    whose peak exceeds it, and `protect_files` keeps existing files from being changed.
+    optimizer steps. With `ranks`, `fn` runs once a rank, each in a process of its own, or only as
+    `only_ranks` ("0,8-15"). `full` scans every batch of each loader, `max_memory` ("80GiB") fails
+    a run whose peak exceeds it, `stubs` names modules that need a GPU to import, and
+    `protect_files` keeps existing files from being changed.
     """
     require_no_arguments(fn, "dry_run's function")
     limit = None if max_memory is None else parse_size(max_memory)
-    return run_job(fn, RunOptions(steps, ranks, full, limit, protect_files, load_settings().ignore))
+    modules = (stubs,) if isinstance(stubs, str) else tuple(stubs)
+    options = RunOptions(steps, ranks, only_ranks, full, limit, modules, protect_files)
+    return run_job(fn, options, lambda: imports_of_function(fn))
 
 
-def run_job(fn: Callable[[], object], options: RunOptions) -> Report:
+def run_job(
+    fn: Callable[[], object], options: RunOptions, imports: Callable[[], set[str]]
+) -> Report:
+    """`imports` names the libraries that the job uses, which matters only for several ranks."""
+    settings = load_settings()
+    options = replace(options, stubs=(*options.stubs, *settings.stubs))
+    ranks = chosen_ranks(options.only_ranks, options.ranks)
+
+    def new_session(rank: int) -> Session:
+        return Session(options.steps, options.full, options.ranks, rank, options.max_memory)
+
     with ONE_AT_A_TIME:
         if current_session() is not None:
             raise UsageError("a dry run is already going on; they can't be nested")
-        report = run_session(fn, new_session(options), options)
-    report.findings = without_silenced(report.findings, options.ignore)
+        if options.ranks == 1 or is_jax_job(used := imports()):
+            report = run_session(fn, new_session(0), options)
+        else:
+            started = time.perf_counter()
+            import_shared(used, options.stubs)
+            outcomes = run_ranks(
+                lambda session: run_session(fn, session, options), new_session, ranks
+            )
+            report = merge(outcomes, options.ranks, time.perf_counter() - started)
+    report.findings = without_silenced(report.findings, settings.ignore)
     return report
 
 
-def new_session(options: RunOptions, rank: int = 0) -> Session:
-    return Session(options.steps, options.full, options.ranks, rank, options.max_memory)
-
-
 def run_session(fn: Callable[[], object], session: Session, options: RunOptions) -> Report:
-    from shapespec.tracing.loaders import watch
-
     started = time.perf_counter()
     with session.patches as patches:
         activate(session)
         _keep_process_state(patches)
         if options.protect_files:
             overlay_of(session).protects = True
+        if options.stubs:
+            install_stubs(patches, options.stubs)
         for name in ("jax", "torch"):
             patches.when_imported(name, partial(_install_backend, name, session))
         watch.install(session)

@@ -16,27 +16,40 @@ from shapespec.backends.patching import Patches
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.locations import counting_as_user_code, is_user_file
-from shapespec.report.settings import did_you_mean, load_settings
+from shapespec.report.settings import did_you_mean
 from shapespec.tracing.dry_run import RunOptions, require_no_arguments, run_job
+from shapespec.tracing.ranks.imports import imports_of_script
+
+_Program = tuple[str, Callable[[], object]]  # its file, and what starts it
 
 _MAX_SCRIPT_BYTES = 16 << 20
 
 
-def run_script(target: str, script_args: Sequence[str] = (), **options: Any) -> Report:
-    """`target` is `train.py`, `train.py:main` or `-m package.module`; see `RunOptions`."""
-    options = {"protect_files": True, "ignore": load_settings().ignore, **options}
+def run_script(
+    target: str, script_args: Sequence[str] = (), *, rules: str | None = None, **options: Any
+) -> Report:
+    """`target` is `train.py`, `train.py:main` or `-m package.module`; see `RunOptions`.
+
+    `rules` is a Python file to run first, which registers shape rules.
+    """
+    checked = RunOptions(**{"protect_files": True, **options})
     with Patches() as patches:
         patches.set(sys, "path", list(sys.path))
         patches.callback(_forget_user_modules, set(sys.modules))
         if target.startswith("-m"):
-            start = _module_starter(target[2:].strip(), script_args, patches)
+            path, start = _module_starter(target[2:].strip(), script_args, patches)
         else:
-            start = _file_starter(target, script_args, patches)
-        return run_job(lambda: _run_as_program(start), RunOptions(**options))
+            path, start = _file_starter(target, script_args, patches)
+        prelude = None if rules is None else _compile(rules)
+        return run_job(
+            lambda: _run_as_program(start, prelude), checked, lambda: imports_of_script(path)
+        )
 
 
-def _run_as_program(start: Callable[[], object]) -> None:
+def _run_as_program(start: Callable[[], object], prelude: CodeType | None) -> None:
     try:
+        if prelude is not None:
+            exec(prelude, {"__name__": "shapespec_rules", "__file__": prelude.co_filename})
         start()
     except ModuleNotFoundError as error:
         if error.name != "torch":
@@ -49,7 +62,7 @@ def _run_as_program(start: Callable[[], object]) -> None:
         raise
 
 
-def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> Callable[[], object]:
+def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _Program:
     path, function = target, None
     if not os.path.exists(target) and target.rpartition(":")[2].isidentifier() and ":" in target:
         path, _, function = target.rpartition(":")
@@ -67,7 +80,7 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> Ca
         if function is not None:
             _function_in(module, function, path)()
 
-    return start
+    return path, start
 
 
 def _function_in(module: ModuleType, name: str, path: str) -> Callable[[], object]:
@@ -101,14 +114,14 @@ def _compile(path: str) -> CodeType:
         raise UsageError(f"{path} is not Python that can be compiled: {error}") from None
 
 
-def _module_starter(name: str, arguments: Sequence[str], patches: Patches) -> Callable[[], object]:
+def _module_starter(name: str, arguments: Sequence[str], patches: Patches) -> _Program:
     sys.path.insert(0, os.getcwd())
     patches.set(sys, "argv", [name, *arguments])
     package, path = _locate(name)
     if path.endswith(".py"):
         _compile(path)
     patches.enter_context(counting_as_user_code(package))
-    return lambda: runpy.run_module(name, run_name="__main__", alter_sys=True)
+    return path, lambda: runpy.run_module(name, run_name="__main__", alter_sys=True)
 
 
 def _locate(name: str) -> tuple[str, str]:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+import re
 import traceback
 
 from shapespec.backends.session import Diagnosis, Session, StopRun, diagnosis_of
 from shapespec.backends.standins import blame_stand_in
+from shapespec.backends.stubs import GPU_ONLY_MODULES
 from shapespec.core.errors import InconclusiveError, ShapeSpecError, UnsupportedError
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
@@ -14,6 +16,7 @@ from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_fil
 from shapespec.report.text import format_bytes, plural
 
 _OUR_SLIPS = (AttributeError, KeyError, NameError, AssertionError)
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
 _MAX_CALLERS = 3
 
 
@@ -38,7 +41,9 @@ def check_memory(report: Report, limit: int | None) -> None:
     if limit is not None and report.peak_bytes > limit:
         memory = report.details.get("memory", {})
         message = f"the peak of {format_bytes(report.peak_bytes)} exceeds {format_bytes(limit)}"
-        help = "use a smaller batch, activation checkpointing, autocast, or shard the model"
+        help = (
+            "use a smaller batch, activation checkpointing or lower precision, or shard the model"
+        )
         where = memory.get("file"), memory.get("line")
         report.findings.append(Finding("error", "out-of-memory", message, *where, help=help))
 
@@ -72,6 +77,8 @@ def _diagnose(session: Session, error: BaseException) -> Diagnosis:
     if _is_our_slip(error):
         message = f"shapespec could not follow this line ({type(error).__name__}: {error})"
         return Diagnosis("unsupported", message)
+    if excuse := _missing_environment(error):
+        return excuse
     answers = [answer for explain in session.explainers if (answer := explain(error))]
     answers += filter(None, [blame_stand_in(session, error), diagnosis_of(error)])
     if isinstance(error, ShapeSpecError) and (code := getattr(error, "code", "")) in ERRORS:
@@ -81,6 +88,27 @@ def _diagnose(session: Session, error: BaseException) -> Diagnosis:
         key=lambda a: (a.code not in INCONCLUSIVE, a.location is None, a.code == "exception")
     )
     return answers[0] if answers else Diagnosis("exception")
+
+
+def _missing_environment(error: BaseException) -> Diagnosis | None:
+    """The job's own machine and launcher provide these."""
+    if isinstance(error, ImportError):
+        words = re.findall(r"\w+", f"{error.name} {error}".lower().replace("-", "_"))
+        for name in GPU_ONLY_MODULES.intersection(words):
+            return Diagnosis(
+                "unsupported", f"{name} can't be imported here", help=f"pass --stub {name}"
+            )
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in GPU_ONLY_MODULES and not is_user_file(frame.f_code.co_filename):
+            message = f"{package} needs a real GPU ({type(error).__name__}: {error})"
+            return Diagnosis("unsupported", message, help=f"pass --stub {package}")
+    if isinstance(error, KeyError) and error.args and error.args[0] in _LAUNCHER_VARIABLES:
+        if error.args[0] not in os.environ:
+            message = f"the script expects its launcher to set {error.args[0]}"
+            help = "pass --ranks N for torchrun's variables; set any other yourself"
+            return Diagnosis("unsupported", message, help=help)
+    return None
 
 
 def _is_our_slip(error: BaseException) -> bool:
@@ -93,7 +121,8 @@ def _is_our_slip(error: BaseException) -> bool:
     owner = type(getattr(error, "obj", None))  # one of our stand-ins, such as a stream
     if owner.__module__.startswith("shapespec.backends") and owner.__name__.startswith("_"):
         return True
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    files = [code.co_filename for code in codes if code.co_name != "__getattr__"]
     return len(files) > 1 and files[-1].startswith(PACKAGE_ROOT + "backends")
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shapespec.backends.session import diagnosis_of
 from shapespec.backends.standins import STAND_IN_TYPES, cannot_know, holds_stand_in
 from shapespec.backends.torch.layouts import layout_like
 from shapespec.backends.torch.operands import describe_operands
@@ -31,9 +32,13 @@ def call(
             return unknown(layout_like(result, device_of(result)))  # a view at a guessed index
         return result
     except Exception as error:
+        if thread.guessed and thread.guessed_check and diagnosis_of(error) is None:
+            cannot_know(f"torch checks values that are unknown: {error}", None)
         note_operands(error, args, kwargs)
         raise
     finally:
+        if thread.guessed:
+            state["guessed_check"] = False
         state["call"], state["target"], state["guessed"] = outer
 
 

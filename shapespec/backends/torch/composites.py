@@ -59,26 +59,14 @@ def _is_finite(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _with_numbers(*names: str, first: int) -> Handler:
-    """C++ reads these arguments straight from memory, so it must be given real ones."""
-
-    def real(value: Any, name: str) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
-        if not is_known(value):
-            cannot_know(f"the result depends on `{name}`, whose values are unknown")
+def _split_at(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """C++ reads a tensor of positions straight from memory, so it must be given a real one."""
+    if len(args) > 1 and isinstance(args[1], torch.Tensor):
+        if not is_known(args[1]):
+            cannot_know("tensor_split's shapes depend on positions whose values are unknown")
         with private.plain_torch():
-            return values_of(value)
-
-    def handle(func: Any, args: Args, kwargs: Kwargs) -> Any:
-        given = list(args)
-        for position, name in enumerate(names, first):
-            if position < len(given):
-                given[position] = real(given[position], name)
-        named = {name: real(x, name) if name in names else x for name, x in kwargs.items()}
-        return call(func, tuple(given), named)
-
-    return handle
+            args = args[0], values_of(args[1]), *args[2:]
+    return call(func, args, kwargs)
 
 
 def _ctc_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -94,7 +82,7 @@ def _ctc_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
                 return values_of(lengths).flatten().tolist()
         return [longest] * lengths.numel()  # the loss has the same shape for any lengths
 
-    if len(args) < 4:
+    if len(args) != 7:
         return call(func, args, kwargs)
     scores, targets = args[:2]
     lengths = as_list(args[2], len(scores)), as_list(args[3], int(targets.numel() > 0))
@@ -103,10 +91,23 @@ def _ctc_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
             f"Expected input_lengths to have value at most {len(scores)}, but got value "
             f"{max(lengths[0])}: a length exceeds the size of the time axis"
         )
-    return call(func, (scores, targets, *lengths, *args[4:]), kwargs)
+    blank, reduction, zero_infinity = args[4:]
+    # C++ would write the lengths into a tensor of its own for the mean.
+    losses = call(func, (scores, targets, *lengths, blank, 0, zero_infinity), kwargs)
+    return (losses, losses.mean(), losses.sum())[reduction]
 
 
-_split_at = _with_numbers("tensor_indices_or_sections", first=1)
+def _pad_packed(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """C++ would make the lengths "on the data's device" and then write to their memory."""
+    data, batch_sizes, batch_first, padding, total_length = args
+    if not isinstance(data, AbstractTensor):
+        return call(func, args, kwargs)
+    present = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+    shape = max(len(present), total_length), present.shape[1], *data.shape[1:]
+    padded = call(torch.Tensor.new_full, (data, shape, padding), {})
+    padded[: len(present)][present] = data
+    return padded.transpose(0, 1) if batch_first else padded, present.sum(0)
+
 
 COMPOSITES: dict[Any, Handler] = {
     torch.dropout: _dropout,
@@ -116,5 +117,5 @@ COMPOSITES: dict[Any, Handler] = {
     torch.tensor_split: _split_at,
     torch.Tensor.tensor_split: _split_at,
     torch.ctc_loss: _ctc_loss,
-    private.pad_packed_sequence: _with_numbers("batch_sizes", first=1),
+    private.pad_packed_sequence: _pad_packed,
 }

@@ -132,6 +132,8 @@ def install_cuda(patches: Patches) -> None:
     patches.replace(torch.cuda.StreamContext, "__init__", _constant(None))
     patches.replace(torch.cuda.StreamContext, "__enter__", _constant(None))
     patches.replace(torch.cuda.StreamContext, "__exit__", _constant(None))
+    patches.replace(torch.Tensor, "record_stream", _constant(None))
+    patches.replace(torch.cuda.nccl, "version", _constant((2, 27, 0)))
     patches.replace(torch.backends.cuda, "is_built", _constant(True))
     patches.replace(torch.backends.cudnn, "version", _constant(90000))
     patches.replace(torch.backends.cudnn, "is_acceptable", _constant(False))

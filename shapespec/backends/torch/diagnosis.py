@@ -15,6 +15,7 @@ _NEEDS_HARDWARE = re.compile(
     r"not compiled with CUDA|no NVIDIA driver|No CUDA GPUs|CUDA driver|libcuda|active drivers"
     r"|Cannot access accelerator|not linked with support for cuda|module 'torch\._C' has no attr"
     r"|dummy base class|without ATen_cuda|CUDA_HOME|Cannot access data pointer"
+    r"|data is not allocated yet|Multiple dispatch failed"
     r"|Could not run '.*' with arguments from the 'Meta'|already associated to a python object"
 )
 
@@ -29,6 +30,7 @@ def explain(error: BaseException) -> Diagnosis | None:
     module = frames[-1].f_globals.get("__name__", "") if frames else ""
     if notes is None and not module.startswith("torch."):
         return None
-    if not isinstance(error, (RuntimeError, ValueError, IndexError, AssertionError)):
+    kinds = (RuntimeError, ValueError, IndexError, AssertionError)
+    if not isinstance(error, kinds) and not (notes and isinstance(error, TypeError)):
         return None
     return Diagnosis(code_for(error) or "exception", notes=notes or ())

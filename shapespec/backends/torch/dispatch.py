@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,7 +30,10 @@ _PLAN_LIMIT = 20_000
 # They can make a huge result out of small host tensors.
 _MAY_GROW = {"mm", "bmm", "addmm", "baddbmm", "convolution", "repeat"}
 _Tensor = torch.Tensor
+_OPAQUE = torch.Generator, torch.ScriptObject
 
+# For operators that are not aten's, such as "c10d": `handler(operator, args, kwargs)` runs a call.
+NAMESPACE_HANDLERS: dict[str, Callable[..., Any]] = {}
 _plans: dict[tuple[Any, ...], Plan] = {}
 
 
@@ -39,16 +43,26 @@ class AbstractDispatch(private.DispatchMode):
 
 
 def run_op(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    has_abstract = has_foreign = False
     for cls in types:
-        if cls is not AbstractTensor and not issubclass(cls, AbstractTensor):
-            return NotImplemented  # such as DTensor, which will call back with what it holds
-    operator = describe(op)
+        if cls is AbstractTensor or issubclass(cls, AbstractTensor):
+            has_abstract = True
+        elif cls.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
+            has_foreign = True
     kwargs = kwargs or {}
+    if not has_abstract and private.in_fake_mode():  # DTensor works out its shapes in one
+        return op(*args, **kwargs)
+    if has_foreign:
+        return NotImplemented  # such as DTensor, which will call back with what it holds
+    operator = describe(op)
+    if operator.is_composite:  # in inference mode, autograd is not there to take it apart
+        with private.dispatch_mode_entered(AbstractDispatch()):
+            return private.decompose(op, args, kwargs)
     with private.DisableTorchFunction():
-        if not operator.is_aten and (handler := current.run.handlers.get(operator.namespace)):
+        if not operator.is_aten and (handler := NAMESPACE_HANDLERS.get(operator.namespace)):
             return handler(operator, args, kwargs)
         target = thread.target if operator.takes_device else None
-        if not types:
+        if not has_abstract:
             tensors = list(tensors_in([args, kwargs] if kwargs else args))
             if not tensors and operator.takes_device and target is None:
                 target = _device_of_internal_tensor(kwargs.get("device"))
@@ -89,7 +103,7 @@ def run_planned(
         plan.watch = suspicions.watch_for(operator, tensors)
         if len(_plans) >= _PLAN_LIMIT:
             _plans.clear()
-        if operator.is_aten or plan.written:  # a user's rule may be replaced
+        if operator.is_aten:  # a rule may be replaced, and a group's name reused
             _plans[frozen] = plan
     if in_autograd:
         thread.backward_device = plan.device
@@ -119,9 +133,7 @@ def _add_to_key(values: Any, key: list[Any], tensors: list[torch.Tensor], any_fl
         elif isinstance(value, _Tensor):
             tensors.append(value)
             key.append(_layout_of_other(value))
-        elif (cls is float and any_float) or isinstance(
-            value, (torch.Generator, torch.ScriptObject)
-        ):
+        elif (cls is float and any_float) or isinstance(value, _OPAQUE):
             key.append(cls)
         else:
             key += cls, value  # 1, 1.0 and True are equal, and promote differently

@@ -48,7 +48,8 @@ def _check_embedding(arguments: Arguments) -> None:
 
 def _check_classes(arguments: Arguments) -> None:
     scores, target = arguments["self"], arguments["target"]
-    classes, ignored = scores.shape[min(1, scores.dim() - 1)], arguments.get("ignore_index")
+    classes = scores.shape[min(1, scores.dim() - 1)] if scores.dim() else 1
+    ignored = arguments.get("ignore_index")
     bounds = bounds_of(target)
     if bounds is not None and ignored in bounds[:2]:
         if is_known(target):

@@ -21,6 +21,7 @@ from shapespec.backends.torch.checkpoints import install_checkpoints
 from shapespec.backends.torch.cuda import install_cuda
 from shapespec.backends.torch.diagnosis import explain
 from shapespec.backends.torch.dispatch import AbstractDispatch
+from shapespec.backends.torch.distributed import install_distributed
 from shapespec.backends.torch.functions import AbstractFunctions
 from shapespec.backends.torch.layouts import contiguous
 from shapespec.backends.torch.operands import tag_batch
@@ -28,7 +29,7 @@ from shapespec.backends.torch.parameters import install_parameters
 from shapespec.backends.torch.reads import hide_values
 from shapespec.backends.torch.runtime import Run, current
 from shapespec.backends.torch.stacks import install_stacks
-from shapespec.backends.torch.tensor import AbstractTensor, unknown
+from shapespec.backends.torch.tensor import AbstractTensor, abstract_class, unknown
 from shapespec.backends.torch.training import install_training
 from shapespec.core.dtypes import to_torch_dtype
 
@@ -45,6 +46,8 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
             install(patches)
         install_checkpoints(patches)
         install_stacks(patches)
+        install_distributed(patches)
+        patches.wrap(torch.Tensor, "as_subclass", _as_subclass)
         patches.wrap(torch, "from_numpy", _from_numpy)
         patches.wrap(threading.Thread, "start", _start_thread)
         patches.enter_context(_modes())
@@ -81,6 +84,15 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
 def _from_numpy(original: Any, array: Any) -> Any:
     tensor = original(array)
     return hide_values(tensor) if isinstance(array, StandInArray) else tensor
+
+
+def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
+    if not isinstance(tensor, AbstractTensor):
+        return original(tensor, cls)
+    with private.DisableTorchFunction():
+        alias = private.aten.alias.default(tensor)
+    alias.__class__ = abstract_class(cls)
+    return alias
 
 
 def _keep_global_settings(patches: Patches) -> None:

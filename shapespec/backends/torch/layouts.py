@@ -61,7 +61,7 @@ def layout(
 
 
 def layout_like(tensor: torch.Tensor, device: torch.device) -> Layout:
-    return layout(tuple(tensor.shape), tensor.stride(), tensor.dtype, device)
+    return layout(tuple(tensor.size()), tensor.stride(), tensor.dtype, device)
 
 
 def contiguous(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Layout:

@@ -4,13 +4,13 @@ import re
 
 _PATTERNS = {
     "device-mismatch": r"same device|device type|on cpu|CPU int64|Tensor\.cpu\(\)",
-    "index-range": r"index .*out of (range|bounds)|Target .* out of bounds|Class values must",
+    "index-range": r"index (?!k ).*out of (range|bounds)|Target .* out of bounds|Class values must",
     "dtype-mismatch": (
         r"dtype|scalar ?type|not implemented for '|can't be cast|without overflow|promotion"
         r"|type .*should be the same|bool(ean)? (tensor|input|mask)|floating[ -]point|LongTensor"
-        r"|tensors used as indices|must be long|same type|tensor type"
+        r"|tensors used as indices|must be long|same type|tensor type|Boolean-type"
     ),
-    "shape-mismatch": r"size|shape|\bdim|stride|broadcast|elements|channels|contiguous|\b\dD\b",
+    "shape-mismatch": r"size|shape|index k|\bdim|stride|broadcast|elements|channels|contiguous|\b\dD\b",
 }
 _COMPILED = {code: re.compile(pattern, re.IGNORECASE) for code, pattern in _PATTERNS.items()}
 

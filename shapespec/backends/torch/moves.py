@@ -90,8 +90,8 @@ def move(tensor: torch.Tensor, device: torch.device, *args: Any, **kwargs: Any) 
         options = dict(zip(("non_blocking", "copy"), args, strict=False))
     options |= {**kwargs, "copy": True}
     moved = call(private.TensorBase.to, (tensor, use_device(device)), options, device)
-    if moved.grad_fn is not None:
-        moved.grad_fn.register_hook(lambda gradients, _: _moved_back(gradients, source))
+    if (node := moved.grad_fn) is not None:
+        node.register_hook(lambda gradients, _: _moved_back(gradients, source))
     return moved
 
 

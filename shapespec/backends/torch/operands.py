@@ -58,13 +58,13 @@ def _is_describable(tensor: torch.Tensor) -> bool:
 def _describe(tensor: torch.Tensor, name: str | None) -> str:
     if tensor.is_nested:
         return f"{name or 'operand'}: a nested tensor"
-    facts = [f"{dtype_text(tensor.dtype)}{list(tensor.shape)} on {device_of(tensor)}"]
+    facts = [f"{dtype_text(tensor.dtype)}{list(tensor.size())} on {device_of(tensor)}"]
     block = block_of(tensor) if _is_describable(tensor) else None
     bounds = bounds_of(tensor) if _is_describable(tensor) and tensor.dtype != torch.bool else None
     if bounds is not None and bounds.evidence > Evidence.POSSIBLE:
         facts.append(f"values {bounds.low}..{bounds.high}")
     if block is not None and (origin := block.origin) is not None:
-        if origin.shape == tuple(tensor.shape) and origin.field != "batch":
+        if origin.shape == tuple(tensor.size()) and origin.field != "batch":
             name = origin.field if name is None else f"{name} ({origin.field})"
             facts.append(f"in {origin.batch}")
         else:

@@ -37,6 +37,8 @@ class Operator:
             if argument.has_default_value() and argument.name not in _ENUMS
         }
         written = [a for a in schema.arguments if a.alias_info and a.alias_info.is_write]
+        self.is_composite = private.is_composite(op)
+        self.result_count = len(schema.returns)
         self.written = [argument.name for argument in written]
         self.updates_statistics = self.name in _UPDATES_STATISTICS
         self.is_view = self.name == "_unsafe_view" or any(

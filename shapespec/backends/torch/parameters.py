@@ -41,6 +41,7 @@ def install_parameters(patches: Patches) -> None:
 
     patches.wrap(_Parameter, "__new__", _new_parameter)
     patches.wrap(torch.nn.Module, "__init__", construct)
+    patches.replace(torch.utils, "swap_tensors", _swap_tensors)
     private.watch_modules(patches, meet)
     private.wrap_make_subclass(patches, _make_subclass)
 
@@ -93,7 +94,12 @@ def _is_real(tensor: torch.Tensor) -> bool:
 def _new_parameter(original: Any, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
     if isinstance(data, AbstractTensor) or (isinstance(data, torch.Tensor) and _is_real(data)):
         return _tracked(as_parameter(cls, data, requires_grad))
-    return original(cls, data, requires_grad)
+    parameter = original(cls, data, requires_grad)
+    for shard in private.inner_tensors(parameter):
+        if isinstance(shard, AbstractTensor):
+            declare_weight(shard.abstract_state[1], shard.dtype)
+            current.run.trainables[id(parameter)] = parameter
+    return parameter
 
 
 def _make_subclass(original: Any, cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
@@ -103,6 +109,12 @@ def _make_subclass(original: Any, cls: type, data: Any, *args: Any, **kwargs: An
     if issubclass(cls, _Parameter):
         return _tracked(as_parameter(cls, data, requires_grad))
     return data.detach().requires_grad_(requires_grad)
+
+
+def _swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
+    """torch's own refuses a tensor that has weak references, as we keep to every parameter."""
+    private.swap_contents(first, second)
+    first.__dict__, second.__dict__ = second.__dict__, first.__dict__
 
 
 def _tracked(parameter: AbstractTensor) -> AbstractTensor:

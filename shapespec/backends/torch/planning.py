@@ -98,9 +98,13 @@ def make_plan(
         if isinstance(tensors[position], AbstractTensor):
             fresh.append(geometry)
     on_host = device.type == "cpu" and not operator.takes_device
-    plan.computable = operator.is_aten and all(
-        may_be_known(x.numel, x.dtype) or (on_host and operator.family in ("cat", "stack"))
-        for x in fresh
+    plan.computable = (
+        operator.is_aten
+        and (bool(fresh) or not operator.is_view)
+        and all(
+            may_be_known(x.numel, x.dtype) or (on_host and operator.family in ("cat", "stack"))
+            for x in fresh
+        )
     )
     return plan
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -264,3 +265,40 @@ def isolate_shared_state(patches: Patches, cls: Any) -> None:
     """accelerate keeps its device and precision in one dict for the whole process."""
     if isinstance(cls._shared_state, dict):
         patches.set(cls, "_shared_state", {})
+
+
+def import_lazy_modules() -> None:
+    """What torch imports on the first optimizer, meta kernel or process group: seconds of work."""
+    for name in (
+        "_dynamo",
+        "fx.experimental.symbolic_shapes",
+        "testing._internal.distributed.fake_pg",
+    ):
+        import_module(f"torch.{name}")
+
+
+def in_fake_mode() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an operator is only ever run as the operators that it is made of."""
+
+    def has_kernel(key: str) -> bool:
+        return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    own_kernels = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, own_kernels))
+
+
+def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with DisableTorchFunction():
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def keep_torch_layers(patches: Patches, hub_kernels: Any) -> None:
+    """transformers would download GPU binaries to replace layers that have the same shapes."""
+    if hasattr(hub_kernels, "_kernels_kernelize"):
+        patches.replace(hub_kernels, "_kernels_kernelize", lambda model, **_: model)

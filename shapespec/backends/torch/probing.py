@@ -20,7 +20,10 @@ from shapespec.backends.torch.tensor import map_tensors
 _SHRUNK_SIZE = 4
 _CACHE_LIMIT = 4096
 # Their kernels trust the values of some arguments, or exist to check values.
-_UNSAFE = re.compile("backward|assert|segment|ctc|lu_solve|ldl_solve|lu_unpack|_check_|nested")
+_UNSAFE = re.compile(
+    "(?<!mse_loss_)(?<!huber_loss_)(?<!smooth_l1_loss_)backward"
+    "|assert|segment|ctc|lu_solve|ldl_solve|lu_unpack|_check_|nested"
+)
 _INDEX_ARGUMENT = re.compile("ind|target|offsets|sorter|info")
 _NO_CPU_KERNEL = re.compile(r"Could not run|only supported on CUDA|CUDA (is )?not")
 _CPU_LACKS_DTYPE = re.compile(

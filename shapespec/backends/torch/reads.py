@@ -52,6 +52,7 @@ def read_from_cpp(tensor: torch.Tensor) -> Any:
             standins.cannot_know("a size is taken from a tensor whose value is unknown")
         thread.guessed = True
     if tensor.dtype == torch.bool:
+        thread.guessed_check = True
         return True  # composite operators assert their preconditions this way
     bounds = bounds_of(tensor)
     return standins.FLOAT_STAND_IN if not is_integral(tensor.dtype) else bounds.low if bounds else 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -148,17 +149,18 @@ def _compute(
         raise
     if "empty" in operator.name:
         real.zero_()  # or what malloc left there would decide branches
+    return _from_real(plan.results, real, plan.device, tensors)
 
-    def convert(recipe: Any, value: Any) -> Any:
-        if isinstance(recipe, (list, tuple)):
-            return type(recipe)(map(convert, recipe, value))
-        if isinstance(recipe, Same):
-            return tensors[recipe.position]
-        if not isinstance(value, torch.Tensor) or plan.device.type == "cpu":
-            return value
-        return holding(value, plan.device)
 
-    return convert(plan.results, real)
+# This and `_build` are no closures: a recursive one is a cycle, which would keep tensors alive.
+def _from_real(recipe: Any, value: Any, device: torch.device, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(recipe, (list, tuple)):
+        pairs = zip(recipe, value, strict=True)
+        return type(recipe)(_from_real(part, real, device, tensors) for part, real in pairs)
+    if isinstance(recipe, Same):
+        return tensors[recipe.position]
+    is_real = not isinstance(value, torch.Tensor) or device.type == "cpu"
+    return value if is_real else holding(value, device)
 
 
 def _without_values(
@@ -174,26 +176,30 @@ def _without_values(
     ranges: tuple[Bounds | None, ...] = ()
     if has_range_rule(operator) and not thread.guessed and _returns_integers(recipe, tensors):
         ranges = ranges_for(operator, operator.bind(args, kwargs))
-    remaining = iter(ranges)
     written: dict[int, Bounds | None] = {}
-
-    def build(recipe: Any) -> Any:
-        if isinstance(recipe, (list, tuple)):
-            return type(recipe)(map(build, recipe))
-        if isinstance(recipe, Fresh):
-            return _fresh(recipe.layout, fitted(next(remaining, None), recipe.layout.dtype))
-        if isinstance(recipe, View):
-            _, block, offset = state_of(tensors[0])
-            return wrap(recipe.layout, block, offset + recipe.offset)
-        if isinstance(recipe, Same):
-            written[recipe.position] = next(remaining, None)
-            return tensors[recipe.position]
-        return recipe
-
-    result = build(recipe)
+    result = _build(recipe, tensors, iter(ranges), written)
     for position in plan.written:
         _overwrite(tensors[position], written.get(position))
     return result
+
+
+def _build(
+    recipe: Any,
+    tensors: list[torch.Tensor],
+    ranges: Iterator[Bounds | None],
+    written: dict[int, Bounds | None],
+) -> Any:
+    if isinstance(recipe, Fresh):
+        return _fresh(recipe.layout, fitted(next(ranges, None), recipe.layout.dtype))
+    if isinstance(recipe, View):
+        _, block, offset = state_of(tensors[0])
+        return wrap(recipe.layout, block, offset + recipe.offset)
+    if isinstance(recipe, Same):
+        written[recipe.position] = next(ranges, None)
+        return tensors[recipe.position]
+    if isinstance(recipe, (list, tuple)):
+        return type(recipe)([_build(part, tensors, ranges, written) for part in recipe])
+    return recipe
 
 
 def _returns_integers(recipe: Any, tensors: list[torch.Tensor]) -> bool:

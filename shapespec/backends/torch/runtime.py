@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 from typing import Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
@@ -11,12 +10,11 @@ import torch
 
 from shapespec.backends.memory import Ledger
 from shapespec.backends.patching import Patches
-from shapespec.backends.session import Session
+from shapespec.backends.session import GPUS_PER_NODE, Session
 from shapespec.backends.torch.layouts import CPU
 
 T = TypeVar("T")
 
-GPUS_PER_NODE = 8
 _CUDA_GRANULARITY = 512  # the caching allocator rounds each block up to this
 
 
@@ -31,8 +29,6 @@ class Run:
         self.annotated_storages: WeakSet[Any] = WeakSet()
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self.device_count = min(self.session.world_size, GPUS_PER_NODE)
-        # By operator namespace, such as "c10d": `handler(operator, args, kwargs)` runs the call.
-        self.handlers: dict[str, Callable[..., Any]] = {}
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
         self.has_optimizer = False
@@ -63,7 +59,8 @@ class _ThreadState(threading.local):
     target: torch.device | None = None  # its `device=`, which C++ is never told
     backward_device: torch.device | None = None  # set while autograd runs
     entered: Any = None  # the torch function, written in Python, that is running
-    guessed = False  # C++ has read an unknown scalar during this call
+    guessed = False  # this call was given a stand-in, or C++ has read an unknown scalar
+    guessed_check = False  # ... for one of its own assertions
     cuda_index = 0
 
 

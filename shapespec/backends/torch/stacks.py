@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from shapespec.backends.patching import Patches
@@ -28,6 +29,9 @@ def install_stacks(patches: Patches) -> None:
     for name in _CACHING_MODULES:
         patches.when_imported(name, forget_hardware)
     patches.when_imported("accelerate.state", isolate_accelerate)
+    patches.when_imported(
+        "transformers.integrations.hub_kernels", partial(private.keep_torch_layers, patches)
+    )
     install_safetensors(patches)
 
 

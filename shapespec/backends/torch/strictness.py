@@ -227,25 +227,13 @@ def _check_class_loss(arguments: Arguments, device: torch.device) -> None:
         )
 
 
-def _check_loss_gradient(arguments: Arguments, device: torch.device) -> None:
-    """The forward pass promotes a target of another dtype, and the backward pass then refuses."""
-    found, expected = arguments["target"].dtype, arguments["self"].dtype
-    if found != expected:
-        raise dtype_error(
-            f"Found dtype {dtype_text(found)} but expected {dtype_text(expected)}",
-            f"cast the loss's target with .to({expected})",
-        )
-
-
 _RULES: dict[str, Callable[[Arguments, torch.device], None]] = {
     "convolution": _check_convolution,
     "copy": _check_copy,
-    "huber_loss_backward": _check_loss_gradient,
     "index_add": _check_index_source,
     "index_copy": _check_index_source,
     "index_put": _check_index_put,
     "index_select": _check_index_vector,
-    "mse_loss_backward": _check_loss_gradient,
     "native_batch_norm": _check_batch_norm,
     "native_group_norm": _check_layer_norm,
     "native_layer_norm": _check_layer_norm,

@@ -168,7 +168,7 @@ def as_parameter(cls: type, data: torch.Tensor, requires_grad: bool) -> Abstract
                 with private.plain_torch():
                     geometry, block, offset = holding(data.detach().clone(), CPU).abstract_state
         declare_weight(block, geometry.dtype)
-        return wrap(geometry, block, offset, parameter_class(cls)).requires_grad_(requires_grad)  # type: ignore[return-value]
+        return wrap(geometry, block, offset, abstract_class(cls)).requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
 def declare_weight(block: Block, dtype: torch.dtype) -> None:
@@ -179,13 +179,14 @@ def declare_weight(block: Block, dtype: torch.dtype) -> None:
 
 
 @lru_cache(maxsize=64)
-def parameter_class(cls: type) -> type[AbstractTensor]:
-    """The abstract twin of `Parameter` or of a framework's subclass of it."""
+def abstract_class(cls: type) -> type[AbstractTensor]:
+    """The abstract twin of `Tensor`, of `Parameter` or of a library's subclass."""
     if issubclass(cls, AbstractTensor):
         return cls
-    if cls is torch.nn.Parameter:
-        return AbstractParameter
-    members = {"__module__": cls.__module__, "cls_to_become": AbstractParameter}  # if it is lazy
+    plain = AbstractParameter if issubclass(cls, torch.nn.Parameter) else AbstractTensor
+    if cls in (torch.Tensor, torch.nn.Parameter):
+        return plain
+    members = {"__module__": cls.__module__, "cls_to_become": plain}  # if it is lazy
     return type(cls.__name__, (AbstractTensor, cls), members)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -28,6 +28,10 @@ from shapespec.backends.torch.tensor import (
     map_tensors,
     tensors_in,
 )
+
+
+class AfterBackward(list[Callable[[], None]]):
+    """What to call once, when the backward pass that is going on has ended."""
 
 
 def install_training(patches: Patches) -> None:
@@ -105,6 +109,9 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     finally:
         thread.call, thread.backward_device, thread.entered = outer
         if thread.backward_device is None:
+            pending = current.run.extension(AfterBackward)
+            while pending:
+                pending.pop(0)()
             with private.DisableTorchFunction():
                 leaves = [x for x in current.run.trainables.values() if x.is_leaf]
                 _assign_role(tensors_in([leaf.grad for leaf in leaves]), "gradients")

@@ -195,6 +195,12 @@ def _assume_finite(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
     current.run.session.assume("gradients were taken to be finite")
 
 
+def _ctc_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """It has no meta kernel."""
+    scores = args[1]
+    return unknown(contiguous(tuple(scores.shape), scores.dtype, scores.device))
+
+
 def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
     if not isinstance(tensor, AbstractTensor):
@@ -223,8 +229,9 @@ def _point_at(tensor: AbstractTensor, source: AbstractTensor) -> None:
 VALUE_DEPENDENT: dict[str, Callable[[Planned, Operator, Args, Kwargs], Any]] = {
     **dict.fromkeys(("index", "index_put", "_index_put_impl"), _subscript),
     **dict.fromkeys(("equal", "allclose"), _compare_all),
-    **dict.fromkeys(("record_stream", "_linalg_check_errors"), lambda *_: None),
+    "_linalg_check_errors": lambda *_: None,
     "_amp_foreach_non_finite_check_and_unscale": _assume_finite,
+    "_ctc_loss_backward": _ctc_gradient,
     "_local_scalar_dense": _scalar,
     "_pack_padded_sequence": _pack_sequence,
     "bincount": _bincount,

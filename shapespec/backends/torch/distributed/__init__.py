@@ -1,0 +1,17 @@
+"""`torch.distributed` on one CPU: fake process groups, and a record of what each rank sends."""
+
+from __future__ import annotations
+
+import torch
+
+from shapespec.backends.patching import Patches
+
+
+def install_distributed(patches: Patches) -> None:
+    if torch.distributed.is_available():
+        from shapespec.backends.torch.distributed import collectives, ddp, groups, objects
+
+        groups.install_groups(patches)
+        collectives.install_collectives(patches)
+        objects.install_object_collectives(patches)
+        ddp.install_ddp(patches)
