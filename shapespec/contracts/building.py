@@ -115,7 +115,8 @@ class Builder:
         keys = [
             o for o in options if isinstance(o, ArrayNode) and o.pattern.dtypes.members == ("key",)
         ]
-        options = keys if keys and keys[0].foreign else options
+        if keys and keys[0].foreign:
+            options = [keys[0]]
         first = self._pick(path, [f"{path} as {option}" for option in options])
         for option in options[first:-1] if path not in self.picks else ():
             try:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shapespec.contracts.compiling import run_when_compiling
-from shapespec.contracts.containers import Stream
+from shapespec.contracts.containers import Either, Stream
 from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import ANYTHING, LATER, Node, finish
@@ -65,7 +65,11 @@ class Guard:
         gathers = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
         self.quick = not any(parameters[name].kind in gathers for _, name, _, _ in self.slots)
         self.quick &= not any(map(stream_in, (contract.result, *contract.parameters.values())))
+        # A decorator such as `contextmanager` returns something else than the generator.
+        is_generator = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
         self.result = contract.result
+        if any(test(contract.function) and not test(self.fn) for test in is_generator):
+            self.result = Either([contract.result, ANYTHING])
 
     def enter(self, args: _Args, kwargs: _Kwargs) -> tuple[Matcher, _Args, _Kwargs]:
         """Check the arguments thoroughly. Iterators among them come back wrapped."""

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 from shapespec.core.dtypes import canonical_dtype, dtype_name
 from shapespec.core.errors import SpecTypeError
@@ -112,6 +115,15 @@ def integer_limits(name: str) -> tuple[int, int] | None:
         return None
     bits = int(match[2])
     return (0, 2**bits - 1) if match[1] else (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+
+
+def as_stored(number: float, name: str) -> float:
+    """A float as a narrow dtype rounds it: values clipped to 0.1 in float32 are just above it."""
+    if not isinstance(number, float) or not name.startswith(_FLOATS):
+        return number
+    with np.errstate(over="ignore"):
+        stored = float(np.asarray(number).astype(canonical_dtype(name)))
+    return stored if math.isfinite(stored) else number
 
 
 def _covers(family: str, name: str) -> bool:

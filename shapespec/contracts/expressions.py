@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import operator
-import warnings
+import re
 from collections.abc import Callable, Mapping
 from fractions import Fraction
 from functools import reduce
@@ -18,6 +18,8 @@ from shapespec.contracts.errors import SpecSyntaxError
 
 MAX_LENGTH = 200
 _MAX_POWER_BITS = 256
+_STRAY = re.compile(r"[^\w\s+\-*/%().,<>=!{}]")
+_GLUED = re.compile(r"(?<![\w.])\d[\d._]*(?:e[+-]?\d+)?+[a-zA-Z]")
 _NUMBERS = (int, float, Fraction)
 
 Sizes = dict[str, Any]
@@ -176,11 +178,13 @@ def parse_expression(text: str, *, floats: bool = False) -> Expression:
         raise SpecSyntaxError(f"an expression has at most {MAX_LENGTH} characters", indent)
     if stripped.isidentifier():  # also Python's keywords, such as `in`
         return Expression(ast.Name(stripped))
-    if "#" in stripped:  # Python would drop the rest as a comment
-        raise SpecSyntaxError("'#' stands only at the start of an axis", text.index("#"))
+    # Python would read these as a comment, a string or a keyword, and print warnings about some.
+    if stray := _STRAY.search(text):
+        raise SpecSyntaxError(f"{stray[0]!r} has no place in a size", stray.start())
+    if glued := _GLUED.search(text):
+        raise SpecSyntaxError("a product is written 2*T", glued.end() - 1)
     try:
-        with warnings.catch_warnings(action="ignore"):
-            tree = ast.parse(stripped.replace("\n", " ").replace("\r", " "), mode="eval").body
+        tree = ast.parse(re.sub(r"\s", " ", stripped), mode="eval").body
         return Expression(tree, floats=floats)
     except SpecSyntaxError as error:
         raise SpecSyntaxError(str(error), indent + error.offset) from None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from shapespec.contracts import arrays
-from shapespec.contracts.dtype_sets import integer_limits, name_of_dtype
+from shapespec.contracts.dtype_sets import DTypeSet, as_stored, integer_limits, name_of_dtype
 from shapespec.contracts.errors import Mismatch, contract_error
 from shapespec.contracts.expressions import Expression, Sizes
 from shapespec.contracts.patterns import Axis, Pattern
@@ -21,6 +21,7 @@ from shapespec.core.dims import Dim, depends_on_data
 from shapespec.core.errors import InconclusiveError, SpecValueError
 
 _MAX_RETRIES = 256  # of union members that differ only in their dims
+_ORDERED = DTypeSet(("real", "bool"))
 
 Walk = Callable[["Matcher"], None]
 
@@ -264,9 +265,13 @@ class Matcher:
             reason = f"{dtype} holds only {limits[0]}..{limits[1]}, so values in {span} wrap round"
             self.mismatches.append(leaf.mismatch(reason))
             return
+        if dtype and not _ORDERED.allows(dtype):
+            self.mismatches.append(leaf.mismatch(f"only real numbers can lie in {span}"))
+            return
         found = None if low is None and high is None else arrays.value_range(array)
         if found is None:
             return
+        low, high = (end and as_stored(end, dtype) for end in (low, high))
         if not ((low is None or found[0] >= low) and (high is None or found[1] <= high)):
             held = "NaN" if found[0] != found[0] else f"{found[0]}..{found[1]}"
             self.mismatches.append(leaf.mismatch(f"it has values {held}, outside {span}"))

@@ -35,7 +35,7 @@ class Spec:
         *,
         range: tuple[_Bound, _Bound] | builtins.range | None = None,
         device: object = None,
-        where: str | Iterable[str] | None = None,
+        where: str | list[str] | tuple[str, ...] | None = None,
     ) -> None:
         self._text = _canonical(_text_of(text), range, device, where)
 
@@ -92,7 +92,7 @@ def _text_of(source: Any) -> str:
 def _extended(pattern: Pattern, values: Any, device: object, where: Any) -> str:
     text = str(pattern)
     if where:
-        conditions = where if isinstance(where, str) else ", ".join(where)
+        conditions = ", ".join(map(str, where)) if isinstance(where, (list, tuple)) else where
         text += f", {conditions}" if pattern.conditions else f" where {conditions}"
     if values is not None:
         text += f" in {_range_text(values)}"

@@ -1,6 +1,8 @@
 """`@checked` and `check` beside jaxtyping."""
 
 import itertools
+import tempfile
+from pathlib import Path
 from typing import Annotated, TypedDict
 
 import numpy as np
@@ -10,6 +12,7 @@ from jaxtyping import Float, Int, PyTree, jaxtyped
 
 from shapespec import Spec, check, checked
 from tests.benchmarks.harness import Comparison, growth
+from tests.tracing.static.projects import check_in, module, write
 
 BEARTYPE = "jaxtyping with beartype"
 FIELDS = ("input_ids", "label_ids", "position_ids", "segment_ids")
@@ -58,6 +61,20 @@ class Batch(TypedDict):
     segment_ids: Annotated[np.ndarray, Spec("int[B, T]")]
 
 
+def project(folder, files):
+    source = module("""
+        Rows = Annotated[Array, Spec("float[B, T]")]
+        def centre(x: Rows) -> Rows:
+            return x - x.mean(axis=1, keepdims=True)
+    """)
+    write(folder, {f"model_{index}.py": source for index in range(files)})
+
+    def work():
+        assert check_in(folder, ".").checked == files
+
+    return work
+
+
 def comparisons():
     changing = list(itertools.product(range(1, 11), range(300, 320)))
     fixed = [(8, 512)] * len(changing)
@@ -92,3 +109,7 @@ def comparisons():
     rows = list[Annotated[np.ndarray, Spec("int[B, T] in 0..")]]
     many, few = ([filled((2, 3), "i8")] * count for count in (2000, 200))
     yield growth("`check` of 2,000 leaves", lambda: check(many, rows), lambda: check(few, rows))
+
+    with tempfile.TemporaryDirectory() as folder:
+        large, small = (project(Path(folder, name), n) for name, n in (("large", 50), ("small", 5)))
+        yield growth("`shapespec check` of 50 files", large, small, rounds=3)

@@ -203,6 +203,18 @@ def test_generators_keep_their_protocol():
     assert len(closed) == 3
 
 
+def test_above_a_context_manager():
+    @checked
+    @contextlib.contextmanager
+    def holding(x: Row) -> Iterator[Row]:
+        yield x
+
+    with holding(z(2)) as held:
+        assert held.shape == (2,)
+    with broken("rank"):
+        holding(z((2, 2)))
+
+
 def test_dims_bind_across_yields():
     @checked
     def batches(sizes) -> Iterator[Rows]:

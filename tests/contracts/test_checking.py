@@ -191,6 +191,17 @@ def test_nan_is_outside_every_range():
     assert "NaN" in problems(np.array([0.5, np.nan]), "float[N] in 0..")[0]
 
 
+def test_the_ends_of_a_range_are_rounded_as_the_values_were():
+    for clipped in (np.ones(2, "float32").clip(0, 0.1), torch.ones(2).bfloat16().clip(0, 0.1)):
+        assert check(clipped, "float[N] in 0..0.1") == {"N": 2}
+        assert problems(clipped, "float[N] in 0..0.099")
+
+
+def test_only_real_numbers_have_a_range():
+    for value in (np.array(["a"]), np.array([1j])):
+        assert "only real numbers" in problems(value, "any[N] in 0..1")[0]
+
+
 def test_a_dtype_must_hold_its_range():
     (problem,) = problems(ShapeDtypeStruct((2,), "uint16"), "int[N] in 0..99999")
     assert "uint16 holds only 0..65535" in problem

@@ -48,6 +48,12 @@ def test_a_mismatch_is_raised_after_a_good_call():
         compiled(*arguments(4, rows=2))
 
 
+def test_the_compilers_error_carries_the_mismatch():
+    compiled = torch.compile(step, fullgraph=True, backend="eager")
+    with pytest.raises(Exception, match="its dtype is int64, not float"):
+        compiled(torch.ones(3, 4).long(), {"ids": torch.ones(3, 5).long(), "wide": None})
+
+
 def test_many_checked_functions_do_not_share_a_recompile_limit():
     def make(n):
         @checked

@@ -32,6 +32,7 @@ from shapespec import Dim, ShapeDtypeStruct, ShapeSpecError, Spec
             "int[T] where T % cp == 0 on GPU in -100..V-1",
             "int[T] in -100..V-1 on cuda where T%cp==0",
         ),
+        ("float[x2y+1] in 1e-5..1e3", "float[x2y+1] in 1e-05..1000.0"),
         ("float[B] in 0.5..", "float[B] in 0.5.."),
         ("datetime64[s][N]", "datetime64[s][N]"),
     ],
@@ -62,6 +63,7 @@ def test_spellings_have_one_canonical_text(text, canonical):
         ("int32[9**9**9]", "out of range", 6),
         ("int32[B, print(B)]", "a size is made of", 9),
         ("int32[T # length]", "'#'", 8),
+        ("int32[2T]", "2\\*T", 7),
         ("int32[B] |", "shape is missing", 10),
     ],
 )

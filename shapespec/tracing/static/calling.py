@@ -127,9 +127,9 @@ class Caller:
     def _placed(self, array: Any, node: ArrayNode) -> Any:
         if framework_of(type(array)) != "torch":
             return array
-        parameter = sys.modules["torch.nn"].Parameter
+        nn = sys.modules["torch.nn"]
         array = array.to(node.pattern.device or self._device)
-        return parameter(array) if node.cls is parameter else array
+        return nn.Parameter(array) if node.cls is nn.Parameter else array
 
     @property
     def _device(self) -> str:
