@@ -125,7 +125,7 @@ def _named_by(function: FunctionType) -> list[Place]:
         module = _read(*place)
         if isinstance(module, ModuleType) and id(module) not in modules:
             modules.add(id(module))
-            if not _is_from(vars(module), "numpy"):
+            if not any(_is_from(vars(module), package) for package in ("numpy", "jax", "torch")):
                 places += [(vars(module), name) for name in names if name in vars(module)]
     return places
 

@@ -88,7 +88,7 @@ def test_specs_and_dims_still_compare_and_hash_inside():
 
 def test_the_functions_own_error_is_left_alone():
     def fn(x):
-        raise KeyError("mine")
+        raise KeyError(f"Dim 0 of {x} is mine")
 
     with pytest.raises(KeyError) as caught:
         eval_shape(fn, X)

@@ -29,8 +29,9 @@ from shapespec.core.errors import InconclusiveError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import map_leaves
 
-MODULES = ("torch", "jax", "jax.numpy", "jax.nn", "jax.lax")
+MODULES = ("torch", "jax", "jax.numpy", "jax.nn", "jax.lax", "jax.random")
 _TORCH_CONVERSIONS = ("from_numpy", "as_tensor", "asarray", "tensor")
+_TORCH_CLASSES = ("Tensor", "BoolTensor", "DoubleTensor", "FloatTensor", "IntTensor", "LongTensor")
 _TORCH_BUFFERS = ("zeros", "ones", "empty", "full")  # abstract at any size: they get written into
 _TORCH_SIZED = ("arange", "eye", "linspace", "rand", "randint", "randn", "randperm")
 _TORCH_CASTS = frozenset(
@@ -44,7 +45,7 @@ _TORCH_COPIES = frozenset(
 def entrances(module: ModuleType) -> list[str]:
     """The functions of a module that must notice our arrays and dims."""
     if module.__name__ == "torch":
-        return [*_TORCH_CONVERSIONS, *_TORCH_BUFFERS, *_TORCH_SIZED]
+        return [*_TORCH_CONVERSIONS, *_TORCH_CLASSES, *_TORCH_BUFFERS, *_TORCH_SIZED]
     if module.__name__ == "jax":
         return ["device_put"]
     members = vars(module).items()
@@ -63,6 +64,13 @@ def call_for(module: str, name: str, real: Any) -> tuple[Callable[..., Any], boo
     def construct(*args: Any, **kwargs: Any) -> Any:
         return getattr(sys.modules["torch"], name)(*args, **kwargs)
 
+    def from_data_or_sizes(first: Any, *args: Any, **kwargs: Any) -> Any:
+        if as_array(first).shape and not args:
+            return _to_torch(real, first, **kwargs)
+        return delegate("torch", construct, first, *args, **kwargs)
+
+    if name in _TORCH_CLASSES:
+        return from_data_or_sizes, False
     return functools.partial(delegate, "torch", construct), name in _TORCH_BUFFERS
 
 
@@ -159,7 +167,14 @@ class CrossedArray:
         def method(array: Any, *args: Any, **kwargs: Any) -> Any:
             return getattr(array, name)(*args, **kwargs)
 
-        return functools.partial(delegate, self.backend, method, self)
+        def in_place(*args: Any, **kwargs: Any) -> CrossedArray:
+            spec = delegate(self.backend, method, self, *args, **kwargs).spec
+            self.spec, self.shape, self.ndim = spec, spec.shape, spec.ndim
+            return self
+
+        return (
+            in_place if name[-1] == "_" else functools.partial(delegate, self.backend, method, self)
+        )
 
     __add__, __radd__ = _operators(operator.add)
     __sub__, __rsub__ = _operators(operator.sub)
@@ -177,6 +192,8 @@ class CrossedArray:
     __eq__, __ne__ = _operators(operator.eq)[0], _operators(operator.ne)[0]
     __neg__, __invert__ = _operators(operator.neg)[0], _operators(operator.invert)[0]
     __abs__, __getitem__ = _operators(abs)[0], _operators(operator.getitem)[0]
+    __iadd__, __isub__ = _operators(operator.iadd)[0], _operators(operator.isub)[0]
+    __imul__, __itruediv__ = _operators(operator.imul)[0], _operators(operator.itruediv)[0]
     __setitem__ = _operators(operator.setitem)[0]
     __hash__ = object.__hash__
 

@@ -7,6 +7,7 @@ Other threads, NumPy itself and compiled code get the real function.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -75,11 +76,8 @@ class StandIns:
         return self.for_user if any(map(is_abstract, firsts)) else self.for_library
 
 
-class _ScalarType(StandIns):
-    """`np.float32` must stay itself wherever it names a dtype."""
-
-    def __init__(self, real: type) -> None:
-        super().__init__(real, functools.partial(cast, real), eager=False)
+class _WhenCalled(StandIns):
+    """For a class such as `np.float32`, which must stay itself wherever it is not being called."""
 
     def for_reader(self, frame: FrameType, trace: Trace) -> Any:
         found = super().for_reader(frame, trace)
@@ -127,9 +125,12 @@ class _Attribute:
         trace = TRACE.get()
         if trace is None:
             return real
+        return self.of(real).for_reader(sys._getframe(1), trace)
+
+    def of(self, real: Any) -> StandIns:
         if self.stand_ins is None or self.stand_ins.real is not real:
             self.stand_ins = self.stand_ins_for(self.name, real)
-        return self.stand_ins.for_reader(sys._getframe(1), trace)
+        return self.stand_ins
 
     def __set__(self, module: Any, value: Any) -> None:
         module.__dict__[self.name] = value
@@ -164,14 +165,21 @@ _MODULES = {
 }
 _BY_IDENTITY = {id(one.real): one for found in _MODULES.values() for one in found.values()}
 _CASTS = {
-    id(kind): _ScalarType(kind) for kind in np.sctypeDict.values() if np.dtype(kind).kind in "biufc"
+    id(kind): _WhenCalled(kind, functools.partial(cast, kind), eager=False)
+    for kind in np.sctypeDict.values()
+    if np.dtype(kind).kind in "biufc"
 }
 _MODULES[np] |= {name: _CASTS[id(kind)] for name, kind in vars(np).items() if id(kind) in _CASTS}
 
 
 def stand_in_for(real: Any) -> Any:
-    """What the user's code should call in place of a NumPy function that it holds, or None."""
+    """What the user's code should call in place of a function that it holds, or None."""
     found = _BY_IDENTITY.get(id(real))
+    name = getattr(real, "__name__", "") if found is None and inspect.isroutine(real) else ""
+    for module in filter(None, map(sys.modules.get, crossing.MODULES)) if name else ():
+        attribute = vars(type(module)).get(name)
+        if isinstance(attribute, _Attribute) and vars(module).get(name) is real:
+            return attribute.of(real).for_user
     return None if found is None else found.for_user
 
 
@@ -216,7 +224,8 @@ def _watching_class(module: ModuleType, base: type) -> type:
     else:
 
         def stand_ins_for(name: str, real: Any) -> StandIns:
-            return StandIns(real, *crossing.call_for(module.__name__, name, real))
+            kind = _WhenCalled if isinstance(real, type) else StandIns
+            return kind(real, *crossing.call_for(module.__name__, name, real))
 
         members = {name: _Attribute(name, stand_ins_for) for name in crossing.entrances(module)}
     return type("module", (base,), {**members, "__slots__": ()})

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
+from torch import from_numpy
 
 from shapespec import InconclusiveError, ShapeSpecError, eval_shape, spec_of
 from shapespec import ShapeDtypeStruct as S
@@ -20,10 +21,21 @@ def into_a_buffer(x):
     return out
 
 
+def changed_in_place(x):
+    tensor = torch.from_numpy(x).half()
+    tensor.unsqueeze_(0)
+    tensor *= torch.ones(1, dtype=torch.float64)
+    return tensor
+
+
 CONVERSIONS = [
     lambda x: torch.from_numpy(x[:, 1:].astype(np.int64)),
     lambda x: torch.as_tensor(x, dtype=torch.float16),
     lambda x: torch.tensor(x > 0),
+    lambda x: from_numpy(x),
+    lambda x: torch.LongTensor(x),
+    lambda x: torch.Tensor([x[0].sum().item(), 1]),
+    lambda x: jax.random.normal(jax.random.key(0), x.shape),
     lambda x: torch.tensor([x.shape[0], x.shape[1]]),
     lambda x: torch.tensor([x.mean().item(), 0.5]),
     lambda x: torch.from_numpy(x).long().contiguous().numpy()[0],
@@ -42,6 +54,7 @@ TORCH_OPERATIONS = [
     lambda x: torch.ones(1) + torch.from_numpy(x),
     lambda x: torch.utils.data.default_collate([x[0], x[0]]),
     into_a_buffer,
+    changed_in_place,
 ]
 
 
