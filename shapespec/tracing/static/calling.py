@@ -129,7 +129,8 @@ class Caller:
             return array
         nn = sys.modules["torch.nn"]
         array = array.to(node.pattern.device or self._device)
-        return nn.Parameter(array) if node.cls is nn.Parameter else array
+        is_parameter = node.cls is nn.Parameter
+        return nn.Parameter(array) if is_parameter else array
 
     @property
     def _device(self) -> str:
