@@ -26,7 +26,7 @@ from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import is_array, map_leaves
 
 _OUR_TYPES = re.compile(
-    r"Abstract(Array|Scalar|Number)|Crossed(Tensor|JaxArray)|('|dims\.|not |got |type )Dim\b"
+    r"Abstract(Array|Scalar|Number)|Crossed(Tensor|JaxArray)|'Dim'|(dims\.|not |got |type )Dim\b"
     r"|not a numpy array"
 )
 
