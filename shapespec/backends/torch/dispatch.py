@@ -22,7 +22,7 @@ from shapespec.backends.torch.tensor import (
     is_known,
     state_of,
     tensors_in,
-    wrap,
+    view_of,
 )
 from shapespec.backends.torch.value_dependent import VALUE_DEPENDENT, run_dynamic
 
@@ -110,9 +110,8 @@ def run_planned(
     recipe = plan.results
     if type(recipe) is View and isinstance(source := tensors[0], AbstractTensor):
         _, block, offset = source.abstract_state
-        return wrap(
-            recipe.layout, block, recipe.offset + (0 if operator.offset_matters else offset)
-        )
+        start = 0 if operator.offset_matters else offset
+        return view_of(source, recipe.layout, block, start + recipe.offset)
     if not in_autograd and (check := INDEX_CHECKS.get(operator.family)):
         check(operator.bind(args, kwargs))
     return results.produce(operator, plan, tensors, args, kwargs)

@@ -23,6 +23,7 @@ from shapespec.backends.torch.tensor import (
     state_of,
     tensors_in,
     values_of,
+    view_of,
     wrap,
 )
 
@@ -193,7 +194,7 @@ def _build(
         return _fresh(recipe.layout, fitted(next(ranges, None), recipe.layout.dtype))
     if isinstance(recipe, View):
         _, block, offset = state_of(tensors[0])
-        return wrap(recipe.layout, block, offset + recipe.offset)
+        return view_of(tensors[0], recipe.layout, block, offset + recipe.offset)
     if isinstance(recipe, Same):
         written[recipe.position] = next(ranges, None)
         return tensors[recipe.position]

@@ -144,6 +144,14 @@ def wrap(
     return tensor
 
 
+def view_of(source: torch.Tensor, geometry: Layout, block: Block, offset: int) -> AbstractTensor:
+    """A view is an inference tensor exactly if its source is, whatever mode is on."""
+    if source.is_inference() is torch.is_inference_mode_enabled():
+        return wrap(geometry, block, offset)
+    with torch.inference_mode(source.is_inference()):
+        return wrap(geometry, block, offset)
+
+
 def unknown(geometry: Layout) -> AbstractTensor:
     return wrap(geometry, Block(geometry.nbytes, geometry.device))
 

@@ -188,7 +188,9 @@ def test_gradients_cross_devices_and_double_backward():
 def test_inference_mode_takes_composite_operators_apart():
     @torch.inference_mode()
     def job():
-        assert torch.tensor(3, device="cuda") == 3
+        with torch.inference_mode(False):
+            earlier = computed(2)
+        assert not earlier.detach().is_inference() and torch.tensor(3, device="cuda") == 3
         with torch.autocast("cuda"):
             scores = nn.Linear(3, 4).cuda()(torch.ones(2, 5, 3).cuda())
         assert scores.mT.reshape(-1).dtype == torch.float16

@@ -1,0 +1,71 @@
+"""The dry run beside FakeTensorMode and a real CPU run. All train on the CPU device, since
+FakeTensorMode can't run backward on fake CUDA tensors without a driver."""
+
+import itertools
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from shapespec import dry_run
+from tests.benchmarks.harness import Comparison, growth
+
+VOCAB, WIDTH, BATCH = 8192, 256, 8
+
+
+def train(layers=6, steps=10, lengths=None):
+    blocks = [
+        nn.TransformerEncoderLayer(WIDTH, 4, 4 * WIDTH, batch_first=True, norm_first=True)
+        for _ in range(layers)
+    ]
+    model = nn.Sequential(nn.Embedding(VOCAB, WIDTH), *blocks, nn.Linear(WIDTH, VOCAB))
+    optimizer = torch.optim.AdamW(model.parameters())
+    for length in itertools.islice(lengths or itertools.repeat(128), steps):
+        tokens = torch.randint(VOCAB, (BATCH, length + 1))
+        F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten()).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def ours(**options):
+    report = dry_run(lambda: train(**options), steps=1000)
+    assert report.status == "ok", report
+
+
+def fake(**options):
+    with FakeTensorMode():
+        train(**options)
+
+
+def peak_kib(work):
+    import tracemalloc
+
+    tracemalloc.start()
+    try:
+        work()
+        return tracemalloc.get_traced_memory()[1] / 1024
+    finally:
+        tracemalloc.stop()
+
+
+def comparisons():
+    work = "Dry run of 10 transformer training steps"
+    yield Comparison(work, "FakeTensorMode", ours, fake, 3, rounds=3)
+    mine, theirs = itertools.count(100), itertools.count(100)
+    yield Comparison(
+        "The same with a new length at every step",
+        "FakeTensorMode",
+        lambda: ours(lengths=mine),
+        lambda: fake(lengths=theirs),
+        rounds=3,
+    )
+    yield Comparison(work, "a real CPU run", ours, train, rounds=1)
+    for name, large, small in (("layers", 20, 2), ("steps", 30, 3)):
+        runs = [
+            lambda n=n, name=name: ours(**{"layers": 2, "steps": 3, name: n})
+            for n in (large, small)
+        ]
+        yield growth(f"Dry run, ten times the {name}", *runs, rounds=2)
+        peaks = [lambda run=run: peak_kib(run) for run in runs]
+        yield growth("The same, peak memory", *peaks, rounds=1, unit="KiB")
