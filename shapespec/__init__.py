@@ -3,15 +3,15 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from shapespec.core.errors import InconclusiveError, ShapeSpecError
-from shapespec.core.struct import ShapeDtypeStruct, spec_of
-
 if TYPE_CHECKING:
+    from shapespec.backends.evaluation import SampledShapeWarning, ShapeSpecWarning
     from shapespec.backends.rules import register_rule
     from shapespec.contracts.checked import checked
     from shapespec.contracts.checking import check
     from shapespec.contracts.spec import Spec
     from shapespec.core.dims import Dim, dims
+    from shapespec.core.errors import InconclusiveError, ShapeSpecError
+    from shapespec.core.struct import ShapeDtypeStruct, spec_of
     from shapespec.report.findings import Finding, Report
     from shapespec.tracing.dry_run import dry_run
     from shapespec.tracing.eval_shape import eval_shape
@@ -25,8 +25,10 @@ __all__ = [
     "Finding",
     "InconclusiveError",
     "Report",
+    "SampledShapeWarning",
     "ShapeDtypeStruct",
     "ShapeSpecError",
+    "ShapeSpecWarning",
     "Spec",
     "SpecDataset",
     "check",
@@ -39,11 +41,16 @@ __all__ = [
     "trace_loader",
 ]
 
-# Loaded on first use, so that importing the package costs little more than NumPy does.
+# Loaded on first use, so that the pytest plugin and `--help` cost nothing.
 _LAZY = {
     "Dim": "core.dims",
     "Finding": "report.findings",
+    "InconclusiveError": "core.errors",
     "Report": "report.findings",
+    "SampledShapeWarning": "backends.evaluation",
+    "ShapeDtypeStruct": "core.struct",
+    "ShapeSpecError": "core.errors",
+    "ShapeSpecWarning": "backends.evaluation",
     "Spec": "contracts.spec",
     "SpecDataset": "tracing.loaders.spec_dataset",
     "check": "contracts.checking",
@@ -52,6 +59,7 @@ _LAZY = {
     "dry_run": "tracing.dry_run",
     "eval_shape": "tracing.eval_shape",
     "register_rule": "backends.rules",
+    "spec_of": "core.struct",
     "trace_loader": "tracing.loaders.trace",
 }
 

@@ -74,8 +74,8 @@ def note_sampled(sizes: list[dict[str, int]], reason: str) -> None:
         evaluation.sampled.append(note)
 
 
-def note_warning(code: str, message: str) -> None:
-    evaluation, note = _current.get(), Note(code, message, user_location())
+def note_warning(code: str, message: str, location: Location | None = None) -> None:
+    evaluation, note = _current.get(), Note(code, message, location or user_location())
     if evaluation is None:
         warnings.warn(ShapeSpecWarning(message, code), stacklevel=2)
     elif note not in evaluation.warnings:

@@ -46,9 +46,9 @@ class Overlay:
         self._root = os.path.realpath(session.scratch or tempfile.mkdtemp(prefix="shapespec-"))
         self._caches = real_paths.cache_folders()
         self._project = os.getcwd() + os.sep
-        patches, owner = session.patches, os.getpid()
+        patches = session.patches
         if session.scratch is None:
-            patches.callback(lambda: os.getpid() == owner and shutil.rmtree(self._root, True))
+            patches.callback(self._remove_scratch, os.getpid())
         for module in (builtins, io):
             patches.wrap(module, "open", self._open)
         for names, around in (
@@ -122,6 +122,10 @@ class Overlay:
         elif real_paths.is_link(scratch):
             _unlink(scratch)
         return scratch
+
+    def _remove_scratch(self, owner: int) -> None:
+        if os.getpid() == owner:  # and not a forked child that unwinds
+            shutil.rmtree(self._root, ignore_errors=True)
 
     def _scratch(self, full: str) -> str:
         return os.path.join(self._root, full.replace(":", "").lstrip(os.sep))
@@ -206,7 +210,7 @@ class Overlay:
 
     def _copy(self, original: Any, src: Any, dst: Any, **kwargs: Any) -> Any:
         """A copy of a stand-in checkpoint must not land among real files."""
-        if self.for_reading(src) is not src:
+        if self.for_reading(src) is not src and os.path.isfile(src) and not os.path.isdir(dst):
             self.divert(dst)
         return original(src, dst, **kwargs)
 
@@ -258,9 +262,9 @@ class Overlay:
             self.created.add(target)
             return
         os.lstat(source)
-        if os.path.isdir(target) and not os.path.islink(target):
-            if os.listdir(target) or not os.path.isdir(source):
-                raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), dst)
+        onto_folder = os.path.isdir(target) and not os.path.islink(target)
+        if onto_folder and (os.listdir(target) or not os.path.isdir(source)):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), dst)
         if not self._is_diverted(target) and self._is_protected(target):
             self._note(target, "overwritten")
         if not self._is_diverted(source):

@@ -14,7 +14,7 @@ from typing import Any
 _ABSENT = object()
 
 
-class Patches(ExitStack[None]):
+class Patches(ExitStack):
     """An exit stack that also sets attributes, wraps functions and waits for imports."""
 
     def __init__(self) -> None:

@@ -90,7 +90,7 @@ def recognise_abstract(recogniser: Callable[[Any], Maker | None]) -> None:
 def stand_in(target: Any, rule: Rule) -> Callable[..., Any]:
     @functools.wraps(target, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        make = _maker_for((args, kwargs))
+        make = maker_for((args, kwargs))
         if make is None:
             return target(*args, **kwargs)
         return apply_rule(find_rule(target) or rule, args, kwargs, make)
@@ -134,7 +134,7 @@ def _resolve_names() -> None:
             REGISTERED[id(target)] = target, rule
 
 
-def _maker_for(arguments: Any) -> Maker | None:
+def maker_for(arguments: Any) -> Maker | None:
     evaluation = current_evaluation()
     if _in_a_rule.get():
         return None

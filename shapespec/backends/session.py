@@ -95,6 +95,7 @@ class Session:
     # How often each source position has been guessed since the last optimizer step.
     guesses: Counter[Any] = field(default_factory=Counter)
     entry_frame: FrameType | None = None  # ours, from which the user's code was called
+    traced_loaders: list[dict[str, Any]] = field(default_factory=list)  # by `trace_loader`
     mailbox: Mailbox | None = None  # set when this is one of several ranks
     events: list[Event] = field(default_factory=list)
     scratch: str | None = None  # a folder for the overlay that all ranks share

@@ -11,7 +11,6 @@ import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from typing import Any
 
 from shapespec.core.dims import Dim, max_dim, min_dim, substitute
 
@@ -62,8 +61,8 @@ def fit_size(
         return all(substitute(size, point) == found for point, found in seen())
 
     for candidate in (0, *candidates):
-        offset: Any = substitute(candidate, base)
-        if holds(shifted := candidate + (value - offset)):
+        shifted: Size = candidate + (value - _value(candidate, base))
+        if holds(shifted):
             return shifted
     involved = [
         axis
@@ -117,13 +116,14 @@ def _feature(axis: Axis, base: Point, measure: Callable[[Point], int | None]) ->
     first = next_change(start, 1, axis.far)
     second = first and next_change(first, 1, axis.far)
     if first and second and second - first > axis.step:
-        return (axis.dim + -first % (second - first)) // (second - first)
+        strided: Size = (axis.dim + -first % (second - first)) // (second - first)
+        return strided
     feature: Size = axis.dim
     if first and first - start > axis.step:
         feature = max_dim(feature, first - axis.step)
-    if at(axis.far) is not None and (last := next_change(axis.far, -1, axis.low)) is not None:
-        if axis.far - last > axis.step:
-            feature = min_dim(feature, last + axis.step)
+    last = None if at(axis.far) is None else next_change(axis.far, -1, axis.low)
+    if last is not None and axis.far - last > axis.step:
+        feature = min_dim(feature, last + axis.step)
     return feature
 
 

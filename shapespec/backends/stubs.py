@@ -108,7 +108,7 @@ def _is_defining() -> bool:
 
 
 def _maker(name: str, arguments: Any) -> rules.Maker:
-    return rules._maker_for(arguments) or _give_up(name)
+    return rules.maker_for(arguments) or _give_up(name)
 
 
 def _give_up(name: str) -> NoReturn:

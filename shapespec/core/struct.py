@@ -178,4 +178,4 @@ def _normalised_size(size: Any, axis: int) -> int | Dim:
             ) from None
     if size < 0:
         raise SpecValueError(f"axis {axis} is negative ({size}); name a size that is not known")
-    return size
+    return int(size)

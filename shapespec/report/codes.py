@@ -42,4 +42,7 @@ INCONCLUSIVE = {
     "nothing-checked": "there was nothing to check",
 }
 
+# These errors are warnings where the fault is not certain, or raises nothing.
+SILENCEABLE = frozenset({*WARNINGS, "collate", "index-range"})
+
 CODES = ERRORS | WARNINGS | INCONCLUSIVE

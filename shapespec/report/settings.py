@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from shapespec.core.errors import UsageError
-from shapespec.report.codes import CODES, WARNINGS
+from shapespec.report.codes import CODES, SILENCEABLE
 
 MAX_BYTES = 4 << 20
 _KEYS = ("exclude", "given", "ignore", "loaders", "lock", "paths", "scripts", "stubs")
@@ -179,9 +179,11 @@ def _settings(table: _Table) -> Settings:
     table.allow(_KEYS)
     ignore = tuple(code.lower() for code in table.texts("ignore"))
     for code in ignore:
-        if code not in WARNINGS:
+        if code not in SILENCEABLE:
             hint = (
-                "; only warnings can be ignored" if code in CODES else did_you_mean(code, WARNINGS)
+                "; only warnings can be ignored"
+                if code in CODES
+                else did_you_mean(code, SILENCEABLE)
             )
             table.fail(f"has {code!r}, which is not a warning{hint}", "ignore")
     for module in table.texts("stubs"):

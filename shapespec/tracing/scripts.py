@@ -52,7 +52,7 @@ def _run_as_program(start: Callable[[], object], prelude: CodeType | None) -> No
             exec(prelude, {"__name__": "shapespec_rules", "__file__": prelude.co_filename})
         start()
     except ModuleNotFoundError as error:
-        if error.name != "torch":
+        if str(error.name).partition(".")[0] != "torch" or sys.modules.get("torch") is not None:
             raise
         raise UsageError("torch is not installed; install it with `pip install torch`") from None
     except SystemExit as error:
@@ -128,7 +128,7 @@ def _locate(name: str) -> tuple[str, str]:
     """A module's top package and its file, without importing it: that is for the dry run."""
     first, *rest = parts = name.split(".")
     spec = find_spec(first) if all(part.isidentifier() for part in parts) else None
-    top = spec and next(iter(spec.submodule_search_locations or ()), spec.origin)
+    top = next(iter(spec.submodule_search_locations or ()), spec.origin) if spec else None
     for part in rest:
         spec = spec and PathFinder.find_spec(part, list(spec.submodule_search_locations or ()))
     if spec is not None and spec.submodule_search_locations is not None:

@@ -103,11 +103,11 @@ def _missing_environment(error: BaseException) -> Diagnosis | None:
         if package in GPU_ONLY_MODULES and not is_user_file(frame.f_code.co_filename):
             message = f"{package} needs a real GPU ({type(error).__name__}: {error})"
             return Diagnosis("unsupported", message, help=f"pass --stub {package}")
-    if isinstance(error, KeyError) and error.args and error.args[0] in _LAUNCHER_VARIABLES:
-        if error.args[0] not in os.environ:
-            message = f"the script expects its launcher to set {error.args[0]}"
-            help = "pass --ranks N for torchrun's variables; set any other yourself"
-            return Diagnosis("unsupported", message, help=help)
+    key = next(iter(error.args), None) if isinstance(error, KeyError) else None
+    if key in _LAUNCHER_VARIABLES and key not in os.environ:
+        message = f"the script expects its launcher to set {key}"
+        help = "pass --ranks N for torchrun's variables; set any other yourself"
+        return Diagnosis("unsupported", message, help=help)
     return None
 
 

@@ -25,8 +25,8 @@ def compare(first, second):
         first == second  # noqa: B015
 
 
-def importing(module):
-    return lambda: subprocess.run([sys.executable, "-c", f"import {module}"], check=True)
+def running(code):
+    return lambda: subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def comparisons():
@@ -36,7 +36,9 @@ def comparisons():
     yield Comparison("Build 1,000 `ShapeDtypeStruct`s, validated", "jax's", *builds, 2)
     yield Comparison("Hash 1,000", "jax's", *[lambda p=p: hash_one(p[0]) for p in pairs], 1.4)
     yield Comparison("Compare 1,000 pairs", "jax's", *[lambda p=p: compare(*p) for p in pairs], 1.4)
-    imports = importing("shapespec"), importing("numpy")
-    yield Comparison("`import shapespec`", "`import numpy`", *imports, 1 / 1.3, rounds=15)
+    imports = running("from shapespec import ShapeDtypeStruct"), running("import numpy")
+    yield Comparison(
+        "`import shapespec` and its value type", "`import numpy`", *imports, 1 / 1.3, rounds=15
+    )
     trees = [{f"leaf{i}": np.ones(2) for i in range(count)} for count in (10_000, 1000)]
     yield growth("`spec_of`, ten times the leaves", *[lambda t=t: spec_of(t) for t in trees])

@@ -1,5 +1,5 @@
-"""Each batch is reshaped to (devices, rows per device, ...), but the last one does not divide evenly.
-vmap stands in for pmap so that one CPU device is enough."""
+"""Each batch is reshaped to (devices, rows per device, ...), but the last one does not divide
+evenly. vmap stands in for pmap so that one CPU device is enough."""
 
 import jax
 import jax.numpy as jnp

@@ -1,4 +1,5 @@
-"""Chunks were written as generic records, so the index has no token count for the block reader to divide."""
+"""Chunks were written as generic records, so the index has no token count for the block reader
+to divide."""
 
 import json
 import tempfile

@@ -17,7 +17,7 @@ from shapespec.backends.numpy.array import (
     Array,
     is_abstract,
 )
-from shapespec.backends.numpy.errors import NUMPY_ERRORS, as_ours, needs_values
+from shapespec.backends.numpy.errors import NUMPY_ERRORS, needs_values
 from shapespec.backends.numpy.operands import as_array, map_arrays, parts_of, tiny
 from shapespec.backends.numpy.sizes import axis_index, product
 from shapespec.backends.numpy.symbols import symbol_of
@@ -25,7 +25,7 @@ from shapespec.backends.protocol import load_backend
 from shapespec.core.dim_tracer import deciding, give_up
 from shapespec.core.dims import Dim
 from shapespec.core.dtypes import canonical_dtype, to_torch_dtype
-from shapespec.core.errors import InconclusiveError
+from shapespec.core.errors import InconclusiveError, as_ours
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import map_leaves
 

@@ -21,12 +21,13 @@ from shapespec.backends.numpy.array import (
     is_abstract,
     overwrite,
 )
-from shapespec.backends.numpy.errors import NUMPY_ERRORS, as_ours, unsupported
+from shapespec.backends.numpy.errors import NUMPY_ERRORS, unsupported
 from shapespec.backends.numpy.known import call_known, run_real
 from shapespec.backends.numpy.operands import as_array, as_arrays, has_unknown, like, probe
 from shapespec.backends.numpy.sizes import require_shape
 from shapespec.backends.numpy.symbols import folded
 from shapespec.backends.rules import REGISTERED, apply_rule
+from shapespec.core.errors import as_ours
 from shapespec.core.struct import ShapeDtypeStruct
 
 Call = Callable[..., Any]

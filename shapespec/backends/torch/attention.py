@@ -89,9 +89,8 @@ def _check_dtypes(query: Any, key: Any, value: Any, mask: Any) -> None:
 def _shape_problem(query: Any, key: Any, value: Any, mask: Any, grouped: bool) -> str | None:
     """The fused kernels' meta functions check nothing, so ask the plain formula."""
     with private.plain_torch():
-        q, k, v, m = (
-            x if x is None else torch.empty(x, device="meta") for x in (query, key, value, mask)
-        )
+        q, k, v = (torch.empty(shape, device="meta") for shape in (query, key, value))
+        m = None if mask is None else torch.empty(mask, device="meta")
         try:
             result = F.scaled_dot_product_attention(q, k, v, m, enable_gqa=grouped)
             if m is not None:

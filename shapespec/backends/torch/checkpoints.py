@@ -43,7 +43,7 @@ _loading = _Loading()
 
 
 class _Leftovers:
-    """What a skipped save may leave among the real files, where a later run could resume from it."""
+    """What a skipped save may leave among the real files, for a later run to resume from."""
 
     def __init__(self) -> None:
         self.digests: dict[int, set[bytes]] = {}  # of the skeletons given to open files, by size
@@ -52,15 +52,19 @@ class _Leftovers:
         current.run.session.on_finish.append(self._remove)
 
     def _remove(self) -> None:
+        for folder in self.folders:
+            shutil.rmtree(folder, ignore_errors=True)
         for path in list(self._overlay.created):
             with suppress(OSError):
-                if path in self.folders:
-                    shutil.rmtree(path)
-                elif digests := self.digests.get(os.path.getsize(path)):
+                if digests := self.digests.get(os.path.getsize(path)):
                     with open(path, "rb") as file:
                         is_skeleton = hashlib.sha256(file.read()).digest() in digests
                     if is_skeleton:
                         os.remove(path)
+
+
+class _NewCheckpointFolders(set[str]):
+    """Folders such as `checkpoint-500` that this run made."""
 
 
 class _Discard(io.RawIOBase):
@@ -73,6 +77,13 @@ def install_checkpoints(patches: Patches) -> None:
         patches.wrap(module, "save", _save)
         patches.wrap(module, "load", _load)
     private.wrap_tensor_rebuilding(patches, _placed)
+    patches.wrap(os, "mkdir", _make_folder)
+
+
+def _make_folder(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
+    original(path, *args, **kwargs)
+    if _CHECKPOINT_FOLDER.fullmatch(os.path.basename(os.fsdecode(path))):
+        current.run.extension(_NewCheckpointFolders).add(os.path.realpath(path))
 
 
 def skip_save(path: Any) -> str:
@@ -80,7 +91,7 @@ def skip_save(path: Any) -> str:
     session = current.run.session
     scratch = overlay_of(session).divert(path)
     folder = os.path.dirname(os.path.realpath(path))
-    if _CHECKPOINT_FOLDER.fullmatch(os.path.basename(folder)):
+    if folder in current.run.extension(_NewCheckpointFolders):
         current.run.extension(_Leftovers).folders.add(folder)
     session.assume(f"{display_path(os.fsdecode(path))} was not saved: it holds abstract tensors")
     return scratch
@@ -155,9 +166,9 @@ def give_skeleton(data: bytes, name: Any = None) -> None:
 
 def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
     f = path_for(f, writing=False)
-    if isinstance(f, (str, os.PathLike)) and kwargs.get("mmap") is None:
-        if os.path.getsize(f) >= _MAP_FROM_BYTES and zipfile.is_zipfile(f):
-            kwargs["mmap"] = True
+    is_large = isinstance(f, (str, os.PathLike)) and os.path.getsize(f) >= _MAP_FROM_BYTES
+    if is_large and kwargs.get("mmap") is None and zipfile.is_zipfile(f):
+        kwargs["mmap"] = True
     to_meta = str(map_location) == "meta"
     outer, _loading.map_location = _loading.map_location, map_location
     try:

@@ -36,11 +36,11 @@ class AbstractFunctions(TorchFunctionMode):
         kind = type(func)
         if kind is MethodWrapperType:  # an attribute such as `.shape`
             return func(*args, **kwargs)
-        if kind is FunctionType and thread.entered is not func and not any(map(_overrides, types)):
+        if kind is FunctionType and thread.entered is not func and _all_plain(types):
             return self._enter(func, types, args, kwargs)
-        if func in private.FACTORIES or (kwargs and not _PLACEMENT_KEYWORDS.isdisjoint(kwargs)):
-            if kind is not FunctionType or func in private.FACTORIES:
-                return call_placed(func, args, kwargs)
+        places = kwargs and kind is not FunctionType and not _PLACEMENT_KEYWORDS.isdisjoint(kwargs)
+        if places or func in private.FACTORIES:
+            return call_placed(func, args, kwargs)
         return call(func, args, kwargs)
 
     def _enter(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -63,9 +63,9 @@ class AbstractFunctions(TorchFunctionMode):
             thread.entered = outer
 
 
-def _overrides(cls: Any) -> bool:
-    """Whether a subclass has a `__torch_function__` of its own, which redispatching would skip."""
-    return cls is not torch.Tensor
+def _all_plain(types: Any) -> bool:
+    """Whether no subclass has a `__torch_function__` of its own, which redispatching would skip."""
+    return all(cls is torch.Tensor for cls in types)
 
 
 _HANDLERS: dict[Any, Handler] = {

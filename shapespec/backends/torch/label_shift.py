@@ -66,7 +66,7 @@ def notice_mixing(*_: Any, causal: bool = False) -> None:
 
 
 def notice_recurrence(*, bidirectional: bool) -> None:
-    """One forward layer is causal; a second call before the loss may be an autoencoder's decoder."""
+    """One forward layer is causal; a second call before the loss may be a decoder's."""
     seen = evidence()
     seen.recurrences += 1
     seen.mixes_positions |= bidirectional or seen.recurrences > 1

@@ -10,7 +10,9 @@ _PATTERNS = {
         r"|type .*should be the same|bool(ean)? (tensor|input|mask)|floating[ -]point|LongTensor"
         r"|tensors used as indices|must be long|same type|tensor type|Boolean-type"
     ),
-    "shape-mismatch": r"size|shape|index k|\bdim|stride|broadcast|elements|channels|contiguous|\b\dD\b",
+    "shape-mismatch": (
+        r"size|shape|index k|\bdim|stride|broadcast|elements|channels|contiguous|\b\dD\b"
+    ),
 }
 _COMPILED = {code: re.compile(pattern, re.IGNORECASE) for code, pattern in _PATTERNS.items()}
 

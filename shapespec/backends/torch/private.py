@@ -37,6 +37,9 @@ _SPARE_KEY_SET = _C.DispatchKeySet(_SPARE_KEY)
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled, and the wrapper would cost an import and 2 µs an op
@@ -150,7 +153,7 @@ def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", around)
 
 
-def allow_foreach(patches: Patches, classes: list[type], group: Callable[..., Any]) -> None:
+def allow_foreach(patches: Patches, classes: list[Any], group: Callable[..., Any]) -> None:
     """Let optimizers pick their multi-tensor kernels for our classes, as they do on a GPU."""
     for supported in (_foreach_utils._foreach_supported_types, _optimizer._foreach_supported_types):
         for cls in classes:

@@ -177,13 +177,14 @@ def _drawn(arguments: Arguments) -> Bounds | None:
 
 
 def _counted(arguments: Arguments) -> Bounds | None:
-    parts = (
+    parts: tuple[Any, ...] = (
         arguments.get("start", 0),
         arguments.get("end", arguments.get("n")),
         arguments.get("step", 1),
     )
     steps = range(*parts) if all(isinstance(part, int) for part in parts) else range(0)
-    return _span(*sorted((steps[0], steps[-1])), Evidence.PRESENT) if steps else None  # type: ignore[call-arg]
+    ends = [*steps[:1], *steps[-1:]]
+    return Bounds(min(ends), max(ends), Evidence.PRESENT) if ends else None
 
 
 _PAIRS = {"max", "min", "topk", "sort", "kthvalue", "median", "mode"}

@@ -70,7 +70,7 @@ def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     reserve = contiguous((*steps, layers * directions * len(weights[0])), dtype, device)
     # cuDNN keeps what backward needs only in training mode.
     keeps = training or device.type != "cuda" or not torch.backends.cudnn.enabled
-    output, *finals = _Recurrence.apply(
+    output, *finals = _Recurrence.apply(  # type: ignore[no-untyped-call]
         results, reserve if keeps else None, source, *states, *weights
     )
     return output.transpose(0, 1) if batch_first else output, *finals

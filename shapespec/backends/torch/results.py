@@ -77,10 +77,10 @@ def _block(tensor: torch.Tensor) -> Block:
 def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
     """A batch that a CPU model reads counts towards the CPU's peak; a whole dataset does not."""
     block = annotate(tensor)
-    if block.allocation is None and plan.device.type == "cpu" and not tensor.is_meta:
-        if block.nbytes <= 2 * tensor.numel() * tensor.element_size():
-            block.allocation = current.run.ledger(CPU).allocate(block.nbytes)
-            block.assign_role("parameters" if block.is_weight else "activations")
+    uncounted = block.allocation is None and plan.device.type == "cpu" and not tensor.is_meta
+    if uncounted and block.nbytes <= 2 * tensor.nbytes:
+        block.allocation = current.run.ledger(CPU).allocate(block.nbytes)
+        block.assign_role("parameters" if block.is_weight else "activations")
     return block
 
 
@@ -93,13 +93,11 @@ def _has_all_values(
         geometry = plan.results.layout
         if is_integral(geometry.dtype):
             return True
+        # Optimizer state and the seed of a backward pass are made "like" a trained tensor.
         if blocks[0].is_weight or (tensors[0].requires_grad and "like" in operator.name):
             return False
-        return (
-            blocks[0].known
-            or "like" not in operator.name
-            or (geometry.numel <= _MAX_CONSTANT_LIKE and _is_forward())
-        )
+        is_mask = geometry.numel <= _MAX_CONSTANT_LIKE or "like" not in operator.name
+        return blocks[0].known or (is_mask and _is_forward())
     if not blocks:
         return _is_forward() or is_integral(plan.results.layout.dtype)
     start = int(operator.family in _OVERWRITES and _covers_block(tensors[0], blocks[0]))

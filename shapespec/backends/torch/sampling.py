@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from shapespec.backends.evaluation import note_sampled, note_warning
-from shapespec.backends.numpy.errors import as_ours
 from shapespec.backends.session import ONE_AT_A_TIME, Session, StopRun
 from shapespec.backends.size_fitting import Axis, Point, fit_size, small_points
 from shapespec.backends.torch.calls import operand_notes
@@ -18,9 +17,10 @@ from shapespec.backends.torch.layouts import CPU, contiguous
 from shapespec.backends.torch.tensor import unknown
 from shapespec.core.dims import Dim, substitute, variables
 from shapespec.core.dtypes import to_torch_dtype
-from shapespec.core.errors import InconclusiveError
+from shapespec.core.errors import InconclusiveError, as_ours
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import format_path, leaves_with_paths, map_leaves, map_with_paths
+from shapespec.report.locations import Location
 
 
 def eval_at_sampled_sizes(
@@ -35,7 +35,7 @@ def eval_at_sampled_sizes(
         trials = _Trials(fn, args, kwargs, session)
         result = _generalise(trials, axes, sizes) if axes else trials.run({})
     for finding in session.report.findings:
-        note_warning(finding.code, finding.message)
+        note_warning(finding.code, finding.message, Location(finding.file, finding.line))
     if axes:
         note_sampled([point for point, _ in trials.done], "torch's kernels need concrete sizes")
     return result

@@ -33,6 +33,7 @@ from shapespec.report.locations import Location, user_location
 Watch = Callable[[Operator, list[torch.Tensor], Any], None]
 
 _ADDS_AN_AXIS = re.compile(r"None\s*[\],]|newaxis|unsqueeze|keepdim|\.T\b|\.t\(\)|transpose")
+_ADDS_NEW_AXES = re.compile(r"None\s*[\],]|newaxis")
 _RESHAPES = re.compile(r"\.(view|reshape)\(")
 _BROADCAST_HELP = "give both the same shape, with .squeeze(-1) or .unsqueeze(-1)"
 _MASK_HELP = "pass a bool mask, or a float bias that is 0 where visible and -inf where hidden"
@@ -92,9 +93,6 @@ def check_attention_mask(mask: Any) -> None:
     with private.plain_torch():
         if isinstance(mask, torch.Tensor) and _is_zero_one_float(mask):
             _mask_suspicion(mask).report()
-
-
-_ADDS_NEW_AXES = re.compile(r"None\s*[\],]|newaxis")
 
 
 def _pairs_up(first: torch.Size, second: torch.Size) -> bool:

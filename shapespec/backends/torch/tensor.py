@@ -28,7 +28,7 @@ class AbstractTensor(torch.Tensor):
     __torch_function__ = private.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return AbstractTensor.run_op(op, types, args, kwargs)
 
     @property
@@ -51,7 +51,7 @@ class AbstractTensor(torch.Tensor):
         return block.address + offset * geometry.dtype.itemsize if block.nbytes else 0
 
     def untyped_storage(self) -> Any:
-        storage = AbstractStorage(self.abstract_state[1].nbytes, device="meta")
+        storage = AbstractStorage(self.abstract_state[1].nbytes, device="meta")  # type: ignore[no-untyped-call]
         storage.block, storage.label = self.abstract_state[1], self.device
         return storage
 
@@ -67,7 +67,7 @@ class AbstractTensor(torch.Tensor):
             bounds = bounds_of(self)
         return bounds[:2] if bounds is not None and bounds.evidence == Evidence.PRESENT else None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         geometry, block, _ = self.abstract_state
         where = "" if geometry.on_host else f", device='{geometry.device}'"
         with private.plain_torch():

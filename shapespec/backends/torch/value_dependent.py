@@ -209,7 +209,8 @@ def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> An
     if isinstance(source, AbstractStorage):
         block: Block = source.block
         size = block.nbytes // tensor.element_size()
-        offset, shape, strides = (*rest[1:], [])[:3] if rest[1:] else (0, [size], [1])
+        geometry: Any = (*rest[1:], [])[:3] if rest[1:] else (0, [size], [1])
+        offset, shape, strides = geometry
         strides = strides or contiguous(tuple(shape), tensor.dtype, CPU).strides
         source = wrap(
             layout(tuple(shape), tuple(strides), tensor.dtype, source.label), block, offset

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from shapespec.backends.patching import Patches
-from shapespec.backends.session import Diagnosis, diagnosis_of
+from shapespec.backends.session import Diagnosis, current_session, diagnosis_of
 from shapespec.core.errors import SpecTypeError, SpecValueError
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Severity
@@ -101,7 +101,11 @@ def trace_loader(
             f"{one_shot[0]} is a one-shot iterator and can't be rewound: tracing consumed {taken}, "
             "so build it again before training"
         )
-    return tracer.result()
+    trace = tracer.result()
+    if (session := current_session()) is not None:
+        session.traced_loaders.append(trace.to_dict())
+        session.report.findings += [f for f in trace.findings if f not in session.report.findings]
+    return trace
 
 
 def _check_arguments(loader: Any, batches: Any) -> None:

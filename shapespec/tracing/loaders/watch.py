@@ -152,7 +152,11 @@ class _Watch:
                 self.ledger.warn(found, record.location)
             if record.after_training and not record.trained:
                 self._compare(record, [other for other in records if other.trained])
-        listed = [loader_data(r.name, r.summary, r.batch_size, r.coverage()) for r in records]
+        listed = [
+            {**loader_data(r.name, r.summary, r.batch_size, r.coverage()), **r.location._asdict()}
+            for r in records
+        ]
+        listed += self._session.traced_loaders[:_MAX_RECORDS]
         report.details["loaders"] = listed
         report.sections["loaders"] = [line for data in listed for line in loader_lines(data)]
 

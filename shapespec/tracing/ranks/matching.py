@@ -107,12 +107,11 @@ class _Replay:
             )
         steps = [event.step for event in events.values()]
         places = {event.location for event in events.values()}
-        if not is_transfer and max(steps) - min(steps) >= _STEPS_APART and self._kept_pace(events):
-            if len(places) > 1 or all(self._ranks[rank].stopped for rank in events):
-                message = (
-                    f"ranks make different numbers of collectives, so {name} pairs different steps"
-                )
-                return _finding(message, events, _SAME_HELP)
+        drifted = not is_transfer and max(steps) - min(steps) >= _STEPS_APART
+        endless = all(self._ranks[rank].stopped for rank in events)
+        if drifted and self._kept_pace(events) and (len(places) > 1 or endless):
+            message = f"some ranks make more collectives, so {name} pairs different steps"
+            return _finding(message, events, _SAME_HELP)
         return None
 
     def _kept_pace(self, ranks: Any) -> bool:
@@ -185,7 +184,7 @@ def _uneven_splits(events: dict[int, Event]) -> str | None:
                 given = sent.splits[0][sent.group.ranks.index(receiver)]
                 expected = due.splits[1][sent.group.ranks.index(sender)]
                 if given != expected:
-                    return f"rank {sender} sends {given} elements where rank {receiver} expects {expected}"
+                    return f"rank {sender} sends {given} values; rank {receiver} expects {expected}"
     return None
 
 

@@ -129,7 +129,7 @@ def _uneven_loaders(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
         if len(ranks_by_length) > 1:
             notes = tuple(f"{name_ranks(r)}: {n:,} batches" for n, r in ranks_by_length.items())
             message = f"{name} is longer on some ranks, which would hang at the end of the epoch"
-            yield Finding("error", "collective-mismatch", message, *location, notes)
+            yield Finding("error", "collective-mismatch", message, location[0], location[1], notes)
 
 
 def _key_disagreements(outcomes: Sequence[Outcome]) -> Iterator[Finding]:

@@ -136,8 +136,9 @@ def _record(
         sent = _splits(inputs, given.get("input_split_sizes"), len(group.ranks))
         due = _splits(outputs, given.get("output_split_sizes"), len(group.ranks))
         splits = () if operator.name == "shard_dim_alltoall" else (sent, due)
-        signature = (dtype_text(inputs[0].dtype),)
-        record(kind, group, signature, _text(inputs), blocks=blocks, splits=splits)
+        record(
+            kind, group, (dtype_text(inputs[0].dtype),), _text(inputs), blocks=blocks, splits=splits
+        )
         return
     # A list of buffers names every rank's size, which may differ from rank to rank.
     shown = outputs if kind == "scatter" or operator.name == "allgather_" else inputs

@@ -26,7 +26,7 @@ from shapespec.backends.torch.runtime import as_device, current
 from shapespec.backends.torch.training import AfterBackward
 from shapespec.core.trees import map_leaves
 
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "device_ids": None,
     "output_device": None,
     "dim": 0,
@@ -48,7 +48,7 @@ class _Joining:
 
 
 class _Reducer:
-    def __init__(self, ddp: Any, parameters: dict[str, torch.Tensor]) -> None:
+    def __init__(self, ddp: Any, parameters: dict[str, Any]) -> None:
         self.group = find_group(ddp.process_group)
         self.is_due = False
         self.unused: list[str] = []

@@ -83,7 +83,7 @@ def install_groups(patches: Patches) -> None:
         patches.replace(torch.multiprocessing, name, _spawn)
 
 
-class _LocalStore(dist.HashStore):
+class _LocalStore(dist.HashStore):  # type: ignore[misc,name-defined]
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
         self.set_timeout(_STORE_PATIENCE)

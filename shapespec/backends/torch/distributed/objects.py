@@ -25,11 +25,15 @@ class _Rounds(Counter[str]):
 
 
 def install_object_collectives(patches: Patches) -> None:
-    substitutes = _all_gather, _gather, _broadcast, _scatter, _send, _receive
-    names = "all_gather_object", "gather_object", "broadcast_object_list", "scatter_object_list"
-    for name, substitute in zip(
-        (*names, "send_object_list", "recv_object_list"), substitutes, strict=True
-    ):
+    substitutes: dict[str, Any] = {
+        "all_gather_object": _all_gather,
+        "gather_object": _gather,
+        "broadcast_object_list": _broadcast,
+        "scatter_object_list": _scatter,
+        "send_object_list": _send,
+        "recv_object_list": _receive,
+    }
+    for name, substitute in substitutes.items():
         for module in (dist, private.c10d):
             patches.replace(module, name, substitute)
 
@@ -83,16 +87,14 @@ def _root(rank: int | None, position: int | None, group: Any) -> int:
 
 def _all_gather(object_list: list[Any], obj: Any, group: Any = None, **_: Any) -> None:
     if members := _join("all_gather_object", group):
-        key = _share("gather", members, obj)
-        for position, rank in enumerate(members.ranks):
-            object_list[position] = (
-                None if obj is None and _is_unheard(rank) else _from_rank(rank, key, obj)
-            )
+        _fill(object_list, members, _share("gather", members, obj), obj)
 
 
-def _is_unheard(rank: int) -> bool:
+def _fill(object_list: list[Any], members: Group, key: str, own: Any) -> None:
     mailbox = current.run.session.mailbox
-    return mailbox is None or not mailbox.can_hear(rank)
+    for position, rank in enumerate(members.ranks):
+        heard = mailbox is not None and mailbox.can_hear(rank)
+        object_list[position] = _from_rank(rank, key, own) if heard or own is not None else None
 
 
 def _gather(
@@ -107,9 +109,7 @@ def _gather(
     if members := _join("gather_object", group, root):
         key = _share("gather", members, obj)
         if object_gather_list is not None and root == dist.get_rank():
-            for position, rank in enumerate(members.ranks):
-                unheard = obj is None and _is_unheard(rank)
-                object_gather_list[position] = None if unheard else _from_rank(rank, key, obj)
+            _fill(object_gather_list, members, key, obj)
 
 
 def _broadcast(

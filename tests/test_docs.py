@@ -1,0 +1,45 @@
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from shapespec.cli.main import main
+from shapespec.report.codes import CODES
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def python_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+
+
+@pytest.mark.parametrize("page", list(filter(python_blocks, PAGES)), ids=lambda page: page.name)
+def test_the_examples_of_a_page_run(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(python_blocks(page)))
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_links_lead_somewhere():
+    links = [
+        page.parent / target.partition("#")[0]
+        for page in PAGES
+        for target in re.findall(r"\]\((?!https?:)([\w./#-]+)\)", page.read_text())
+    ]
+    assert [link for link in links if not link.exists()] == []
+    assert set(PAGES[1:]) <= {link.resolve() for link in links}
+
+
+def test_every_code_is_explained():
+    listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs" / "codes.md").read_text(), re.M)
+    assert sorted(listed) == sorted(CODES)
+
+
+def test_the_readme_shows_a_real_report(capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    main(["run", "docs/examples/train_gpt.py", "--", "--fault"])
+    shown = re.search(r"```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
+    assert shown in capsys.readouterr().out
