@@ -43,3 +43,10 @@ def test_the_readme_shows_a_real_report(capsys, monkeypatch):
     main(["run", "docs/examples/train_gpt.py", "--", "--fault"])
     shown = re.search(r"```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
     assert shown in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("name", ["contracts", "contracts_torch", "token_pipeline"])
+def test_the_examples_that_need_no_gpu_run_for_real(name, tmp_path):
+    example = ROOT / "docs" / "examples" / f"{name}.py"
+    done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -80,7 +80,7 @@ def _places(fn: Any) -> Iterator[Place]:
         fn = fn.func
     home = str(getattr(fn, "__module__", None)).partition(".")[0]
     home = "" if home in ("numpy", "jax", "torch", "flax", "shapespec") else home
-    pending, seen: set[int] = [fn], set()
+    pending, seen = [fn], set[int]()
     while pending and len(seen) < _MAX_VISITED:
         value = pending.pop()
         if id(value) in seen:
