@@ -111,14 +111,14 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
             overlay_of(session).protects = True
         if options.stubs:
             install_stubs(patches, options.stubs)
-        for name in ("jax", "torch"):
-            patches.when_imported(name, partial(_install_backend, name, session))
-        watch.install(session)
         patches.set(
             threading, "excepthook", lambda failure: record_error(session, failure.exc_value)
         )
         session.entry_frame = sys._getframe()
         try:
+            for name in ("jax", "torch"):
+                patches.when_imported(name, partial(_install_backend, name, session))
+            watch.install(session)
             fn()
         except (KeyboardInterrupt, UsageError):
             raise
@@ -147,7 +147,13 @@ def require_no_arguments(fn: object, what: str) -> None:
 
 
 def _install_backend(name: str, session: Session, module: object) -> None:
-    load_backend(name).install(session)
+    try:
+        load_backend(name).install(session)
+    except (AttributeError, ImportError) as error:  # a private name has moved
+        release = f"{name} {getattr(module, '__version__', '')}".strip()
+        message = f"this shapespec does not support {release}: {error}"
+        session.add("warning", "unsupported", message, help=f"upgrade shapespec, or downgrade {name}")
+        session.stop("stopped before any real array was made")
 
 
 def _keep_process_state(patches: Patches) -> None:

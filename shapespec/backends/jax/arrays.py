@@ -132,7 +132,8 @@ class AbstractArray(_Base):  # type: ignore[misc]
     def __iter__(self) -> Iterator[Any]:
         if not self.shape:
             raise TypeError("iteration over a 0-d array")
-        return (row for chunk in self._chunk_iter(100) for row in chunk._unstack())
+        chunks = (self[start : start + 100] for start in range(0, self.shape[0], 100))
+        return (row for chunk in chunks for row in jax.numpy.unstack(chunk))
 
     def _data(self) -> Data | None:
         self.check_alive()

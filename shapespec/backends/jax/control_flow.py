@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shapespec.backends.jax import private
 from shapespec.backends.jax.plans import Flags, survey_of
 from shapespec.backends.jax.sites import site_of
 from shapespec.backends.jax.values import (
@@ -59,8 +60,8 @@ def _note_cut(interpreter: Interpreter, body: Any, done: int) -> None:
 
 def _scan(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -> Values:
     p = eqn.params
-    body, length, carried = p["jaxpr"], p["length"], p["num_carry"]
-    consts, rest = operands[: p["num_consts"]], operands[p["num_consts"] :]
+    body, length, (constant, carried) = p["jaxpr"], p["length"], private.scan_counts(p)
+    consts, rest = operands[:constant], operands[constant:]
     carry, xs = rest[:carried], rest[carried:]
     wanted = (True,) * carried + wanted[carried:]
     rows: list[tuple[int, Values]] = []

@@ -185,6 +185,14 @@ def call_equation(params: dict[str, Any]) -> Any:
     return _core.new_jaxpr_eqn(jaxpr.invars, outvars, _pjit.jit_p, params, _core.no_effects)
 
 
+def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
+    """How many of a scan's operands are constants, and how many are carried."""
+    if "num_carry" in params:  # up to 0.10
+        return params["num_consts"], params["num_carry"]
+    consts, carry, _ = params["ft_in"].unpack()
+    return len(consts), len(carry)
+
+
 def current_scopes() -> tuple[Any, ...]:
     return tuple(_source_info.current_name_stack().stack)
 
@@ -225,7 +233,8 @@ def keep_settings(patches: Patches) -> None:
                     holder.set_global(value)
 
     patches.callback(restore)
-    for mesh in (_config.abstract_mesh_context_manager, _config.device_context):
+    for name in ("abstract_mesh_context_manager", "device_context"):
+        mesh = getattr(_config, name, None) or getattr(_internal("mesh"), name)  # moved after 0.10
         patches.callback(mesh.set_local, mesh.get_local())
 
 

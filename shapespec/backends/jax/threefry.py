@@ -62,11 +62,12 @@ def _split(eqn: Any, keys: Data) -> Data | None:
     return None if words is None else _joined(*words)
 
 
-def _bits(eqn: Any, keys: Data) -> Data | None:
+def _bits(eqn: Any, keys: Data) -> Data | list[Data] | None:
     words = _stream(eqn, keys)
-    if words is None:
+    if words is None or len(eqn.outvars) > 1:
         return None
-    return _joined(*words) if eqn.params["bit_width"] == 64 else words[0] ^ words[1]
+    bits = _joined(*words) if eqn.params["bit_width"] == 64 else words[0] ^ words[1]
+    return [bits] if eqn.primitive.multiple_results else bits  # as it has after 0.10
 
 
 def _seed(eqn: Any, seeds: Data) -> Data | None:
