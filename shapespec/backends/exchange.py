@@ -8,10 +8,13 @@ import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shapespec.backends import real_paths
 from shapespec.report.locations import Location
 
-_POLL_SECONDS = 0.005
-_open, _stat, _replace = open, os.stat, os.replace  # bound before the overlay patches them
+ENDED = "ended"
+_WAITING = "waiting"
+_POLL_SECONDS = 0.01
+_open, _replace = open, os.replace  # bound before the overlay patches them
 
 
 class Group(NamedTuple):
@@ -31,6 +34,7 @@ class Event(NamedTuple):
     blocks: bool = True
     peer: int | None = None  # of a send or receive; None receives from any rank
     tag: int = 0
+    gpu: int | None = None  # the one that NCCL would use
     splits: tuple[tuple[int, ...], ...] = ()  # all-to-all: elements sent to and due from each rank
 
     def __str__(self) -> str:
@@ -40,17 +44,13 @@ class Event(NamedTuple):
 class Mailbox:
     """Notes that ranks leave for each other in a private folder.
 
-    Ranks start in order and few at a time, so a rank only ever waits for an earlier one.
+    A rank that waits says so, which lets the launcher start another, or tell it to give up.
     """
 
     def __init__(self, folder: str, ranks: Sequence[int], rank: int) -> None:
-        self._folder, self._rank = folder, rank
-        self._earlier = frozenset(ranks[: list(ranks).index(rank)])
+        self._folder, self._ranks, self._rank = folder, frozenset(ranks), rank
 
-    def can_hear(self, rank: int) -> bool:
-        return rank in self._earlier
-
-    def post(self, key: str, note: Any) -> None:
+    def post(self, key: str, note: Any = None) -> None:
         path = self._path(self._rank, key)
         with _open(path + ".part", "wb") as file:
             pickle.dump(note, file)
@@ -58,22 +58,31 @@ class Mailbox:
 
     def collect(self, rank: int, key: str) -> list[Any]:
         """A list of the note, or an empty one if that rank can't or didn't leave it."""
-        while self.can_hear(rank):
-            ended = _exists(self._path(rank, "ended"))
-            if _exists(path := self._path(rank, key)):
-                with _open(path, "rb") as file:
-                    return [pickle.load(file)]
-            if ended:
-                break
-            time.sleep(_POLL_SECONDS)
-        return []
+        if rank not in self._ranks or rank == self._rank:
+            return []
+        if self._is_pending(rank, key):
+            self.post(_WAITING, (rank, key))
+            while self._is_pending(rank, key):
+                time.sleep(_POLL_SECONDS)
+        return self._read(rank, key)
+
+    def awaited(self) -> tuple[int, str] | None:
+        """For the launcher: the rank and note that this rank is waiting for."""
+        return next((at for at in self._read(self._rank, _WAITING) if self._is_pending(*at)), None)
+
+    def give_up_on(self, rank: int, key: str) -> None:
+        self.post(f"without-{rank}-{key}")
+
+    def _is_pending(self, rank: int, key: str) -> bool:
+        endings = (rank, key), (rank, ENDED), (self._rank, f"without-{rank}-{key}")
+        return not any(real_paths.exists(self._path(*ending)) for ending in endings)
+
+    def _read(self, rank: int, key: str) -> list[Any]:
+        try:
+            with _open(self._path(rank, key), "rb") as file:
+                return [pickle.load(file)]
+        except FileNotFoundError:
+            return []
 
     def _path(self, rank: int, key: str) -> str:
         return os.path.join(self._folder, f"{rank}-{key}")
-
-
-def _exists(path: str) -> bool:
-    try:
-        return bool(_stat(path))
-    except FileNotFoundError:
-        return False

@@ -5,27 +5,53 @@ from __future__ import annotations
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+_MAX_LINKS = 40
 _LIBRARY_CACHES = ("huggingface", "torch", "triton", "jax", "matplotlib", "pip")
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 
 _lstat, _readlink, _scandir = os.lstat, os.readlink, os.scandir  # bound before any patch
 
 
-def absolute(path: Any, dir_fd: int | None = None) -> str | None:
-    """With links in its folders resolved. None for a descriptor or an open file."""
+def link_target(full: str) -> str | None:
+    try:
+        return _readlink(full)
+    except (OSError, ValueError):
+        return None
+
+
+def resolve(
+    path: Any,
+    dir_fd: int | None = None,
+    *,
+    follow: bool = False,
+    target_of: Callable[[str], str | None] = link_target,
+) -> str | None:
+    """The absolute path without links in its folders, or with `follow` in its name either.
+
+    None for a descriptor or an open file.
+    """
     if not isinstance(path, (str, bytes, os.PathLike)):
         return None
     text = os.fsdecode(path)
-    if dir_fd is not None and not os.path.isabs(text):
-        text = os.path.join(_folder_of(dir_fd), text)
-    folder, name = os.path.split(text.rstrip(os.sep) or text)
-    if name in ("", ".", ".."):
-        return without_links(text)
-    return os.path.join(without_links(folder), name)
+    if not os.path.isabs(text):
+        text = os.path.join(os.getcwd() if dir_fd is None else _folder_of(dir_fd), text)
+    drive, rest = os.path.splitdrive(text)
+    resolved, hops = drive + os.sep, 0
+    pending = [part for part in reversed(rest.split(os.sep)) if part]
+    while pending:
+        step = os.path.normpath(os.path.join(resolved, pending.pop()))
+        target = target_of(step) if (pending or follow) and hops < _MAX_LINKS else None
+        if target is None:
+            resolved = step
+            continue
+        hops += 1
+        resolved = drive + os.sep if os.path.isabs(target) else resolved
+        pending += (part for part in reversed(target.split(os.sep)) if part)
+    return resolved
 
 
 def _folder_of(descriptor: int) -> str:
@@ -34,17 +60,6 @@ def _folder_of(descriptor: int) -> str:
 
         return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     return _readlink(f"/proc/self/fd/{descriptor}")
-
-
-def without_links(path: str, hops: int = 40) -> str:
-    """`os.path.realpath`, on the real files and not through the patched `os.lstat`."""
-    resolved = ""
-    for part in os.path.join(os.getcwd() if not os.path.isabs(path) else "", path).split(os.sep):
-        resolved = os.path.normpath(os.path.join(resolved, part) if resolved else part + os.sep)
-        if hops and is_link(resolved):
-            link = os.path.join(os.path.dirname(resolved), _readlink(resolved))
-            resolved = without_links(link, hops - 1)
-    return resolved
 
 
 def with_parents(full: str) -> Iterator[str]:
@@ -67,9 +82,9 @@ def exists(full: str) -> bool:
     return False
 
 
-def is_link(full: str) -> bool:
+def is_folder(full: str) -> bool:
     with suppress(OSError, ValueError):
-        return stat.S_ISLNK(_lstat(full).st_mode)
+        return stat.S_ISDIR(_lstat(full).st_mode)
     return False
 
 

@@ -84,6 +84,7 @@ class Session:
     ops: int = 0
     stopped: str | None = None  # why we ended the run, if we did
     raised: bool = False  # whether an error ended it
+    exited: bool = False  # whether the code called `sys.exit(0)`
     overtime: int = 0  # passes over a loader that may finish although the budget is spent
 
     # Called with each batch that a loader yields, so that a backend can tag its arrays.
@@ -99,9 +100,11 @@ class Session:
     mailbox: Mailbox | None = None  # set when this is one of several ranks
     events: list[Event] = field(default_factory=list)
     scratch: str | None = None  # a folder for the overlay that all ranks share
-    overlay: Any = None  # see `overlay.overlay_of`
+    overlay: Any = None  # see `file_hooks.overlay_of`
     stand_ins: int = 0  # how many have been handed out
     stand_in_lines: set[tuple[str, int]] = field(default_factory=set)
+    stand_in_spans: set[tuple[str, int, int, int]] = field(default_factory=set)
+    guessed_objects: bool = False  # whether another rank's Python object was made up
     guessed_lines: set[tuple[str, int]] = field(default_factory=set)
 
     def __post_init__(self) -> None:

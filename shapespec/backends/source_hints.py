@@ -13,9 +13,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType
 
+from shapespec.report.locations import is_user_file
+
 _TRUTH_TESTS = ("POP_JUMP", "JUMP_IF", "TO_BOOL", "UNARY_NOT", "EXTENDED_ARG")
 _PASS_THROUGH = {"int", "float", "bool", "round", "abs", "min", "max", "sum", "ceil", "floor"}
-_PASS_THROUGH |= {"list", "tuple", "sorted", "item", "tolist", "any", "all"}
+_PASS_THROUGH |= {"list", "tuple", "sorted", "item", "tolist", "any", "all", "divmod"}
+_PASS_THROUGH |= {"mean", "argmax", "astype", "copy", "array", "asarray", "concatenate", "flatten"}
+_SELECTIONS = {"nonzero", "flatnonzero", "argwhere", "unique", "set"}
+_MAKE_ARRAYS = {"tensor", "as_tensor", "from_numpy", "LongTensor", "FloatTensor"}
 _SIZES_IN_ALL_ARGUMENTS = {"range", "view", "reshape", "zeros", "ones", "empty", "rand", "randn"}
 _SIZES_IN_ALL_ARGUMENTS |= {"arange", "repeat", "expand", "topk", "split", "chunk", "tile", "eye"}
 _SIZES_IN_ALL_ARGUMENTS |= {"randperm", "new_zeros", "new_ones", "new_empty", "broadcast_to"}
@@ -31,13 +36,15 @@ class Branch:
     skips_ahead: bool | None = None  # return, continue, break
     ends_loop: bool | None = None
     lines: range = range(0)
+    keeps_best: bool | None = None  # as `if loss < best: best = loss`, which holds at least once
 
 
 @dataclass(frozen=True)
 class Flow:
-    lines: frozenset[int] = frozenset()  # that use the value
+    uses: frozenset[tuple[int, int, int]] = frozenset()  # the line and columns of each
     size_line: int | None = None  # the first that uses it as a size
     branches: tuple[range, ...] = ()  # the lines of each statement that tests it
+    is_returned: bool = False
 
 
 @lru_cache(maxsize=1024)
@@ -65,29 +72,109 @@ def flow_from(code: CodeType, offset: int) -> Flow:
     scope = next(node for node in reversed(path) if isinstance(node, _SCOPES))
     start = next(node for node in reversed(path) if isinstance(node, ast.stmt)).lineno
     if _called(read) == "range":
-        return Flow(frozenset({start}), start)
-    names: set[str] = set()
-    lines: set[int] = set()
+        return Flow(size_line=start)
+    taint = _Taint(read)
+    uses: set[tuple[int, int, int]] = set()
     size_lines: list[int] = []
     branches: list[range] = []
-
-    def carries(node: ast.AST | None) -> bool:
-        if node is read or (isinstance(node, (ast.Name, ast.Attribute)) and _name(node) in names):
-            return True
-        return any(map(carries, _operands(node)))
-
+    is_returned = isinstance(scope, ast.Lambda) and taint.carries(scope.body)
     for node in _in_execution_order(scope):
         if (getattr(node, "end_lineno", None) or 0) < start:
             continue
-        if isinstance(node, ast.expr) and carries(node):
-            lines.add(node.lineno)
-        if isinstance(node, (ast.If, ast.While)) and any(map(carries, ast.walk(node.test))):
+        if isinstance(node, ast.expr) and taint.carries(node):
+            uses.add(_span(node))
+        if isinstance(node, (ast.If, ast.While)) and any(map(taint.carries, ast.walk(node.test))):
             branches.append(range(node.lineno, (node.end_lineno or 0) + 1))
-        if any(map(carries, _sizes_in(node))):
+        if taint.decides_size_of(node):
             size_lines.append(getattr(node, "lineno", start))
+        is_returned |= isinstance(node, ast.Return) and taint.carries(node.value)
         for target, value in _bindings(node):
-            (names.add if carries(value) else names.discard)(target)
-    return Flow(frozenset(lines), min(size_lines, default=None), tuple(branches))
+            taint.bind(target, value)
+    return Flow(frozenset(uses), min(size_lines, default=None), tuple(branches), is_returned)
+
+
+class _Taint:
+    """Which variables hold the value that was read, a mask from it, or a selection by one."""
+
+    def __init__(self, read: ast.AST) -> None:
+        self._read = read
+        self._values: set[str] = set()
+        self._masks: set[str] = set()
+        self._selections: set[str] = set()
+
+    def bind(self, name: str, value: ast.AST | None) -> None:
+        tests = self.carries(value), self._is_mask(value), self._is_selection(value)
+        for names, holds in zip((self._values, self._masks, self._selections), tests, strict=True):
+            (names.add if holds else names.discard)(name)
+
+    def carries(self, node: ast.AST | None) -> bool:
+        if node is None:
+            return False
+        if node is self._read or _name(node) in self._values:
+            return True
+        if isinstance(node, (ast.ListComp, ast.GeneratorExp)):
+            return self.carries(node.elt) or self._iterates(node, [node.elt])
+        if isinstance(node, ast.Call) and _called(node) == "len":
+            return any(map(self._is_selection, node.args))
+        return any(map(self.carries, _operands(node)))
+
+    def decides_size_of(self, node: ast.AST) -> bool:
+        if any(map(self.carries, _sizes_in(node))):
+            return True
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult):
+            return isinstance(node.left, ast.List) and self.carries(node.right)
+        makes_array = isinstance(node, ast.Call) and _called(node) in _MAKE_ARRAYS
+        return makes_array and any(map(self._is_selection, getattr(node, "args", ())[:1]))
+
+    def _iterates(self, node: ast.ListComp | ast.GeneratorExp, uses: list[ast.expr]) -> bool:
+        """Whether a comprehension runs over the value, and `uses` mention its variable."""
+        loops = [loop for loop in node.generators if any(map(self.carries, ast.walk(loop.iter)))]
+        variables = {_id(part) for loop in loops for part in ast.walk(loop.target)} - {"?"}
+        parts = (part for use in uses for part in _numeric_parts(use))
+        return any(_id(part) in variables for part in parts)
+
+    def _is_mask(self, node: ast.AST | None) -> bool:
+        if isinstance(node, ast.Compare):
+            return self.carries(node)
+        return node is not None and (
+            _name(node) in self._masks or any(map(self._is_mask, _operands(node)))
+        )
+
+    def _is_selection(self, node: ast.AST | None) -> bool:
+        if node is None or _name(node) in self._selections:
+            return node is not None
+        if isinstance(node, ast.Subscript) and (
+            self._is_mask(node.slice) or self._is_selection(node.slice)
+        ):
+            return True
+        if isinstance(node, ast.ListComp):
+            return self._iterates(node, [test for loop in node.generators for test in loop.ifs])
+        if isinstance(node, ast.Call) and _called(node) in _SELECTIONS:
+            return any(map(self.carries, node.args))
+        reduces = _called(node) in ("mean", "sum", "min", "max", "any", "all")
+        return not reduces and any(map(self._is_selection, _operands(node)))
+
+
+def _numeric_parts(node: ast.AST) -> Iterator[ast.AST]:
+    yield node
+    for operand in _operands(node):
+        yield from _numeric_parts(operand)
+
+
+def takes_from(code: CodeType, offset: int, spans: set[tuple[str, int, int, int]]) -> bool:
+    """Whether the first argument of the call at `offset` is one of these expressions."""
+    return (code.co_filename, *_first_argument(code, offset)) in spans
+
+
+@lru_cache(maxsize=1024)
+def _first_argument(code: CodeType, offset: int) -> tuple[int, int, int]:
+    path = _path_to_value(code, offset) if is_user_file(code.co_filename) else []
+    arguments = path[-1].args if path and isinstance(path[-1], ast.Call) else []
+    return _span(arguments[0]) if arguments else (0, 0, 0)
+
+
+def _span(node: ast.expr) -> tuple[int, int, int]:
+    return node.lineno, node.col_offset, node.end_col_offset or 0
 
 
 def names_in_statement(file: str, line: int) -> set[str]:
@@ -164,7 +251,19 @@ def _effects(statement: ast.If | ast.While | ast.Assert, enters: bool) -> Branch
         return None if body == other else enters == body
 
     skips = leads_to(ast.Return, ast.Continue, ast.Break)
-    return Branch(leads_to(ast.Raise), skips, leads_to(ast.Break), lines)
+    compared = {_name(node) for node in ast.walk(statement.test)} - {"?"}
+    assigned = {name for node in statement.body for name, _ in _bindings(node)}
+    is_order = any(
+        isinstance(node, (ast.Lt, ast.Gt, ast.LtE, ast.GtE)) for node in ast.walk(statement.test)
+    )
+    keeps_best = is_order and (compared & assigned or any("best" in name for name in compared))
+    return Branch(
+        leads_to(ast.Raise),
+        skips,
+        leads_to(ast.Break),
+        lines,
+        enters if keeps_best and skips is None else None,
+    )
 
 
 def _is(statement: ast.stmt, kinds: tuple[type, ...]) -> bool:
@@ -180,6 +279,8 @@ def _called(node: ast.AST | None) -> str | None:
 
 
 def _name(node: ast.AST) -> str:
+    if isinstance(node, ast.Subscript) and isinstance(node.slice, ast.Constant):
+        return f"{_name(node.value)}[{node.slice.value!r}]"
     return f"{_name(node.value)}.{node.attr}" if isinstance(node, ast.Attribute) else _id(node)
 
 
@@ -194,12 +295,12 @@ def _operands(node: ast.AST | None) -> list[ast.expr]:
             return [node.left, node.right]
         case ast.UnaryOp():
             return [node.operand]
+        case ast.Compare():
+            return [node.left, *node.comparators]
         case ast.Tuple() | ast.List():
             return node.elts
         case ast.Subscript() | ast.Starred() | ast.NamedExpr():
             return [node.value]
-        case ast.ListComp() | ast.GeneratorExp():
-            return [node.elt]
         case ast.Call(func=ast.Attribute(value=owner)) if _called(node) in _PASS_THROUGH:
             return [owner, *node.args]
         case ast.Call() if _called(node) in _PASS_THROUGH:
@@ -240,7 +341,9 @@ def _bindings(node: ast.AST) -> Iterator[tuple[str, ast.AST | None]]:
         if isinstance(target, (ast.Tuple, ast.List)):
             parts = source.elts if isinstance(source, ast.Tuple) else [source] * len(target.elts)
             pairs += zip(target.elts, parts, strict=False)
-        elif isinstance(target, (ast.Name, ast.Attribute)):
+        elif isinstance(target, (ast.Name, ast.Attribute)) or (
+            isinstance(target, ast.Subscript) and isinstance(target.slice, ast.Constant)
+        ):
             yield _name(target), source
 
 

@@ -7,9 +7,7 @@ Each records an assumption, or gives up where the value would decide a shape.
 from __future__ import annotations
 
 import dis
-import linecache
 import operator
-import re
 import sys
 from collections.abc import Callable, Mapping
 from itertools import islice
@@ -18,11 +16,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from shapespec.backends.session import Diagnosis, Session, current_session, diagnosis_of
-from shapespec.backends.source_hints import branch_at, flow_from, names_in_statement
+from shapespec.backends.patching import Patches
+from shapespec.backends.session import Session, current_session
+from shapespec.backends.source_hints import branch_at, flow_from, takes_from
 from shapespec.core.dtypes import is_float
 from shapespec.core.errors import InconclusiveError
-from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_frames_of
+from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
 
 ValueRange = tuple[int, int]
 
@@ -30,7 +29,7 @@ FLOAT_STAND_IN = 0.5  # valid as a loss, a probability, a divisor and under a lo
 _COMPARE_OP = dis.opmap["COMPARE_OP"]
 _LOOP_PATIENCE = 16  # guesses at one place, with no optimizer step between, before a loop is left
 _DISPATCH_FILES = ("torch/_tensor.py", "torch/overrides.py", "torch/utils/_device.py")
-_ABOUT_SHAPES = re.compile(r"shape|broadcast|dimension|inconsistent numbers|length|unpack|format")
+_SHAPED_BY_VALUES = {np.nonzero, np.flatnonzero, np.argwhere, np.unique, np.compress, np.extract}
 _SIZE_HELP = "derive the size from the shapes or from host data, or pad to a fixed size"
 
 
@@ -49,11 +48,54 @@ class StandInInt(int):
 class StandInArray(np.ndarray[Any, np.dtype[Any]]):
     """A real array of made-up values, which turns unknown again when a framework takes it."""
 
+    shape_is_guessed = False  # as that of `np.where(predictions)`: fine for a metric, and no more
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.shape_is_guessed = getattr(source, "shape_is_guessed", False)
+
+    def __array_wrap__(self, array: Any, context: Any = None, return_scalar: bool = False) -> Any:
+        """A reduction gives a plain NumPy scalar, which JSON and `round` accept."""
+        plain = array.view(np.ndarray)
+        return (
+            plain[()]
+            if return_scalar or not plain.ndim
+            else _as_stand_in(plain, self.shape_is_guessed)
+        )
+
+    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        result = super().__array_function__(func, types, args, kwargs)
+        selects = func in _SHAPED_BY_VALUES or (func is np.where and len(args) == 1)
+        return _as_stand_in(result, selects or self.shape_is_guessed)
+
     def __bool__(self) -> bool:
         return guess("a stand-in array", default=bool(self.view(np.ndarray)))
 
 
 STAND_IN_TYPES = (StandInFloat, StandInInt, StandInArray)
+
+
+def _as_stand_in(value: Any, shape_is_guessed: bool) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(_as_stand_in(item, shape_is_guessed) for item in value)
+    if type(value) in (np.ndarray, StandInArray) and value.dtype.kind != "O":
+        value = value.view(StandInArray)
+        value.shape_is_guessed = shape_is_guessed
+    return value
+
+
+def require_known_shape(value: Any) -> None:
+    """For a framework that is given a host array."""
+    if isinstance(value, StandInArray) and value.shape_is_guessed:
+        cannot_know("this array's shape comes from stand-ins for unknown values")
+
+
+def let_yaml_write_stand_ins(patches: Patches, yaml: Any) -> None:
+    """PyYAML picks its writer by the exact type."""
+    for dumper in (yaml.SafeDumper, yaml.Dumper):
+        for cls in (StandInFloat, StandInInt):
+            patches.set_item(
+                dumper.yaml_representers, cls, lambda d, x: d.represent_data(_plain(x))
+            )
 
 
 def cannot_know(message: str, help: str | None = _SIZE_HELP) -> NoReturn:
@@ -81,7 +123,7 @@ def read_scalar(
 def read_array(
     shape: tuple[int, ...], dtype: np.dtype[Any], how: str, bounds: ValueRange | None = None
 ) -> StandInArray:
-    _note_read(how)
+    _note_read(how, plain=True)
     value = FLOAT_STAND_IN if is_float(dtype) or dtype.kind == "c" else _integer(bounds)
     return np.full(shape, value, dtype).view(StandInArray)
 
@@ -112,10 +154,12 @@ def guess(what: str, *, likely: bool | None = None, default: bool = False) -> bo
         choice = likely
     elif branch.raises is not None:
         choice = not branch.raises
-    elif branch.ends_loop is not None:
+    elif branch.ends_loop is not None and branch.keeps_best is None:
         site = frame.f_code, frame.f_lasti
         session.guesses[site] += 1
         choice = branch.ends_loop == (session.guesses[site] % _LOOP_PATIENCE == 0)
+    elif branch.keeps_best is not None:
+        choice = branch.keeps_best
     else:
         choice = default if branch.skips_ahead is None else not branch.skips_ahead
     session.assume(f"a branch on an unknown value ({what}) was taken as {choice}")
@@ -136,38 +180,13 @@ def holds_stand_in(value: Any, depth: int = 3) -> bool:
     return False
 
 
-def blame_stand_in(session: Session, error: BaseException) -> Diagnosis | None:
-    """A diagnosis for an error that a made-up value or a guessed branch may have caused."""
-    frames = user_frames_of(error)
-    if not frames or diagnosis_of(error) is not None:
-        return None
-    frame, line = frames[-1]
-    place = frame.f_code.co_filename, line
-    raised_by_user = _last_frame(error) is frame and _is_deliberate(error, *place)
-    about_values = isinstance(error, (ArithmeticError, LookupError, ValueError, AssertionError))
-    caused = raised_by_user and place in session.guessed_lines
-    if not caused and about_values and not _ABOUT_SHAPES.search(str(error)):
-        variables = {**frame.f_globals, **frame.f_locals}
-        used = (variables.get(name) for name in names_in_statement(*place))
-        # A missing string key is a typo whatever the values are.
-        typo = isinstance(error, KeyError) and isinstance(next(iter(error.args), 0), str)
-        caused = not typo and (place in session.stand_in_lines or any(map(holds_stand_in, used)))
-    if not caused:
-        return None
-    message = f"{type(error).__name__}: {error}, which may come from a stand-in value"
-    return Diagnosis("unknown-value", message, location=Location(*place))
-
-
-def _is_deliberate(error: BaseException, file: str, line: int) -> bool:
-    text = linecache.getline(file, line)
-    return isinstance(error, (AssertionError, SystemExit)) or bool(re.search(r"\braise\b", text))
-
-
-def _last_frame(error: BaseException) -> FrameType | None:
-    entry = error.__traceback__
-    while entry is not None and entry.tb_next is not None:
-        entry = entry.tb_next
-    return entry and entry.tb_frame
+def is_made_up(data: Any) -> bool:
+    """Whether host data given to a framework comes from stand-ins, by its type or its source."""
+    session = current_session()
+    if session is None or not session.stand_ins:
+        return False
+    frame = _reading_frame()
+    return holds_stand_in(data) or takes_from(frame.f_code, frame.f_lasti, session.stand_in_spans)
 
 
 def _session_for(how: str) -> Session:
@@ -180,19 +199,22 @@ def _session_for(how: str) -> Session:
 def _note_read(how: str, *, plain: bool = False) -> None:
     session = _session_for(how)
     session.stand_ins += 1
-    frame = _reading_frame()
-    file = frame.f_code.co_filename
-    if is_user_file(file):
+    frame: FrameType | None = _reading_frame()
+    while frame is not None and is_user_file(file := frame.f_code.co_filename):
         flow = flow_from(frame.f_code, frame.f_lasti)
         if flow.size_line is not None:
             message = f"a size depends on the unknown value that {how} read"
-            where = Location(file, flow.size_line)
             read_at = "" if flow.size_line == frame.f_lineno else f" on line {frame.f_lineno}"
-            session.give_up(InconclusiveError(message + read_at), _SIZE_HELP, where)
-        session.stand_in_lines.update((file, line) for line in flow.lines)
-        for lines in flow.branches if plain else ():
-            session.assume("a branch was decided by a stand-in", Location(file, lines.start))
+            session.give_up(
+                InconclusiveError(message + read_at), _SIZE_HELP, Location(file, flow.size_line)
+            )
+        session.stand_in_lines.update((file, span[0]) for span in flow.uses)
+        session.stand_in_spans.update((file, *span) for span in flow.uses)
+        for lines in flow.branches:
             session.guessed_lines.update((file, line) for line in lines)
+            if plain:
+                session.assume("a branch was decided by a stand-in", Location(file, lines.start))
+        frame = frame.f_back if flow.is_returned else None
     session.assume(f"{how} read an unknown value and got a stand-in")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from shapespec import __version__
-from shapespec.cli.output import check_writable, show_report, write_json
+from shapespec.cli.output import JsonFile, show_report, streams_kept
 from shapespec.core.errors import ShapeSpecError
 from shapespec.report.findings import Report
 from shapespec.report.text import printable
@@ -51,13 +51,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     if unknown:
         hint = "; put the script's own arguments after --" if args.command == "run" else ""
         parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}{hint}"))
-    args.script_args = script_args
+    args.script_args, args.owns_process = script_args, argv is None
     try:
-        json_path = args.json and check_writable(args.json)
-        report: Report = import_module(f"shapespec.cli.{args.command}").execute(args)
-        show_report(report, args.format, to_stderr=args.json == "-")
-        if json_path:
-            write_json(report, json_path)
+        with JsonFile(args.json) as json_file:
+            with streams_kept(args.owns_process, divert_output=args.json == "-"):
+                report: Report = import_module(f"shapespec.cli.{args.command}").execute(args)
+            show_report(report, args.format, to_stderr=args.json == "-")
+            json_file.write(report)
     except ShapeSpecError as error:
         for line in f"shapespec: {error}".splitlines():
             print(printable(line), file=sys.stderr)

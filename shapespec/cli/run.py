@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import sys
-from contextlib import redirect_stdout
 
 from shapespec.core.errors import UsageError
 from shapespec.report.findings import Report
@@ -44,16 +42,16 @@ def execute(args: argparse.Namespace) -> Report:
 
     if (args.target is None) == (args.module is None):
         raise UsageError("give one target: train.py, train.py:main or -m package.module")
-    with redirect_stdout(sys.stderr if args.json == "-" else sys.stdout):
-        return run_script(
-            args.target or f"-m {args.module}",
-            args.script_args,
-            steps=args.steps,
-            ranks=args.ranks,
-            only_ranks=args.only_ranks,
-            stubs=tuple(name.strip() for names in args.stub for name in names.split(",")),
-            rules=args.rules,
-            full=args.full,
-            max_memory=None if args.max_memory is None else parse_size(args.max_memory),
-            protect_files=not args.allow_overwrite,
-        )
+    return run_script(
+        args.target or f"-m {args.module}",
+        args.script_args,
+        steps=args.steps,
+        ranks=args.ranks,
+        only_ranks=args.only_ranks,
+        stubs=tuple(name.strip() for names in args.stub for name in names.split(",")),
+        rules=args.rules,
+        full=args.full,
+        max_memory=None if args.max_memory is None else parse_size(args.max_memory),
+        protect_files=not args.allow_overwrite,
+        owns_process=args.owns_process,
+    )

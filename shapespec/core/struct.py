@@ -34,6 +34,8 @@ class ShapeDtypeStruct:
     shape: tuple[int | Dim, ...]
     dtype: np.dtype[Any]
 
+    __array_ufunc__ = None  # so that `array == spec` is False, and no attempt to convert it
+
     def __init__(self, shape: Iterable[int | str | Dim], dtype: object = None) -> None:
         if type(shape) is tuple and len(shape) <= MAX_RANK:
             for size in shape:

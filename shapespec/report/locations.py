@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 import sys
 import sysconfig
@@ -45,7 +46,19 @@ def is_user_file(file: str) -> bool:
         return True
     if file.startswith((PACKAGE_ROOT, _STANDARD_LIBRARY, _LAUNCHERS)) or file.endswith(".pyx"):
         return False
-    return _INSTALL_FOLDERS.isdisjoint(file.split(os.sep))
+    if not _INSTALL_FOLDERS.isdisjoint(file.split(os.sep)):
+        return False
+    return not any(
+        file.startswith(root + os.sep) and _holds_installs(root) for root in sys.path[1:] if root
+    )
+
+
+@lru_cache(maxsize=256)
+def _holds_installs(folder: str) -> bool:
+    """As a folder that `pip install --target` has filled does."""
+    return folder != os.getcwd() and bool(
+        glob.glob(os.path.join(glob.escape(folder), "*.dist-info"))
+    )
 
 
 @contextmanager

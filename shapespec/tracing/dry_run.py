@@ -6,7 +6,6 @@ import inspect
 import os
 import random
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -14,16 +13,18 @@ from functools import partial
 
 import numpy as np
 
-from shapespec.backends.overlay import overlay_of
+from shapespec.backends.file_hooks import overlay_of, refuse_other_writes
 from shapespec.backends.patching import Patches
 from shapespec.backends.protocol import load_backend
 from shapespec.backends.session import ONE_AT_A_TIME, Session, activate, current_session
+from shapespec.backends.standins import let_yaml_write_stand_ins
 from shapespec.backends.stubs import install_stubs
 from shapespec.core.errors import SpecTypeError, SpecValueError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.settings import load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
+from shapespec.tracing.endings import Ending
 from shapespec.tracing.loaders import watch
 from shapespec.tracing.ranks.imports import import_shared, imports_of_function, is_jax_job
 from shapespec.tracing.ranks.launch import run_ranks
@@ -41,6 +42,7 @@ class RunOptions:
     max_memory: int | None = None
     stubs: tuple[str, ...] = ()
     protect_files: bool = False
+    owns_process: bool = False  # the process ends with the run, so the guard can last until then
 
     def __post_init__(self) -> None:
         for name in ("steps", "ranks"):
@@ -109,11 +111,12 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
         _keep_process_state(patches)
         if options.protect_files:
             overlay_of(session).protects = True
+            if options.owns_process:
+                refuse_other_writes(overlay_of(session))
         if options.stubs:
             install_stubs(patches, options.stubs)
-        patches.set(
-            threading, "excepthook", lambda failure: record_error(session, failure.exc_value)
-        )
+        patches.when_imported("yaml", partial(let_yaml_write_stand_ins, patches))
+        ending = Ending(session)
         session.entry_frame = sys._getframe()
         try:
             for name in ("jax", "torch"):
@@ -124,6 +127,7 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
             raise
         except BaseException as error:
             record_error(session, error)
+        ending.finish()
         for finish in session.on_finish:
             finish()
     report = session.report
@@ -152,7 +156,9 @@ def _install_backend(name: str, session: Session, module: object) -> None:
     except (AttributeError, ImportError) as error:  # a private name has moved
         release = f"{name} {getattr(module, '__version__', '')}".strip()
         message = f"this shapespec does not support {release}: {error}"
-        session.add("warning", "unsupported", message, help=f"upgrade shapespec, or downgrade {name}")
+        session.add(
+            "warning", "unsupported", message, help=f"upgrade shapespec, or downgrade {name}"
+        )
         session.stop("stopped before any real array was made")
 
 

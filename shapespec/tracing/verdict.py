@@ -7,16 +7,14 @@ import re
 import traceback
 
 from shapespec.backends.session import Diagnosis, Session, StopRun, diagnosis_of
-from shapespec.backends.standins import blame_stand_in
-from shapespec.backends.stubs import GPU_ONLY_MODULES
 from shapespec.core.errors import InconclusiveError, ShapeSpecError, UnsupportedError
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
 from shapespec.report.text import format_bytes, plural
+from shapespec.tracing.excuses import excuse_for
 
-_OUR_SLIPS = (AttributeError, KeyError, NameError, AssertionError)
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_CALLERS = 3
 
 
@@ -25,6 +23,7 @@ def record_error(session: Session, error: BaseException | None) -> None:
     if error is None or any(isinstance(link, StopRun) for link in _chain(error)):
         return
     if isinstance(error, SystemExit) and error.code in (None, 0):
+        session.exited = True
         return
     found = _diagnose(session, error)
     session.add(
@@ -74,13 +73,10 @@ def _diagnose(session: Session, error: BaseException) -> Diagnosis:
         if isinstance(link, InconclusiveError):
             code = "unsupported" if isinstance(link, UnsupportedError) else "unknown-value"
             return diagnosis_of(link) or Diagnosis(code, str(link))
-    if _is_our_slip(error):
-        message = f"shapespec could not follow this line ({type(error).__name__}: {error})"
-        return Diagnosis("unsupported", message)
-    if excuse := _missing_environment(error):
+    if excuse := excuse_for(session, error):
         return excuse
     answers = [answer for explain in session.explainers if (answer := explain(error))]
-    answers += filter(None, [blame_stand_in(session, error), diagnosis_of(error)])
+    answers += filter(None, [diagnosis_of(error)])
     if isinstance(error, ShapeSpecError) and (code := getattr(error, "code", "")) in ERRORS:
         answers.insert(0, Diagnosis(code))
     # An excuse counts first, then whoever knows most.
@@ -90,47 +86,11 @@ def _diagnose(session: Session, error: BaseException) -> Diagnosis:
     return answers[0] if answers else Diagnosis("exception")
 
 
-def _missing_environment(error: BaseException) -> Diagnosis | None:
-    """The job's own machine and launcher provide these."""
-    if isinstance(error, ImportError):
-        words = re.findall(r"\w+", f"{error.name} {error}".lower().replace("-", "_"))
-        for name in GPU_ONLY_MODULES.intersection(words):
-            return Diagnosis(
-                "unsupported", f"{name} can't be imported here", help=f"pass --stub {name}"
-            )
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in GPU_ONLY_MODULES and not is_user_file(frame.f_code.co_filename):
-            message = f"{package} needs a real GPU ({type(error).__name__}: {error})"
-            return Diagnosis("unsupported", message, help=f"pass --stub {package}")
-    key = next(iter(error.args), None) if isinstance(error, KeyError) else None
-    if key in _LAUNCHER_VARIABLES and key not in os.environ:
-        message = f"the script expects its launcher to set {key}"
-        help = "pass --ranks N for torchrun's variables; set any other yourself"
-        return Diagnosis("unsupported", message, help=help)
-    return None
-
-
-def _is_our_slip(error: BaseException) -> bool:
-    if (
-        not isinstance(error, _OUR_SLIPS)
-        or isinstance(error, ShapeSpecError)
-        or diagnosis_of(error)
-    ):
-        return False
-    owner = type(getattr(error, "obj", None))  # one of our stand-ins, such as a stream
-    if owner.__module__.startswith("shapespec.backends") and owner.__name__.startswith("_"):
-        return True
-    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
-    files = [code.co_filename for code in codes if code.co_name != "__getattr__"]
-    return len(files) > 1 and files[-1].startswith(PACKAGE_ROOT + "backends")
-
-
 def _message(error: BaseException, code: str) -> str:
     if isinstance(error, SystemExit):
         return f"the script exited with {error.code!r}"
     try:
-        text = str(error).strip()
+        text = _COLOURS.sub("", str(error)).strip()
     except Exception:
         text = ""
     for ours, theirs in (("AbstractTensor", "Tensor"), ("AbstractParameter", "Parameter")):

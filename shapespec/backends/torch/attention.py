@@ -41,6 +41,11 @@ def attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.is_autocast_enabled("cuda"):
         query, key, value, mask = to_lower_precision(tensors)
     _check_dtypes(query, key, value, mask)
+    if not _kernel_is_enabled(query, mask):
+        raise dtype_error(
+            "No available kernel: flash attention takes half precision and no mask",
+            "use autocast, or enable another backend in sdpa_kernel",
+        )
     if not _can_fuse(query, key, value, grouped):
         return call(func, args, kwargs)
     options = given.get("dropout_p", 0.0), causal
@@ -54,6 +59,13 @@ def attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         mask = call(_as_bias, (mask, query, key), {})
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
     return call(private.efficient_attention, (query, key, value, mask, trains, *options), scale)[0]
+
+
+def _kernel_is_enabled(query: torch.Tensor, mask: Any) -> bool:
+    cuda = torch.backends.cuda
+    if cuda.math_sdp_enabled() or cuda.mem_efficient_sdp_enabled():
+        return True
+    return query.dtype in _HALF and (mask is None or cuda.cudnn_sdp_enabled())
 
 
 def _as_bias(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:

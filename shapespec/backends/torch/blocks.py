@@ -10,6 +10,7 @@ import torch
 
 from shapespec.backends.memory import Allocation
 from shapespec.backends.session import BatchOrigin
+from shapespec.backends.torch import private
 from shapespec.backends.torch.runtime import current
 
 # Up to these counts of elements, a tensor computed from real data keeps its values.
@@ -34,6 +35,7 @@ class Bounds(NamedTuple):
     high: int
     evidence: Evidence = Evidence.POSSIBLE
     likely: bool | None = None  # of a bool: its value in a healthy run
+    witnesses: tuple[int, ...] = ()  # values that do occur, as a known id joined to unknown ones
 
 
 class Origin(NamedTuple):
@@ -99,7 +101,7 @@ class Block:
 
 def annotation_of(tensor: torch.Tensor) -> Block | None:
     """The block of a real tensor, if it has one."""
-    if tensor.layout is not torch.strided:
+    if tensor.layout is not torch.strided or private.is_transformed(tensor):
         return None
     found: Block | None = getattr(tensor.untyped_storage(), _ANNOTATION, None)
     return found

@@ -7,14 +7,20 @@ from typing import Any
 import torch
 
 from shapespec.backends.session import diagnosis_of
-from shapespec.backends.standins import STAND_IN_TYPES, cannot_know, holds_stand_in
+from shapespec.backends.standins import (
+    STAND_IN_TYPES,
+    cannot_know,
+    holds_stand_in,
+    require_known_shape,
+)
+from shapespec.backends.torch.caught import CaughtErrors
 from shapespec.backends.torch.layouts import layout_like
 from shapespec.backends.torch.operands import describe_operands
-from shapespec.backends.torch.reads import SIZE_FUNCTIONS, SUBSCRIPTS, decides_size
+from shapespec.backends.torch.reads import SUBSCRIPTS, decides_size, takes_sizes
 from shapespec.backends.torch.runtime import current, thread
 from shapespec.backends.torch.tensor import device_of, is_known, tensors_in, unknown
 
-_MAY_NEST_SIZES = SIZE_FUNCTIONS | {*SUBSCRIPTS, "full", "new_full", "randint"}
+_MAY_NEST_SIZES = {*SUBSCRIPTS, "full", "new_full", "randint"}
 _NOTES = "shapespec_operands"
 
 
@@ -45,6 +51,8 @@ def call(
 def note_operands(error: Exception, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     if _NOTES not in vars(error):
         vars(error)[_NOTES] = describe_operands(tensors_in([args, kwargs]))
+        on_gpu = any(device_of(x).type == "cuda" for x in tensors_in([args, kwargs]))
+        current.run.extension(CaughtErrors).notice(error, on_gpu=on_gpu)
 
 
 def operand_notes(error: BaseException) -> tuple[str, ...] | None:
@@ -54,7 +62,10 @@ def operand_notes(error: BaseException) -> tuple[str, ...] | None:
 
 
 def _takes_stand_in(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    if getattr(func, "__name__", "") not in _MAY_NEST_SIZES:
+    name = getattr(func, "__name__", "")
+    if name in SUBSCRIPTS:
+        require_known_shape(args[1])
+    if name not in _MAY_NEST_SIZES and not takes_sizes(name):
         return any(isinstance(arg, STAND_IN_TYPES) for arg in args)
     if not holds_stand_in([args, kwargs], depth=4):
         return False

@@ -18,13 +18,13 @@ from typing import Any
 
 import torch
 
-from shapespec.backends.overlay import overlay_of
+from shapespec.backends.file_hooks import overlay_of
 from shapespec.backends.patching import Patches
 from shapespec.backends.torch import private
 from shapespec.backends.torch.blocks import is_large_on_host
 from shapespec.backends.torch.layouts import CPU, contiguous, layout_like
 from shapespec.backends.torch.moves import move
-from shapespec.backends.torch.runtime import as_device, current
+from shapespec.backends.torch.runtime import as_device, current, thread
 from shapespec.backends.torch.tensor import AbstractTensor, holding, unknown
 from shapespec.report.locations import display_path
 
@@ -136,6 +136,12 @@ AbstractTensor.rebuild = staticmethod(rebuild_abstract)
 
 
 def _save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+    with Patches() as undo:
+        undo.set(thread, "is_saving", True)
+        _save_if_real(original, obj, f, *args, **kwargs)
+
+
+def _save_if_real(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
     run, is_path = current.run, isinstance(f, (str, os.PathLike))
     before = run.skipped_saves
     original(obj, _Discard(), *args, **kwargs)  # only pickling finds every tensor in an object

@@ -52,7 +52,7 @@ def _one_hot(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return call(func, args, kwargs)
 
 
-def _is_finite(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _likely_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = call(func, args, kwargs)
     if (block := block_of(result)) is not None and not block.known:
         block.bounds = Bounds(0, 1, likely=True)
@@ -112,8 +112,8 @@ def _pad_packed(func: Any, args: Args, kwargs: Kwargs) -> Any:
 COMPOSITES: dict[Any, Handler] = {
     torch.dropout: _dropout,
     F.one_hot: _one_hot,
-    torch.isfinite: _is_finite,
-    torch.Tensor.isfinite: _is_finite,
+    **dict.fromkeys((torch.isfinite, torch.Tensor.isfinite), _likely_true),
+    **dict.fromkeys((torch.isclose, torch.Tensor.isclose), _likely_true),
     torch.tensor_split: _split_at,
     torch.Tensor.tensor_split: _split_at,
     torch.ctc_loss: _ctc_loss,

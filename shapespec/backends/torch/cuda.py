@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,6 +16,7 @@ from shapespec.backends.patching import Patches
 from shapespec.backends.torch import private
 from shapespec.backends.torch.moves import LEGACY_DTYPES
 from shapespec.backends.torch.runtime import as_device, current, thread
+from shapespec.report.locations import is_user_file
 
 _NAME = "shapespec abstract GPU"
 _CAPABILITY = 8, 0  # bfloat16, TF32 and flash attention, without Hopper's own kernels
@@ -134,6 +136,7 @@ def install_cuda(patches: Patches) -> None:
     patches.replace(torch.cuda.StreamContext, "__exit__", _constant(None))
     patches.replace(torch.Tensor, "record_stream", _constant(None))
     patches.replace(torch.cuda.nccl, "version", _constant((2, 27, 0)))
+    patches.set(torch.version, "cuda", torch.version.cuda or "12.8")
     patches.replace(torch.backends.cuda, "is_built", _constant(True))
     patches.replace(torch.backends.cudnn, "version", _constant(90000))
     patches.replace(torch.backends.cudnn, "is_acceptable", _constant(False))
@@ -174,6 +177,11 @@ def _set_device(device: Any) -> None:
     if _resolve(device).type != "cuda":
         raise ValueError(f"Expected a cuda device, but got: {device}")
     thread.cuda_index = _resolve(device).index
+
+
+def _device_count() -> int:
+    current.run.counted_gpus |= is_user_file(sys._getframe(3).f_code.co_filename)
+    return current.run.device_count
 
 
 def _total_memory() -> int:
@@ -247,7 +255,7 @@ def _answers() -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
         **dict.fromkeys(("memory_summary", "list_gpu_processes"), _constant(_NAME)),
         "current_accelerator": _constant(torch.device("cuda")),
-        "device_count": lambda: current.run.device_count,
+        "device_count": _device_count,
         "get_allocator_backend": _constant("native"),
         "get_arch_list": lambda: ["sm_{}{}".format(*_CAPABILITY)],
         "get_device_capability": _constant(_CAPABILITY),

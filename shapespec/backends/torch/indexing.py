@@ -23,15 +23,33 @@ def check_range(
     cls: type[Exception] = IndexError,
 ) -> None:
     """`wording` has a `{}` for the offending value."""
-    if bounds is None or bounds.evidence == Evidence.POSSIBLE:
+    if bounds is None:
         return
-    for value in (bounds.high, bounds.low):
+    all_outside = bounds.low >= allowed.stop or bounds.high < allowed.start
+    certain = bounds.evidence == Evidence.PRESENT or all_outside
+    for value in (bounds.high, bounds.low) if certain else bounds.witnesses:
         if value not in allowed:
-            message, advice = wording.format(value), help and help(value)
-            if bounds.evidence == Evidence.PRESENT:
-                raise diagnosed(cls(message), Diagnosis("index-range", message, help=advice))
+            message = wording.format(value)
+            raise diagnosed(
+                cls(message), Diagnosis("index-range", message, help=help and help(value))
+            )
+    for value in (bounds.high, bounds.low) if bounds.evidence == Evidence.IN_SOURCE else ():
+        if value not in allowed:
             note = "that value is in the large tensor that these indices were taken from"
-            current.run.session.add("warning", "index-range", message, notes=(note,), help=advice)
+            advice = help and help(value)
+            current.run.session.add(
+                "warning", "index-range", wording.format(value), notes=(note,), help=advice
+            )
+
+
+def _check_probabilities(arguments: Arguments) -> None:
+    target = arguments["target"]
+    if target.numel() and is_known(target):
+        low, high = map(float, values_of(target).aminmax())
+        if low < 0 or high > 1:
+            message = f"all elements of target should be between 0 and 1, got {low:g}..{high:g}"
+            help = "scale the targets, as by dividing a mask by 255"
+            raise diagnosed(RuntimeError(message), Diagnosis("index-range", message, help=help))
 
 
 def _check_embedding(arguments: Arguments) -> None:
@@ -57,7 +75,9 @@ def _check_classes(arguments: Arguments) -> None:
             bounds = bounds_of(values[values != ignored])
         else:
             other = bounds.low if bounds.high == ignored else bounds.high
-            bounds = None if other == ignored else Bounds(other, other, bounds.evidence)
+            sure = other != ignored and bounds.evidence > Evidence.POSSIBLE
+            # With 0 at the other end, the range is never wholly outside.
+            bounds = Bounds(min(other, 0), max(other, 0), bounds.evidence) if sure else None
 
     def help(value: int) -> str:
         if value < 0:
@@ -105,5 +125,6 @@ INDEX_CHECKS: dict[str, Callable[[Arguments], None]] = {
     **dict.fromkeys(("index_select", "index_add", "index_copy"), _along_dim(cls=IndexError)),
     **dict.fromkeys(("index", "index_put", "_index_put_impl"), _check_subscript),
     **dict.fromkeys(("take", "put"), _check_flat),
+    "binary_cross_entropy": _check_probabilities,
     "index_fill": _along_dim(wraps=True, cls=IndexError),
 }

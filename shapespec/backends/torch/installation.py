@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -13,15 +13,17 @@ from shapespec.backends.memory import memory_lines
 from shapespec.backends.patching import Patches
 from shapespec.backends.rules import recognise_abstract
 from shapespec.backends.session import Session
-from shapespec.backends.standins import StandInArray
+from shapespec.backends.standins import is_made_up, require_known_shape
 from shapespec.backends.torch import label_shift, private
 from shapespec.backends.torch.autocast import install_autocast
 from shapespec.backends.torch.blocks import drop_annotations
+from shapespec.backends.torch.caught import CaughtErrors
 from shapespec.backends.torch.checkpoints import install_checkpoints
 from shapespec.backends.torch.cuda import install_cuda
 from shapespec.backends.torch.diagnosis import explain
 from shapespec.backends.torch.dispatch import AbstractDispatch
 from shapespec.backends.torch.distributed import install_distributed
+from shapespec.backends.torch.exports import install_exports
 from shapespec.backends.torch.functions import AbstractFunctions
 from shapespec.backends.torch.layouts import contiguous
 from shapespec.backends.torch.operands import tag_batch
@@ -32,6 +34,7 @@ from shapespec.backends.torch.stacks import install_stacks
 from shapespec.backends.torch.tensor import AbstractTensor, abstract_class, unknown
 from shapespec.backends.torch.training import install_training
 from shapespec.core.dtypes import to_torch_dtype
+from shapespec.report.locations import Location
 
 
 def install_run(session: Session, *, reads_values: bool = True) -> Run:
@@ -45,6 +48,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         for install in (install_cuda, install_autocast, install_parameters, install_training):
             install(patches)
         install_checkpoints(patches)
+        install_exports(patches)
         install_stacks(patches)
         install_distributed(patches)
         patches.wrap(torch.Tensor, "as_subclass", _as_subclass)
@@ -54,6 +58,8 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
     session.on_batch.append(tag_batch)
     session.explainers.append(explain)
     session.on_finish.append(lambda: label_shift.evidence().report(session))
+    session.on_finish.append(lambda: run.extension(CaughtErrors).report(session))
+    session.on_finish.append(lambda: _report_early_exit(run))
     session.on_finish.append(lambda: _report_memory(run))
     return run
 
@@ -82,8 +88,9 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
 
 
 def _from_numpy(original: Any, array: Any) -> Any:
+    require_known_shape(array)
     tensor = original(array)
-    return hide_values(tensor) if isinstance(array, StandInArray) else tensor
+    return hide_values(tensor) if is_made_up(array) else tensor
 
 
 def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
@@ -101,7 +108,31 @@ def _keep_global_settings(patches: Patches) -> None:
     patches.callback(torch.set_default_dtype, torch.get_default_dtype())
     patches.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     patches.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
+    threads = torch.get_num_threads()
+    patches.callback(lambda: torch.get_num_threads() == threads or torch.set_num_threads(threads))
+    for flag in ("benchmark", "deterministic", "enabled"):
+        patches.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
+    with suppress(RuntimeError):  # torch won't say once its old and new switches have been mixed
+        precision = torch.get_float32_matmul_precision()
+        patches.callback(torch.set_float32_matmul_precision, precision)
+    # The fast path of attention layers works on nested tensors, and gives the same shapes.
+    patches.callback(
+        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
+    )
+    torch.backends.mha.set_fastpath_enabled(False)
     private.keep_determinism(patches)
+
+
+def _report_early_exit(run: Run) -> None:
+    if run.session.exited and run.counted_gpus and not run.session.ops:
+        message = "the script counted the GPUs and exited before it used any"
+        run.session.add(
+            "warning",
+            "nothing-checked",
+            message,
+            help="--ranks N gives it N GPUs",
+            location=Location(),
+        )
 
 
 def _report_memory(run: Run) -> None:

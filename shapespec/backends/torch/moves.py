@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shapespec.backends.standins import holds_stand_in
+from shapespec.backends.standins import is_made_up, require_known_shape
 from shapespec.backends.torch import private
 from shapespec.backends.torch.calls import call
 from shapespec.backends.torch.layouts import CPU, META, dtype_text
@@ -172,7 +172,8 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     else:
         requires_grad = kwargs.pop("requires_grad", False)
         kwargs.pop("pin_memory", None)
-        made_up = current.run.session.stand_ins and holds_stand_in(data)
+        require_known_shape(data)
+        made_up = is_made_up(data)
         if _may_hold_tensors(data):
             made_up = made_up or not all(map(is_known, tensors_in(data)))
             data = map_tensors(_readable, data)

@@ -27,6 +27,8 @@ pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 flash_attention: Any = aten._scaled_dot_product_flash_attention.default
 efficient_attention: Any = aten._scaled_dot_product_efficient_attention.default
 pad_packed_sequence: Any = torch._pad_packed_sequence
+parse_to: Any = _C._nn._parse_to  # `Module.to` asks it which device is meant
+is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 LinAlgError: type[Exception] = _C._LinAlgError
 FACTORIES: frozenset[Any] = frozenset(_device_constructors())
 
@@ -61,7 +63,9 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
 
 
 def inner_tensors(tensor: Any) -> list[Any]:
-    """What a wrapper subclass such as DTensor holds."""
+    """What a wrapper holds, such as a DTensor or an argument inside `vmap`."""
+    if is_transformed(tensor):
+        return [_C._functorch.get_unwrapped(tensor)]
     if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
         return []
     inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])

@@ -49,6 +49,27 @@ def hull(parts: list[Bounds | None], evidence: Evidence = Evidence.POSSIBLE) -> 
     return Bounds(min(p.low for p in known), max(p.high for p in known), evidence)
 
 
+def _whole(parts: list[Bounds | None]) -> Bounds | None:
+    """Of a result that holds every value of every part."""
+    bounds = hull(parts, Evidence.PRESENT)
+    seen = [
+        x for p in parts if p for x in (p[:2] if p.evidence == Evidence.PRESENT else p.witnesses)
+    ]
+    return bounds._replace(witnesses=(min(seen), max(seen))) if bounds and seen else bounds
+
+
+def _padded(arguments: Arguments) -> Bounds | None:
+    pads, value = arguments["pad"], _of(int(arguments["value"]))
+    adds_only = min(pads, default=0) >= 0 and any(pads)
+    return (_whole if adds_only else hull)([_of(arguments["self"]), value])
+
+
+def _masked(arguments: Arguments) -> Bounds | None:
+    source, value, mask = (_of(arguments[name]) for name in ("self", "value", "mask"))
+    fills = mask is not None and mask.evidence == Evidence.PRESENT and mask.high == 1
+    return (_whole if fills else hull)([hull([source]), value])
+
+
 def _of(value: Any) -> Bounds | None:
     if isinstance(value, torch.Tensor):
         return bounds_of(value)
@@ -64,7 +85,7 @@ def _part_of(arguments: Arguments) -> Bounds | None:
 
 
 def _joined(arguments: Arguments) -> Bounds | None:
-    return hull([_of(part) for part in arguments["tensors"] if part.numel()], Evidence.PRESENT)
+    return _whole([_of(part) for part in arguments["tensors"] if part.numel()])
 
 
 def _either(*names: str) -> Rule:
@@ -195,7 +216,10 @@ _RULES: dict[str, Rule] = {
     **dict.fromkeys(("argmax", "argmin", "multinomial"), _positions),
     **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamped),
     **dict.fromkeys(("isnan", "isinf"), lambda _: Bounds(0, 1, likely=False)),
-    **dict.fromkeys(("any", "all"), lambda a: _truth(a["self"]) if a["self"].numel() else None),
+    **dict.fromkeys(
+        ("any", "all", "_is_any_true", "_is_all_true"),
+        lambda a: _truth(a["self"]) if a["self"].numel() else None,
+    ),
     **dict.fromkeys(("randint", "randint_like"), _drawn),
     **dict.fromkeys(("arange", "randperm"), _counted),
     **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda _: _of(0)),
@@ -213,7 +237,8 @@ _RULES: dict[str, Rule] = {
     "logical_and": _logical(min, bitwise=False),
     "logical_not": _negated,
     "logical_or": _logical(max, bitwise=False),
-    "masked_fill": _either("self", "value"),
+    "masked_fill": _masked,
+    "constant_pad_nd": _padded,
     "maximum": _extreme("max"),
     "minimum": _extreme("min"),
     "remainder": _remainder,

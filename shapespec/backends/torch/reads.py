@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,11 +27,12 @@ from shapespec.core.errors import InconclusiveError
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 # Functions in which an integer argument decides a size.
-SIZE_FUNCTIONS = frozenset(
+_SIZE_FUNCTIONS = frozenset(
     "arange range linspace logspace eye zeros ones empty rand randn randperm new_zeros new_ones "  # noqa: SIM905
     "new_empty empty_strided view reshape expand broadcast_to repeat tile repeat_interleave "
     "narrow narrow_copy split split_with_sizes tensor_split chunk topk multinomial unflatten "
-    "unfold as_strided resize_ one_hot pad constant_pad_nd tril_indices triu_indices".split()
+    "unfold as_strided resize_ one_hot pad constant_pad_nd tril_indices triu_indices "
+    "diag diagonal diag_embed stft istft bincount histc pixel_shuffle".split()
 )
 SUBSCRIPTS = ("__getitem__", "__setitem__")
 
@@ -51,10 +54,10 @@ def read_from_cpp(tensor: torch.Tensor) -> Any:
             _require_stand_ins("a size")
             standins.cannot_know("a size is taken from a tensor whose value is unknown")
         thread.guessed = True
-    if tensor.dtype == torch.bool:
-        thread.guessed_check = True
-        return True  # composite operators assert their preconditions this way
     bounds = bounds_of(tensor)
+    if tensor.dtype == torch.bool:  # composite operators assert their preconditions this way
+        thread.guessed_check = True
+        return bounds is None or bounds.likely is not False
     return standins.FLOAT_STAND_IN if not is_integral(tensor.dtype) else bounds.low if bounds else 0
 
 
@@ -69,7 +72,12 @@ def decides_size(
     if name in ("full", "new_full", "randint"):
         sizes = (x for x in (*args, *kwargs.values()) if isinstance(x, (list, tuple)))
         return any(is_guess(size) for shape in sizes for size in shape)
-    return name in SIZE_FUNCTIONS
+    return takes_sizes(name)
+
+
+@lru_cache(maxsize=4096)
+def takes_sizes(name: str) -> bool:
+    return name in _SIZE_FUNCTIONS or bool(re.search("upsample_|_pool|^fft_", name))
 
 
 def hide_values(tensor: torch.Tensor) -> torch.Tensor:

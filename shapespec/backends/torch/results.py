@@ -56,6 +56,8 @@ def produce(
         result = _compute(operator, plan, tensors, blocks, args, kwargs)
     if result is _NOT_COMPUTED:
         result = _without_values(operator, plan, tensors, args, kwargs)
+    if plan.written and operator.name.startswith("_foreach_"):  # these kernels do it themselves
+        torch.autograd.graph.increment_version([tensors[position] for position in plan.written])
     origin = mark = None
     for block in blocks:
         origin, mark = origin or block.origin, mark or block.mark

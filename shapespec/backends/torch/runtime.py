@@ -31,7 +31,7 @@ class Run:
         self.device_count = min(self.session.world_size, GPUS_PER_NODE)
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
-        self.has_optimizer = False
+        self.has_optimizer = self.counted_gpus = False
         self.skipped_saves = 0
         self.late_patches = Patches()  # those that are only worth making once they are needed
 
@@ -61,6 +61,7 @@ class _ThreadState(threading.local):
     entered: Any = None  # the torch function, written in Python, that is running
     guessed = False  # this call was given a stand-in, or C++ has read an unknown scalar
     guessed_check = False  # ... for one of its own assertions
+    is_saving = False
     cuda_index = 0
 
 

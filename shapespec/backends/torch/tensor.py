@@ -12,7 +12,7 @@ import torch
 from shapespec.backends.torch import private
 from shapespec.backends.torch.blocks import Block, Bounds, Evidence, annotate, annotation_of
 from shapespec.backends.torch.layouts import CPU, Layout, is_integral, layout, layout_like
-from shapespec.backends.torch.runtime import current
+from shapespec.backends.torch.runtime import current, thread
 
 State = tuple[Layout, Block, int]  # the last is the storage offset
 
@@ -91,6 +91,8 @@ class AbstractTensor(torch.Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         geometry, block, _ = self.abstract_state
         current.run.skipped_saves += 1
+        if not thread.is_saving and isinstance(self, torch.nn.Parameter):
+            current.run.session.assume("abstract weights were pickled, so the result holds none")
         with private.plain_torch():
             values = values_of(self).clone() if block.known else None
         facts = geometry.shape, geometry.dtype, str(geometry.device), self.requires_grad
@@ -216,7 +218,8 @@ def block_of(tensor: torch.Tensor) -> Block | None:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is neither ours nor another library's wrapper, such as DTensor."""
-    return type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    is_tensor = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_tensor and not private.is_transformed(tensor)
 
 
 def is_known(tensor: torch.Tensor) -> bool:
@@ -261,7 +264,8 @@ def bounds_of(tensor: torch.Tensor) -> Bounds | None:
     geometry = state_of(tensor)[0]
     distinct = layout_without_repeats(geometry).numel * geometry.dtype.itemsize
     if distinct < block.nbytes:
-        return block.bounds._replace(evidence=min(block.bounds.evidence, Evidence.IN_SOURCE))
+        evidence = min(block.bounds.evidence, Evidence.IN_SOURCE)
+        return block.bounds._replace(evidence=evidence, witnesses=())
     return block.bounds
 
 

@@ -1,4 +1,4 @@
-"""Backward passes, optimizer steps and compilation."""
+"""Backward passes and optimizer steps."""
 
 from __future__ import annotations
 
@@ -28,6 +28,7 @@ from shapespec.backends.torch.tensor import (
     map_tensors,
     tensors_in,
 )
+from shapespec.core.trees import leaves_with_paths, map_with_paths
 
 
 class AfterBackward(list[Callable[[], None]]):
@@ -41,10 +42,7 @@ def install_training(patches: Patches) -> None:
     patches.wrap(torch.optim.Optimizer, "__init__", _new_optimizer)
     private.wrap_backward(patches, _backward)
     private.allow_foreach(patches, [AbstractTensor, AbstractParameter], _group_by_device_and_dtype)
-    private.disable_torchscript(patches)
-    private.stay_eager(patches)
     private.skip_rejection_sampling(patches, is_known)
-    patches.wrap(torch, "compile", _compile)
     patches.replace(torch.nn.DataParallel, "forward", _data_parallel)
 
 
@@ -89,12 +87,18 @@ def _borrow_state(optimizer: torch.optim.Optimizer) -> None:
     optimizer.state = defaultdict(dict, copied)
     is_real = all(map(is_plain, tensors_in(list(original.values()))))
     restored = original if is_real else defaultdict(dict)
-    current.run.late_patches.callback(_restore_state, weakref.ref(optimizer), restored)
+    # A scheduler changes these. Holding the parameters too would keep them alive.
+    settings = [{**group, "params": None} for group in optimizer.param_groups]
+    current.run.late_patches.callback(_restore_state, weakref.ref(optimizer), restored, settings)
 
 
-def _restore_state(reference: weakref.ref[torch.optim.Optimizer], state: Any) -> None:
+def _restore_state(
+    reference: weakref.ref[torch.optim.Optimizer], state: Any, settings: Any
+) -> None:
     if (optimizer := reference()) is not None:
         optimizer.state = state
+        for group, saved in zip(optimizer.param_groups, settings, strict=False):
+            group.update(saved, params=group["params"])
 
 
 def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -105,7 +109,9 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         thread.backward_device = next(map(device_of, tensors_in(outputs)), CPU)
     thread.call = thread.entered = None
     try:
-        return original(outputs, *args, **kwargs)
+        # All is on the CPU to autograd, and its own threads would not survive a rank's fork.
+        with torch.autograd.set_multithreading_enabled(False):
+            return original(outputs, *args, **kwargs)
     finally:
         thread.call, thread.backward_device, thread.entered = outer
         if thread.backward_device is None:
@@ -142,13 +148,25 @@ def _group_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = Fals
     return groups
 
 
-def _compile(original: Any, model: Any = None, **options: Any) -> Any:
-    """The real wrapper, with its `_orig_mod.` keys, but without loading a compiler."""
-    return original(model, backend="eager", disable=options.get("disable", False))
-
-
 def _data_parallel(self: Any, *inputs: Any, **kwargs: Any) -> Any:
-    """With one GPU it only moves the inputs there."""
-    if self.device_ids:
-        inputs, kwargs = map_tensors(lambda x: x.to(self.device_ids[0]), (inputs, kwargs))
-    return self.module(*inputs, **kwargs)
+    """Split the batch and join the results as torch does, with every share on the first GPU."""
+    if not self.device_ids:
+        return self.module(*inputs, **kwargs)
+    count, arguments = len(self.device_ids), (inputs, kwargs)
+    arguments = map_tensors(lambda x: x.to(self.device_ids[0]), arguments)
+    first = next(tensors_in(arguments), None)
+    if count == 1 or first is None:
+        return self.module(*arguments[0], **arguments[1])
+    current.run.session.assume(f"the memory of DataParallel's {count} GPUs was counted on one")
+    results = []
+    for share in range(len(first.chunk(count, self.dim))):
+        args, named = map_tensors(lambda x, n=share: x.chunk(count, self.dim)[n], arguments)  # type: ignore[misc]
+        results.append(self.module(*args, **named))
+    columns = zip(*([leaf for _, leaf in leaves_with_paths(each)] for each in results), strict=True)
+
+    def joined(path: Any, leaf: Any) -> Any:
+        parts = next(columns)
+        is_tensor = isinstance(leaf, torch.Tensor)
+        return torch.cat(torch.atleast_1d(list(parts)), self.dim) if is_tensor else leaf
+
+    return map_with_paths(joined, results[0])

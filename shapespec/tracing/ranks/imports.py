@@ -116,10 +116,10 @@ def _used_by(value: object) -> Iterator[object]:
     elif isinstance(value, type):
         yield from (member for member in vars(value).values() if isinstance(member, FunctionType))
     elif isinstance(value, FunctionType) and is_user_file(value.__code__.co_filename):
-        for name in _names_in(value.__code__):
-            yield value.__globals__.get(name, sys.modules.get(name))
-            if name == "distributed":
-                yield sys.modules.get("torch.distributed")
+        names = set(_names_in(value.__code__))
+        yield from (value.__globals__.get(name, sys.modules.get(name)) for name in names)
+        if {"torch", "distributed"} <= names:
+            yield sys.modules.get("torch.distributed")
         for cell in value.__closure__ or ():
             with suppress(ValueError):  # not assigned yet
                 yield cell.cell_contents

@@ -13,11 +13,14 @@ from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from shapespec.backends.exchange import Event, Mailbox
-from shapespec.backends.overlay import overlay_of
+from shapespec.backends.exchange import ENDED, Event, Mailbox
+from shapespec.backends.file_hooks import overlay_of
 from shapespec.backends.session import GPUS_PER_NODE, Session
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Finding, Report
+
+_MAX_PROCESSES = 64  # at once, with those that wait for another rank
+_POLL_SECONDS = 0.05
 
 
 @dataclass
@@ -51,13 +54,20 @@ def run_ranks(
 
         try:
             while waiting or running:
-                while waiting and len(running) < _cores():
+                boxes = [Mailbox(folder, ranks, rank) for rank, _, _ in running.values()]
+                blocked = [(box, note) for box in boxes if (note := box.awaited())]
+                if waiting and len(running) < min(_cores() + len(blocked), _MAX_PROCESSES):
                     process, receiver = _start(in_child, waiting[0])
                     running[receiver] = waiting.pop(0), process, receiver
-                for ready in wait(list(running), timeout=1) or _dead(running):
+                    continue
+                # A second look, as a rank may have posted and then blocked during the first.
+                if len(blocked) == len(running) and all(box.awaited() == n for box, n in blocked):
+                    for box, note in blocked:
+                        box.give_up_on(*note)
+                for ready in wait(list(running), timeout=_POLL_SECONDS) or _dead(running):
                     rank, process, receiver = running.pop(ready)
                     outcomes.append(_collect(rank, process, receiver))
-                    Mailbox(folder, ranks, rank).post("ended", None)
+                    Mailbox(folder, ranks, rank).post(ENDED)
         finally:
             for _, process, _ in running.values():
                 process.kill()

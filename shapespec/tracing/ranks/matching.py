@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from shapespec.backends.exchange import Event
+from shapespec.backends.session import GPUS_PER_NODE
 from shapespec.report.findings import Finding
 from shapespec.report.text import plural
 from shapespec.tracing.ranks.launch import Outcome
@@ -100,16 +101,22 @@ class _Replay:
         name = "a send and its receive" if is_transfer else next(iter(events.values())).name
         if len({event.signature for event in events.values()}) > 1:
             help = "pad or drop the uneven part, or exchange the sizes first"
-            return _finding(f"ranks disagree on the shape, dtype or root of {name}", events, help)
+            return _finding(f"ranks disagree on the arguments of {name}", events, help)
+        places = [(rank // GPUS_PER_NODE, e.gpu) for rank, e in events.items() if e.gpu is not None]
+        if len(set(places)) < len(places):
+            help = "call torch.cuda.set_device(local_rank) before anything goes to the GPU"
+            return _finding(
+                "ranks share a GPU, which NCCL refuses", events, help, "device-mismatch"
+            )
         if problem := _uneven_splits(events):
             return _finding(
                 problem, events, "each output split must equal the sender's input split"
             )
         steps = [event.step for event in events.values()]
-        places = {event.location for event in events.values()}
+        lines = {event.location for event in events.values()}
         drifted = not is_transfer and max(steps) - min(steps) >= _STEPS_APART
         endless = all(self._ranks[rank].stopped for rank in events)
-        if drifted and self._kept_pace(events) and (len(places) > 1 or endless):
+        if drifted and self._kept_pace(events) and (len(lines) > 1 or endless):
             message = f"some ranks make more collectives, so {name} pairs different steps"
             return _finding(message, events, _SAME_HELP)
         return None

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from shapespec.backends.overlay import overlay_of
+from shapespec.backends.file_hooks import overlay_of
 from shapespec.backends.session import Session
 from shapespec.core.errors import UsageError
 from shapespec.report.findings import Finding, Report

@@ -234,7 +234,7 @@ def test_scripted_functions_and_custom_autograd():
             return gradient * torch.full((3,), 2.0, device="cuda")
 
     def job():
-        @torch.jit.script
+        @getattr(torch.jit, "script", torch.compile)
         def shifted(source):
             return source + torch.ones(3, device=source.device)
 

@@ -209,5 +209,7 @@ def test_ranks_that_disagree_on_keys():
 
 
 def test_a_rank_that_dies_is_inconclusive():
-    report = dry_run(lambda: os._exit(7) if os.environ["RANK"] == "1" else None, ranks=2)
-    assert report.status == "inconclusive" and "7" in report.findings[0].message
+    report = dry_run(
+        lambda: os.kill(os.getpid(), 9) if os.environ["RANK"] == "1" else None, ranks=2
+    )
+    assert report.status == "inconclusive" and "-9" in report.findings[0].message

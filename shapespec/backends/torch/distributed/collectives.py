@@ -15,10 +15,11 @@ from shapespec.backends.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.backends.torch.distributed import private
 from shapespec.backends.torch.distributed.groups import (
     find_group,
+    nccl_gpu,
     record,
     require_supported_device,
 )
-from shapespec.backends.torch.distributed.objects import meet_at_barrier
+from shapespec.backends.torch.distributed.objects import meet_first_rank
 from shapespec.backends.torch.layouts import dtype_text
 from shapespec.backends.torch.operators import Operator
 from shapespec.backends.torch.reads import hide_values
@@ -60,7 +61,7 @@ def install_collectives(patches: Patches) -> None:
 
 def _barrier(group: Any, *_: Any, **__: Any) -> Any:
     record("barrier", find_group(group))
-    meet_at_barrier(find_group(group))
+    meet_first_rank(find_group(group))
     return private.finished_work(boxed=False)
 
 
@@ -79,6 +80,8 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
         group = find_group(arguments["process_group"])
         _check_buffers(kind, operator, outputs, inputs, len(group.ranks))
         _record(kind, operator, group, outputs, inputs, arguments)
+        if kind in ("all_reduce", "broadcast"):
+            meet_first_rank(group, is_barrier=False)
         if kind != "send" and (len(group.ranks) > 1 or inputs is not outputs):
             for tensor in outputs:
                 hide_values(tensor)
@@ -107,7 +110,10 @@ def _check_buffers(
         and "coalesced" not in operator.name
     ):
         raise dtype_error(f"{kind}: the output must have the same dtype as the input")
-    if kind in ("send", "recv") and not state_of(outputs[0])[0].is_dense:
+    strict = kind in ("send", "recv") or (
+        kind in ("all_reduce", "broadcast", "reduce") and outputs[0].is_cuda
+    )
+    if strict and not state_of(outputs[0])[0].is_dense:
         raise shape_error(f"{kind}: tensors must be contiguous", "pass tensor.contiguous()")
     if kind not in ("all_gather", "reduce_scatter") or "coalesced" in operator.name:
         return
@@ -144,9 +150,12 @@ def _record(
     shown = outputs if kind == "scatter" or operator.name == "allgather_" else inputs
     signature = _sizes(shown, with_shape=kind == "all_reduce")
     text = _text(shown)
+    if (how := private.reduction_name(given.get("reduce_op"))) is not None:
+        signature, text = (*signature, how), f"{text} ({how})"
     if (root := given.get("root_rank", given.get("src"))) is not None:
         signature, text = (*signature, root), f"{text} with root {_member(group, root)}"
-    record(kind, group, signature, text, blocks=blocks)
+    gpu = nccl_gpu(given.get("process_group", given.get("group_name")), device_of(shown[0]))
+    record(kind, group, signature, text, blocks=blocks, gpu=gpu)
 
 
 def _member(group: Group, position: int) -> int:

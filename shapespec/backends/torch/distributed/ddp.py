@@ -18,6 +18,7 @@ from shapespec.backends.torch.blocks import Block
 from shapespec.backends.torch.distributed import private
 from shapespec.backends.torch.distributed.groups import (
     find_group,
+    nccl_gpu,
     record,
     require_supported_device,
 )
@@ -122,7 +123,12 @@ def _initialise(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -
     require_supported_device(self.process_group, self.device)
     self.reducer = _Reducer(self, trained)
     if self.init_sync:
-        record("DDP's parameter broadcast", self.reducer.group, *self.reducer.model)
+        record(
+            "DDP's parameter broadcast",
+            self.reducer.group,
+            *self.reducer.model,
+            gpu=nccl_gpu(self.process_group, self.device),
+        )
 
 
 def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:

@@ -7,6 +7,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlparse
@@ -30,6 +31,7 @@ class Groups:
 
     def __init__(self) -> None:
         self._groups: dict[str, tuple[Group, str]] = {}
+        self.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._serials: Counter[tuple[int, ...]] = Counter()
 
     def add(self, name: str, ranks: list[int], backend: str) -> None:
@@ -56,6 +58,13 @@ def require_supported_device(group: Any, device: torch.device) -> None:
         )
 
 
+def nccl_gpu(group: Any, device: torch.device) -> int | None:
+    """The GPU's number, unless the script picks its GPU by hiding the others."""
+    groups = current.run.extension(Groups)
+    renumbered = os.environ.get("CUDA_VISIBLE_DEVICES") != groups.visible_devices
+    return device.index if "nccl" in groups.find(group)[1] and not renumbered else None
+
+
 def record(
     name: str,
     group: Group,
@@ -71,6 +80,7 @@ def record(
 
 
 def install_groups(patches: Patches) -> None:
+    current.run.extension(Groups)
     private.keep_world(patches)
     patches.set(sys, "excepthook", sys.excepthook)  # init_process_group puts its own there
     private.make_groups_fake(patches, lambda *facts: current.run.extension(Groups).add(*facts))
@@ -79,6 +89,9 @@ def install_groups(patches: Patches) -> None:
         patches.replace(module, "is_nccl_available", lambda: True)
         patches.wrap(module, "init_process_group", _init_process_group)
     patches.set(dist, "TCPStore", _LocalStore)
+    patches.when_imported(
+        "torch.distributed.tensor", partial(private.skip_dtensor_seeding, patches)
+    )
     for name in ("spawn", "start_processes"):
         patches.replace(torch.multiprocessing, name, _spawn)
 
@@ -86,7 +99,9 @@ def install_groups(patches: Patches) -> None:
 class _LocalStore(dist.HashStore):  # type: ignore[misc,name-defined]
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
-        self.set_timeout(_STORE_PATIENCE)
+        super().set_timeout(_STORE_PATIENCE)
+
+    def set_timeout(self, timeout: timedelta) -> None: ...
 
 
 def _init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:

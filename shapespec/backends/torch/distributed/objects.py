@@ -1,4 +1,4 @@
-"""Python objects sent between ranks. Those from an earlier rank are real; others are guessed."""
+"""Python objects sent between ranks. Those from a rank that is not run are guessed."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from shapespec.backends.torch.distributed import private
 from shapespec.backends.torch.distributed.groups import find_group, record
 from shapespec.backends.torch.runtime import current
 from shapespec.core.trees import map_leaves
+
+_COLLECTIVES_AS_BARRIERS = 4
 
 
 class _Rounds(Counter[str]):
@@ -38,12 +40,17 @@ def install_object_collectives(patches: Patches) -> None:
             patches.replace(module, name, substitute)
 
 
-def meet_at_barrier(group: Group) -> None:
-    """Wait for the group's first rank, which by custom prepares files for the others."""
-    session = current.run.session
+def meet_first_rank(group: Group, *, is_barrier: bool = True) -> None:
+    """Wait for the group's first rank, which by custom prepares files for the others.
+
+    Any collective does as a barrier, but only the first few of a job are used as one.
+    """
+    session, rounds = current.run.session, current.run.extension(_Rounds)
     if session.mailbox is None:
         return
-    key = current.run.extension(_Rounds).next_key("barrier", group)
+    key = rounds.next_key("barrier" if is_barrier else "collective", group)
+    if not is_barrier and int(key.rpartition("-")[2]) > _COLLECTIVES_AS_BARRIERS:
+        return
     if session.rank == group.ranks[0]:
         session.mailbox.post(key, session.overlay and session.overlay.changes())
     for changes in filter(None, session.mailbox.collect(group.ranks[0], key)):
@@ -57,17 +64,19 @@ def _share(name: str, group: Group, value: Any, *, post: bool = True) -> str:
     return key
 
 
-def _from_rank(rank: int, key: str, own: Any) -> Any:
+def _from_rank(rank: int, key: str, own: Any, *, none_will_do: bool = False) -> Any:
     """What a rank sent, or else our own object with its numbers made stand-ins."""
     session = current.run.session
     if rank == dist.get_rank():
         return own
     for data in session.mailbox.collect(rank, key) if session.mailbox else ():
         return pickle.loads(data)  # another process of this run pickled it a moment ago
-    if own is None or (isinstance(own, list) and own and all(item is None for item in own)):
+    is_blank = own is None or (isinstance(own, list) and own and all(item is None for item in own))
+    if is_blank and not none_will_do:
         cannot_know(f"the object that rank {rank} sends is not known", None)
     session.assume("objects from other ranks were taken to be like this rank's own")
     session.stand_ins += 1
+    session.guessed_objects = True
     numbers: dict[type, Any] = {int: StandInInt, float: StandInFloat}
     return map_leaves(lambda leaf: numbers.get(type(leaf), lambda same: same)(leaf), own)
 
@@ -91,10 +100,8 @@ def _all_gather(object_list: list[Any], obj: Any, group: Any = None, **_: Any) -
 
 
 def _fill(object_list: list[Any], members: Group, key: str, own: Any) -> None:
-    mailbox = current.run.session.mailbox
     for position, rank in enumerate(members.ranks):
-        heard = mailbox is not None and mailbox.can_hear(rank)
-        object_list[position] = _from_rank(rank, key, own) if heard or own is not None else None
+        object_list[position] = _from_rank(rank, key, own, none_will_do=True)
 
 
 def _gather(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -52,7 +53,7 @@ def make_groups_fake(patches: Patches, created: Callable[[str, list[int], str], 
 
 
 def keep_world(patches: Patches) -> None:
-    """Tear down the groups that the run made, and DTensor's memory of them."""
+    """Tear down the groups that the run made."""
     if c10d.is_initialized():
         return
 
@@ -81,3 +82,19 @@ def neutralise_ddp(patches: Patches) -> None:
 
 def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
     return set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+
+
+def reduction_name(reduction: Any) -> str | None:
+    """Such as "sum". In-place collectives get it boxed, functional ones as a string."""
+    if isinstance(reduction, torch.ScriptObject):
+        return str(_C.ReduceOp.RedOpType(reduction.op()).name.lower())  # type: ignore[attr-defined]
+    return reduction and str(reduction).lower()
+
+
+def skip_dtensor_seeding(patches: Patches, tensor_package: Any) -> None:
+    """DTensor keeps its shards' random streams apart on the GPU, which changes no shape."""
+    tracker = tensor_package._random.OffsetBasedRNGTracker
+    patches.set(tensor_package._random, "_rng_tracker", None)
+    patches.replace(tracker, "__init__", lambda *_, **__: None)
+    patches.replace(tracker, "_distribute_region", lambda *_, **__: nullcontext())
+    patches.set(tracker, "distribute_region_enabled", False)
