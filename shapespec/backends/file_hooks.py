@@ -29,6 +29,7 @@ _OPEN_ALIASES = {"bz2": "_builtin_open", "tarfile": "bltn_open"}
 # Writers in C or Rust: the function, and the position and name of its path.
 _NATIVE_WRITERS = {
     "cv2": ("imwrite", 0, "filename"),
+    "pandas": ("DataFrame.to_parquet", 1, "path"),
     "pyarrow.parquet": ("ParquetWriter.__init__", 1, "where"),
     "tokenizers": ("Tokenizer.save", 1, "path"),
 }

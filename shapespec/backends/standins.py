@@ -200,6 +200,8 @@ def _note_read(how: str, *, plain: bool = False) -> None:
     session = _session_for(how)
     session.stand_ins += 1
     frame: FrameType | None = _reading_frame()
+    # What this library reads is what other ranks sent it, such as a pickle in a tensor.
+    session.guessed_objects |= bool(frame and "torch/distributed/" in frame.f_code.co_filename)
     while frame is not None and is_user_file(file := frame.f_code.co_filename):
         flow = flow_from(frame.f_code, frame.f_lasti)
         if flow.size_line is not None:

@@ -50,7 +50,9 @@ def _follows_from_a_guess(session: Session, error: BaseException) -> bool:
     if not frames:
         return False
     if "StandIn" in str(error) and not isinstance(error, AttributeError):
-        return not re.search("not (callable|iterable|subscriptable)|has no len|operand", str(error))
+        return not re.search(
+            "not (callable|iterable|subscriptable)|has no len|operand|format code", str(error)
+        )
     frame, line = frames[-1]
     place = frame.f_code.co_filename, line
     is_deliberate = isinstance(
@@ -82,7 +84,7 @@ def _needs_a_guessed_branch(session: Session, error: BaseException, names: set[s
         names = set(re.findall(r"'(\w+)'", str(error)))
     elif "NoneType" not in str(error):
         return False
-    return not names.isdisjoint(re.findall(r"(\w+)(?:, *\w+)* += ", guessed))
+    return not names.isdisjoint(re.findall(r"(\w+)(?:, *\w+)* *=(?!=)", guessed))
 
 
 def _missing_environment(error: BaseException) -> Diagnosis | None:

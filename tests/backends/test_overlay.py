@@ -1,13 +1,18 @@
 """Under the guard a script sees what it would really see, and old files stay as they were."""
 
+import atexit
+import bz2
 import logging
 import os
 import shutil
 import sqlite3
+import threading
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
+import tokenizers
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -43,6 +48,10 @@ ACTIONS = {
     "rotate": lambda: os.rename("log", "log.1"),
     "append rotated": lambda: append("log.1"),
     "move folder": lambda: shutil.move("out", "archive"),
+    "copy with metadata": lambda: shutil.copy2("log", "copied"),
+    "relink": lambda: (os.remove("latest"), os.symlink("log", "latest")),
+    "rename a folder's link": lambda: os.rename("current", "previous"),
+    "write through it": lambda: Path("previous/best").write_text("new"),
     "copy": lambda: shutil.copy("log", "out/best"),
 }
 
@@ -54,13 +63,15 @@ def populate(folder):
     (folder / "out" / "best").write_text("old checkpoint")
     (folder / "notes").write_text("old notes")
     (folder / "latest").symlink_to("notes")
+    (folder / "current").symlink_to("out")
 
 
 def contents(folder):
     seen = {}
     for name in os.listdir(folder):
         path = os.path.join(folder, name)
-        seen[name] = contents(path) if os.path.isdir(path) else Path(path).read_text()
+        if os.path.exists(path):
+            seen[name] = contents(path) if os.path.isdir(path) else Path(path).read_text()
     return seen
 
 
@@ -75,7 +86,7 @@ def play(folder, names):
     return outcomes, contents(".")
 
 
-@settings(max_examples=150)
+@settings(max_examples=400)
 @given(st.lists(st.sampled_from(list(ACTIONS)), max_size=6))
 def test_the_script_sees_its_changes_and_nothing_is_lost(tmp_path_factory, names):
     real, guarded = tmp_path_factory.mktemp("real"), tmp_path_factory.mktemp("guarded")
@@ -88,7 +99,8 @@ def test_the_script_sees_its_changes_and_nothing_is_lost(tmp_path_factory, names
     finally:
         os.chdir(start)
     after = contents(guarded)
-    after["out"].pop("new", None)
+    for folder in ("out", "current"):
+        after[folder].pop("new", None)
     assert {name: after[name] for name in before} == before
 
 
@@ -98,6 +110,12 @@ def test_the_script_sees_its_changes_and_nothing_is_lost(tmp_path_factory, names
         lambda path: np.save(path, np.ones(2)),
         lambda path: np.ones(2).tofile(path),
         lambda path: np.memmap(path, mode="r+").fill(0),
+        lambda path: np.savetxt(path, np.ones(2)),
+        lambda path: bz2.open(path, "wb").close(),
+        lambda path: pandas.DataFrame({"a": [1]}).to_parquet(path),
+        lambda path: tokenizers.Tokenizer(tokenizers.models.BPE()).save(str(path)),
+        lambda path: atexit.register(path.write_text, "at exit"),
+        lambda path: threading.Timer(0.2, path.write_text, ["later"]).start(),
         lambda path: torch.save([1], path),
         lambda path: logging.FileHandler(path, "w").close(),
         lambda path: sqlite3.connect(path).close(),

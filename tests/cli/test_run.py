@@ -132,3 +132,25 @@ def test_a_fresh_process_needs_no_warm_torch():
     command = [sys.executable, "-m", "shapespec", "run", str(EXAMPLES / "train_gpt.py")]
     done = subprocess.run([*command, "--steps", "2"], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, ""), done.stdout
+
+
+@pytest.mark.parametrize(
+    ("line", "status"),
+    [
+        ("sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print('noise')", 0),
+        ("os.system('echo noise'); sys.stdout.close(); os._exit(0)", 0),
+        ("io.FileIO('old.txt', 'w')", 3),
+    ],
+)
+def test_the_process_keeps_its_report_and_its_old_files(line, status, tmp_path):
+    (tmp_path / "old.txt").write_text("old")
+    (tmp_path / "train.py").write_text(f"import io, os, sys\n{line}")
+    command = [sys.executable, "-m", "shapespec", "run", "train.py", "--json", "-"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == status and json.loads(done.stdout)["version"] == 1
+    assert (tmp_path / "old.txt").read_text() == "old"
+
+
+def test_a_script_that_exits_for_want_of_gpus_is_no_pass(run):
+    source = "import sys, torch\nif torch.cuda.device_count() < 2: sys.exit()"
+    assert run(source)[0] == 3

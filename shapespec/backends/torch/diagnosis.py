@@ -17,7 +17,7 @@ _NEEDS_HARDWARE = re.compile(
     r"|dummy base class|without ATen_cuda|CUDA_HOME|Cannot access data pointer"
     r"|data is not allocated yet|Multiple dispatch failed"
     r"|no rule registered for HOP|[Ww]ait timeout"
-    r"|Could not run '.*' with arguments from the 'Meta'|already associated to a python object"
+    r"|Could not run '.*' with arguments from the '\w*Meta'|already associated to a python object"
 )
 
 
@@ -25,6 +25,11 @@ def explain(error: BaseException) -> Diagnosis | None:
     notes, known = operand_notes(error), diagnosis_of(error)
     if known is not None:
         return replace(known, notes=(*(notes or ()), *known.notes))
+    if "autograd's threading" in str(error):
+        message = "ranks can't be forked from a process in which autograd has seen a GPU"
+        return Diagnosis(
+            "unsupported", message, help="use `shapespec run`, or set CUDA_VISIBLE_DEVICES="
+        )
     if _NEEDS_HARDWARE.search(str(error)):
         return Diagnosis("unsupported", f"this needs real GPU memory or a driver: {error}")
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

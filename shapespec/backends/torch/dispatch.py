@@ -62,6 +62,8 @@ def run_op(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | 
         if not operator.is_aten and (handler := NAMESPACE_HANDLERS.get(operator.namespace)):
             return handler(operator, args, kwargs)
         target = thread.target if operator.takes_device else None
+        if operator.takes_device and kwargs.get("pin_memory"):  # from a hook that C++ called
+            kwargs = {**kwargs, "pin_memory": False}
         if not has_abstract:
             tensors = list(tensors_in([args, kwargs] if kwargs else args))
             if not tensors and operator.takes_device and target is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import sys
 from typing import Any
 
 import torch
@@ -17,8 +18,7 @@ def install_exports(patches: Patches) -> None:
     private.stay_eager(patches)
     patches.wrap(torch, "compile", _compile)
     if hasattr(torch.jit, "script"):  # newer releases have dropped TorchScript
-        private.disable_torchscript(patches)
-        patches.replace(torch.jit, "script", _scripted)
+        patches.wrap(torch.jit, "script", _script)
         patches.replace(torch.jit, "trace", _traced)
         patches.replace(torch.jit, "save", _skip)
     patches.replace(
@@ -40,7 +40,13 @@ def _skip(*_: Any, **__: Any) -> None:
     current.run.session.assume("an exported model was not saved: it holds abstract tensors")
 
 
-def _scripted(obj: Any, *_: Any, **__: Any) -> Any:
+def _script(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    """Scripted code would ask C++ for a tensor's device, and be told "cpu"."""
+    torch_wants_its_graph = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+    return original(obj, *args, **kwargs) if torch_wants_its_graph else _scripted(obj)
+
+
+def _scripted(obj: Any) -> Any:
     if isinstance(obj, torch.nn.Module):
         obj = copy.copy(obj)
         vars(obj)["save"] = _skip

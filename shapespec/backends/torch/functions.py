@@ -38,12 +38,7 @@ class AbstractFunctions(TorchFunctionMode):
             return func(*args, **kwargs)
         if kind is FunctionType and thread.entered is not func and _all_plain(types):
             return self._enter(func, types, args, kwargs)
-        places = (
-            kwargs
-            and kind is not FunctionType
-            and func is not private.parse_to
-            and not _PLACEMENT_KEYWORDS.isdisjoint(kwargs)
-        )
+        places = kwargs and kind is not FunctionType and not _PLACEMENT_KEYWORDS.isdisjoint(kwargs)
         if places or func in private.FACTORIES:
             return call_placed(func, args, kwargs)
         return call(func, args, kwargs)

@@ -32,7 +32,7 @@ from shapespec.backends.torch.reads import hide_values
 from shapespec.backends.torch.runtime import Run, current
 from shapespec.backends.torch.stacks import install_stacks
 from shapespec.backends.torch.tensor import AbstractTensor, abstract_class, unknown
-from shapespec.backends.torch.training import install_training
+from shapespec.backends.torch.training import install_training, start_autograd_without_threads
 from shapespec.core.dtypes import to_torch_dtype
 from shapespec.report.locations import Location
 
@@ -40,6 +40,7 @@ from shapespec.report.locations import Location
 def install_run(session: Session, *, reads_values: bool = True) -> Run:
     patches, run = session.patches, Run(session, reads_values=reads_values)
     nested = current.run.active
+    start_autograd_without_threads()
     _keep_global_settings(patches)
     patches.set(current, "run", run)
     patches.callback(drop_annotations, run.annotated_storages)
@@ -109,7 +110,9 @@ def _keep_global_settings(patches: Patches) -> None:
     patches.callback(torch.set_grad_enabled, torch.is_grad_enabled())
     patches.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
     threads = torch.get_num_threads()
-    patches.callback(lambda: torch.get_num_threads() == threads or torch.set_num_threads(threads))
+    patches.callback(
+        lambda: None if torch.get_num_threads() == threads else torch.set_num_threads(threads)
+    )
     for flag in ("benchmark", "deterministic", "enabled"):
         patches.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
     with suppress(RuntimeError):  # torch won't say once its old and new switches have been mixed

@@ -19,4 +19,6 @@ _COMPILED = {code: re.compile(pattern, re.IGNORECASE) for code, pattern in _PATT
 
 def code_for(error: BaseException) -> str | None:
     text = str(error)
+    if "modified by an inplace operation" in text:  # which names a type and a shape in passing
+        return None
     return next((code for code, pattern in _COMPILED.items() if pattern.search(text)), None)

@@ -227,6 +227,13 @@ def _marked_pinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _parse_to(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`Module.to` asks C++ which device and dtype its arguments mean."""
+    if args and isinstance(args[0], torch.Tensor):
+        args = device_of(args[0]), args[0].dtype, *args[1:]
+    return func(*args, **kwargs)
+
+
 def _device(func: Any, args: Args, kwargs: Kwargs) -> Any:
     is_index = len(args) == 1 and type(args[0]) is int
     return as_device(args[0]) if is_index else func(*args, **kwargs)
@@ -236,6 +243,7 @@ _Tensor: Any = torch.Tensor
 MOVES: dict[Any, Handler] = {
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, _Tensor.new_tensor), _from_data),
     torch.device: _device,
+    private.parse_to: _parse_to,
     _Tensor.to: _to,
     _Tensor.cuda: _cuda,
     _Tensor.cpu: lambda func, args, kwargs: move(args[0], CPU, **kwargs),

@@ -115,6 +115,10 @@ def _swap_tensors(first: torch.Tensor, second: torch.Tensor) -> None:
     """torch's own refuses a tensor that has weak references, as we keep to every parameter."""
     private.swap_contents(first, second)
     first.__dict__, second.__dict__ = second.__dict__, first.__dict__
+    for slot in getattr(type(first), "__slots__", ()):  # a DTensor keeps its shard in one
+        values = getattr(second, slot), getattr(first, slot)
+        for tensor, value in zip((first, second), values, strict=True):
+            setattr(tensor, slot, value)
 
 
 def _tracked(parameter: AbstractTensor) -> AbstractTensor:

@@ -27,7 +27,7 @@ pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 flash_attention: Any = aten._scaled_dot_product_flash_attention.default
 efficient_attention: Any = aten._scaled_dot_product_efficient_attention.default
 pad_packed_sequence: Any = torch._pad_packed_sequence
-parse_to: Any = _C._nn._parse_to  # `Module.to` asks it which device is meant
+parse_to: Any = _C._nn._parse_to
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 LinAlgError: type[Exception] = _C._LinAlgError
 FACTORIES: frozenset[Any] = frozenset(_device_constructors())
@@ -166,11 +166,6 @@ def allow_foreach(patches: Patches, classes: list[Any], group: Callable[..., Any
     patches.replace(_C, "_group_tensors_by_device_and_dtype", group)
 
 
-def disable_torchscript(patches: Patches) -> None:
-    """Scripted code would ask C++ for a tensor's device, and be told "cpu"."""
-    patches.set(torch.jit._state._enabled, "enabled", False)
-
-
 def stub_cuda_internals(patches: Patches, exchange_device: Callable[[int], int]) -> None:
     patches.set(torch.cuda, "_initialized", True)  # checkpointing saves the RNG state only if so
     for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
@@ -180,6 +175,7 @@ def stub_cuda_internals(patches: Patches, exchange_device: Callable[[int], int])
     patches.replace(torch.cuda, "_exchange_device", exchange_device)
     patches.replace(torch.cuda, "_maybe_exchange_device", exchange_device)
     patches.replace(_C, "_get_accelerator", lambda *_: torch.device("cuda"))
+    patches.set(torch._subclasses.FakeTensorMode, "avoid_device_init", True)  # DTensor uses one
     patches.set(_C, "_cuda_clearCublasWorkspaces", lambda: None)
 
 

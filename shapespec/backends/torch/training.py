@@ -5,6 +5,8 @@ from __future__ import annotations
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +35,17 @@ from shapespec.core.trees import leaves_with_paths, map_with_paths
 
 class AfterBackward(list[Callable[[], None]]):
     """What to call once, when the backward pass that is going on has ended."""
+
+
+@cache
+def start_autograd_without_threads() -> None:
+    """Its first backward pass starts a thread for each GPU, and after that a fork can't use it.
+
+    torch's fake tensors, which DTensor uses, make it see a GPU, so be there before them.
+    """
+    if not torch.cuda.is_available():
+        with suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
+            torch.zeros((), requires_grad=True, device="cpu").backward()
 
 
 def install_training(patches: Patches) -> None:
@@ -109,9 +122,7 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         thread.backward_device = next(map(device_of, tensors_in(outputs)), CPU)
     thread.call = thread.entered = None
     try:
-        # All is on the CPU to autograd, and its own threads would not survive a rank's fork.
-        with torch.autograd.set_multithreading_enabled(False):
-            return original(outputs, *args, **kwargs)
+        return original(outputs, *args, **kwargs)
     finally:
         thread.call, thread.backward_device, thread.entered = outer
         if thread.backward_device is None:

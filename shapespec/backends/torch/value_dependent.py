@@ -195,8 +195,8 @@ def _assume_finite(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
     current.run.session.assume("gradients were taken to be finite")
 
 
-def _ctc_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """It has no meta kernel."""
+def _loss_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    """For the losses whose backward has no meta kernel."""
     scores = args[1]
     return unknown(contiguous(tuple(scores.shape), scores.dtype, scores.device))
 
@@ -232,7 +232,7 @@ VALUE_DEPENDENT: dict[str, Callable[[Planned, Operator, Args, Kwargs], Any]] = {
     **dict.fromkeys(("equal", "allclose"), _compare_all),
     "_linalg_check_errors": lambda *_: None,
     "_amp_foreach_non_finite_check_and_unscale": _assume_finite,
-    "_ctc_loss_backward": _ctc_gradient,
+    **dict.fromkeys(("_ctc_loss_backward", "multilabel_margin_loss_backward"), _loss_gradient),
     "_local_scalar_dense": _scalar,
     "_pack_padded_sequence": _pack_sequence,
     "bincount": _bincount,

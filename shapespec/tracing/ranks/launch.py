@@ -31,6 +31,7 @@ class Outcome:
     steps: int = 0
     stopped: bool = False  # by us, at the budget
     ended_early: bool = False  # by an error, or by something that we can't follow
+    guessed: bool = False  # what another rank sent, so it may have gone another way
     file_changes: Any = None
 
 
@@ -151,5 +152,5 @@ def _outcome_of(
         return error
     finally:
         sys.stdout.flush()
-    ending = session.steps, session.stopped is not None, session.raised
+    ending = session.steps, session.stopped is not None, session.raised, session.guessed_objects
     return Outcome(session.rank, report, session.events, *ending, overlay.changes())

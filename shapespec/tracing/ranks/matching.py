@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shapespec.backends.exchange import Event
@@ -28,7 +29,14 @@ class _Slot(NamedTuple):
 
 
 def compare_communication(outcomes: Sequence[Outcome]) -> list[Finding]:
-    return list(dict.fromkeys(_Replay(outcomes).findings()))
+    findings = list(dict.fromkeys(_Replay(outcomes).findings()))
+    if not any(outcome.guessed for outcome in outcomes):
+        return findings
+    doubt = ", which may come from a guess at what another rank sent"
+    return [
+        replace(found, severity="warning", code="unknown-value", message=found.message + doubt)
+        for found in findings
+    ]
 
 
 class _Replay:

@@ -104,7 +104,7 @@ def _group_data(group: list[Outcome]) -> dict[str, Any]:
 def _group_lines(group: list[Outcome]) -> Iterator[str]:
     first = group[0]
     who = name_ranks(outcome.rank for outcome in group)
-    yield f"{who}: {first.report.status} on their own, {plural(first.steps, 'optimizer step')}"
+    yield f"{who}: {first.report.status} alone, {plural(first.steps, 'optimizer step')}"
     # The ranges of values are the first rank's alone.
     for line in first.report.sections.get("loaders", []):
         yield "  " + re.sub(r", values -?\d+\.\.-?\d+", "", line)

@@ -37,11 +37,11 @@ def test_dtypes_are_cudas(dtype):
         with torch.autocast("cuda", dtype):
             return {name: call(*operands).dtype for name, call in CALLS.items()}
 
+    seen = {}
+    clean(lambda: seen.update(dtypes()))
     gpu = {"is_available": lambda: True, "is_bf16_supported": lambda: True}
     with FakeTensorMode(), mock.patch.multiple(torch.cuda, **gpu):
         expected = dtypes()
-    seen = {}
-    clean(lambda: seen.update(dtypes()))
     assert seen == expected and len(set(seen.values())) == 3
 
 

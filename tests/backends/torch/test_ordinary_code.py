@@ -13,7 +13,7 @@ from torch.nn.utils import rnn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from tests.backends.torch.helpers import clean, computed
+from tests.backends.torch.helpers import clean, computed, only_finding
 
 
 def in_context():
@@ -51,6 +51,10 @@ ON_GPU = {
     "where": lambda: torch.where(computed(2) > 0, 1.0, 0.0),
     "host scalar": lambda: torch.tensor(2.0) * computed(2),
     "host index": lambda: computed(4)[torch.tensor([0, 1])][[0]],
+    "module keyword": lambda: nn.Linear(2, 2).to(device="cuda").weight,
+    "module like": lambda: nn.Linear(2, 2).to(computed(1)).weight,
+    "vmap": lambda: torch.vmap(lambda x: x + torch.ones(2, device=x.device))(computed(3, 2)),
+    "jvp": lambda: torch.func.jvp(torch.sin, (computed(2),), (computed(2),))[1],
     "deepcopy": lambda: copy.deepcopy(nn.Linear(2, 2).cuda()).weight,
     "to_empty": lambda: nn.Linear(2, 2, device="meta").to_empty(device="cuda").weight,
     "context": in_context,
@@ -253,5 +257,45 @@ def test_ctc_and_parametrised_layers():
         F.ctc_loss(scores, torch.randint(1, 5, (2, 3)).cuda(), *lengths).backward()
         for _ in range(2):
             average.update_parameters(model)
+
+    clean(job)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_debugging_aids_and_the_encoders_fast_path():
+    def job():
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+        encoder = nn.TransformerEncoder(layer, 1).cuda()
+        with torch.autograd.detect_anomaly(), torch.autograd.graph.save_on_cpu(pin_memory=True):
+            encoder(computed(2, 3, 8)).sum().backward()
+        with torch.no_grad():
+            padding = torch.tensor([[False, False, True]] * 2).cuda()
+            result = encoder.eval()(computed(2, 3, 8), src_key_padding_mask=padding)
+        torch.testing.assert_close(result, result + 0)
+
+    clean(job)
+
+
+def test_exports_write_nothing_or_are_inconclusive(tmp_path):
+    def job():
+        model = nn.Linear(2, 2).cuda()
+        torch.onnx.export(model, computed(1, 2), tmp_path / "model.onnx")
+        if hasattr(torch.jit, "script"):
+            torch.jit.script(model).save(tmp_path / "model.pt")
+
+    clean(job)
+    assert list(tmp_path.iterdir()) == []
+    finding = only_finding(lambda: torch.export.export(nn.Linear(2, 2).cuda(), (computed(2),)))
+    assert finding.code == "unsupported"
+
+
+def test_data_parallel_gathers_one_loss_a_gpu():
+    class Loss(nn.Linear):
+        def forward(self, source):
+            return {"loss": super().forward(source).sum()}
+
+    def job():
+        model = nn.DataParallel(Loss(2, 2).cuda(), device_ids=[0, 1])
+        assert model(torch.ones(4, 2))["loss"].shape == (2,)
 
     clean(job)

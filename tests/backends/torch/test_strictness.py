@@ -1,5 +1,8 @@
 """Calls that real torch rejects are rejected, small or large, with known values or without."""
 
+import contextlib
+import threading
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -115,6 +118,19 @@ def autocast_bce():
         F.binary_cross_entropy(computed(2).sigmoid(), computed(2).detach())
 
 
+def flash_attention_in_float32():
+    with nn.attention.sdpa_kernel(nn.attention.SDPBackend.FLASH_ATTENTION):
+        F.scaled_dot_product_attention(*[computed(1, 2, 4, 8)] * 3)
+
+
+def backward_after_a_step():
+    model = nn.Linear(2, 2).cuda()
+    loss = model(computed(2)).sum()
+    loss.backward(retain_graph=True)
+    torch.optim.Adam(model.parameters()).step()
+    loss.backward()
+
+
 def gpu_in_a_worker():
     computed(1)
     list(DataLoader(range(2), num_workers=1, collate_fn=lambda x: torch.tensor(x).cuda()))
@@ -150,6 +166,10 @@ GPU_FAULTS = {
         lambda: F.cross_entropy(computed(1, 4, 2), host_ids(0, 4)[None].cuda()),
         lambda: computed(2, 4).gather(1, host_ids(0, -100)[None].cuda()),
         lambda: computed(4)[host_ids(-5)],
+        lambda: computed(4)[computed(2, 4).argmax(1) + 4],
+        lambda: computed(4)[torch.cat([host_ids(4).cuda(), computed(2, 4).argmax(1)])],
+        lambda: computed(4)[F.pad(computed(2, 4).argmax(1), (1, 0), value=4)],
+        lambda: F.binary_cross_entropy(computed(1).sigmoid(), torch.tensor([255.0]).cuda()),
         lambda: F.one_hot(host_ids(3).cuda(), 3),
         lambda: F.one_hot(host_ids(3), 3),
     ],
@@ -157,8 +177,9 @@ GPU_FAULTS = {
         lambda: host_ids(1)[None].cuda() @ host_ids(1)[None].cuda(),
         lambda: nn.LayerNorm(2).cuda()(computed(2).half()),
         autocast_bce,
+        flash_attention_in_float32,
     ],
-    "exception": [eval_mode_backward, lambda: computed(2).cpu().numpy()],
+    "exception": [backward_after_a_step, eval_mode_backward, lambda: computed(2).cpu().numpy()],
 }
 
 
@@ -193,9 +214,20 @@ def test_a_part_of_a_huge_tensor_only_may_hold_the_bad_id():
     assert (finding.severity, finding.code) == ("warning", "index-range")
 
 
-def test_an_error_in_a_thread_is_reported():
-    import threading
+@pytest.mark.parametrize(
+    ("fault", "severity"),
+    [(lambda: computed(2)[host_ids(2).cuda()], "error"), (lambda: computed(2).view(3), "warning")],
+)
+def test_a_loop_that_skips_every_batch_is_no_success(fault, severity):
+    def job():
+        for _ in range(5):
+            with contextlib.suppress(RuntimeError, IndexError):
+                fault()
 
+    assert only_finding(job).severity == severity
+
+
+def test_an_error_in_a_thread_is_reported():
     def job():
         thread = threading.Thread(target=lambda: computed(2) + torch.ones(2))
         thread.start()

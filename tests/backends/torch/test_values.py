@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
+import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -87,6 +88,23 @@ def through_a_call():
     crop(torch.ones(2, 4), computed(4).argmax().item())
 
 
+def through_a_return():
+    def count():
+        return int(computed(4).argmax())
+
+    torch.zeros(count())
+
+
+def through_numpy():
+    scores = computed(4).detach().cpu().numpy()
+    torch.from_numpy(np.ones((4, 2))[scores > 0])
+
+
+def through_a_list():
+    mask = torch.tensor([score > 0 for score in computed(4).tolist()])
+    computed(4)[mask]
+
+
 def swallowed():
     try:  # noqa: SIM105
         computed(4).nonzero()
@@ -102,6 +120,11 @@ def swallowed():
         by_loop,
         through_a_call,
         swallowed,
+        through_a_return,
+        through_numpy,
+        through_a_list,
+        lambda: computed(4)[np.where(computed(4).detach().cpu().numpy())[0]],
+        lambda: nn.functional.interpolate(computed(1, 1, 4), computed(4).argmax().item()),
         lambda: computed(4)[computed(4) > 0],
         lambda: computed(4)[: computed(4).argmax()],
         lambda: torch.arange(computed(4).argmax()),
@@ -126,6 +149,8 @@ def test_logging_and_metrics_get_stand_ins():
         names = [["a", "b", "c"][index] for index in guesses.tolist()]
         accuracy = float(np.mean(guesses.cpu().numpy() == np.arange(4)))
         json.dumps([math.exp(loss), correct / 4, names, accuracy, round(history.mean().item(), 2)])
+        json.dumps(round((guesses.cpu().numpy() == np.arange(4)).mean(), 3))
+        assert yaml.safe_dump([loss.item()]) == "- 0.5\n"
         assert b"shapespec" not in pickle.dumps([loss.item(), correct])
         logits = computed(2, 5).detach()
         logits[logits < 0] = -math.inf
@@ -164,6 +189,22 @@ def test_an_error_that_a_stand_in_may_have_caused_is_not_the_users():
 
     assert only_finding(job).code == "unknown-value"
     assert only_finding(typo).code == "exception"
+
+
+def test_the_branch_that_keeps_the_best_is_checked():
+    def job():
+        best, loss = 1e9, computed().detach()
+        if loss < best:
+            best = loss.view(2)
+
+    def decided_by_a_plain_number():
+        best, accuracy = 0.9, float(computed().detach())
+        if accuracy > best:
+            state = {}
+        print(state)
+
+    assert only_finding(job).code == "shape-mismatch"
+    assert only_finding(decided_by_a_plain_number).code == "unknown-value"
 
 
 def test_generation_ends_where_a_known_length_says():

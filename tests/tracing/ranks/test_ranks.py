@@ -147,7 +147,7 @@ def test_objects_and_checkpoints_from_the_first_rank_arrive(tmp_path):
         dist.barrier()
         mlp().load_state_dict(torch.load(path[0]))
         dist.all_gather_object(everyone := [None] * 3, {"rank": rank})
-        assert len(everyone) == 3
+        assert everyone[2] == {"rank": 2}
 
     clean(job, ranks=3)
     assert list(tmp_path.iterdir()) == []
@@ -213,3 +213,54 @@ def test_a_rank_that_dies_is_inconclusive():
         lambda: os.kill(os.getpid(), 9) if os.environ["RANK"] == "1" else None, ranks=2
     )
     assert report.status == "inconclusive" and "-9" in report.findings[0].message
+
+
+def test_objects_from_later_ranks_are_real_and_from_absent_ones_are_doubted():
+    def job():
+        rank, everyone = join(), [None] * 4
+        dist.all_gather_object(everyone, f"rank {rank}")
+        assert everyone == [f"rank {other}" for other in range(4)]
+
+    clean(job, ranks=4)
+    assert dry_run(job, ranks=4, only_ranks=[0]).status == "inconclusive"
+
+
+def test_ranks_that_share_a_gpu_or_reduce_differently():
+    def shares():
+        init_process_group("nccl")
+        DDP(mlp().cuda())
+
+    def differs():
+        reduction = dist.ReduceOp.MAX if join() else dist.ReduceOp.SUM
+        dist.all_reduce(torch.ones(1, device="cuda"), reduction)
+
+    assert [f.code for f in dry_run(shares, ranks=2).findings] == ["device-mismatch"]
+    assert [f.code for f in dry_run(differs, ranks=2).findings] == ["collective-mismatch"]
+
+
+def test_fsdp2_from_the_meta_device_to_a_sharded_checkpoint(tmp_path):
+    from torch.distributed import checkpoint
+    from torch.distributed.fsdp import fully_shard
+
+    def job():
+        join()
+        model = fully_shard(nn.Linear(64, 64, device="meta"))
+        model.to_empty(device="cuda").reset_parameters()
+        train(model)
+        checkpoint.save(model.state_dict(), checkpoint_id=tmp_path / "saved")
+        checkpoint.load(model.state_dict(), checkpoint_id=tmp_path / "saved")
+
+    clean(job, ranks=2)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_pipeline_stages():
+    from torch.distributed.pipelining import PipelineStage, ScheduleGPipe
+
+    def job():
+        rank, data = join(), torch.ones(4, 64, device="cuda")
+        stage = PipelineStage(mlp().cuda(), rank, 2, data.device)
+        schedule = ScheduleGPipe(stage, 2, loss_fn=nn.functional.mse_loss)
+        schedule.step(target=data) if rank else schedule.step(data)
+
+    clean(job, ranks=2)

@@ -90,6 +90,9 @@ def install_groups(patches: Patches) -> None:
         patches.wrap(module, "init_process_group", _init_process_group)
     patches.set(dist, "TCPStore", _LocalStore)
     patches.when_imported(
+        "torch.distributed.pipelining.stage", partial(private.infer_pipeline_shapes, patches)
+    )
+    patches.when_imported(
         "torch.distributed.tensor", partial(private.skip_dtensor_seeding, patches)
     )
     for name in ("spawn", "start_processes"):

@@ -98,3 +98,13 @@ def skip_dtensor_seeding(patches: Patches, tensor_package: Any) -> None:
     patches.replace(tracker, "__init__", lambda *_, **__: None)
     patches.replace(tracker, "_distribute_region", lambda *_, **__: nullcontext())
     patches.set(tracker, "distribute_region_enabled", False)
+
+
+def infer_pipeline_shapes(patches: Patches, stage: Any) -> None:
+    """Stages vote by tensor on whether all know their shapes; "no" works whatever they know."""
+    if hasattr(stage.PipelineStage, "_warmup_backward_result"):
+        patches.wrap(
+            stage.PipelineStage,
+            "_warmup_backward_result",
+            lambda original, *args, **kwargs: torch.zeros_like(original(*args, **kwargs)),
+        )
