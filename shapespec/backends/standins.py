@@ -18,7 +18,8 @@ import numpy as np
 
 from shapespec.backends.patching import Patches
 from shapespec.backends.session import Session, current_session
-from shapespec.backends.source_hints import branch_at, flow_from, takes_from
+from shapespec.backends.source.branches import branch_at
+from shapespec.backends.source.flow import flow_from, takes_from
 from shapespec.core.dtypes import is_float
 from shapespec.core.errors import InconclusiveError
 from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
@@ -202,20 +203,22 @@ def _note_read(how: str, *, plain: bool = False) -> None:
     frame: FrameType | None = _reading_frame()
     # What this library reads is what other ranks sent it, such as a pickle in a tensor.
     session.guessed_objects |= bool(frame and "torch/distributed/" in frame.f_code.co_filename)
+    is_certain = True
     while frame is not None and is_user_file(file := frame.f_code.co_filename):
         flow = flow_from(frame.f_code, frame.f_lasti)
-        if flow.size_line is not None:
+        if flow.size_line is not None and is_certain:
             message = f"a size depends on the unknown value that {how} read"
             read_at = "" if flow.size_line == frame.f_lineno else f" on line {frame.f_lineno}"
             session.give_up(
                 InconclusiveError(message + read_at), _SIZE_HELP, Location(file, flow.size_line)
             )
         session.stand_in_lines.update((file, span[0]) for span in flow.uses)
-        session.stand_in_spans.update((file, *span) for span in flow.uses)
+        session.stand_in_spans.update((file, *span) for span in flow.uses if is_certain)
         for lines in flow.branches:
             session.guessed_lines.update((file, line) for line in lines)
             if plain:
                 session.assume("a branch was decided by a stand-in", Location(file, lines.start))
+        is_certain &= flow.is_returned_alone
         frame = frame.f_back if flow.is_returned else None
     session.assume(f"{how} read an unknown value and got a stand-in")
 

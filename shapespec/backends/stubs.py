@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from shapespec.backends import rules
 from shapespec.backends.patching import Patches
 from shapespec.backends.session import current_session
-from shapespec.backends.source_hints import is_in_decorator
+from shapespec.backends.source.syntax import is_in_decorator
 from shapespec.core.errors import SpecValueError, UnsupportedError
 from shapespec.core.trees import is_array, leaves_with_paths
 

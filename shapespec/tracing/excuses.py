@@ -9,7 +9,7 @@ import re
 import traceback
 
 from shapespec.backends.session import Diagnosis, Session, diagnosis_of
-from shapespec.backends.source_hints import names_in_statement
+from shapespec.backends.source.syntax import names_in_statement
 from shapespec.backends.standins import holds_stand_in
 from shapespec.backends.stubs import GPU_ONLY_MODULES
 from shapespec.core.errors import ShapeSpecError

@@ -9,7 +9,7 @@ from tests.benchmarks.harness import measure
 
 def cost(value, unit):
     if unit:
-        return f"{value:,.3g} {unit}"
+        return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
     scale, name = next(s for s in ((1, "s"), (1e-3, "ms"), (0, "µs")) if value >= s[0])
     return f"{value / (scale or 1e-6):.3g} {name}"
 

@@ -2,6 +2,8 @@
 FakeTensorMode can't run backward on fake CUDA tensors without a driver."""
 
 import itertools
+import tracemalloc
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -38,15 +40,18 @@ def fake(**options):
         train(**options)
 
 
-def peak_kib(work):
-    import tracemalloc
+def peak_kib(**options):
+    """Python's allocations while the job runs, so without the fixed cost of patching."""
+    peaks = []
 
-    tracemalloc.start()
-    try:
-        work()
-        return tracemalloc.get_traced_memory()[1] / 1024
-    finally:
+    def job():
+        tracemalloc.start()
+        train(**options)
+        peaks.append(tracemalloc.get_traced_memory()[1] / 1024)
         tracemalloc.stop()
+
+    dry_run(job, steps=1000)
+    return peaks[0]
 
 
 def comparisons():
@@ -62,10 +67,9 @@ def comparisons():
     )
     yield Comparison(work, "a real CPU run", ours, train, rounds=1)
     for name, large, small in (("layers", 20, 2), ("steps", 30, 3)):
-        runs = [
-            lambda n=n, name=name: ours(**{"layers": 2, "steps": 3, name: n})
-            for n in (large, small)
-        ]
-        yield growth(f"Dry run, ten times the {name}", *runs, rounds=2)
-        peaks = [lambda run=run: peak_kib(run) for run in runs]
+        sizes = [{"layers": 2, "steps": 3, name: n} for n in (large, small)]
+        yield growth(
+            f"Dry run, ten times the {name}", *(partial(ours, **s) for s in sizes), rounds=2
+        )
+        peaks = (partial(peak_kib, **size) for size in sizes)
         yield growth("The same, peak memory", *peaks, rounds=1, unit="KiB")

@@ -158,6 +158,17 @@ def test_logging_and_metrics_get_stand_ins():
     assert len(clean(job).assumptions) >= 5
 
 
+def test_a_known_size_returned_beside_a_stand_in_is_still_known():
+    def evaluate():
+        return computed().item(), 7
+
+    def job():
+        _, count = evaluate()
+        assert torch.zeros(count).shape == (7,)
+
+    clean(job)
+
+
 def test_guessed_branches_keep_a_healthy_run_going():
     reached = []
 

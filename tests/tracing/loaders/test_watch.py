@@ -338,3 +338,14 @@ def test_a_rank_s_count_depends_only_on_the_length(length):
 def test_neighbouring_lengths_never_give_ranks_the_same_count():
     counts = [rank_count(length, 20) for length in range(500)]
     assert max(counts) == 20 and all(a != b for a, b in itertools.pairwise(counts))
+
+
+def test_a_large_shuffle_has_the_samplers_own_order():
+    def ends():
+        torch.manual_seed(0)
+        first, *_, last = DataLoader(range(100_003), batch_size=1000, shuffle=True)
+        return first.tolist(), last.tolist()
+
+    seen = []
+    dry_run(lambda: seen.append(ends()))
+    assert seen == [ends()]

@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from itertools import count, islice
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils import data
 
 # Up to here, running through a sampler takes a few seconds at most.
 _MAX_WALKED_INDICES = 50_000_000
 _MAX_WALKED_DRAWS = 200_000  # with replacement, torch draws only 32 indices a call
 _MAX_WALKED_BATCHES = 5_000_000
+_MIN_SLICED_SHUFFLE = 100_000
 _ENDLESS_SAMPLES = 10**9  # a `num_samples` this large is a way to say "forever"
 _TRUE_TO_LENGTH = (
     data.SequentialSampler,
@@ -97,12 +99,12 @@ class IndexFeed:
 
     def _skipping_indices(self) -> Iterator[Ticket]:
         sampler, size = self._source.sampler, self._source.batch_size
-        in_order = range(len(sampler)) if type(sampler) is data.SequentialSampler else None
+        order = _order_of(sampler)
         stream, position = iter(sampler), 0
         while True:
             chosen = self._choose(position)
-            if in_order is not None:
-                indices = list(in_order[chosen * size : (chosen + 1) * size])
+            if order is not None:
+                indices = list(map(int, order[chosen * size : (chosen + 1) * size]))
             else:
                 skipped = (chosen - position) * size
                 indices = list(islice(stream, skipped, skipped + size))
@@ -117,6 +119,19 @@ class IndexFeed:
         while reached := deque(islice(stream, self._choose(position) - position + 1), maxlen=1):
             yield Ticket(*reached[0])
             position = reached[0][0] + 1
+
+
+def _order_of(sampler: Any) -> Any:
+    """A sampler's whole order where it can be sliced, which spares making an int of each index."""
+    if type(sampler) is data.SequentialSampler:
+        return range(len(sampler))
+    is_shuffle = type(sampler) is data.RandomSampler and not sampler.replacement
+    if not is_shuffle or not _MIN_SLICED_SHUFFLE <= len(sampler) == len(sampler.data_source):
+        return None
+    generator = sampler.generator
+    if generator is None:  # seeded as the sampler seeds its own, so the order is the same
+        generator = torch.Generator().manual_seed(int(torch.empty((), dtype=torch.int64).random_()))
+    return torch.randperm(len(sampler), generator=generator).numpy()
 
 
 def _data_of(sampler: Any) -> Any:
