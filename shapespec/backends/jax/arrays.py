@@ -14,7 +14,7 @@ from shapespec.backends.jax import private
 from shapespec.backends.jax.sites import calling_frame
 from shapespec.backends.jax.values import Data, Span, Value, data_of, is_whole, span_of
 from shapespec.backends.session import current_session
-from shapespec.backends.source_hints import branch_at
+from shapespec.backends.source.branches import branch_at
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.locations import Location, user_location
