@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import linecache
 import os
 import runpy
 import sys
@@ -13,9 +15,11 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from shapespec.backends.patching import Patches
+from shapespec.backends.session import current_session
+from shapespec.backends.source.syntax import parse
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
-from shapespec.report.locations import counting_as_user_code, is_user_file
+from shapespec.report.locations import Location, counting_as_user_code, is_user_file
 from shapespec.report.settings import did_you_mean
 from shapespec.tracing.dry_run import RunOptions, require_no_arguments, run_job
 from shapespec.tracing.ranks.imports import imports_of_script
@@ -67,6 +71,7 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _P
     if not os.path.exists(target) and target.rpartition(":")[2].isidentifier() and ":" in target:
         path, _, function = target.rpartition(":")
     code = _compile(path)
+    linecache.checkcache()  # the file may have changed since an earlier run in this process
     name = "__main__" if function is None else os.path.splitext(os.path.basename(path))[0]
     patches.enter_context(counting_as_user_code(code.co_filename))
     patches.set(sys, "argv", [path, *arguments])
@@ -79,8 +84,23 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _P
         exec(code, vars(module))
         if function is not None:
             _function_in(module, function, path)()
+        elif _only_defines(code.co_filename) and (session := current_session()) is not None:
+            help = f"name the function to call, as in {path}:main"
+            message = f"{path} calls nothing"
+            session.add("warning", "nothing-checked", message, help=help, location=Location())
 
     return path, start
+
+
+def _only_defines(file: str) -> bool:
+    """Whether a script is empty, or has functions and no top-level call at all."""
+    body = parse(file).body
+    functions = [node for node in body if isinstance(node, ast.FunctionDef)]
+    rest = [node for node in body if not isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+    calls = any(isinstance(part, ast.Call) for node in rest for part in ast.walk(node))
+    return (
+        not calls and (bool(functions) or not body) and not any(f.decorator_list for f in functions)
+    )
 
 
 def _function_in(module: ModuleType, name: str, path: str) -> Callable[[], object]:

@@ -27,6 +27,8 @@ def run(tmp_path, monkeypatch, capsys):
     ("source", "flags", "status"),
     [
         (UNKNOWN, [], 0),
+        ("", [], 3),
+        ("import torch\ndef main(): 1 / 0", [], 3),
         (UNKNOWN + "x.view(3)", [], 1),
         (UNKNOWN + "x.nonzero()", [], 3),
         (UNKNOWN + "(x[0] - torch.ones(2, 1)).sum()", [], 0),

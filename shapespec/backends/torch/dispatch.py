@@ -50,7 +50,8 @@ def run_op(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | 
         elif cls.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
             has_foreign = True
     kwargs = kwargs or {}
-    if not has_abstract and private.in_fake_mode():  # DTensor works out its shapes in one
+    # A thread may outlive its run, and DTensor works out its shapes in a fake mode.
+    if not has_abstract and (not current.run.active or private.in_fake_mode()):
         return op(*args, **kwargs)
     if has_foreign:
         return NotImplemented  # such as DTensor, which will call back with what it holds

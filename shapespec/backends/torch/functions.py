@@ -17,7 +17,7 @@ from shapespec.backends.torch.moves import MOVES, call_placed
 from shapespec.backends.torch.parameters import assign_data
 from shapespec.backends.torch.reads import READS, Handler
 from shapespec.backends.torch.recurrent import RECURRENT
-from shapespec.backends.torch.runtime import thread
+from shapespec.backends.torch.runtime import current, thread
 
 _PLACEMENT_KEYWORDS = frozenset({"device", "generator", "pin_memory"})
 _BROADCASTING_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
@@ -26,6 +26,8 @@ _BROADCASTING_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
 class AbstractFunctions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if not current.run.active:  # in a thread that has outlived its run
+            return func(*args, **kwargs)
         handler = _HANDLERS.get(func)
         if handler is not None:
             try:

@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -102,3 +103,9 @@ def test_a_hand_trained_tensor_from_before_is_untouched():
     clean(job)
     assert weight.tolist() == [1, 1, 1] and weight.grad is None
     assert clean(lambda: weight.detach().nonzero()).assumptions == []
+
+
+def test_a_thread_that_outlives_the_run_computes_for_real():
+    with ThreadPoolExecutor(1) as pool:
+        clean(lambda: pool.submit(computed, 2).result())
+        assert pool.submit(lambda: nn.Linear(2, 2)(torch.ones(2)).detach().numpy()).result().any()
