@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
 from shapespec.backends.memory import memory_lines
-from shapespec.backends.patching import Patches
 from shapespec.backends.rules import recognise_abstract
 from shapespec.backends.session import Session
 from shapespec.backends.standins import is_made_up, require_known_shape
@@ -30,6 +29,7 @@ from shapespec.backends.torch.operands import tag_batch
 from shapespec.backends.torch.parameters import install_parameters
 from shapespec.backends.torch.reads import hide_values
 from shapespec.backends.torch.runtime import Run, current
+from shapespec.backends.torch.settings import keep_global_settings
 from shapespec.backends.torch.stacks import install_stacks
 from shapespec.backends.torch.tensor import AbstractTensor, abstract_class, unknown
 from shapespec.backends.torch.training import install_training, start_autograd_without_threads
@@ -41,7 +41,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
     patches, run = session.patches, Run(session, reads_values=reads_values)
     nested = current.run.active
     start_autograd_without_threads()
-    _keep_global_settings(patches)
+    keep_global_settings(patches)
     patches.set(current, "run", run)
     patches.callback(drop_annotations, run.annotated_storages)
     patches.enter_context(run.late_patches)
@@ -101,29 +101,6 @@ def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
         alias = private.aten.alias.default(tensor)
     alias.__class__ = abstract_class(cls)
     return alias
-
-
-def _keep_global_settings(patches: Patches) -> None:
-    """Scripts set these as they start, and a process that runs many scripts should not feel it."""
-    patches.callback(torch.set_rng_state, torch.get_rng_state())
-    patches.callback(torch.set_default_dtype, torch.get_default_dtype())
-    patches.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-    patches.callback(torch.set_anomaly_enabled, torch.is_anomaly_enabled())
-    threads = torch.get_num_threads()
-    patches.callback(
-        lambda: None if torch.get_num_threads() == threads else torch.set_num_threads(threads)
-    )
-    for flag in ("benchmark", "deterministic", "enabled"):
-        patches.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
-    with suppress(RuntimeError):  # torch won't say once its old and new switches have been mixed
-        precision = torch.get_float32_matmul_precision()
-        patches.callback(torch.set_float32_matmul_precision, precision)
-    # The fast path of attention layers works on nested tensors, and gives the same shapes.
-    patches.callback(
-        torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled()
-    )
-    torch.backends.mha.set_fastpath_enabled(False)
-    private.keep_determinism(patches)
 
 
 def _report_early_exit(run: Run) -> None:

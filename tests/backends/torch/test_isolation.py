@@ -34,6 +34,7 @@ def snapshot():
             torch.is_grad_enabled(),
             torch.get_default_device(),
         ),
+        "precision": torch.get_float32_matmul_precision(),
         "process": (os.getcwd(), dict(os.environ), list(sys.meta_path), sys.gettrace()),
     }
 
@@ -49,6 +50,7 @@ def test_everything_is_restored(ending, tmp_path):
         torch.set_default_device("cuda")
         torch.set_default_dtype(torch.float64)
         torch.set_grad_enabled(False)
+        torch.set_float32_matmul_precision("high")
         with torch.autocast("cuda"):
             computed(2, 2) @ computed(2, 2)
             if ending:
