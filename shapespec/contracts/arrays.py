@@ -126,6 +126,10 @@ def _tensor_range(tensor: Any) -> tuple[Any, Any] | None:
     try:
         return tensor.min().item(), tensor.max().item()
     except RuntimeError as error:
+        if "sparse" in str(tensor.layout):
+            stored = tensor.to_sparse().coalesce().values().flatten()
+            zeros = stored.new_zeros(int(stored.numel() < tensor.numel()))
+            return _tensor_range(torch.cat([stored, zeros]))
         if "vmap" not in str(error):  # there, each example has values of its own
             raise
         return None

@@ -30,6 +30,8 @@ FAMILIES: dict[str, tuple[str, ...]] = {
     "str": ("<U", ">U", "StringDType"),
 }
 _SYNONYMS = {"_": "any", "integer": "int", "floating": "float", "number": "num", "shaped": "any"}
+_LETTERS = {"f": "float", "i": "int", "u": "uint", "c": "complex"}
+_BITS_OR_BYTES = {"i8": "int8 or int64", "u8": "uint8 or uint64"}  # to JAX, and to NumPy
 _COMMON = ("bool", "int32", "int64", "uint8", "uint16", "uint32", "float16", "bfloat16", "float32")
 _TYPICAL = ("float32", "int64", "int32", "uint32", "complex64", "bool", "key", "<U1")
 _PYTHON_SCALARS = (bool, int, float, complex)
@@ -88,6 +90,11 @@ def member_name(word: str) -> str:
     family = _SYNONYMS.get(word.lower(), word.lower())
     if family in FAMILIES:
         return family
+    if family in _BITS_OR_BYTES:
+        raise SpecTypeError(f"{word!r} is unclear; write {_BITS_OR_BYTES[family]}")
+    if short := re.fullmatch(r"([fiu])(16|32|64)|(c)(64|128)", family):  # as JAX prints them
+        letter, bits = filter(None, short.groups())
+        return _LETTERS[letter] + bits
     # NumPy reads a lone letter as a type code, but in a spec it is a slip.
     if len(word) > 1:
         try:

@@ -384,3 +384,12 @@ def test_the_error_is_short_and_survives_pickling():
     with pytest.raises(ContractError, match="and 950 more") as caught:
         check([ints(1)] * 1000, list[Ids])
     assert len(pickle.loads(pickle.dumps(caught.value)).mismatches) == 1000
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_the_range_of_a_sparse_tensor_includes_its_zeros(layout):
+    adjacency = (torch.eye(3) * 5).to_sparse(layout=layout)
+    assert check(adjacency, "float[N, N] in 0..5") == {"N": 3}
+    with pytest.raises(ContractError, match=r"values 0\.0\.\.5\.0"):
+        check(adjacency, "float[N, N] in 1..5")

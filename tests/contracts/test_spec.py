@@ -18,6 +18,8 @@ from shapespec import Dim, ShapeDtypeStruct, ShapeSpecError, Spec
         ("float32[]", "float32[]"),
         ("[B]", "any[B]"),
         ("bf16[B]", "bfloat16[B]"),
+        ("f16|f32[B]", "float16|float32[B]"),
+        ("i32|u16|c64[B]", "int32|uint16|complex64[B]"),
         ("torch.long[B]", "int64[B]"),
         ("(int32 | int64)[B]", "int32|int64[B]"),
         ("int|int32|uint[B]", "int[B]"),
@@ -123,3 +125,9 @@ def test_a_spec_is_a_value():
     assert pickle.loads(pickle.dumps(spec)) == copy.deepcopy(spec) == spec
     assert len({Annotated[int, spec], Annotated[int, Spec(str(spec))]}) == 1
     assert repr(spec) == "Spec('int[B, T+1] in 0..9')"
+
+
+@pytest.mark.parametrize(("word", "choice"), [("i8", "int8 or int64"), ("u8", "uint8 or uint64")])
+def test_a_width_that_may_be_bits_or_bytes_is_refused(word, choice):
+    with pytest.raises(ShapeSpecError, match=choice):
+        Spec(f"{word}[B]")
