@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from shapespec.core.errors import UsageError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.findings import Report
 from shapespec.tokens.arguments import whole_number
@@ -13,6 +15,8 @@ from shapespec.tokens.corpus import SPEC_READERS, TOKEN_SUFFIXES, find_files, re
 from shapespec.tokens.describe import describe_arrays, describe_tokens
 from shapespec.tokens.formats.files import suffix_of
 from shapespec.tokens.scan import Progress, scan_shards
+
+_DATA_SUFFIXES = tuple(dict.fromkeys((*TOKEN_SUFFIXES, *SPEC_READERS)))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,11 +40,13 @@ def execute(args: argparse.Namespace) -> Report:
         if number is not None:
             whole_number(flag, number, least=1)
 
+    _refuse_to_overwrite_data(args.json, args.paths)
+
     if args.block_size is args.vocab_size is args.dtype is None:
-        files = find_files(args.paths, tuple(dict.fromkeys((*TOKEN_SUFFIXES, *SPEC_READERS))))
+        files = find_files(args.paths, _DATA_SUFFIXES)
         specs = {f: SPEC_READERS[suffix_of(f)](f) for f in files if suffix_of(f) in SPEC_READERS}
         if not _may_be_tokens(specs):
-            return describe_arrays(specs)
+            return describe_arrays(specs, [file for file in files if file not in specs])
     shards = read_corpus(args.paths, args.dtype)
     report = describe_tokens(shards, args.block_size, args.vocab_size)
     if args.vocab_size is not None:
@@ -52,6 +58,15 @@ def execute(args: argparse.Namespace) -> Report:
         if scan.details["max_id"] is not None:
             report.sections["dataset"].append(f"largest id  {scan.details['max_id']}")
     return report
+
+
+def _refuse_to_overwrite_data(target: str | None, paths: list[str]) -> None:
+    """In `--json *.bin`, the first shard would be taken for the report's name."""
+    if target is None or target == "-" or not os.path.isfile(target) or not os.path.getsize(target):
+        return
+    read = filter(os.path.exists, find_files(paths, _DATA_SUFFIXES))
+    if suffix_of(target) in _DATA_SUFFIXES or any(os.path.samefile(target, f) for f in read):
+        raise UsageError(f"won't write the JSON report over {target}, which holds data")
 
 
 def _may_be_tokens(specs: dict[str, dict[str, ShapeDtypeStruct]]) -> bool:

@@ -46,7 +46,7 @@ def describe_tokens(shards: list[Shard], block_size: int | None, vocab_size: int
     )
 
 
-def describe_arrays(specs: dict[str, dict[str, ShapeDtypeStruct]]) -> Report:
+def describe_arrays(specs: dict[str, dict[str, ShapeDtypeStruct]], unread: list[str]) -> Report:
     """`specs` has each file's arrays by name. The one array of a .npy has the name ""."""
     arrays = [
         {"file": file, "name": name, "spec": str(s), "shape": list(s.shape), "dtype": str(s.dtype)}
@@ -61,7 +61,11 @@ def describe_arrays(specs: dict[str, dict[str, ShapeDtypeStruct]]) -> Report:
     summary = f"{plural(len(arrays), 'array')} in {plural(len(specs), 'file')} of {size}"
     if len(arrays) > MAX_ARRAYS_SHOWN:
         summary += f"; {MAX_ARRAYS_SHOWN:,} are shown, and --json lists all"
-    return Report(summary=summary, details={"arrays": arrays}, sections=sections)
+    if unread:
+        summary += f"; {plural(len(unread), 'other file')} not read"
+        shown = unread[:MAX_ARRAYS_SHOWN]
+        sections["not read; inspect these on their own"] = list(map(display_path, shown))
+    return Report(summary=summary, details={"arrays": arrays, "unread": unread}, sections=sections)
 
 
 def _fact_lines(facts: dict[str, Any]) -> Iterator[str]:

@@ -64,3 +64,14 @@ def test_a_project_elsewhere_brings_its_own_settings(project):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(project / "sub")
         assert main(["check", str(project)]) == 0
+
+
+@pytest.mark.parametrize("name", ["shapespec.lock", "pyproject.toml"])
+def test_the_report_is_never_written_over_the_lock_or_the_settings(project, name):
+    files = {
+        "shapespec.lock": '{"version": 1, "batches": {}}',
+        "pyproject.toml": "[tool.shapespec]",
+    }
+    write(project, files)
+    assert main(["check", "good.py", "--json", name]) == 2
+    assert (project / name).read_text() == files[name]

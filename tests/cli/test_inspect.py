@@ -121,3 +121,26 @@ sys.exit(status or sorted({{"torch", "jax", "litdata"}} & set(sys.modules)) or 0
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    "words", [["a.bin", "b.bin"], ["tokens", "tokens"], ["tokens", "./tokens"]]
+)
+def test_the_report_is_never_written_over_data(tmp_path, monkeypatch, capsys, words):
+    monkeypatch.chdir(tmp_path)
+    for name in words:
+        (tmp_path / name).write_bytes(b"\1\2" * 8)
+    assert main(["inspect", "--dtype", "uint16", "--json", *words]) == 2
+    assert "holds data" in capsys.readouterr().err
+    assert (tmp_path / words[0]).read_bytes() == b"\1\2" * 8
+    for _ in range(2):  # an earlier report is replaced
+        assert main(["inspect", "--dtype", "uint16", "--json", "out.json", words[1]]) == 0
+
+
+def test_token_files_beside_arrays_are_not_passed_over_in_silence(inspect, tmp_path):
+    np.save(tmp_path / "weights.npy", np.zeros(3))
+    (tmp_path / "train.bin").write_bytes(b"cut")
+    _, report, text = inspect(tmp_path)
+    assert report["unread"] == [str(tmp_path / "train.bin")]
+    assert "train.bin" in text
+    assert "1 other file not read" in text

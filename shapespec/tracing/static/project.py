@@ -114,8 +114,13 @@ class Project:
         return self.settings.root.is_relative_to(path.resolve())
 
 
-def check_project(paths: Sequence[Path] = (), *, update: bool = False) -> Report:
+def check_project(
+    paths: Sequence[Path] = (), *, update: bool = False, report_file: Path | None = None
+) -> Report:
     project = Project(paths, update=update)
+    own_files = (file.resolve() for file in (project.pipelines.file, project.settings.file) if file)
+    if report_file is not None and report_file.resolve() in own_files:
+        raise UsageError(f"won't write the JSON report over {report_file}")
     outcomes = [check.run() for check in project.checks()]
     report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))
     report.assumptions = [line for outcome in outcomes for line in outcome.assumptions]
