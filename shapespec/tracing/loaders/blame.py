@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 import re
 from collections.abc import Iterator
 from types import FrameType
@@ -19,6 +20,10 @@ _TOO_FEW = re.compile(
     r"empty|at least|zero-size|only one class|n_samples|too (big|few)|larger (than|sample)"
     r"|(index|k) (\S+ )?(is )?out of|by zero",
     re.IGNORECASE,
+)
+_RESHAPES = (
+    re.compile(r"shape '\[(?P<shape>[-\d, ]+)\]' is invalid for input of size (?P<size>\d+)"),
+    re.compile(r"\bsize (?P<size>\d+)\)? into shape \((?P<shape>[-\w, ]+)\)"),
 )
 
 
@@ -68,7 +73,8 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
     deliberate = isinstance(statement, (ast.Assert, ast.Raise)) or isinstance(error, AssertionError)
     deliberate |= isinstance(error, SystemExit)
     by_index = isinstance(error, KeyError) and [*map(type, error.args)] == [int]
-    if not cut.ended or not (deliberate or by_index or _TOO_FEW.search(text)):
+    too_few = _TOO_FEW.search(text) or _whole_epoch_would_reshape(cut, text)
+    if not cut.ended or not (deliberate or by_index or too_few):
         return False
     dependent = found.reach(frame, at, cut.stack)[0]
     if isinstance(error, ZeroDivisionError) and not rare:
@@ -113,6 +119,22 @@ def _shows_both_counts(cut: Cut, numbers: set[int]) -> bool:
         if 0 < short < full
         for number in numbers
         if number and number % short == 0 and (number == short or short > cut.given)
+    )
+
+
+def _whole_epoch_would_reshape(cut: Cut, text: str) -> bool:
+    """As when the scores of all samples are put in groups, or on a grid."""
+    match = next(filter(None, (pattern.search(text) for pattern in _RESHAPES)), None)
+    if match is None:
+        return False
+    axes = re.findall(r"-?\w+", match["shape"])
+    known = [int(axis) for axis in axes if axis.isdigit()]  # NumPy prints -1 as "newaxis"
+    size, wanted = int(match["size"]), math.prod(known)
+    # NumPy leaves a leading -1 out, so any multiple may have fitted.
+    return wanted > 0 and any(
+        size % short == 0 and (size // short * full) % wanted == 0
+        for short, full in _counts(cut)
+        if 0 < short < full
     )
 
 

@@ -55,6 +55,20 @@ def reshapes_features():
     return torch.cat([x for x, _ in loader()]).view(SAMPLES, 3)
 
 
+def puts_results_on_a_grid():
+    scores = []
+    for x, _ in loader():
+        scores.append(x)
+    return torch.cat(scores).view(17, 59, 3)
+
+
+def puts_results_in_groups():
+    scores = []
+    for _, y in loader():
+        scores.extend(y.tolist())
+    return np.array(scores).reshape(-1, 59)
+
+
 def checks_what_a_helper_returns():
     predictions = predict()
     assert len(predictions) > 900
@@ -150,6 +164,8 @@ def asks_a_list_for_more():
         compares_with_all_labels,
         compares_in_numpy,
         reshapes_features,
+        puts_results_on_a_grid,
+        puts_results_in_groups,
         checks_what_a_helper_returns,
         indexes_results,
         sets_a_variable_rarely,
@@ -244,6 +260,13 @@ def reads_a_missing_file():
     open("no-such-file").close()  # here
 
 
+def puts_results_in_groups_that_never_fit():
+    scores = []
+    for _, y in loader():
+        scores.append(y)
+    return torch.cat(scores).view(-1, 58)  # here
+
+
 def divides_by_a_true_zero():
     losses, skipped = train(), 0
     return len(losses) / skipped  # here
@@ -263,6 +286,7 @@ def divides_by_a_true_zero():
         last_batch_fails_an_assert,
         reads_a_missing_file,
         divides_by_a_true_zero,
+        puts_results_in_groups_that_never_fit,
     ],
 )
 def test_real_faults_stay_errors(job):
