@@ -18,6 +18,7 @@ def loader_data(
     return {
         "name": name,
         "spec": spec_texts(spec) if summary.count else {},
+        "alternatives": summary.alternatives(spec),
         "dims": {name: list(bounds) for name, bounds in dim_bounds(spec).items()},
         "ranges": {format_path(path, "batch"): list(ends) for path, ends in summary.ranges.items()},
         "variants": len(summary.variants),

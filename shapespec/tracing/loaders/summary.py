@@ -11,7 +11,7 @@ import numpy as np
 
 from shapespec.contracts.arrays import value_range
 from shapespec.core.dims import Dim
-from shapespec.core.dtypes import is_integer
+from shapespec.core.dtypes import dtype_name, is_integer
 from shapespec.core.errors import ShapeSpecError, SpecValueError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import Path, format_path, is_array, leaves_with_paths, map_with_paths
@@ -160,6 +160,17 @@ class Summary:
         rest = dict.fromkeys(history for history, _, _ in varying if history not in names)
         return names | {history: f"T{n if n > 1 else ''}" for n, history in enumerate(rest, 1)}
 
+    def alternatives(self, joined: Any) -> dict[str, list[str]]:
+        """What else a field was, in some batch, than the array that `joined` has for it."""
+        kinds = [dict(kind) for kind in self._kinds]
+        found = {}
+        for path, spec in batch_leaves(joined):
+            if isinstance(spec, ShapeDtypeStruct):
+                seen = {kind.get(path, "absent" if _is_named(path) else None) for kind in kinds}
+                if others := seen - {None, (spec.dtype, spec.ndim)}:
+                    found[format_path(path, "batch")] = sorted(_kind_text(k, spec) for k in others)
+        return found
+
     def irregularities(self) -> list[str]:
         """What the joined spec can't express."""
         notes = [
@@ -170,7 +181,7 @@ class Summary:
         notes += [
             f"{format_path(path, 'batch')} is in {known.count:,} of {self.count:,} batches read"
             for path, known in self.fields.items()
-            if known.count < self.count and (len(path) == 1 or int not in map(type, path))
+            if known.count < self.count and _is_named(path)
         ]
         if self.more_variants:
             notes.append(f"only the first {MAX_VARIANTS} variants are listed; all are joined")
@@ -211,6 +222,19 @@ def known_range(array: Any) -> tuple[Any, Any] | None:
         return value_range(array)
     except (RuntimeError, TypeError, ValueError):  # sparse, lazy or otherwise unreadable
         return None
+
+
+def _is_named(path: Path) -> bool:
+    """Unlike an item of a list that is as long as the batch."""
+    return len(path) == 1 or int not in map(type, path)
+
+
+def _kind_text(kind: Any, usual: ShapeDtypeStruct) -> str:
+    if isinstance(kind, str):
+        return kind
+    dtype, ndim = kind
+    axes = map(str, usual.shape) if ndim == usual.ndim else "_" * ndim
+    return f"{dtype_name(dtype)}[{', '.join(axes)}]"
 
 
 def _spec_or_none(leaf: Any) -> ShapeDtypeStruct | None:

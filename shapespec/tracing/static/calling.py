@@ -55,6 +55,7 @@ class Caller:
         self.watcher = Watcher(contract, target.location)
         parameters = contract.signature.parameters
         self.receiver = next(iter(parameters), None) if target.kind != "function" else None
+        self.sized = _sized_parameters(contract)
 
     @property
     def is_jitted(self) -> bool:
@@ -149,7 +150,6 @@ class Caller:
 
     def _arguments(self, builder: Builder, make: Callable[[str, Any], Any]) -> dict[str, Any]:
         contract, arguments = self.contract, {}
-        sized = {s.parameter: s.name for s in contract.size_arguments if not s.attributes}
         for name, parameter in contract.signature.parameters.items():
             key = "self" if name == self.receiver and self.target.kind == "method" else name
             plain = contract.plain.get(name)
@@ -161,8 +161,8 @@ class Caller:
                 arguments[name] = builder.build(contract.parameters[name], name)
             elif name == self.receiver:
                 arguments[name] = self._receiver(make)
-            elif name in sized:
-                arguments[name] = builder.run_or_size(sized[name])
+            elif name in self.sized:
+                arguments[name] = builder.run_or_size(self.sized[name])
             elif parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
                 arguments[name] = () if parameter.kind is _Parameter.VAR_POSITIONAL else {}
             elif parameter.default is not _Parameter.empty:
@@ -231,6 +231,25 @@ async def _read_async(items: AsyncIterable[Any], watch: Watch) -> None:
         watch.item(item)
         if watch.count == _ITEMS_READ:
             return
+
+
+def _sized_parameters(contract: Contract) -> dict[str, str]:
+    """The dim that each plain parameter stands for.
+
+    jaxtyping binds none without braces, but in `(n: int) -> Bool[Array, "n n"]` it is a size.
+    """
+
+    def names(nodes: Iterable[Any]) -> set[str]:
+        return {name for node in nodes for a in array_nodes(node) for name in a.pattern.names}
+
+    only_in_result = names([contract.result]) - names(contract.parameters.values())
+    implied = {
+        name: name
+        for name, node in contract.plain.items()
+        if name in only_in_result and getattr(node, "cls", None) is int
+        if contract.signature.parameters[name].default is _Parameter.empty
+    }
+    return implied | {s.parameter: s.name for s in contract.size_arguments if not s.attributes}
 
 
 def _is_kept(wrapper: Any) -> bool:

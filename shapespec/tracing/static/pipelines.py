@@ -186,9 +186,10 @@ def _fields(data: dict[str, Any]) -> dict[str, str]:
         bounds = data.get("dims", {}).get(match[0])
         return f"{match[0]}<={bounds[1]}" if bounds else match[0]
 
-    return {
-        re.sub(r'^batch(?:\["([^\W\d]\w*)"\]|\.(\w+))', r"\1\2", path): re.sub(
-            r"\w+", bounded, text
-        )
-        for path, text in data["spec"].items()
-    }
+    fields = {}
+    for path, usual in data["spec"].items():
+        texts = [usual, *data.get("alternatives", {}).get(path, ())]
+        texts.sort(key=lambda text: ("[" not in text, text))  # whichever a shuffle brings first
+        name = re.sub(r'^batch(?:\["([^\W\d]\w*)"\]|\.(\w+))', r"\1\2", path)
+        fields[name] = re.sub(r"\w+", bounded, " | ".join(texts))
+    return fields

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import functools
 import inspect
 import linecache
@@ -14,7 +15,9 @@ from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 from shapespec.contracts.checked import GIVEN, SKIP
-from shapespec.contracts.scopes import type_names
+from shapespec.contracts.hints import annotation_node
+from shapespec.contracts.nodes import array_nodes
+from shapespec.contracts.scopes import Scope, type_names
 from shapespec.contracts.signature import Contract
 from shapespec.core.errors import ShapeSpecError
 from shapespec.report.locations import Location
@@ -53,9 +56,8 @@ def find_targets(module: ModuleType, file: Path) -> list[Target]:
             if line in nodes and targets.get(line) is None:
                 targets[line] = _target(member, layers, owner, nodes[line], file)
     for line, node in nodes.items():
-        hints = " ".join(map(ast.unparse, sources.annotations_of(node)))
         overload = any("overload" in ast.unparse(d) for d in node.decorator_list)
-        if line not in targets and "Spec(" in hints and not overload:
+        if line not in targets and not overload and _names_a_spec(node, module):
             reason = "it can't be reached from its module, so only calls to it are checked"
             targets[line] = Target(node.name, Location(str(file), node.lineno), skip=reason)
     return [target for _, target in sorted(targets.items()) if target is not None]
@@ -68,10 +70,23 @@ def layers_of(member: Any) -> list[Any]:
     layers = [member.__func__ if isinstance(member, (staticmethod, classmethod)) else member]
     while len(layers) < _MAX_WRAPPERS and callable(layers[-1]):
         inner = inspect.getattr_static(layers[-1], "__wrapped__", None)
-        if not callable(inner):
+        inner = _forwarded_to(layers[-1]) if inner is None else inner
+        if not callable(inner) or any(inner is layer for layer in layers):
             break
         layers.append(inner)
     return layers
+
+
+def _forwarded_to(wrapper: Any) -> FunctionType | None:
+    """The one function that a `wrapper(*args)` holds, if its decorator left out `wraps`."""
+    if not isinstance(wrapper, FunctionType) or not wrapper.__code__.co_flags & inspect.CO_VARARGS:
+        return None
+    held = []
+    for cell in wrapper.__closure__ or ():
+        with contextlib.suppress(ValueError):  # an empty cell
+            held.append(cell.cell_contents)
+    functions = [value for value in held if type(value) is FunctionType and value is not wrapper]
+    return functions[0] if len(functions) == 1 and not wrapper.__annotations__ else None
 
 
 def contract_in(function: Any, owner: type | None) -> Contract:
@@ -108,6 +123,20 @@ def _target(
         target.skip = inspect.getattr_static(holder, SKIP, target.skip)
     target.skip = target.skip or _reason_to_skip(node, file)
     return target
+
+
+def _names_a_spec(node: sources.Function, module: ModuleType) -> bool:
+    """Judged from the source, for a function that does not exist until another one runs."""
+    hints = " ".join(map(ast.unparse, sources.annotations_of(node)))
+    scope = Scope(vars(module), {}, [])
+    for name in vars(module).keys() & re.findall(r"\w+", hints):
+        named = vars(module)[name]
+        with contextlib.suppress(Exception):  # many are no type alone, such as `Annotated`
+            if isinstance(named, type) and named.__module__.startswith("jaxtyping"):
+                return True
+            if array_nodes(annotation_node(named, scope)):
+                return True
+    return "Spec(" in hints
 
 
 def _reason_to_skip(node: sources.Function, file: Path) -> str | None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -25,6 +26,8 @@ from shapespec.tracing.static.targets import Target
 
 _RUN_SIZES = (2, 4, 6, 8, 10, 12)
 _LARGE_SIZES = (130, 4100, 1_100_000)
+_LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
+_PROVEN = "for all sizes"
 _MAX_GUESSES = 12
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
 _SKIP_IT = "to leave it out, put `# shapespec: skip` on its def line"
@@ -94,10 +97,13 @@ class _Trials:
             self._assume(", ".join(f"made up the {w} of {path}" for path, w in open_paths.items()))
         elif self.caller.backend != "torch" and self.space.names:
             self._try_all_sizes(base)
+        if self.outcome.status == "checked" and self.outcome.detail != _PROVEN:
+            with contextlib.suppress(CannotBuildError):
+                self._search_large_sizes(base, _past_its_constants(self.contract.function))
 
     def _space(self, fixed: Sizes) -> SizeSpace:
         sized = [source.name for source in self.contract.size_arguments if not source.attributes]
-        return SizeSpace(self.patterns, fixed, sized)
+        return SizeSpace(self.patterns, fixed, [*sized, *self.caller.sized.values()])
 
     def _fixed_sizes(self) -> Sizes:
         """The sizes that are given, or that follow from defaults and from the objects built."""
@@ -244,12 +250,12 @@ class _Trials:
         try:
             sizes = base.sizes | self.space.symbolic()
             if not self.caller.call(Case(sizes, base.picks)).sampled:
-                self.outcome.detail = "for all sizes"
+                self.outcome.detail = _PROVEN
         except (Exception, SystemExit):
             if self.caller.watcher.failure is not None:
-                self._search_large_sizes(base)
+                self._search_large_sizes(base, _LARGE_SIZES)
 
-    def _search_large_sizes(self, base: Case) -> None:
+    def _search_large_sizes(self, base: Case, large: Sequence[int]) -> None:
         def failure_at(name: str, size: int) -> tuple[Case, Finding] | None:
             sizes = self.space.choose({name: size})
             case = sizes and self._case(sizes, base, f"at {name}={size}")
@@ -258,8 +264,8 @@ class _Trials:
 
         for name in self.space.names:
             low = base.sizes[name]
-            for high in _LARGE_SIZES:
-                if found := failure_at(name, high):
+            for high in large:
+                if high > low and (found := failure_at(name, high)):
                     while high - low > 1:
                         smaller = failure_at(name, (low + high) // 2)
                         middle, found = (low + high) // 2, smaller or found
@@ -291,6 +297,17 @@ class _Trials:
         line = f"{self.target.location}: {self.target.name}: {text}"
         if line not in self.outcome.assumptions:
             self.outcome.assumptions.append(line)
+
+
+def _past_its_constants(function: Any) -> list[int]:
+    """A size just above the greatest limit that a function names, as in `x[:, :512]`."""
+    code, defaults = function.__code__, function.__defaults__ or ()
+    named = (
+        *map(function.__globals__.get, code.co_names),
+        *(function.__kwdefaults__ or {}).values(),
+    )
+    numbers = (abs(value) for value in (*code.co_consts, *defaults, *named) if type(value) is int)
+    return sorted(number + 1 for number in numbers if number in _LIMITS)[-1:]
 
 
 def _is_refusal(failure: Finding) -> bool:

@@ -141,3 +141,23 @@ def test_a_script_without_a_main_guard_is_dry_run_and_not_imported(project):
     write(project, {"pyproject.toml": SCRIPT, "train.py": script})
     report = check_in(project, update=True)
     assert (report.status, report.checked, report.skipped) == ("ok", 1, 1), str(report)
+
+
+@pytest.mark.parametrize(
+    ("odd", "now"),
+    [
+        ("{'x': np.zeros(4, 'float32')}", "float32[4] | float64[4]"),
+        ("{'x': np.zeros((4, 1))}", "float64[4] | float64[_, _]"),
+        ("{'x': None}", "float64[4] | None"),
+        ("{}", "float64[4] | absent"),
+    ],
+)
+def test_a_later_batch_of_another_kind_is_a_drift(project, odd, now):
+    source = "import numpy as np\ndef make_loader(): return [{'x': np.zeros(4)}] * 3"
+    write(project, {"data.py": source})
+    check_in(project, update=True)
+    write(project, {"data.py": f"{source} + [{odd}]"})
+    (drift,) = check_in(project).findings
+    assert drift.notes == (f"x: float64[4] -> {now}",)
+    check_in(project, update=True)
+    assert check_in(project).status == "ok"

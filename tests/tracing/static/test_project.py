@@ -295,3 +295,56 @@ def test_a_backends_warning_is_passed_on_and_can_be_ignored(tmp_path):
     assert (report.status, [f.code for f in report.findings]) == ("ok", ["loss-broadcast"])
     write(tmp_path, {"pyproject.toml": '[tool.shapespec]\nignore = ["loss-broadcast"]'})
     assert check_in(tmp_path).findings == []
+
+
+@pytest.mark.parametrize("framework", ["numpy", "torch"])
+def test_a_contract_that_breaks_past_a_constant(tmp_path, framework):
+    source = """
+        LIMIT = 300
+        def cuts(x: Rows) -> Rows: return x[:, -512:]
+        def branches(x: Rows) -> Rows: return x[:, :LIMIT] if x.shape[1] > LIMIT else x
+        def by_default(x: Rows, most=64) -> Rows: return x[:most]
+        def bounded(x: Annotated[Array, Spec("float32[B, D<=512]")]) -> Rows: return x[:, :512]
+        def scales(x: Rows) -> Rows: return x / 255
+    """
+    report = check_rows(tmp_path, source, framework)
+    assert [check["status"] for check in report.checks[3:]] == ["checked", "checked"]
+    assert [*details(report).values()][:3] == ["fails at D=513", "fails at D=301", "fails at B=65"]
+
+
+def test_a_decorator_without_wraps_hides_nothing(tmp_path):
+    source = """
+        def timed(function):
+            def wrapper(*args, **kwargs): return function(*args, **kwargs)
+            return wrapper
+        @timed
+        @timed
+        def bad(x: Rows) -> Rows: return x.T
+        class Model:
+            @timed
+            def good(self, x: Rows) -> Rows: return x
+    """
+    report = check_rows(tmp_path, source)
+    assert details(report) == {"bad": "fails at B=3, D=5", "Model.good": "for all sizes"}
+
+
+def test_an_inner_function_is_a_skip_however_it_spells_its_spec(tmp_path):
+    source = """
+        from jaxtyping import Float
+        def outer():
+            def by_alias(x: list[Rows]): ...
+            def by_jaxtyping(x: Float[Array, "b"]): ...
+            def plain(x: Array, n: np.int32): ...
+    """
+    assert list(details(check_rows(tmp_path, source))) == ["by_alias", "by_jaxtyping"]
+
+
+def test_an_int_that_a_jaxtyping_result_names_is_a_size(tmp_path):
+    source = """
+        from jaxtyping import Bool, Float
+        def good(n: int) -> Bool[Array, "n n"]: return torch.ones(n, n).tril().bool()
+        def bad(n: int) -> Bool[Array, "n n"]: return torch.ones(n, n).tril()
+        def axis(x: Float[Array, "b dim"], dim: int) -> Float[Array, "b dim"]: return x.softmax(dim)
+    """
+    report = check_rows(tmp_path, source, "torch")
+    assert [check["status"] for check in report.checks] == ["checked", "failed", "skipped"]
