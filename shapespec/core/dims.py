@@ -15,11 +15,12 @@ from shapespec.core import dim_algebra as algebra
 from shapespec.core import dim_terms as terms
 from shapespec.core.dim_advice import advice
 from shapespec.core.dim_bounds import UNDECLARED, Facts, Limits, bounds, merge
-from shapespec.core.dim_parser import is_name, parse
+from shapespec.core.dim_declarations import declare, require_fit, split_names
+from shapespec.core.dim_parser import parse
 from shapespec.core.dim_terms import Atom, Poly
 from shapespec.core.dim_tracer import TRACER, give_up
 from shapespec.core.dim_tracer import deciding as deciding
-from shapespec.core.errors import InconclusiveError, SpecTypeError, SpecValueError
+from shapespec.core.errors import InconclusiveError, SpecTypeError
 
 _CACHE_LIMIT = 8192
 _MAX_CAPS = 12
@@ -82,15 +83,7 @@ class Dim:
         max: int | None = None,
         multiple_of: int | None = None,
     ) -> None:
-        if not isinstance(name, str):
-            raise SpecTypeError(f"a dim's name is a str, got {type(name).__name__}")
-        if not is_name(name):
-            raise SpecValueError(f'a dim\'s name is an identifier such as "T", got {name[:60]!r}')
-        step = _option("multiple_of", multiple_of, 1) or 1
-        limits = Limits(_option("min", min, 0), _option("max", max, 0), step)
-        low, high = limits.span()
-        if low > high:
-            raise SpecValueError(f"no size fits {limits.describe(name)}")
+        limits = declare(name, min, max, multiple_of)
         self._fill(terms.single(Atom(name)), {} if limits == UNDECLARED else {name: limits})
 
     def _fill(self, poly: Poly, facts: Facts) -> None:
@@ -127,7 +120,8 @@ class Dim:
         for key, value in {**(mapping or {}), **sizes}.items():
             name = str(key)
             if name in names:
-                size = _checked_size(name, value, facts.pop(name, UNDECLARED))
+                size = _required_size(value)
+                require_fit(name, size, size_bounds(size), facts.pop(name, UNDECLARED))
                 values[name] = _poly_of(size)
                 brought = merge(brought, _facts_of(size))
         for name, limits in facts.items():
@@ -255,11 +249,7 @@ def dims(
     multiple_of: int | None = None,
 ) -> tuple[Dim, ...]:
     """One dim for each name, as in `B, T = dims("B T")`."""
-    if not isinstance(names, Iterable):
-        raise SpecTypeError(f'dims takes names such as "B T", got {type(names).__name__}')
-    listed = names.replace(",", " ").split() if isinstance(names, str) else list(names)
-    if not listed:
-        raise SpecValueError('dims needs at least one name, as in dims("B T")')
+    listed = split_names(names)
     return tuple(Dim(name, min=min, max=max, multiple_of=multiple_of) for name in listed)
 
 
@@ -415,25 +405,6 @@ def _required_size(value: Any) -> int | Dim:
     if size is None or isinstance(value, bool):
         raise SpecTypeError(f"a size is an int or a dim, got {type(value).__name__}")
     return size
-
-
-def _checked_size(name: str, value: Any, limits: Limits) -> int | Dim:
-    size = _required_size(value)
-    low, high = size_bounds(size)
-    uneven = isinstance(size, int) and size % limits.multiple_of
-    if high < (limits.min or 0) or low > limits.span()[1] or uneven:
-        raise SpecValueError(f"{name}={size} is not a size that fits {limits.describe(name)}")
-    return size
-
-
-def _option(option: str, value: Any, least: int) -> int | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
-        raise SpecTypeError(f"{option} must be an int, got {type(value).__name__}")
-    if int(value) < least:
-        raise SpecValueError(f"{option} must be at least {least}, got {value}")
-    return int(value)
 
 
 _UFUNCS: dict[str, Callable[..., Any]] = {
