@@ -221,7 +221,9 @@ class AbstractArray(_Base):  # type: ignore[misc]
         if data is None:
             self._refuse_jax()
             wanted = np.dtype(dtype or self.dtype)
-            return standins.read_array(self.shape, wanted, "a copy to NumPy", span_of(self.known))
+            read = standins.read_array(self.shape, wanted, "a copy to NumPy", span_of(self.known))
+            read.flags.writeable = bool(copy) or wanted != self.dtype  # a view of JAX's buffer
+            return read
         view = data.view()
         view.flags.writeable = False
         return np.asarray(view, dtype, copy=copy)

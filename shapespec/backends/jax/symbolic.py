@@ -13,6 +13,8 @@ import jax
 
 from shapespec.backends.evaluation import current_evaluation, note_warning
 from shapespec.backends.jax import private
+from shapespec.backends.jax.shadows import shadow_of
+from shapespec.backends.namespaces import substituted
 from shapespec.backends.patching import Patches
 from shapespec.core.dims import Dim, decide_equal, parse_dim, substitute, undecided, variables
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
@@ -82,7 +84,7 @@ def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         return _trace(fn, arguments, lambda size: size, int)
     symbols = _Symbols(named.values())
     try:
-        with Patches() as patches:
+        with Patches() as patches, substituted(fn, shadow_of):
             private.hook(patches, "dim_equal", _deciding_equality(symbols))
             return _trace(fn, arguments, symbols.to_jax, symbols.from_jax)
     except ShapeSpecError:

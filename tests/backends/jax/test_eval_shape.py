@@ -1,3 +1,5 @@
+import math
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -25,6 +27,11 @@ def shapes(fn, *args, **kwargs):
         lambda x: jnp.pad(x, ((0, 0), (0, -x.shape[1] % 8))),
         lambda x: jnp.arange(x.size) / x.shape[0],
         lambda x: jax.vmap(jnp.outer)(x, x),
+        lambda x: x.reshape(len(x), 1, -1),
+        lambda x: x[:, : min(x.shape[1], 4)],
+        lambda x: jnp.zeros(max(x.shape) + max(1, 2) + len([x])),
+        lambda x: x.astype(jnp.bfloat16) / math.sqrt(x.shape[1]),
+        lambda x: x.astype(jnp.float16) * math.log(len(x)) * math.log2(8),
     ],
 )
 def test_named_results_hold_for_real_sizes(fn):
@@ -118,3 +125,10 @@ def test_a_real_error_stays_one():
 def test_a_registered_rule():
     opaque = register_rule(lambda x: np.asarray(x), lambda x: S((*x.shape, 2), "float32"))
     assert shapes(lambda x: opaque(x).sum(0), S((B, T), "int32")) == S((T, 2), "float32")
+
+
+def test_builtins_that_take_sizes_invent_nothing_and_are_restored():
+    sqrt = math.sqrt
+    with pytest.raises(InconclusiveError):
+        shapes(lambda x: x[: int(math.sqrt(len(x)))], S((B,), "float32"))
+    assert math.sqrt is sqrt and "len" not in globals()

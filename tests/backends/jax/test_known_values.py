@@ -135,3 +135,14 @@ def test_a_large_array_keeps_its_range_and_weights_have_none():
         return large.shapespec_value_range(), weights.astype(int).shapespec_value_range()
 
     assert clean(script) == ((1, 9), None)
+
+
+@pytest.mark.parametrize(
+    "to_host",
+    [np.asarray, np.array, jax.device_get, lambda x: np.asarray(x, float), np.copy],
+)
+def test_unknown_values_on_the_host_are_as_writeable_as_real_ones(to_host):
+    def writeable():
+        return to_host(random.normal(random.key(0), (3,))).flags.writeable
+
+    assert clean(writeable) == writeable()
