@@ -289,3 +289,14 @@ def test_a_real_argument_keeps_its_values_and_is_not_changed():
     keep = np.array([True, False, True])
     assert eval_shape(fn, S((3,), "int8"), keep) == S((2,), "int8")
     assert keep.tolist() == [True, False, True]
+
+
+def test_a_ragged_list_is_an_error_only_where_numpy_refuses_it():
+    def ragged(x, dtype):
+        return np.asarray([x, x[1:]], dtype=dtype)
+
+    assert ragged(np.ones(3), object).shape == (2,)
+    with pytest.raises(InconclusiveError, match="object array"):
+        eval_shape(ragged, S((T,), "int32"), object)
+    with pytest.raises(ValueError, match="inhomogeneous"):
+        eval_shape(ragged, S((T,), "int32"), None)

@@ -41,21 +41,31 @@ def cast_dtype(source: Array, dtype: Any) -> DType:
     return sized
 
 
+def _source(value: Any, dtype: Any) -> Array:
+    try:
+        return as_array(value)
+    except ValueError:
+        if dtype is not None and np.dtype(dtype).kind == "O":
+            needs_values("an object array of items with different shapes")
+        raise
+
+
 @rule(np.array)
-def array(object: Array, dtype: Any = None, *, copy: Any = True, ndmin: int = 0, **_: Any) -> Array:
+def array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0, **_: Any) -> Array:
+    source = _source(object, dtype)
     copy = {"ALWAYS": True, "NEVER": False}.get(copy.name) if isinstance(copy, Enum) else copy
-    shape, wanted = (1,) * (ndmin - object.ndim) + object.shape, cast_dtype(object, dtype)
-    if copy or wanted != object.dtype or not object.mutable:
+    shape, wanted = (1,) * (ndmin - source.ndim) + source.shape, cast_dtype(source, dtype)
+    if copy or wanted != source.dtype or not source.mutable:
         if copy is False:
             raise ValueError("Unable to avoid copy while creating an array as requested.")
         new = AbstractArray(shape, wanted)
-        new.elements = elements_of(object) if wanted.kind == "i" and wanted.itemsize >= 4 else None
+        new.elements = elements_of(source) if wanted.kind == "i" and wanted.itemsize >= 4 else None
         return new
-    return object if len(shape) == object.ndim else object.viewed_as(shape)
+    return source if len(shape) == source.ndim else source.viewed_as(shape)
 
 
 @rule(np.asarray, np.asanyarray, np.asarray_chkfinite, np.require)
-def asarray(a: Array, dtype: Any = None, order: Any = None, *, copy: Any = None, **_: Any) -> Array:
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None, **_: Any) -> Array:
     return array(a, dtype, copy=copy)
 
 
