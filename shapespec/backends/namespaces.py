@@ -15,7 +15,7 @@ from shapespec.report.locations import is_user_file
 MISSING: Any = object()  # the value of a name that the module leaves to the builtins
 _MAX_VISITED = 1000
 
-Holder = dict[str, Any] | CellType
+Holder = dict[str, Any] | CellType | type
 Place = tuple[Holder, str]
 
 _lock = threading.RLock()
@@ -60,13 +60,17 @@ def substituted(
 def _read(holder: Holder, name: str) -> Any:
     if isinstance(holder, dict):
         return holder.get(name, MISSING)
+    if isinstance(holder, type):
+        return vars(holder).get(name)
     with suppress(ValueError):  # the variable has no value yet
         return holder.cell_contents
     return None
 
 
 def _write(holder: Holder, name: str, value: Any) -> None:
-    if not isinstance(holder, dict):
+    if isinstance(holder, type):
+        setattr(holder, name, value)
+    elif not isinstance(holder, dict):
         holder.cell_contents = value
     elif value is MISSING:
         del holder[name]
@@ -75,7 +79,7 @@ def _write(holder: Holder, name: str, value: Any) -> None:
 
 
 def _places(fn: Any) -> Iterator[Place]:
-    """The globals, closure variables and module attributes that the user's functions name."""
+    """The globals, closure variables, module attributes and methods that the user's code names."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     home = str(getattr(fn, "__module__", None)).partition(".")[0]
@@ -87,7 +91,10 @@ def _places(fn: Any) -> Iterator[Place]:
             continue
         seen.add(id(value))
         if type(value) is not FunctionType:
-            pending += _members(value, home)
+            classes = _own_classes(value, home)
+            pending += _members(value, classes)
+            for kind in classes:
+                yield from ((kind, name) for name, m in vars(kind).items() if is_method(m))
             continue
         own = is_user_file(value.__code__.co_filename) or _is_from(value.__globals__, home)
         places = _named_by(value) if own else []
@@ -100,17 +107,26 @@ def _is_from(namespace: Any, package: str) -> bool:
     return str(namespace.get("__name__")).partition(".")[0] == package
 
 
-def _members(value: Any, home: str) -> list[Any]:
+def is_method(member: Any) -> bool:
+    return type(member) in (FunctionType, staticmethod)
+
+
+def _own_classes(value: Any, home: str) -> list[type]:
+    found = []
+    for kind in (value if issubclass(type(value), type) else type(value)).__mro__:
+        module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
+        if _is_from(module, home) or is_user_file(module.get("__file__") or "<none>"):
+            found.append(kind)
+    return found
+
+
+def _members(value: Any, classes: list[type]) -> list[Any]:
     if type(value) is MethodType:
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):
         return [value.func]
-    found: list[Any] = []
+    found = [getattr(m, "__func__", m) for kind in classes for m in vars(kind).values()]
     is_class = issubclass(type(value), type)
-    for kind in (value if is_class else type(value)).__mro__:
-        module = getattr(sys.modules.get(kind.__module__), "__dict__", {})
-        if _is_from(module, home) or is_user_file(module.get("__file__") or "<none>"):
-            found += [getattr(member, "__func__", member) for member in vars(kind).values()]
     state = {} if is_class else getattr(value, "__dict__", {})
     found += [*state.values(), *state.get("_modules", {}).values()]  # the latter are torch's
     return [member for member in found if callable(member)]

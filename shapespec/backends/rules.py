@@ -7,13 +7,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from types import ModuleType
+from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from shapespec.backends.evaluation import current_evaluation
-from shapespec.backends.namespaces import substituted
+from shapespec.backends.namespaces import Place, is_method, substituted
 from shapespec.core.errors import SpecTypeError, SpecValueError
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import is_array, leaves_with_paths, map_leaves
@@ -108,21 +108,41 @@ def rules_in_force(fn: Any) -> Iterator[Any]:
         return
     names = [*_by_name, *(_dotted_name(target) for target, _ in REGISTERED.values())]
     homes = [(_loaded(owner), last) for owner, _, last in (name.rpartition(".") for name in names)]
-    places = [(vars(home), last) for home, last in homes if isinstance(home, ModuleType)]
+    places: list[Place] = []
+    for home, last in homes:
+        if isinstance(home, ModuleType):
+            places.append((vars(home), last))
+        elif isinstance(home, type) and is_method(vars(home).get(last)):
+            places.append((home, last))
     with substituted(fn, _replacement, places):
         yield _replacement("", fn) or fn
 
 
 def _replacement(name: str, value: Any) -> Any:
     """NumPy's functions and ufuncs find their rules through the abstract array."""
-    if id(value) not in REGISTERED or isinstance(value, (type, np.ufunc)):
+    if id(value) not in REGISTERED:
+        return _rewrapped(value)
+    if isinstance(value, (type, np.ufunc)):
         return None
     is_numpys = _dotted_name(value).startswith("numpy.") and hasattr(value, "_implementation")
     return None if is_numpys else stand_in(*REGISTERED[id(value)])
 
 
+def _rewrapped(value: Any) -> Any:
+    """The like of a partial or a method, around the stand-in of its function, if that has one."""
+    kind = type(value)
+    if kind is functools.partial and (inner := _replacement("", value.func)):
+        return functools.partial(inner, *value.args, **value.keywords)
+    if kind in (MethodType, staticmethod) and (inner := _replacement("", value.__func__)):
+        return MethodType(inner, value.__self__) if kind is MethodType else staticmethod(inner)
+    return None
+
+
 def _dotted_name(target: Any) -> str:
-    return f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
+    module = getattr(target, "__module__", "")
+    if type(target) is FunctionType and _loaded(f"{module}.{target.__qualname__}") is not None:
+        return f"{module}.{target.__qualname__}"
+    return f"{module}.{getattr(target, '__name__', '')}"
 
 
 def _resolve_names() -> None:
@@ -151,4 +171,4 @@ def _loaded(name: str) -> Any:
     found: Any = sys.modules.get("numpy" if first == "np" else first)
     for part in rest:
         found = getattr(found, "__dict__", {}).get(part)
-    return found
+    return found.__func__ if type(found) is staticmethod else found

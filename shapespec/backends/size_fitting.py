@@ -64,11 +64,7 @@ def fit_size(
         shifted: Size = candidate + (value - _value(candidate, base))
         if holds(shifted):
             return shifted
-    involved = [
-        axis
-        for axis in axes
-        if any(found != value and _differs_only_in(axis, point, base) for point, found in seen())
-    ]
+    involved = [axis for axis in axes if _changes_along(axis, seen())]
     if len(involved) > _MAX_VARIABLES:
         return None
     plain: list[Size] = [axis.dim for axis in involved]
@@ -88,8 +84,12 @@ def fit_size(
     return None
 
 
-def _differs_only_in(axis: Axis, point: Point, base: Point) -> bool:
-    return {**point, axis.name: base[axis.name]} == base
+def _changes_along(axis: Axis, seen: list[tuple[Point, int]]) -> bool:
+    lines: dict[frozenset[tuple[str, int]], int] = {}
+    return any(
+        lines.setdefault(frozenset({**point, axis.name: 0}.items()), found) != found
+        for point, found in seen
+    )
 
 
 def _feature(axis: Axis, base: Point, measure: Callable[[Point], int | None]) -> Size:

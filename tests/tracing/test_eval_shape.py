@@ -1,6 +1,7 @@
 import dataclasses
 import functools
 import sys
+import textwrap
 import types
 import warnings
 
@@ -165,3 +166,39 @@ def test_a_dotted_name_may_be_registered_before_its_module_is_imported(monkeypat
     monkeypatch.setitem(sys.modules, "fast_kernels", kernels)
     assert eval_shape(lambda q: kernels.attend(q), X) == X
     assert kernels.attend is original and rules.find_rule(original) is not None
+
+
+def test_a_rule_reaches_a_partial_of_its_function():
+    register_rule(opaque, opaque_rule)
+    thrice = functools.partial(opaque, copies=3)
+    assert eval_shape(thrice, X) == eval_shape(lambda x: thrice(x), X) == S(("9*B",), "float32")
+
+
+@pytest.mark.parametrize("backend", ["numpy", "jax"])
+def test_a_rule_for_a_method_applies_and_leaves_its_class_as_it_was(backend):
+    class Features:
+        bins = 5
+
+        def compute(self, x):
+            raise OSError("compiled")
+
+        @staticmethod
+        def clean(x):
+            raise OSError("compiled")
+
+        def __call__(self, x):
+            return self.compute(self.clean(x))
+
+    before, features = dict(vars(Features)), Features()
+    register_rule(Features.compute, lambda self, x: S((x.shape[0], self.bins), x.dtype))
+    register_rule(Features.clean, lambda x: x)
+    for fn in (features, features.compute, lambda x: Features().compute(x)):
+        assert eval_shape(fn, X, backend=backend) == S(("B", 5), "float32")
+    assert vars(Features) == before
+
+
+@pytest.mark.parametrize("target", [textwrap.TextWrapper.wrap, "textwrap.TextWrapper.wrap"])
+def test_a_rule_for_a_method_of_a_library(target):
+    register_rule(target, lambda self, x: S((self.width,), x.dtype))
+    assert eval_shape(lambda x: textwrap.wrap(x, 7), X) == S((7,), "float32")
+    assert textwrap.wrap("a b", 1) == ["a", "b"]

@@ -20,7 +20,7 @@ from shapespec.core.dtypes import to_torch_dtype
 from shapespec.core.errors import InconclusiveError, as_ours
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import format_path, leaves_with_paths, map_leaves, map_with_paths
-from shapespec.report.locations import Location
+from shapespec.report.locations import Location, error_location
 
 
 def eval_at_sampled_sizes(
@@ -34,10 +34,13 @@ def eval_at_sampled_sizes(
         install_run(session, reads_values=False)
         trials = _Trials(fn, args, kwargs, session)
         result = _generalise(trials, axes, sizes) if axes else trials.run({})
-    for finding in session.report.findings:
+        findings = list(session.report.findings)  # not those of the degenerate sizes below
+        result = _down_to_the_least_sizes(result, trials, axes, sizes)
+    for finding in findings:
         note_warning(finding.code, finding.message, Location(finding.file, finding.line))
     if axes:
-        note_sampled([point for point, _ in trials.done], "torch's kernels need concrete sizes")
+        reason = "; ".join(["torch's kernels need concrete sizes", *trials.refusals.values()])
+        note_sampled([point for point, _ in trials.done], reason)
     return result
 
 
@@ -52,6 +55,7 @@ class _Trials:
         self._fn, self._arguments, self._session = fn, (args, kwargs), session
         self.done: list[tuple[Point, Any]] = []
         self.op_counts: set[int] = set()
+        self.refusals: dict[str, str] = {}  # of the sizes that raised, the first for each line
         owner = getattr(fn, "__self__", fn)
         weight = next(owner.parameters(), None) if isinstance(owner, torch.nn.Module) else None
         self._device = weight.device if weight is not None and weight.is_cuda else CPU
@@ -87,7 +91,10 @@ class _Trials:
             return self.run(point)
         except InconclusiveError:
             raise
-        except Exception:
+        except Exception as error:
+            problem = str(error).strip().partition("\n")[0]
+            place = str(error_location(error))
+            self.refusals.setdefault(place, f"it raises at {_text(point)} ({problem})")
             return None
 
     def _concrete(self, leaf: Any, point: Point) -> Any:
@@ -98,6 +105,39 @@ class _Trials:
         shape: Any = tuple(substitute(size, point) for size in leaf.shape)
         spec = ShapeDtypeStruct(shape, leaf.dtype)  # refuses a size that came out negative
         return unknown(contiguous(shape, to_torch_dtype(spec.dtype), self._device))
+
+
+def _down_to_the_least_sizes(
+    result: Any, trials: _Trials, axes: list[Axis], given: list[int | Dim]
+) -> Any:
+    """Slices are cut short there and `squeeze` drops axes."""
+    base = next(small_points(axes))
+    deviating = []
+    for axis in axes if result is not None else ():
+        point = {**base, axis.name: axis.low}
+        try:
+            found = trials.attempt(point)
+        except InconclusiveError as error:
+            raise _needing_a_bound(axis) from error
+        if found is None:
+            continue
+        if [substitute(size, point) for size in _all_sizes(result)] != _all_sizes(found):
+            deviating.append(axis)
+    if not deviating:
+        return result
+    for axis in deviating:
+        axis.sizes = list(dict.fromkeys([axis.low, *axis.sizes]))
+    try:
+        return _generalise(trials, axes, given)
+    except Exception as error:
+        raise _needing_a_bound(deviating[0]) from error
+
+
+def _needing_a_bound(axis: Axis) -> InconclusiveError:
+    return InconclusiveError(
+        f"the result at {axis.name}={axis.low} is unlike that at larger sizes; if that size "
+        f'can\'t occur, add a bound such as Dim("{axis.name}", min={axis.low + axis.step})'
+    )
 
 
 def _generalise(trials: _Trials, axes: list[Axis], given: list[int | Dim]) -> Any:
@@ -124,7 +164,8 @@ def _generalise(trials: _Trials, axes: list[Axis], given: list[int | Dim]) -> An
                 return None if result is None else read(result)
 
             def seen() -> list[tuple[Point, int]]:
-                return [(point, read(result)) for point, result in trials.done]
+                base_first = sorted(trials.done, key=lambda trial: trial[0] != points[0])
+                return [(point, read(result)) for point, result in base_first]
 
             size = fit_size(axes, seen, measure, candidates)
             if size is None:
@@ -152,6 +193,11 @@ def _sizes_of(leaf: Any, *, ints: bool = False) -> tuple[int | Dim, ...]:
     if isinstance(leaf, ShapeDtypeStruct):
         return leaf.shape
     return (leaf,) if isinstance(leaf, (Dim, int) if ints else Dim) else ()
+
+
+def _all_sizes(result: Any) -> list[int | Dim]:
+    leaves = (leaf for _, leaf in leaves_with_paths(result) if type(leaf) is not bool)
+    return [size for leaf in leaves for size in _sizes_of(leaf, ints=True)]
 
 
 def _outline(result: Any) -> list[Any]:

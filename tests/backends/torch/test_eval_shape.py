@@ -61,3 +61,39 @@ def test_errors_are_torchs_and_ours():
 def test_values_are_never_made_up(fn):
     with pytest.raises(InconclusiveError):
         eval_shape(fn, S((3,), "float32"), backend="torch")
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x[:, 2:],
+        lambda x: x[:, :4],
+        lambda x: x[:, -3:],
+        lambda x: x[:, 2:5],
+        lambda x: x[:2, 2:],
+        lambda x: x[:, 2:].flatten(),
+    ],
+)
+def test_named_results_hold_down_to_the_least_sizes(fn):
+    result = eval_shape(fn, S(("B", "T"), "float32"), backend="torch")
+    for rows in (1, 2, 3, 30):
+        for columns in (1, 2, 3, 4, 5, 6, 100):
+            assert result.subs(B=rows, T=columns).shape == fn(torch.zeros(rows, columns)).shape
+
+
+def test_a_squeeze_that_drops_a_batch_of_one_needs_a_bound():
+    with pytest.raises(InconclusiveError, match=r'Dim\("B", min=2\)'):
+        eval_shape(torch.squeeze, S(("B", 1, 4), "float32"), backend="torch")
+    many = S((Dim("B", min=2), 1, 4), "float32")
+    assert eval_shape(torch.squeeze, many, backend="torch") == S(("B", 4), "float32")
+
+
+def test_a_least_size_that_raises_is_named():
+    with pytest.warns(UserWarning, match="raises at B=1 .Expected more than 1 value"):
+        assert eval_shape(nn.BatchNorm1d(4), S(("B", 4), "float32")) == S(("B", 4), "float32")
+
+
+def test_a_large_size_that_raises_is_named():
+    positions = nn.Embedding(64, 4)
+    with pytest.warns(UserWarning, match=r"raises at T=\d{4} .* 64 rows"):
+        eval_shape(lambda x: positions(torch.arange(len(x))), S(("T",), "int64"), backend="torch")
