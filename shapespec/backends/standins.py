@@ -277,9 +277,10 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any
         answer = compare(_plain(self), _plain(other))
         session, frame = current_session(), sys._getframe(1)
         # Lookups and libraries need consistent answers; so does the test for NaN, `x != x`.
-        if session is None or other is self or not is_user_file(frame.f_code.co_filename):
+        if session is None or other is self or not _is_comparing(frame):
             return answer
-        if not _is_comparing(frame):
+        raises = branch_at(frame.f_code, frame.f_lasti).raises
+        if raises is None and not is_user_file(frame.f_code.co_filename):
             return answer
         certain = other in (float("inf"), float("-inf")) if type(other) is float else False
         if certain:
@@ -290,7 +291,6 @@ def _comparison(compare: Callable[[Any, Any], bool]) -> Callable[[Any, Any], Any
             and type(self) is StandInInt
             and _plain(self) == _plain(other)
         )
-        raises = branch_at(frame.f_code, frame.f_lasti).raises
         return guess(
             "a comparison", likely=answer if same and raises is None else None, default=answer
         )

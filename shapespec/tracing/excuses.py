@@ -18,6 +18,7 @@ from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_frames_o
 _OUR_SLIPS = (AttributeError, KeyError, NameError, AssertionError)
 _ABOUT_VALUES = (ArithmeticError, LookupError, ValueError, AssertionError)
 _ABOUT_SHAPES = re.compile(r"shape|broadcast|dimension|inconsistent numbers|length|unpack|format")
+_MORE_GPUS = re.compile(r"machine only has|(need|require|at least).* (\d+|two) GPUs", re.IGNORECASE)
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
 
 
@@ -29,7 +30,15 @@ def excuse_for(session: Session, error: BaseException) -> Diagnosis | None:
         return Diagnosis("unsupported", f"shapespec could not follow this line ({what})")
     if _follows_from_a_guess(session, error):
         return Diagnosis("unknown-value", f"{what}, which may come from a stand-in value")
+    if session.world_size == 1 and _wants_more_gpus(error):
+        return Diagnosis("unsupported", what, help="a dry run has one GPU; --ranks N gives it N")
     return _missing_environment(error)
+
+
+def _wants_more_gpus(error: BaseException) -> bool:
+    frames = user_frames_of(error)
+    line = linecache.getline(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else ""
+    return bool(_MORE_GPUS.search(str(error)) or re.search(r"assert .*device_count", line))
 
 
 def _is_our_slip(error: BaseException) -> bool:

@@ -156,3 +156,4 @@ def test_the_process_keeps_its_report_and_its_old_files(line, status, tmp_path):
 def test_a_script_that_exits_for_want_of_gpus_is_no_pass(run):
     source = "import sys, torch\nif torch.cuda.device_count() < 2: sys.exit()"
     assert run(source)[0] == 3
+    assert run("import torch\nassert torch.cuda.device_count() >= 2")[0] == 3

@@ -52,6 +52,7 @@ class Block:
         "_address",
         "allocation",
         "bounds",
+        "hint",
         "is_weight",
         "known",
         "mark",
@@ -68,6 +69,7 @@ class Block:
         self.known = values is not None
         self.is_weight = False
         self.bounds: Bounds | None = None
+        self.hint: int | None = None  # the stand-in to prefer for a single unknown value
         self.origin: Origin | None = None
         self.mark: Any = None  # a suspicion that travels with the data; see `suspicions`
         self.allocation: Allocation | None = None
@@ -85,7 +87,7 @@ class Block:
         return self._address
 
     def forget(self) -> None:
-        self.known, self.values, self.bounds = False, None, None
+        self.known, self.values, self.bounds, self.hint = False, None, None, None
 
     def resize(self, nbytes: int) -> None:
         self.nbytes = nbytes

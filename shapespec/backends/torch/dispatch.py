@@ -50,9 +50,11 @@ def run_op(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | 
         elif cls.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
             has_foreign = True
     kwargs = kwargs or {}
-    # A thread may outlive its run, and DTensor works out its shapes in a fake mode.
-    if not has_abstract and (not current.run.active or private.in_fake_mode()):
+    if not has_abstract and not current.run.active:  # in a thread that has outlived its run
         return op(*args, **kwargs)
+    if not has_abstract and private.in_fake_mode():  # DTensor works out its shapes in one
+        on_gpu = getattr(kwargs.get("device"), "type", None) == "cuda"
+        return op(*args, **kwargs | {"device": CPU} if on_gpu else kwargs)
     if has_foreign:
         return NotImplemented  # such as DTensor, which will call back with what it holds
     operator = describe(op)

@@ -175,7 +175,6 @@ def stub_cuda_internals(patches: Patches, exchange_device: Callable[[int], int])
     patches.replace(torch.cuda, "_exchange_device", exchange_device)
     patches.replace(torch.cuda, "_maybe_exchange_device", exchange_device)
     patches.replace(_C, "_get_accelerator", lambda *_: torch.device("cuda"))
-    patches.set(torch._subclasses.FakeTensorMode, "avoid_device_init", True)  # DTensor uses one
     patches.set(_C, "_cuda_clearCublasWorkspaces", lambda: None)
 
 

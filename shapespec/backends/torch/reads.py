@@ -17,6 +17,7 @@ from shapespec.backends.torch.placement import device_error
 from shapespec.backends.torch.runtime import current, thread
 from shapespec.backends.torch.tensor import (
     AbstractTensor,
+    block_of,
     bounds_of,
     is_known,
     is_plain,
@@ -86,6 +87,20 @@ def hide_values(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def hide_received(tensor: torch.Tensor) -> None:
+    """A flag or a count from other ranks is unknown, but most likely what it was on this one."""
+    is_number = tensor.numel() == 1 and is_known(tensor) and not tensor.is_complex()
+    before = values_of(tensor).item() if is_number else None
+    block = block_of(hide_values(tensor))
+    if block is not None and before is not None and float(before).is_integer():
+        block.hint = int(before)
+
+
+def _hint(tensor: torch.Tensor) -> int | None:
+    block = block_of(tensor)
+    return None if block is None else block.hint
+
+
 def _require_stand_ins(how: str) -> None:
     if not current.run.reads_values:
         raise InconclusiveError(f"{how} needs the values of an abstract tensor")
@@ -98,8 +113,8 @@ def _kind(dtype: torch.dtype) -> type:
 
 
 def _range(tensor: torch.Tensor) -> tuple[int, int] | None:
-    bounds = bounds_of(tensor)
-    return None if bounds is None else bounds[:2]
+    bounds, hint = bounds_of(tensor), _hint(tensor)
+    return (hint, hint) if hint is not None else bounds and bounds[:2]
 
 
 def _reader(how: str, stand_in: Callable[..., Any]) -> Handler:
@@ -128,7 +143,8 @@ def _item(tensor: torch.Tensor, how: str) -> Any:
 
 def _truth(tensor: torch.Tensor, how: str) -> bool:
     bounds = bounds_of(tensor)
-    return standins.guess(how, likely=None if bounds is None else bounds.likely)
+    likely = None if bounds is None else bounds.likely
+    return standins.guess(how, likely=likely, default=bool(_hint(tensor)))
 
 
 def _converted(kind: type) -> Callable[[torch.Tensor, str], Any]:

@@ -1,4 +1,4 @@
-"""Training libraries that remember what hardware they found."""
+"""Training libraries that ask about the hardware, or remember what they found."""
 
 from __future__ import annotations
 
@@ -26,12 +26,17 @@ def install_stacks(patches: Patches) -> None:
         for cls in (module.PartialState, module.AcceleratorState, module.GradientState):
             private.isolate_shared_state(patches, cls)
 
+    def skip_seed_exchange(module: Any) -> None:
+        """It would seed a generator with a tensor from another rank, which is unknown."""
+        patches.replace(module, "synchronize_rng_state", lambda *_, **__: None)
+
     for name in _CACHING_MODULES:
         patches.when_imported(name, forget_hardware)
     patches.when_imported("accelerate.state", isolate_accelerate)
     patches.when_imported(
         "transformers.integrations.hub_kernels", partial(private.keep_torch_layers, patches)
     )
+    patches.when_imported("accelerate.utils.random", skip_seed_exchange)
     install_safetensors(patches)
 
 

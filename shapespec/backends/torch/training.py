@@ -41,7 +41,7 @@ class AfterBackward(list[Callable[[], None]]):
 def start_autograd_without_threads() -> None:
     """Its first backward pass starts a thread for each GPU, and after that a fork can't use it.
 
-    torch's fake tensors, which DTensor uses, make it see a GPU, so be there before them.
+    `FakeTensorMode` makes it see a GPU where there is none, so be there before that.
     """
     if not torch.cuda.is_available():
         with suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():

@@ -138,6 +138,8 @@ def _become_rank(session: Session, *, quiet: bool) -> None:
         sys.modules["torch"].set_num_threads(1)  # OpenMP's pool does not survive a fork
     if quiet:
         sys.stdout = sys.stderr = open(os.devnull, "w")  # noqa: SIM115  # open until the exit
+        for descriptor in (1, 2):  # log handlers hold on to the old streams
+            os.dup2(sys.stdout.fileno(), descriptor)
 
 
 def _outcome_of(

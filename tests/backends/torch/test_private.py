@@ -23,7 +23,6 @@ PATCHED_BY_NAME = [
     "torch.cuda._lazy_call",
     "torch.cuda._lazy_init",
     "torch.distributed.distributed_c10d._new_process_group_helper",
-    "torch._subclasses.FakeTensorMode.avoid_device_init",
     "torch.nn.Module._apply",
     "torch.nn.Module._call_impl",
     "torch.nn.init._no_grad_trunc_normal_",

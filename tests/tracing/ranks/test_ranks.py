@@ -264,3 +264,28 @@ def test_pipeline_stages():
         schedule.step(target=data) if rank else schedule.step(data)
 
     clean(job, ranks=2)
+
+
+def test_a_received_flag_is_taken_to_be_this_ranks_own():
+    def job():
+        join()
+        stop = torch.tensor([0], device="cuda")
+        dist.broadcast(stop, 0)
+        if stop.item() != 1:
+            train(mlp().cuda())
+
+    assert clean(job, ranks=2).steps == 2
+
+
+def test_accelerate_on_two_ranks():
+    from accelerate import Accelerator
+
+    def job():
+        accelerator, model = Accelerator(), mlp()
+        loader = DataLoader(torch.ones(33, 64), 4, shuffle=True)
+        parts = accelerator.prepare(model, torch.optim.SGD(model.parameters()), loader)
+        for batch in parts[2]:
+            accelerator.backward(parts[0](batch).sum())
+            parts[1].step()
+
+    assert clean(job, ranks=2).steps == 5

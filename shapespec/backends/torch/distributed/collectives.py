@@ -22,7 +22,7 @@ from shapespec.backends.torch.distributed.groups import (
 from shapespec.backends.torch.distributed.objects import meet_first_rank
 from shapespec.backends.torch.layouts import dtype_text
 from shapespec.backends.torch.operators import Operator
-from shapespec.backends.torch.reads import hide_values
+from shapespec.backends.torch.reads import hide_received
 from shapespec.backends.torch.strictness import dtype_error, shape_error
 from shapespec.backends.torch.tensor import device_of, state_of, tensors_in
 
@@ -84,7 +84,7 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
             meet_first_rank(group, is_barrier=False)
         if kind != "send" and (len(group.ranks) > 1 or inputs is not outputs):
             for tensor in outputs:
-                hide_values(tensor)
+                hide_received(tensor)
     work = private.finished_work(boxed=True)
     return (None, work, (args[0], work))[operator.result_count]
 
