@@ -253,9 +253,6 @@ class _Hooks:
         elif overlay.is_protected(full):
             overlay.hide(full)
         else:
-            # All that is in a folder which this run made is new, whoever wrote it.
-            if full in overlay.created:
-                overlay.created.update(real_paths.real_files(full))
             original(overlay.scratch(full), True)
             overlay.forget_below(full)
             original(full, *args, **kwargs)
@@ -272,8 +269,6 @@ class _Hooks:
         else:
             original(source, target)
             self._overlay.created.add(target)
-            if real_paths.is_folder(target):
-                self._overlay.created.update(real_paths.real_files(target))
 
     def _listdir(self, original: Any, path: Any = ".") -> Any:
         if not self._overlay.diverted or not isinstance(path, (str, os.PathLike)):

@@ -103,7 +103,10 @@ class Overlay:
 
     def is_protected(self, full: str) -> bool:
         """Whether this is a real file or folder from before the run that is to be kept."""
-        if not self.protects or full in self.created or not real_paths.exists(full):
+        if not self.protects or not real_paths.exists(full):
+            return False
+        # All that is in a folder which this run made is new, whoever wrote it.
+        if not self.created.isdisjoint(real_paths.with_parents(full)):
             return False
         if full.startswith((self._own, "/dev/", "/proc/")) or "__pycache__" in full.split(os.sep):
             return False
@@ -161,7 +164,7 @@ class Overlay:
                     self._take_over(entry)
         elif (target := real_paths.link_target(full)) is not None:
             _symlink(target, scratch)
-        elif full in self.created:
+        elif not self.created.isdisjoint(real_paths.with_parents(full)):
             shutil.move(full, scratch)
         else:
             _symlink(_ALIAS + full, scratch)

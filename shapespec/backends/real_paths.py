@@ -13,7 +13,7 @@ _MAX_LINKS = 40
 _LIBRARY_CACHES = ("huggingface", "torch", "triton", "jax", "matplotlib", "pip")
 _CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 
-_lstat, _readlink, _scandir = os.lstat, os.readlink, os.scandir  # bound before any patch
+_lstat, _readlink = os.lstat, os.readlink  # bound before any patch
 
 
 def link_target(full: str) -> str | None:
@@ -66,14 +66,6 @@ def with_parents(full: str) -> Iterator[str]:
     while full != (parent := os.path.dirname(full)):
         yield full
         full = parent
-
-
-def real_files(folder: str) -> Iterator[str]:
-    with _scandir(folder) as entries:
-        for entry in entries:
-            yield entry.path
-            if entry.is_dir(follow_symlinks=False):
-                yield from real_files(entry.path)
 
 
 def exists(full: str) -> bool:

@@ -6,6 +6,8 @@ import logging
 import os
 import shutil
 import sqlite3
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -142,3 +144,15 @@ def test_new_files_locks_and_caches_are_real(tmp_path, monkeypatch):
 
     assert dry_run(job, protect_files=True).assumptions == []
     assert contents(tmp_path) == {"cache": {"index": "new"}, "result": "new"}
+
+
+def test_what_another_program_writes_in_a_new_folder_is_new(tmp_path):
+    def job():
+        (tmp_path / "new").mkdir()
+        subprocess.run(
+            [sys.executable, "-c", "open('made', 'w')"], cwd=tmp_path / "new", check=True
+        )
+        (tmp_path / "new" / "made").write_text("again")
+
+    assert dry_run(job, protect_files=True).assumptions == []
+    assert contents(tmp_path) == {"new": {"made": "again"}}
