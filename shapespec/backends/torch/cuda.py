@@ -51,6 +51,7 @@ class _Event:
 
 class _Stream:
     cuda_stream = stream_id = 0
+    device_type = 1  # CUDA, as C++ numbers device types
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
         self.device, self.priority = _resolve(device), priority

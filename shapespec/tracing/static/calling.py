@@ -31,7 +31,11 @@ _ITEMS_READ = 3
 _PREFERENCE = ("torch", "jax", "numpy")
 _NUMBERS = (bool, int, float, complex)
 # These decorators change how the body runs; others, such as `jit` or `vmap`, change the arguments.
-_KEPT_WRAPPERS = ("decorate_context", "decorate_autocast")
+# Newer releases of torch name a wrapper after its context.
+_KEPT_WRAPPERS = (
+    *("decorate_context", "decorate_autocast"),
+    *("no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast"),
+)
 
 
 @dataclass(frozen=True)
