@@ -12,13 +12,10 @@ import torch
 
 from shapespec.backends.patching import Patches
 from shapespec.backends.torch import private
-from shapespec.backends.torch.operators import describe
+from shapespec.backends.torch.operators import Args, Kwargs, describe
 from shapespec.backends.torch.runtime import current
 from shapespec.backends.torch.strictness import dtype_error
 from shapespec.backends.torch.tensor import device_of, map_tensors, tensors_in
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _LOWER_PRECISION = {
     *("_convolution", "convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "prelu"),

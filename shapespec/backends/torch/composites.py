@@ -12,6 +12,7 @@ from shapespec.backends.torch import private
 from shapespec.backends.torch.blocks import Bounds
 from shapespec.backends.torch.calls import call
 from shapespec.backends.torch.indexing import check_range
+from shapespec.backends.torch.operators import Args, Kwargs
 from shapespec.backends.torch.reads import Handler
 from shapespec.backends.torch.strictness import dtype_error
 from shapespec.backends.torch.tensor import (
@@ -21,9 +22,6 @@ from shapespec.backends.torch.tensor import (
     is_known,
     values_of,
 )
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 
 def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Any:

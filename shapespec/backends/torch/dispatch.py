@@ -91,7 +91,7 @@ def run_planned(
 ) -> Any:
     run = current.run
     run.session.count_op(run.has_optimizer)
-    in_autograd = thread.backward_device is not None and thread.call is None
+    in_autograd = thread.in_autograd
     tensors: list[torch.Tensor] = []
     key: list[Any] = [operator, target, in_autograd]
     _add_to_key(args, key, tensors, operator.any_float)
@@ -171,8 +171,7 @@ def _stays_on_host(
     target: torch.device | None,
 ) -> bool:
     if target is not None and target.type != "meta":
-        in_autograd = thread.call is None and thread.backward_device is not None
-        if target.type != "cpu" or in_autograd:
+        if target.type != "cpu" or thread.in_autograd:
             return False
     elif any(tensor.is_meta for tensor in tensors):
         return True
@@ -192,12 +191,12 @@ def _is_large(
     operator: Operator, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
     if operator.family in _MAY_GROW:
-        meta = [x.to("meta") if isinstance(x, _Tensor) else x for x in args]
         small = (
             math.prod(tensor.numel() for tensor in tensors) < 1 << 24 and operator.name != "repeat"
         )
         if small or kwargs.get("out") is not None or any(x.is_sparse for x in tensors):
             return False
+        meta = [x.to("meta") if isinstance(x, _Tensor) else x for x in args]
         try:
             result = operator.op(*meta, **kwargs)
         except Exception:  # the real kernel will say what is wrong

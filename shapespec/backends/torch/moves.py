@@ -11,6 +11,7 @@ from shapespec.backends.standins import is_made_up, require_known_shape
 from shapespec.backends.torch import private
 from shapespec.backends.torch.calls import call
 from shapespec.backends.torch.layouts import CPU, META, dtype_text
+from shapespec.backends.torch.operators import Args, Kwargs
 from shapespec.backends.torch.placement import device_error
 from shapespec.backends.torch.reads import Handler, hide_values
 from shapespec.backends.torch.runtime import as_device, current
@@ -22,9 +23,6 @@ from shapespec.backends.torch.tensor import (
     tensors_in,
     values_of,
 )
-
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 LEGACY_DTYPES = {
     "Float": torch.float32,

@@ -9,13 +9,14 @@ import torch
 
 from shapespec.backends.session import BatchOrigin
 from shapespec.backends.torch import private
-from shapespec.backends.torch.blocks import Evidence, Origin, annotate
+from shapespec.backends.torch.blocks import Evidence, Origin
 from shapespec.backends.torch.layouts import dtype_text
 from shapespec.backends.torch.tensor import (
     AbstractTensor,
     block_of,
     bounds_of,
     device_of,
+    ensure_block,
     is_plain,
 )
 from shapespec.core.errors import ShapeSpecError
@@ -34,7 +35,7 @@ def tag_batch(batch: Any, origin: BatchOrigin) -> None:
     with private.DisableTorchFunction():
         for path, leaf in leaves[:_MAX_TAGGED]:
             if isinstance(leaf, torch.Tensor) and _is_describable(leaf):
-                block = block_of(leaf) or annotate(leaf)
+                block = ensure_block(leaf)
                 field = format_path(path, "batch")
                 # Fields that are views of one array can't be told apart by their storage.
                 shared = block.origin is not None and block.origin.batch is origin

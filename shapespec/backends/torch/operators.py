@@ -8,6 +8,9 @@ import torch
 
 from shapespec.backends.torch import private
 
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
+
 # Their result depends on where in its storage the input starts.
 _OFFSET_MATTERS = {"as_strided", "as_strided_", "view_as_real", "view_as_complex", "view.dtype"}
 # A float argument of theirs changes at every step, and never changes a shape or an error.

@@ -11,7 +11,6 @@ import torch
 
 from shapespec.backends import standins
 from shapespec.backends.torch import private
-from shapespec.backends.torch.blocks import annotate
 from shapespec.backends.torch.layouts import is_integral, layout_like
 from shapespec.backends.torch.placement import device_error
 from shapespec.backends.torch.runtime import current, thread
@@ -19,6 +18,7 @@ from shapespec.backends.torch.tensor import (
     AbstractTensor,
     block_of,
     bounds_of,
+    ensure_block,
     is_known,
     is_plain,
     values_of,
@@ -83,7 +83,7 @@ def takes_sizes(name: str) -> bool:
 
 def hide_values(tensor: torch.Tensor) -> torch.Tensor:
     """Make the values of a tensor that was built from stand-ins unknown again."""
-    (tensor.abstract_state[1] if isinstance(tensor, AbstractTensor) else annotate(tensor)).forget()
+    ensure_block(tensor).forget()
     return tensor
 
 

@@ -18,6 +18,7 @@ from shapespec.backends.torch.strictness import shape_error
 from shapespec.backends.torch.tensor import (
     AbstractTensor,
     bounds_of,
+    ensure_block,
     holding,
     map_tensors,
     state_of,
@@ -63,17 +64,13 @@ def produce(
         origin, mark = origin or block.origin, mark or block.mark
     if origin is not None:
         for tensor in (result,) if type(result) is AbstractTensor else tensors_in(result):
-            if not tensor.is_meta and not (block := _block(tensor)).is_weight:
+            if not tensor.is_meta and not (block := ensure_block(tensor)).is_weight:
                 block.origin = origin
     if mark is not None:
         suspicions.follow(mark, operator, result)
     if plan.watch is not None:
         plan.watch(operator, tensors, result)
     return result
-
-
-def _block(tensor: torch.Tensor) -> Block:
-    return tensor.abstract_state[1] if isinstance(tensor, AbstractTensor) else annotate(tensor)
 
 
 def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
@@ -99,18 +96,14 @@ def _has_all_values(
         if blocks[0].is_weight or (tensors[0].requires_grad and "like" in operator.name):
             return False
         is_mask = geometry.numel <= _MAX_CONSTANT_LIKE or "like" not in operator.name
-        return blocks[0].known or (is_mask and _is_forward())
+        return blocks[0].known or (is_mask and not thread.in_autograd)
     if not blocks:
-        return _is_forward() or is_integral(plan.results.layout.dtype)
+        return not thread.in_autograd or is_integral(plan.results.layout.dtype)
     start = int(operator.family in _OVERWRITES and _covers_block(tensors[0], blocks[0]))
     for position in range(start, len(blocks)):
         if not blocks[position].known or tensors[position].requires_grad:
             return False
     return True
-
-
-def _is_forward() -> bool:
-    return thread.backward_device is None or thread.call is not None
 
 
 def _covers_block(tensor: torch.Tensor, block: Block) -> bool:
@@ -226,7 +219,7 @@ def _fresh(geometry: Layout, bounds: Bounds | None) -> torch.Tensor:
 
 
 def _overwrite(tensor: torch.Tensor, bounds: Bounds | None) -> None:
-    block = _block(tensor)
+    block = ensure_block(tensor)
     if bounds is not None:
         bounds = fitted(bounds, tensor.dtype)
         geometry = state_of(tensor)[0]

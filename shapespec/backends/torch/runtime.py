@@ -64,6 +64,11 @@ class _ThreadState(threading.local):
     is_saving = False
     cuda_index = 0
 
+    @property
+    def in_autograd(self) -> bool:
+        """Whether the operator is autograd's own, and not one that a hook or a recompute calls."""
+        return self.backward_device is not None and self.call is None
+
 
 current = _Current()
 thread = _ThreadState()

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import torch
 
 from shapespec.backends.torch import label_shift, private
-from shapespec.backends.torch.blocks import annotate
 from shapespec.backends.torch.operands import describe_operands
 from shapespec.backends.torch.operators import Operator
 from shapespec.backends.torch.runtime import current, thread
 from shapespec.backends.torch.tensor import (
     AbstractTensor,
     block_of,
+    ensure_block,
     is_known,
     is_plain,
     layout_without_repeats,
@@ -112,7 +112,7 @@ def _suspect_broadcast(operator: Operator, tensors: list[torch.Tensor], result: 
     flat, column = sorted(tensors, key=torch.Tensor.dim)
     if not (flat.requires_grad or column.requires_grad) and is_known(flat) == is_known(column):
         return
-    if block_of(flat) is block_of(column) or (thread.call is None and thread.backward_device):
+    if block_of(flat) is block_of(column) or thread.in_autograd:
         return
     # An axis that was added on purpose makes pairwise distances or an outer product.
     is_difference = operator.family in ("sub", "rsub")
@@ -165,4 +165,4 @@ def _is_zero_one_float(mask: torch.Tensor) -> bool:
 
 def _mark(result: Any, suspicion: Suspicion) -> None:
     for tensor in tensors_in(result):
-        (block_of(tensor) or annotate(tensor)).mark = suspicion
+        ensure_block(tensor).mark = suspicion

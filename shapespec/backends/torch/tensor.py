@@ -216,6 +216,11 @@ def block_of(tensor: torch.Tensor) -> Block | None:
     return tensor.abstract_state[1] if isinstance(tensor, AbstractTensor) else annotation_of(tensor)
 
 
+def ensure_block(tensor: torch.Tensor) -> Block:
+    """Like `block_of`, but a real tensor that has none is given one."""
+    return tensor.abstract_state[1] if isinstance(tensor, AbstractTensor) else annotate(tensor)
+
+
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether it is neither ours nor another library's wrapper, such as DTensor."""
     is_tensor = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__

@@ -12,7 +12,7 @@ from shapespec.backends.standins import cannot_know
 from shapespec.backends.torch import private, reads
 from shapespec.backends.torch.blocks import Block
 from shapespec.backends.torch.layouts import CPU, contiguous, is_integral, layout, layout_like
-from shapespec.backends.torch.operators import Operator
+from shapespec.backends.torch.operators import Args, Kwargs, Operator
 from shapespec.backends.torch.placement import device_error, device_for
 from shapespec.backends.torch.planning import unsupported
 from shapespec.backends.torch.runtime import current
@@ -32,8 +32,6 @@ from shapespec.backends.torch.tensor import (
 )
 
 Planned = Callable[..., Any]
-Args = tuple[Any, ...]
-Kwargs = dict[str, Any]
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 _MASK_HELP = "keep the shape fixed, as torch.where(mask, x, 0) or a loss's ignore_index does"
