@@ -4,8 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shapespec.backends.evaluation import SampledShapeWarning, ShapeSpecWarning
-    from shapespec.backends.rules import register_rule
     from shapespec.contracts.checked import checked
     from shapespec.contracts.checking import check
     from shapespec.contracts.spec import Spec
@@ -13,10 +11,12 @@ if TYPE_CHECKING:
     from shapespec.core.errors import InconclusiveError, ShapeSpecError
     from shapespec.core.struct import ShapeDtypeStruct, spec_of
     from shapespec.report.findings import Finding, Report
-    from shapespec.tracing.dry_run import dry_run
-    from shapespec.tracing.eval_shape import eval_shape
-    from shapespec.tracing.loaders.spec_dataset import SpecDataset
-    from shapespec.tracing.loaders.trace import trace_loader
+    from shapespec.run.dry_run import dry_run
+    from shapespec.run.loaders.spec_dataset import SpecDataset
+    from shapespec.run.loaders.trace import trace_loader
+    from shapespec.shapes.eval_shape import eval_shape
+    from shapespec.shapes.evaluation import SampledShapeWarning, ShapeSpecWarning
+    from shapespec.shapes.rules import register_rule
 
 __version__ = "0.1.0"
 
@@ -47,20 +47,20 @@ _LAZY = {
     "Finding": "report.findings",
     "InconclusiveError": "core.errors",
     "Report": "report.findings",
-    "SampledShapeWarning": "backends.evaluation",
+    "SampledShapeWarning": "shapes.evaluation",
     "ShapeDtypeStruct": "core.struct",
     "ShapeSpecError": "core.errors",
-    "ShapeSpecWarning": "backends.evaluation",
+    "ShapeSpecWarning": "shapes.evaluation",
     "Spec": "contracts.spec",
-    "SpecDataset": "tracing.loaders.spec_dataset",
+    "SpecDataset": "run.loaders.spec_dataset",
     "check": "contracts.checking",
     "checked": "contracts.checked",
     "dims": "core.dims",
-    "dry_run": "tracing.dry_run",
-    "eval_shape": "tracing.eval_shape",
-    "register_rule": "backends.rules",
+    "dry_run": "run.dry_run",
+    "eval_shape": "shapes.eval_shape",
+    "register_rule": "shapes.rules",
     "spec_of": "core.struct",
-    "trace_loader": "tracing.loaders.trace",
+    "trace_loader": "run.loaders.trace",
 }
 
 if not TYPE_CHECKING:  # hidden, or type checkers would accept any misspelt name

@@ -19,7 +19,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     if config.getoption("shapespec"):
-        from shapespec.tracing.static.pytest_items import Collection
+        from shapespec.static.pytest_items import Collection
 
         config.addinivalue_line("markers", "shapespec: a check of `shapespec check`")
         config.pluginmanager.register(Collection(), "shapespec-collection")

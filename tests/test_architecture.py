@@ -15,7 +15,9 @@ import shapespec.tokens
 from shapespec.cli.main import build_parser
 
 PACKAGE = Path(shapespec.__file__).parent
-LAYERS = ["core", "report", "contracts", "backends", "tracing", "tokens", "cli"]
+LAYERS = ["core", "report", "contracts", "run", "shapes", "static", "tokens", "cli"]
+# The engines look up the rules that users register.
+ANYWHERE = ("shapespec.shapes.rules",)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -27,6 +29,7 @@ def test_imports_point_up_the_layers(layer):
                 imported |= {f"{node.module}.{alias.name}" for alias in node.names}
             elif isinstance(node, ast.Import):
                 imported |= {alias.name for alias in node.names}
+    imported = {name for name in imported if not name.startswith(ANYWHERE)}
     ours = {name.split(".")[1] for name in imported if name.startswith("shapespec.")}
     assert layer in ours and ours <= {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.tracing.static.projects import module, write
+from tests.static.projects import module, write
 
 ROOT = Path(__file__).parents[1]
 MODEL = """
@@ -18,7 +18,8 @@ MODEL = """
 TEST = """
     import sys
     def test_lightness():
-        heavy = ("shapespec.tracing", "shapespec.contracts", "shapespec.report", "jax", "torch")
+        heavy = ("shapespec.run", "shapespec.static", "shapespec.contracts", "shapespec.report")
+        heavy += ("shapespec.shapes", "jax", "torch")
         assert not [name for name in sys.modules if name.startswith(heavy)]
 """
 

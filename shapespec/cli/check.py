@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Report:
-    from shapespec.tracing.static.project import check_project
+    from shapespec.static.project import check_project
 
     report_file = Path(args.json) if args.json else None
     return check_project(args.paths, update=args.update, report_file=report_file)

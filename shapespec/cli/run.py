@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Report:
-    from shapespec.tracing.scripts import run_script
+    from shapespec.run.scripts import run_script
 
     if (args.target is None) == (args.module is None):
         raise UsageError("give one target: train.py, train.py:main or -m package.module")

@@ -19,7 +19,7 @@ def framework_of(cls: type) -> str | None:
     """The framework of an array class; our abstract arrays count as their backend's."""
     for base in cls.__mro__:
         package, _, rest = base.__module__.partition(".")
-        if package == "shapespec" and rest.startswith("backends."):
+        if package == "shapespec" and rest.startswith(("shapes.", "run.")):
             package = rest.split(".")[1]
         if package in _FRAMEWORKS:
             return _FRAMEWORKS[package]

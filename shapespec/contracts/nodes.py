@@ -217,7 +217,7 @@ class ArrayNode(Node):
         if cls is not None and not arrays.fits_class(value, cls, exact=self.foreign):
             yield f"it is a {arrays.class_name(type(value))}, not a {arrays.class_name(cls)}"
         # Comparing the dims of our own abstract arrays takes more care than `fits` has.
-        elif not type(value).__module__.startswith("shapespec.backends."):
+        elif not type(value).__module__.startswith(("shapespec.shapes.", "shapespec.run.")):
             _remember(self._classes, type(value))
         name = name_of_dtype(value.dtype)
         if self.pattern.dtypes.allows(name):

@@ -10,7 +10,7 @@ import numpy as np
 from shapespec.core.dims import Dim, decide_equal
 from shapespec.core.dtypes import canonical_dtype
 from shapespec.core.errors import SpecTypeError, SpecValueError
-from shapespec.tokens.frameworks import NUMPY, framework_of
+from shapespec.core.frameworks import NUMPY, framework_of
 
 
 def whole_number(name: str, value: Any, least: int = 0, below: int = 2**63) -> int:

@@ -11,6 +11,7 @@ import numpy as np
 
 from shapespec.contracts.spec import Spec
 from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.frameworks import FRAMEWORKS, default_dtype, framework_of, is_spec
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import is_array
 from shapespec.tokens.arguments import (
@@ -20,7 +21,6 @@ from shapespec.tokens.arguments import (
     sizes_differ,
     whole_number,
 )
-from shapespec.tokens.frameworks import FRAMEWORKS, default_dtype, framework_of, is_spec
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ import numpy as np
 from shapespec.core.dims import Dim, parse_dim
 from shapespec.core.dtypes import canonical_dtype, is_float
 from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.frameworks import NUMPY, NumPy, default_dtype, framework_of, is_real, is_spec
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.tokens.arguments import (
     as_array,
@@ -19,7 +20,6 @@ from shapespec.tokens.arguments import (
     shapes_differ,
     whole_number,
 )
-from shapespec.tokens.frameworks import NUMPY, NumPy, default_dtype, framework_of, is_real, is_spec
 
 _MIXED_TOKENS = "tokens must be all integer ids or all strings"
 _FEW_SPECIALS = 8  # up to here, one comparison for each beats np.isin

@@ -12,7 +12,7 @@ from jaxtyping import Float, Int, PyTree, jaxtyped
 
 from shapespec import Spec, check, checked
 from tests.benchmarks.harness import Comparison, growth
-from tests.tracing.static.projects import check_in, module, write
+from tests.static.projects import check_in, module, write
 
 BEARTYPE = "jaxtyping with beartype"
 FIELDS = ("input_ids", "label_ids", "position_ids", "segment_ids")

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from shapespec.cli.main import main
-from tests.tracing.static.projects import marked_line, module, write
+from tests.static.projects import marked_line, module, write
 
 SOURCE = """
     print("noise")

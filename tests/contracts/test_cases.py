@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from shapespec import Spec, check, dry_run
-from shapespec.tracing.scripts import run_script
-from tests.tracing.static.projects import marked_line
+from shapespec.run.scripts import run_script
+from tests.static.projects import marked_line
 
 CASES = Path(__file__).parents[1] / "cases"
 # The line after which one `check` is added, and that check.

@@ -61,7 +61,7 @@ def test_ruff(run):
 
 def test_mypy(run, tmp_path):
     # The frameworks take minutes to analyse, and this file uses none.
-    skipped = "[mypy-torch.*,jax.*,flax.*,rich.*,pytest.*,shapespec.tracing.*,shapespec.backends.*]"
+    skipped = "[mypy-torch.*,jax.*,flax.*,rich.*,pytest.*,shapespec.run.*,shapespec.shapes.*]"
     (tmp_path / "mypy.ini").write_text(
         f"[mypy]\nmypy_path = {ROOT}\nfollow_imports = silent\n{skipped}\nfollow_imports = skip\n"
     )

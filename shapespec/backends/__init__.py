@@ -1,1 +1,0 @@
-"""Everything that knows a framework, and the services that backends share."""

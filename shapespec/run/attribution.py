@@ -1,0 +1,133 @@
+"""Errors that are not the user's: a stand-in, a missing GPU or a gap of ours may be the cause."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import pickle
+import re
+import traceback
+
+from shapespec.core.errors import ShapeSpecError
+from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_frames_of
+from shapespec.run.session import Diagnosis, Session, diagnosis_of
+from shapespec.run.source.syntax import names_in_statement
+from shapespec.run.standins import holds_stand_in
+from shapespec.run.stubs import GPU_ONLY_MODULES
+
+_ENGINES = tuple(
+    f"shapespec.{package}"
+    for package in (
+        "run.torch",
+        "run.jax",
+        "run.ranks.torch",
+        "run.loaders.torch",
+        "run.isolation",
+        "run.standins",
+        "run.stubs",
+        "shapes",
+        "analyses",
+        "integrations",
+    )
+)
+_ENGINE_FOLDERS = tuple(PACKAGE_ROOT + os.path.join(*name.split(".")[1:]) for name in _ENGINES)
+_OUR_SLIPS = (AttributeError, KeyError, NameError, AssertionError)
+_ABOUT_VALUES = (ArithmeticError, LookupError, ValueError, AssertionError)
+_ABOUT_SHAPES = re.compile(r"shape|broadcast|dimension|inconsistent numbers|length|unpack|format")
+_MORE_GPUS = re.compile(r"machine only has|(need|require|at least).* (\d+|two) GPUs", re.IGNORECASE)
+_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
+
+
+def excuse_for(session: Session, error: BaseException) -> Diagnosis | None:
+    if isinstance(error, ShapeSpecError) or diagnosis_of(error) is not None:
+        return None
+    what = f"{type(error).__name__}: {error}"
+    if _is_our_slip(error):
+        return Diagnosis("unsupported", f"shapespec could not follow this line ({what})")
+    if _follows_from_a_guess(session, error):
+        return Diagnosis("unknown-value", f"{what}, which may come from a stand-in value")
+    if session.world_size == 1 and _wants_more_gpus(error):
+        return Diagnosis("unsupported", what, help="a dry run has one GPU; --ranks N gives it N")
+    return _missing_environment(error)
+
+
+def _wants_more_gpus(error: BaseException) -> bool:
+    frames = user_frames_of(error)
+    line = linecache.getline(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else ""
+    return bool(_MORE_GPUS.search(str(error)) or re.search(r"assert .*device_count", line))
+
+
+def _is_our_slip(error: BaseException) -> bool:
+    if any(
+        f"{engine}." in str(error) for engine in _ENGINES
+    ):  # a library refuses one of our classes
+        return True
+    if not isinstance(error, _OUR_SLIPS):
+        return False
+    owner = type(getattr(error, "obj", None))  # one of our stand-ins, such as a stream
+    if owner.__module__.startswith(_ENGINES) and owner.__name__.startswith("_"):
+        return True
+    codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
+    files = [code.co_filename for code in codes if code.co_name != "__getattr__"]
+    return len(files) > 1 and files[-1].startswith(_ENGINE_FOLDERS)
+
+
+def _follows_from_a_guess(session: Session, error: BaseException) -> bool:
+    frames = user_frames_of(error)
+    if not frames:
+        return False
+    if "StandIn" in str(error) and not isinstance(error, AttributeError):
+        return not re.search(
+            "not (callable|iterable|subscriptable)|has no len|operand|format code", str(error)
+        )
+    frame, line = frames[-1]
+    place = frame.f_code.co_filename, line
+    is_deliberate = isinstance(
+        error, (AssertionError, SystemExit)
+    ) or "raise " in linecache.getline(*place)
+    if is_deliberate and place in session.guessed_lines:
+        return True
+    if session.guessed_objects or (session.stand_ins and isinstance(error, pickle.UnpicklingError)):
+        return isinstance(error, (*_ABOUT_VALUES, TypeError, pickle.UnpicklingError))
+    names = names_in_statement(*place)
+    if _needs_a_guessed_branch(session, error, names):
+        return True
+    # A missing string key is a typo whatever the values are.
+    typo = isinstance(error, KeyError) and isinstance(next(iter(error.args), 0), str)
+    if typo or not isinstance(error, _ABOUT_VALUES) or _ABOUT_SHAPES.search(str(error)):
+        return False
+    variables = {**frame.f_globals, **frame.f_locals}
+    return place in session.stand_in_lines or any(holds_stand_in(variables.get(n)) for n in names)
+
+
+def _needs_a_guessed_branch(session: Session, error: BaseException, names: set[str]) -> bool:
+    """A file that such a branch saves, or a variable that it sets, is missing."""
+    guessed = "".join(linecache.getline(*place) for place in session.guessed_lines)
+    if isinstance(error, FileNotFoundError):
+        return "save" in guessed and any(
+            "load" in f.f_code.co_name for f, _ in traceback.walk_tb(error.__traceback__)
+        )
+    if isinstance(error, NameError):
+        names = set(re.findall(r"'(\w+)'", str(error)))
+    elif "NoneType" not in str(error):
+        return False
+    return not names.isdisjoint(re.findall(r"(\w+)(?:, *\w+)* *=(?!=)", guessed))
+
+
+def _missing_environment(error: BaseException) -> Diagnosis | None:
+    """The job's own machine and launcher provide these."""
+    if isinstance(error, ImportError):
+        words = re.findall(r"\w+", f"{error.name} {error}".lower().replace("-", "_"))
+        for name in GPU_ONLY_MODULES.intersection(words):
+            help = f"pass --stub {name}"
+            return Diagnosis("unsupported", f"{name} can't be imported here", help=help)
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        package = str(frame.f_globals.get("__name__")).partition(".")[0]
+        if package in GPU_ONLY_MODULES and not is_user_file(frame.f_code.co_filename):
+            message = f"{package} needs a real GPU ({type(error).__name__}: {error})"
+            return Diagnosis("unsupported", message, help=f"pass --stub {package}")
+    key = next(iter(error.args), None) if isinstance(error, KeyError) else None
+    if key in _LAUNCHER_VARIABLES and key not in os.environ:
+        help = "pass --ranks N for torchrun's variables; set any other yourself"
+        return Diagnosis("unsupported", f"the script expects its launcher to set {key}", help=help)
+    return None

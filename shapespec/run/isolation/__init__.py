@@ -1,0 +1,1 @@
+"""Keeping a job apart from the process and the files around it."""

@@ -1,0 +1,9 @@
+"""The JAX engine: JAX traces as usual, and nothing is compiled."""
+
+from shapespec.run.session import Session
+
+
+def install(session: Session) -> None:
+    from shapespec.run.jax.runtime import Runtime
+
+    Runtime(session).install()

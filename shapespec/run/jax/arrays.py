@@ -1,0 +1,318 @@
+"""The `jax.Array` of a dry run: a type, a sharding and what is known of the values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import jax
+import numpy as np
+
+from shapespec.core.errors import InconclusiveError
+from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.report.locations import Location, user_location
+from shapespec.run import standins
+from shapespec.run.jax import private
+from shapespec.run.jax.sites import calling_frame
+from shapespec.run.jax.values import Data, Span, Value, data_of, is_whole, span_of
+from shapespec.run.session import current_session
+from shapespec.run.source.branches import branch_at
+
+if TYPE_CHECKING:
+    _Base = Any
+else:
+    _Base = jax.Array
+
+_SIZE_MESSAGE = "a shape depends on the values of {}, which are not known"
+
+
+class StaticValueError(InconclusiveError, TypeError):
+    """JAX asked for an unknown int. On a `TypeError` it takes the dynamic path if it has one."""
+
+    latest: tuple[Location, str] | None = None
+
+
+class AbstractArray(_Base):  # type: ignore[misc]
+    # As slots, these also hide the read-only properties of the base class.
+    __slots__ = ("__dict__", "aval", "committed", "dtype", "shape", "sharding")
+    __array_priority__ = 100
+    __hash__ = None  # type: ignore[assignment]
+
+    def __init__(
+        self, aval: Any, sharding: Any, value: Value | None = None, committed: bool = False
+    ) -> None:
+        self.aval, self.sharding, self.known = aval, sharding, value
+        self.shape: tuple[int, ...] = aval.shape
+        self.dtype = aval.dtype
+        self.committed = self._committed = committed
+        self.sharding_is_guessed = False
+        self.release: Callable[[], None] | None = None  # tells the memory ledger
+        self._deleted = False
+
+    def stop_counting(self) -> None:
+        if self.release is not None:
+            self.release()
+            self.release = None
+
+    __del__ = stop_counting
+
+    def shapespec_value_range(self) -> Span | None:
+        """The least and the greatest element, where they are known."""
+        return span_of(self.known)
+
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    weak_type = property(lambda self: self.aval.weak_type)
+    is_fully_addressable = property(lambda self: True)
+    is_fully_replicated = property(lambda self: self.sharding.is_fully_replicated)
+    format = property(lambda self: private.Format(None, self.sharding))
+
+    @property
+    def device(self) -> Any:
+        devices = self.devices()
+        return next(iter(devices)) if len(devices) == 1 else self.sharding
+
+    @property
+    def addressable_shards(self) -> list[Any]:
+        return [
+            private.Shard(device, self.sharding, self.shape, self._shard_on(device))
+            for device in self.sharding.devices_indices_map(self.shape)
+        ]
+
+    global_shards = addressable_shards
+
+    def addressable_data(self, index: int) -> AbstractArray:
+        return self._shard_on(list(self.sharding.devices_indices_map(self.shape))[index])
+
+    def _shard_on(self, device: Any) -> AbstractArray:
+        self.check_alive()
+        data, shape = data_of(self.known), self.sharding.shard_shape(self.shape)
+        index = self.sharding.devices_indices_map(self.shape)[device]
+        value = None if data is None else Value(np.asarray(data[index]))
+        aval = jax.core.ShapedArray(shape, self.dtype, weak_type=self.weak_type)
+        return AbstractArray(aval, jax.sharding.SingleDeviceSharding(device), value, True)
+
+    def devices(self) -> set[Any]:
+        self.check_alive()
+        return set(self.sharding.device_set)
+
+    def platform(self) -> str:
+        return str(next(iter(self.devices())).platform)
+
+    def on_device_size_in_bytes(self) -> int:
+        shard = math.prod(self.sharding.shard_shape(self.shape))
+        return int(shard * self.dtype.itemsize * self.sharding.num_devices)
+
+    def unsafe_buffer_pointer(self) -> int:
+        return id(self)
+
+    def delete(self) -> None:
+        self._deleted, self.known = True, None
+        self.stop_counting()
+
+    def is_deleted(self) -> bool:
+        return self._deleted
+
+    def check_alive(self) -> None:
+        if self._deleted:
+            raise RuntimeError(f"Array has been deleted with shape={self.aval.str_short()}.")
+
+    def block_until_ready(self) -> AbstractArray:
+        self.check_alive()
+        return self
+
+    copy_to_host_async = check_alive
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("len() of unsized object")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self.shape:
+            raise TypeError("iteration over a 0-d array")
+        chunks = (self[start : start + 100] for start in range(0, self.shape[0], 100))
+        return (row for chunk in chunks for row in jax.numpy.unstack(chunk))
+
+    def _data(self) -> Data | None:
+        self.check_alive()
+        return data_of(self.known)
+
+    def _spec(self) -> str:
+        return str(ShapeDtypeStruct(self.shape, self.dtype))
+
+    def _kind(self) -> type:
+        if is_whole(self.dtype):
+            return bool if self.dtype.kind == "b" else int
+        return complex if self.dtype.kind == "c" else float
+
+    def _refuse_jax(self) -> None:
+        """Where JAX itself wants the values, it wants them for a shape."""
+        if _jax_is_asking():
+            standins.cannot_know(_SIZE_MESSAGE.format(self._spec()))
+
+    def _scalar(self, kind: type, how: str) -> Any:
+        data = self._data()
+        if data is not None:
+            return kind(data.item())
+        self._refuse_jax()
+        return standins.read_scalar(kind, how, self.shapespec_value_range(), plain=True)
+
+    def __bool__(self) -> bool:
+        private.check_bool(self)
+        data = self._data()
+        if data is not None:
+            return bool(data)
+        likely = None if self.known is None else self.known.likely
+        frame = calling_frame()
+        if frame.f_code.co_filename == private.CHECKIFY_FILE:
+            likely = False
+        if (
+            likely is None
+            and _jax_is_asking()
+            and branch_at(frame.f_code, frame.f_lasti).raises is None
+        ):
+            self._refuse_jax()
+        return standins.guess(f"the truth of {self._spec()}", likely=likely)
+
+    def __float__(self) -> float:
+        private.check_scalar(self)
+        return float(self._scalar(float, "float()"))
+
+    def __int__(self) -> int:
+        private.check_scalar(self)
+        self._refuse_static_use()
+        return int(self._scalar(int, "int()"))
+
+    def __complex__(self) -> complex:
+        private.check_scalar(self)
+        return complex(self._scalar(complex, "complex()"))
+
+    def __index__(self) -> int:
+        private.check_integer(self)
+        self._refuse_static_use()
+        return int(self._scalar(int, "an index"))
+
+    def _refuse_static_use(self) -> None:
+        if self._data() is None and _jax_is_asking():
+            message = _SIZE_MESSAGE.format(self._spec())
+            StaticValueError.latest = user_location(), message
+            raise StaticValueError(message)
+
+    def item(self, *index: Any) -> Any:
+        data = self._data()
+        np.broadcast_to(0, self.shape).item(*index)  # raises where a real array does
+        if data is not None:
+            return data.item(*index)
+        if self._kind() is bool and self.size == 1:
+            return bool(self)
+        return standins.read_scalar(self._kind(), ".item()", self.shapespec_value_range())
+
+    def tolist(self) -> Any:
+        data = self._data()
+        if data is not None:
+            return data.tolist()
+        self._refuse_jax()
+        return standins.read_list(self.shape, self._kind(), ".tolist()", span_of(self.known))
+
+    def __array__(self, dtype: Any = None, context: Any = None, copy: bool | None = None) -> Data:
+        data = self._data()
+        if data is None:
+            self._refuse_jax()
+            wanted = np.dtype(dtype or self.dtype)
+            read = standins.read_array(self.shape, wanted, "a copy to NumPy", span_of(self.known))
+            read.flags.writeable = bool(copy) or wanted != self.dtype  # a view of JAX's buffer
+            return read
+        view = data.view()
+        view.flags.writeable = False
+        return np.asarray(view, dtype, copy=copy)
+
+    def tobytes(self, order: Any = "C") -> bytes:
+        return self.__array__().tobytes(order)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return np.array(self).__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return np.empty(0).__dlpack_device__()
+
+    def __format__(self, spec: str) -> str:
+        data = self._data()
+        if data is not None:
+            return format(data if self.shape else data[()], spec)
+        if self.shape:
+            return format(str(self), spec) if not spec else format(np.empty(2), spec)
+        kind = int if self._kind() is bool else self._kind()
+        return format(standins.read_scalar(kind, "printing"), spec)
+
+    def __str__(self) -> str:
+        data = self._data()
+        if data is not None:
+            return str(data)
+        return f"<unknown {self._spec()}>" if self.shape else format(self)
+
+    def __repr__(self) -> str:
+        data = data_of(self.known)
+        shown = (
+            f"<unknown {self._spec()}>" if data is None else np.array2string(data, separator=", ")
+        )
+        return f"Array({shown}, dtype={self.dtype.name})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        data = self._data()
+        if data is not None:
+            return jax.numpy.array, (np.array(data),)
+        session = current_session()
+        if session is not None:
+            session.assume("an abstract array was pickled without its values")
+        return _unpickled, (self.shape, self.dtype)
+
+
+def _jax_is_asking() -> bool:
+    code = calling_frame().f_code
+    inside = code.co_filename.startswith(private.INTERNALS)
+    return inside and code.co_name not in private.PLAIN_READERS
+
+
+def unknown_array(aval: Any, sharding: Any = None) -> AbstractArray:
+    if sharding is not None:
+        return AbstractArray(aval, sharding, committed=True)
+    return AbstractArray(aval, jax.sharding.SingleDeviceSharding(private.default_device()))
+
+
+def _has_no_values(spec: object) -> NoReturn:
+    raise InconclusiveError(f"the array {spec} was made in a dry run and has no values")
+
+
+def _unpickled(shape: tuple[int, ...], dtype: Any) -> AbstractArray:
+    if current_session() is None:
+        _has_no_values(ShapeDtypeStruct(shape, dtype))
+    return unknown_array(jax.core.ShapedArray(shape, dtype))
+
+
+def _as_operand(array: AbstractArray) -> Any:
+    """After the run, as for a constant of a module that it imported, known values are real."""
+    if current_session() is not None:
+        return array
+    data = array._data()
+    if data is None:
+        _has_no_values(array._spec())
+    return private.typed_host_array(data, _type_of(array))
+
+
+def _type_of(array: AbstractArray) -> Any:
+    if current_session() is None:  # the devices of its run may be gone
+        return jax.core.ShapedArray(array.shape, array.dtype, weak_type=array.weak_type)
+    return private.with_sharding(array.aval, array.sharding)
+
+
+def _stand_in_as_operand(stand_in: Any) -> Any:
+    plain = np.asarray(stand_in) if isinstance(stand_in, np.ndarray) else stand_in.real
+    operand = private.canonical_value(plain)
+    return operand if current_session() is None else unknown_array(jax.typeof(operand))
+
+
+private.register_array_type(AbstractArray, _type_of, _as_operand)
+for _stand_in_type in standins.STAND_IN_TYPES:
+    private.register_conversion(_stand_in_type, _stand_in_as_operand)

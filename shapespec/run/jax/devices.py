@@ -1,0 +1,51 @@
+"""The devices of a dry run: `--ranks` CPU devices, which stand in for accelerators."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from shapespec.report.locations import is_user_file
+from shapespec.run.jax import private
+from shapespec.run.jax.sites import calling_frame
+from shapespec.run.session import Session
+
+
+def install(session: Session) -> None:
+    patches, wanted = session.patches, session.world_size
+    running = private.running_device_count()
+    if not running or wanted not in (1, running):
+        private.use_own_cpu_client(patches, wanted if wanted > 1 else None)
+
+    def stands_in(platform: str) -> None:
+        session.assume(f"CPU devices stand in for the {platform} devices")
+
+    def default_backend(original: Any) -> str:
+        if not is_user_file(calling_frame().f_code.co_filename):  # a library would load kernels
+            return str(original())
+        session.assume('jax.default_backend() was answered with "gpu"')
+        return "gpu"
+
+    def initialize(*args: Any, **kwargs: Any) -> None:
+        session.assume("jax.distributed.initialize was skipped; one process holds all devices")
+
+    def attention(original: Any, /, *args: Any, implementation: Any = None, **kwargs: Any) -> Any:
+        if implementation == "cudnn":
+            session.assume("cuDNN attention was checked as XLA's, which accepts more")
+            implementation = "xla"
+        return original(*args, implementation=implementation, **kwargs)
+
+    patches.wrap(jax.nn, "dot_product_attention", attention)
+    private.answer_for_every_platform(patches, stands_in)
+    private.hook(patches, "pmap_devices", _pmap_devices)
+    patches.wrap(jax, "default_backend", default_backend)
+    patches.replace(jax.distributed, "initialize", initialize)
+
+
+def _pmap_devices(original: Any, devices: Any, backend: Any, size: int, *rest: Any) -> Any:
+    """JAX fails here too, but later and with a message about `squeeze`."""
+    chosen = original(devices, backend, size, *rest)
+    if len(chosen) < size:
+        raise ValueError(f"pmap over an axis of {size} requires {size} devices, not {len(chosen)}")
+    return chosen

@@ -1,0 +1,160 @@
+"""Running a jaxpr on what is known of its inputs, and checking indices on the way."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from shapespec.run.jax import control_flow, private, spans
+from shapespec.run.jax.health import likely_result
+from shapespec.run.jax.index_checks import find_bad_index, index_operands, is_one_hot
+from shapespec.run.jax.kernels import IDENTITIES, KERNELS
+from shapespec.run.jax.pairing import Pairings, makes_pairs
+from shapespec.run.jax.plans import CALLS, Flags, plan, survey_of
+from shapespec.run.jax.sites import site_of
+from shapespec.run.jax.suspicions import Suspicions, follow, is_cast_mask, marked
+from shapespec.run.jax.values import (
+    MAX_KNOWN_INTEGERS,
+    Suspicion,
+    Value,
+    may_be_known,
+    span_of,
+    storage_dtype,
+)
+from shapespec.run.session import Session
+
+Values = list[Value | None]
+
+
+class _LookCloser(Exception):
+    """Something is suspect, so the call starts again and this time skips no equation."""
+
+
+class Interpreter:
+    """One call of one jitted function."""
+
+    def __init__(
+        self,
+        session: Session,
+        suspicions: Suspicions,
+        pairings: Pairings,
+        value_of: Callable[[Any], Value | None],
+    ) -> None:
+        self.session = session
+        self.work = 0  # equations evaluated, which bounds loops
+        self.path: list[Any] = []
+        self.position: dict[Any, int] = {}  # on the axes of the mesh, inside a shard_map
+        self._suspicions, self._pairings, self._value_of = suspicions, pairings, value_of
+        self._thorough = False
+        self._checking = not private.is_backward(private.current_scopes())
+
+    def call(self, params: dict[str, Any], args: Values) -> Values:
+        self._thorough = any(arg is not None and arg.suspicions for arg in args)
+        checking = self._checking
+        with np.errstate(all="ignore"):
+            try:
+                return self._enter(params, args)
+            except _LookCloser:
+                self._thorough, self._checking, self.work = True, checking, 0
+                self.path, self.position = [], {}
+                return self._enter(params, args)
+
+    def _enter(self, params: dict[str, Any], args: Values) -> Values:
+        if params["name"] == private.ONE_HOT:  # checked as a whole, where it is called
+            return self._step(private.call_equation(params), args, (True,))
+        return self.run(params["jaxpr"], args)
+
+    def run(self, closed: Any, args: Sequence[Value | None], wanted: Flags | None = None) -> Values:
+        jaxpr = getattr(closed, "jaxpr", closed)
+        inputs = [*map(self._value_of, getattr(closed, "consts", ())), *args]
+        env = dict(zip((*jaxpr.constvars, *jaxpr.invars), inputs, strict=True))
+
+        def read(var: Any) -> Value | None:
+            return self._literal(var) if type(var) is private.Literal else env.get(var)
+
+        given = tuple([value is not None for value in inputs])
+        steps = plan(jaxpr, given, wanted or (True,) * len(jaxpr.outvars), self._thorough)
+        self.work += 1 + len(steps)
+        checked, checking = survey_of(jaxpr).checked, self._checking
+        for eqn, results in steps:
+            self.path.append(eqn)
+            self._checking = checking and id(eqn) in checked
+            values = self._step(eqn, [*map(read, eqn.invars)], results)
+            env.update(zip(eqn.outvars, values, strict=True))
+            self.path.pop()
+        self._checking = checking
+        return [*map(read, jaxpr.outvars)]
+
+    def _literal(self, var: Any) -> Value | None:
+        if not isinstance(var.val, (int, float, np.generic, np.ndarray)):
+            return self._value_of(var.val)
+        if not may_be_known(var.aval):
+            return None
+        return Value(np.asarray(var.val).astype(storage_dtype(var.aval.dtype)))
+
+    def _step(self, eqn: Any, operands: Values, wanted: Flags) -> Values:
+        name = eqn.primitive.name
+        if name in IDENTITIES:
+            return operands
+        raised = self._check(eqn, operands) if self._checking else None
+        if name in CALLS:
+            results = self.run(eqn.params[CALLS[name]], operands, wanted)
+        elif name in control_flow.RULES:
+            results = control_flow.RULES[name](self, eqn, operands, wanted)
+        else:
+            results = _evaluate(eqn, operands) if any(wanted) else [None] * len(wanted)
+            if self._thorough:
+                follow(eqn, operands, results)
+        if raised is not None:
+            results[0] = marked(results[0], eqn.outvars[0].aval, raised[:1], raised[1])
+        return results
+
+    def _check(self, eqn: Any, operands: Values) -> tuple[Suspicion, Any] | None:
+        """A suspicion to follow, and the elements of the result that it is about."""
+        suspicion = None
+        elements: Any = None
+        if makes_pairs(eqn) and self._pairings:
+            suspicion, elements = self._pairings.suspicion(eqn, site_of(self.path).location), True
+        elif index_operands(eqn) and (bad := find_bad_index(eqn, operands)) is not None:
+            site = site_of(self.path)
+            if site.is_plain_indexing or is_one_hot(eqn):
+                suspicion = Suspicion(bad.finding(site.location), True, gives_nan=bad.gives_nan)
+                elements = bad.spoiled
+        if suspicion is None or self._suspicions.is_settled(suspicion.finding):
+            return None
+        if not self._thorough:
+            raise _LookCloser
+        self._suspicions.add(suspicion)
+        return None if elements is None else (suspicion, elements)
+
+
+def _evaluate(eqn: Any, operands: Values) -> Values:
+    name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+    if name not in KERNELS or not all(map(may_be_known, avals)):
+        return [None] * len(avals)
+    origin = next((value.origin for value in operands if value and value.origin), None)
+    data = [value.data for value in operands if value is not None and value.data is not None]
+    room = max([MAX_KNOWN_INTEGERS, *(array.size for array in data)])  # host data may be larger
+    if len(data) == len(operands) and all(math.prod(aval.shape) <= room for aval in avals):
+        result = KERNELS[name](eqn, *data)
+        if result is not None:
+            arrays = result if eqn.primitive.multiple_results else [result]
+            flags = is_cast_mask(eqn, operands)
+            return [
+                Value(_fitted(array, aval), origin=origin, is_cast_mask=flags)
+                for array, aval in zip(arrays, avals, strict=True)
+            ]
+    elif name in spans.HAS_RULE:
+        span = spans.result_span(eqn, [*map(span_of, operands)])
+        if span is not None:
+            return [Value(None, span, origin)]
+    likely = likely_result(eqn, operands)
+    return [None if likely is None else Value(likely=likely)] * len(avals)
+
+
+def _fitted(result: Any, aval: Any) -> Any:
+    array = np.asarray(result).astype(storage_dtype(aval.dtype), copy=False)
+    return array if array.shape == aval.shape else np.broadcast_to(array, aval.shape)

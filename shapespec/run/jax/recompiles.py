@@ -1,0 +1,150 @@
+"""Jitted functions that a real run would compile again and again."""
+
+from __future__ import annotations
+
+import os
+import sys
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_location
+from shapespec.run.jax import private
+from shapespec.run.session import Session
+
+# A short last batch, an evaluation size and a weak type in step one each cost one honest compile.
+_TOO_MANY = 5
+_TOO_MANY_IN_A_ROW = 4
+_MAX_KEPT = 17
+_BUCKET = 8  # recurring multiples of this, like powers of two, were padded on purpose
+_MAX_SITES = 4096
+_FORWARDING = (PACKAGE_ROOT, private.JAX_ROOT)
+_NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
+
+
+@dataclass
+class _Compile:
+    jaxpr: Any
+    tree: Any
+    arrays: dict[str, Any]
+    statics: dict[str, str]
+
+
+@dataclass
+class _CallSite:
+    name: str
+    calls: int = 0
+    compiles: list[_Compile] = field(default_factory=list)
+    in_training: bool = False
+
+
+class Recompiles:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._sites: dict[tuple[str, Location], _CallSite] = {}
+
+    def note_call(self, call: Any, function: Any, args: Any, kwargs: Any) -> None:
+        """Hear of a finished call of a jitted function from outside any transformation."""
+        source = private.function_source(function)
+        if not _is_the_users(source):
+            return
+        key = source, user_location()
+        if key not in self._sites and len(self._sites) >= _MAX_SITES:
+            return
+        site = self._sites.setdefault(key, _CallSite(call.params["name"]))
+        site.calls += 1
+        site.in_training |= self._session.steps > 0
+        jaxpr = call.params["jaxpr"]
+        if len(site.compiles) < _MAX_KEPT and all(c.jaxpr is not jaxpr for c in site.compiles):
+            arrays = dict(zip(call.arg_names, call.in_avals, strict=False))
+            statics = private.static_arguments(call, function, args, kwargs)
+            shown = {name: _short(value) for name, value in statics.items()}
+            site.compiles.append(_Compile(jaxpr, call.in_tree, arrays, shown))
+
+    def report(self) -> None:
+        for (_, where), site in self._sites.items():
+            count = len(site.compiles)
+            if count < (_TOO_MANY_IN_A_ROW if count == site.calls else _TOO_MANY):
+                continue
+            if self._session.steps and not site.in_training:  # such as one initialiser a layer
+                continue
+            cause = _cause(site.compiles, site.calls)
+            if cause is not None:
+                times = f"{'at least ' if count == _MAX_KEPT else ''}{count} times"
+                message = f"`{site.name}` compiles {times} in {site.calls} calls: {cause[0]}"
+                self._session.add("warning", "recompile", message, help=cause[1], location=where)
+
+
+def _is_the_users(source: str) -> bool:
+    """Whether the user wrote the function or calls it, and not once for each leaf of a tree."""
+    file = source.partition(" at ")[2].rpartition(":")[0]
+    if file.startswith(private.JAX_ROOT) and not file.endswith("pmap.py"):
+        return False
+    frame: FrameType | None = sys._getframe(1)
+    caller = None
+    for _ in range(16):
+        if frame is None:
+            break
+        name = frame.f_code.co_filename
+        if name.startswith(private.JAX_ROOT) and name.endswith("tree_util.py"):
+            return False
+        if caller is None and not name.startswith(_FORWARDING) and _NNX_TRANSFORMS not in name:
+            caller = name
+        frame = frame.f_back
+    return (bool(file) and is_user_file(file)) or (caller is not None and is_user_file(caller))
+
+
+def _short(value: Any) -> str:
+    plain = isinstance(value, (int, float, str, tuple, type(None)))
+    return repr(value)[:40] if plain else f"<{type(value).__name__} at {id(value):#x}>"
+
+
+def _listed(values: list[Any]) -> str:
+    return ", ".join(map(str, values[:4])) + (", ..." if len(values) > 4 else "")
+
+
+def _cause(compiles: list[_Compile], calls: int) -> tuple[str, str] | None:
+    """What varies and what to do about it; None for a few padded sizes."""
+    specs = {
+        name: [ShapeDtypeStruct(c.arrays[name].shape, c.arrays[name].dtype) for c in compiles]
+        for name in compiles[0].arrays
+        if all(name in c.arrays for c in compiles)
+    }
+    varied = {name: [*dict.fromkeys(seen)] for name, seen in specs.items()}
+    statics = {
+        name: [*dict.fromkeys(c.statics.get(name) for c in compiles)]
+        for name in compiles[0].statics
+    }
+    array = max(varied, key=lambda name: len(varied[name]), default=None)
+    static = max(statics, key=lambda name: len(statics[name]), default=None)
+    shapes = varied[array] if array is not None else []
+    if static is not None and len(statics[static]) > max(len(shapes), 2):
+        message = f"the static argument `{static}` varies: {_listed(statics[static])}"
+        return message, "pass it as an ordinary argument, or keep it the same"
+    if len(shapes) > 2:
+        recur = len(compiles) < max(calls, _TOO_MANY)
+        if len(compiles) < _MAX_KEPT and _is_bucketed(shapes, _BUCKET if recur else None):
+            return None
+        message = f"`{array}` varies: {_listed(shapes)}"
+        return message, "pad to a fixed size, or to a few bucket sizes, and mask the padding"
+    if len({c.tree for c in compiles}) > 2:
+        message = "the structure of its arguments varies, or a static field in them"
+        return message, "keep keys, lengths and static fields the same from call to call"
+    if len({(*c.arrays.values(), *c.statics.values()) for c in compiles}) > len(compiles) // 2:
+        return None  # a few honest causes have added up
+    return "it is a new function each time", "call jax.jit once, outside the loop"
+
+
+def _is_bucketed(specs: list[ShapeDtypeStruct], multiple: int | None) -> bool:
+    if len({spec.ndim for spec in specs}) > 1:
+        return False
+    axes = (set(sizes) for sizes in zip(*(spec.shape for spec in specs), strict=True))
+    uneven = [
+        size
+        for sizes in axes
+        if len(sizes) > 2
+        for size in map(int, sizes)
+        if size.bit_count() > 1 and (multiple is None or size % multiple)
+    ]
+    return len(uneven) <= 1  # the last batch may be short

@@ -1,0 +1,165 @@
+"""Standing in for XLA during a dry run.
+
+JAX traces and checks everything as usual. Eager operations, too, end up as calls of a jaxpr, and
+that is the one place where we step in: the results are abstract arrays of the jaxpr's types.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NoReturn
+
+import jax
+
+from shapespec.core.errors import UnsupportedError
+from shapespec.report.locations import is_user_file
+from shapespec.run import standins
+from shapespec.run.jax import devices, diagnoses, private, saving, threefry
+from shapespec.run.jax.ahead_of_time import Uncompiled
+from shapespec.run.jax.arrays import AbstractArray, StaticValueError
+from shapespec.run.jax.intake import Intake
+from shapespec.run.jax.interpreter import Interpreter
+from shapespec.run.jax.memory import Ledger
+from shapespec.run.jax.pairing import Pairings
+from shapespec.run.jax.placement import Placement, result_placements
+from shapespec.run.jax.plans import survey_of
+from shapespec.run.jax.recompiles import Recompiles
+from shapespec.run.jax.sites import with_chosen_mode
+from shapespec.run.jax.steps import Steps
+from shapespec.run.jax.suspicions import Suspicions
+from shapespec.run.jax.transfers import Transfers
+from shapespec.run.jax.values import Value, data_of, is_key
+from shapespec.run.session import Session
+
+
+class Runtime:
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._intake, self._ledger = Intake(session), Ledger()
+        self._steps, self._recompiles = Steps(session), Recompiles(session)
+        self._suspicions, self._pairings = Suspicions(), Pairings()
+
+    def install(self) -> None:
+        session, patches = self._session, self._session.patches
+        StaticValueError.latest = None
+        started_before = private.running_device_count() > 0
+        private.use_separate_caches(patches)
+        private.keep_settings(patches)
+        devices.install(session)
+        jax.config.update("jax_traceback_filtering", "off")  # who raised an error decides its code
+        private.hook(patches, "call", self._call)
+        private.hook(patches, "execute", self._execute)
+        private.hook(patches, "compile", self._refuse_to_compile)
+        private.hook(patches, "lower", lambda _, traced, **__: Uncompiled(session, traced))
+        private.hook(patches, "size", _size)
+        private.hook(patches, "get_item", _get_item)
+        private.hook(patches, "take", partial(_indexing, 4))
+        private.hook(patches, "set_item", partial(_indexing, 6))
+        patches.wrap(jax.numpy, "take_along_axis", partial(_indexing, 3))
+        Transfers(self._intake, self._ledger, self.make_array).install(patches)
+        self._steps.install()
+        saving.install(session)
+        session.on_batch.append(self._intake.tag_batch)
+        session.explainers.append(partial(diagnoses.explain, session, started_before))
+        session.on_finish.append(self._finish)
+
+    def _finish(self) -> None:
+        self._suspicions.report(self._session)
+        self._recompiles.report()
+        self._ledger.report(self._session)
+
+    def make_array(self, aval: Any, placement: Placement, value: Value | None) -> Any:
+        if is_key(aval.dtype):
+            keys = data_of(value)
+            words = self.make_array(
+                private.physical_aval(aval),
+                placement._replace(sharding=private.key_data_sharding(aval, placement.sharding)),
+                None if keys is None else Value(threefry.unpack(keys)),
+            )
+            return private.keys_around(words, aval.dtype)
+        array = AbstractArray(aval, placement.sharding, value, placement.committed)
+        array.sharding_is_guessed = placement.guessed
+        self._ledger.charge(array, placement.split_evenly)
+        return array
+
+    def _call(self, run: Any, call: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
+        self._pairings.note_call(call.params["name"], call.in_avals)
+        result = run(call, flat, function, args, kwargs)
+        if private.is_top_level():
+            self._recompiles.note_call(call, function, args, kwargs)
+        return result
+
+    def _execute(self, _: Any, /, *args: Any, **params: Any) -> tuple[Any, ...]:
+        closed = params["jaxpr"]
+        survey = survey_of(closed.jaxpr)
+        self._steps.note_call(survey)
+        if survey.has_callback:
+            self._session.assume("callbacks such as jax.debug.print were not run")
+        names = _argument_names(closed.jaxpr)
+        values = [*map(self._intake.value_of, args, names)]
+        placements = result_placements(args, params)
+        session, value_of = self._session, self._intake.value_of
+        known = Interpreter(session, self._suspicions, self._pairings, value_of).call(
+            params, values
+        )
+        if any(params["donated_invars"]):
+            _donate(args, params["donated_invars"], closed.out_avals)
+        results = [
+            self.make_array(aval, placement, value)
+            if isinstance(aval, jax.core.ShapedArray)
+            else self._unsupported(f"a result of type {aval}")
+            for aval, placement, value in zip(closed.out_avals, placements, known, strict=True)
+        ]
+        self._ledger.note_peak()
+        return results, None, None, []
+
+    def _refuse_to_compile(self, *args: Any, **kwargs: Any) -> NoReturn:
+        self._unsupported("a call that goes straight to XLA's compiler")
+
+    def _unsupported(self, what: str) -> NoReturn:
+        self._session.give_up(UnsupportedError(f"a dry run can't follow {what}"))
+
+
+def _argument_names(jaxpr: Any) -> Sequence[str | None]:
+    """Only those of the user's functions mean anything to them."""
+    info, count = jaxpr.debug_info, len(jaxpr.invars)
+    names: Sequence[str] = info.safe_arg_names(count)
+    return names if is_user_file(info.func_filename or "<") else [None] * count
+
+
+def _size(canonical: Any, size: Any) -> Any:
+    if type(size) is standins.StandInInt:
+        standins.cannot_know("a shape depends on a value that was read from an unknown array")
+    return canonical(size)
+
+
+def _get_item(original: Any, array: Any, index: Any, **options: Any) -> Any:
+    for part in index if isinstance(index, tuple) else (index,):
+        if isinstance(part, slice) and standins.holds_stand_in(part):
+            standins.cannot_know("a slice depends on a value that was read from an unknown array")
+    return _indexing(None, original, array, index, **options)
+
+
+def _indexing(mode_at: int | None, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    mode = kwargs.get("mode", args[mode_at] if mode_at and len(args) > mode_at else None)
+    promised = mode is None or "promise" in str(mode).lower()
+    if promised and kwargs.get("fill_value") is None:
+        return original(*args, **kwargs)
+    return with_chosen_mode(original, *args, **kwargs)
+
+
+def _donate(args: Sequence[Any], donated: Sequence[bool], out_avals: Sequence[Any]) -> None:
+    """XLA takes a donated buffer only for a result of the same size."""
+    room = Counter((aval.shape, aval.dtype) for aval in out_avals)
+    for arg, gives in zip(args, donated, strict=True):
+        stored = private.key_data(arg) if isinstance(arg, private.KeyArray) else arg
+        if gives and type(stored) is AbstractArray and room[arg.shape, arg.dtype]:
+            if stored.is_deleted():
+                raise jax.errors.JaxRuntimeError(
+                    "INVALID_ARGUMENT: Attempt to donate the same buffer twice in Execute(): "
+                    f"the array {stored.aval.str_short()} occurs twice in the donated arguments"
+                )
+            room[arg.shape, arg.dtype] -= 1
+            stored.delete()

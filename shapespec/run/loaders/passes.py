@@ -1,0 +1,301 @@
+"""A dry run's pass over a loader: its first batches, the unusual ones, and its last."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from shapespec.report.locations import is_user_file, user_location
+from shapespec.run.loaders import batch_checks, frames, loops
+from shapespec.run.loaders.readers import Item, Reader, take
+from shapespec.run.loaders.records import Cut, Ledger, Record
+from shapespec.run.loaders.scan import Scan
+from shapespec.run.loaders.selection import RANK_PERIOD, Selection, longest_whole_pass, rank_count
+from shapespec.run.loaders.summary import Novelty, batch_leaves
+from shapespec.run.session import BACKWARDS_PER_STEP, BatchOrigin
+
+_SCAN_SECONDS = 8.0
+_MAX_RESERVE = 7  # steps left for the last batch and for later epochs
+_MAX_ACCUMULATED = 2 * BACKWARDS_PER_STEP + 2
+_FULL_STREAM_BATCHES = 100_000  # a full dry run has to end, though its stream may not
+_ENDLESS_BATCHES = 10**7
+
+
+class Pass:
+    def __init__(
+        self, ledger: Ledger, record: Record, reader: Reader, reopen: Callable[[], Reader]
+    ) -> None:
+        self.reader = reader
+        self.over = False
+        self._ledger, self._record, self._reopen = ledger, record, reopen
+        self._session = session = ledger.session
+        self._first = not record.scanned
+        self._whole = longest_whole_pass(session.max_steps, session.world_size)
+        self._lead = max(1, session.max_steps - max(1, min(session.max_steps // 3, _MAX_RESERVE)))
+        # Not a bound method: without a cycle, workers end as soon as the loop is left.
+        self._phase: Callable[[Pass], Item] = Pass._next_leading
+        self._queue: deque[Item] = deque()
+        self._cut: Cut | None = None
+        self._given = self._rows = self._read = 0
+        self._stack: frames.Stack = ()
+        self._site: loops.Site | None = None
+        self._limit: int | None = None  # of the batches that the loop would really take
+        self._location = user_location()
+        self._start = self._latest = (session.steps, session.backwards)
+        self._steps_per_batch = 1
+        self._may_overrun = self._prefetched = self._trained = self._endless = False
+        self._warn_if_read = self._in_step = False
+        record.passes += 1
+        record.after_training |= self._start != (0, 0)
+
+    def iterate_again(self) -> None:
+        """A loop starts on this very iterator."""
+        self._warn_if_read = self.over and self._given > 0
+
+    def next_batch(self) -> Any:
+        if self.over:
+            self._check_reuse()
+            raise StopIteration
+        self._take_stock()
+        try:
+            item = self._phase(self)
+        except StopIteration:
+            self._end()
+            raise
+        self._count(item)
+        for callback in self._session.on_batch:
+            callback(_payload(item.batch), BatchOrigin(self._record.name, item.position))
+        return item.batch
+
+    def _take_stock(self) -> None:
+        """See what the loop has done since its previous batch."""
+        ledger, session = self._ledger, self._session
+        now = (session.steps, session.backwards)
+        if not self._stack:
+            self._stack, self._location, self._start = frames.current_stack(), user_location(), now
+            self._site = loops.reading_site()
+            ledger.running.add(self)
+            if self._record.trained or self._stack in ledger.trained_from:
+                ledger.allowance = 0
+            else:
+                self._may_overrun = session.steps < session.max_steps
+        elif now != self._latest:
+            self._trained = self._record.trained = True
+            ledger.trained_from.add(self._stack)
+            self._steps_per_batch = max(self._steps_per_batch, now[0] - self._latest[0])
+        elif self._given == 1:
+            self._prefetched = True
+        self._latest = now
+
+    def _count(self, item: Item) -> None:
+        ledger, rows = self._ledger, item.rows or _leading_size(item.batch)
+        self._given, self._rows = self._given + 1, self._rows + rows
+        self._record.given += 1
+        self._record.given_rows += rows
+        ledger.current = self._site
+        if self._cut is not None:
+            self._cut.given, self._cut.rows = self._given, self._rows
+        if not self._endless:
+            self._session.extend_op_limit()
+            if self._may_overrun and self._trained:
+                steps = self._steps_per_batch * (2 if self._prefetched else 1)
+                ledger.allowance = max(ledger.allowance, self._session.steps + steps)
+
+    def _end(self) -> None:
+        self.over = True
+        self._ledger.current = None
+        self._ledger.running.discard(self)
+        self._queue.clear()
+        if self._cut is not None:
+            self._cut.ended = True
+            self.reader.close()
+        if self._given:
+            return
+        record, reader = self._record, self.reader
+        if record.given and reader.length != 0:
+            self._ledger.warn(
+                batch_checks.used_up(f"the data behind {record.name}"), self._location
+            )
+        elif not any(cut.rows == reader.samples for cut in self._ledger.cuts):  # built on a cut
+            self._ledger.warn(batch_checks.empty_epoch(record.name, reader), self._location)
+
+    def _check_reuse(self) -> None:
+        site = self._site
+        again = self._warn_if_read and site == loops.reading_site()
+        if again and site is not None and not site.by_next and loops.runs_through(site.loop):
+            self._ledger.warn(
+                batch_checks.used_up(f"the iterator of {self._record.name}"), self._location
+            )
+
+    def _observe(self, item: Item) -> Novelty:
+        record, where = self._record, self._location
+        self._read += 1
+        record.read = max(record.read, self._read)
+        novelty = record.summary.observe(item.position, _payload(item.batch))
+        record.signs.observe(_payload(item.batch), record.summary)
+        for path, remark in item.remarks:
+            key = path[-1] if path else None
+            if (remark.code, path) not in record.remarked:
+                record.remarked.add((remark.code, path))
+                handled = loops.is_turned_back(where.file or "", where.line or 0, key)
+                if remark.code != "transposed-list" or not handled:
+                    self._ledger.warn(remark, where)
+        if item.position + 1 == self.reader.length and record.last_batch != "read":
+            record.last_batch = "inferred" if item.inferred else "read"
+        return novelty
+
+    def _next_in_order(self) -> Item:
+        try:
+            item = take(self.reader)
+        except StopIteration:
+            self._note_end()
+            raise
+        self._observe(item)
+        return item
+
+    def _note_end(self) -> None:
+        record, reader = self._record, self.reader
+        record.scanned = True
+        if reader.position >= 0 or not record.given:
+            record.length = reader.position + 1
+            if record.last_batch != "read":
+                record.last_batch = "inferred" if reader.inferred else "read"
+
+    def _next_leading(self) -> Item:
+        if self._wants_leading():
+            return self._next_in_order()
+        if not self._first and not frames.expects_an_end():
+            self._endless, self._phase = True, Pass._next_in_order
+        else:
+            self._begin_scan()
+        return self._phase(self)
+
+    def _wants_leading(self) -> bool:
+        session, given = self._session, self._given
+        length = self._record.length if self.reader.length is None else self.reader.length
+        lengths = [length, *(other.reader.length for other in self._partners())]
+        if not given or any(n is not None and given <= n <= self._whole for n in lengths):
+            return True
+        if session.world_size > 1:
+            return given < self._whole - RANK_PERIOD
+        steps = session.steps - self._start[0]
+        accumulating = session.backwards > self._start[1] and self._ledger.has_optimizer
+        wanted = min(2, self._lead) if self._first else 1
+        if accumulating and steps < wanted and session.steps < session.max_steps:
+            return given < _MAX_ACCUMULATED
+        return self._first and given < self._lead and not (steps and session.steps >= self._lead)
+
+    def _partners(self) -> list[Pass]:
+        """The passes that the same loop reads side by side with this one, as through `zip`."""
+        mine = (self._site and self._site[:2]) or self._stack
+        others = (other for other in self._ledger.running if other is not self)
+        return [
+            other for other in others if mine == ((other._site and other._site[:2]) or other._stack)
+        ]
+
+    def _begin_scan(self) -> None:
+        session, reader = self._session, self.reader
+        alone, full = session.world_size == 1, session.full and self._first
+        partners = self._partners()
+        self._in_step = bool(partners)
+        limits = [loops.batch_limit(), *(other.reader.length for other in partners)]
+        reached = (n for n in limits if n is not None and n < (reader.length or math.inf))
+        stop = self._limit = min(reached, default=None)
+        if full and stop is None and (reader.length or math.inf) > _ENDLESS_BATCHES:
+            stop = None if reader.seekable else _FULL_STREAM_BATCHES
+        count = None if self._first or not alone else 0
+        seconds = _SCAN_SECONDS if alone else math.inf
+        self._scan = Scan(reader, full=full, count=count, stop=stop, seconds=seconds, hurry=alone)
+        spares = self._whole - self._given if reader.length is None or not alone else 0
+        self._selection = Selection(spares, full and alone and not partners)
+        self._record.scanned = True
+        self._phase = Pass._next_scanned
+
+    def _next_scanned(self) -> Item:
+        if not self._queue:
+            for item in self._scan:
+                self._selection.offer(item, self._observe(item))
+                self._session.extend_op_limit()
+                if early := self._selection.overflow():
+                    self._note_cut()
+                    self._queue.extend(early)
+                    break
+            else:
+                self._end_scan()
+                return self._phase(self)
+        return self._queue.popleft()
+
+    def _end_scan(self) -> None:
+        ended, selection = self._scan.reached_end, self._selection
+        if ended:
+            self._note_end()
+        length, count = self._record.length, None
+        if self._session.world_size > 1:
+            count = rank_count(length or self._whole, self._whole) - self._given
+        elif ended and length is not None and length <= self._whole:
+            count = length - self._given
+        elif self._in_step:
+            count = 1  # an unusual batch would put it out of step with the others
+        self._queue.extend(selection.chosen(count))
+        self._selection = Selection(0, False)
+        if not ended or self._given + len(self._queue) != length:
+            self._note_cut()
+        self._endless = self._record.last_batch == "not reached" and not self._in_step
+        self._phase = Pass._next_chosen
+
+    def _note_cut(self) -> None:
+        if self._cut is None:
+            stack = tuple(entry for entry in self._stack if is_user_file(entry[0].co_filename))
+            self._cut = Cut(
+                self._record, stack, self._site, self.reader.samples, self._given, self._rows
+            )
+            self._ledger.cuts.append(self._cut)
+
+    def _next_chosen(self) -> Item:
+        session = self._session
+        # Where no end was found, the budget is better spent on more batches than left over.
+        spending = self._endless and session.steps > self._start[0] and self._limit is None
+        spending &= session.world_size == 1
+        if self._queue:
+            item = self._queue.popleft()
+        elif self._cut is None:
+            raise StopIteration
+        elif not frames.expects_an_end():
+            return self._begin_refill()
+        elif spending and session.steps < session.max_steps:
+            item = self._next_in_order()
+        else:
+            raise StopIteration
+        has_more = self._queue or (spending and session.steps + 1 < session.max_steps)
+        if self._cut is not None and not has_more:
+            self._cut.ended = True
+            self._ledger.final_batches += 1
+        return item
+
+    def _begin_refill(self) -> Item:
+        """A bare `next()` counts on the loader's true length, so it gets that many batches."""
+        self._endless = True
+        if self._scan.reached_end or self.reader.seekable:
+            self.reader.close()
+            self.reader = self._reopen()
+        self._phase = Pass._next_refilled
+        return self._phase(self)
+
+    def _next_refilled(self) -> Item:
+        if self._record.length is not None and self._given >= self._record.length:
+            if self._cut is not None and self._cut in self._ledger.cuts:
+                self._ledger.cuts.remove(self._cut)
+            raise StopIteration
+        return take(self.reader)
+
+
+def _payload(batch: Any) -> Any:
+    """What the loop will see of a batch: litdata wraps those of its combined datasets."""
+    return batch.get("__SAMPLES__", batch) if type(batch) is dict else batch
+
+
+def _leading_size(batch: Any) -> int:
+    shapes = (getattr(leaf, "shape", ()) for _, leaf in batch_leaves(batch))
+    return next((shape[0] for shape in shapes if shape and type(shape[0]) is int), 1)

@@ -1,0 +1,143 @@
+"""One pass over a loader of any kind."""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from shapespec.core.trees import Path
+from shapespec.run.session import Diagnosis
+
+_ENDLESS_LENGTH = 2**48  # grain gives a repeated dataset the length `sys.maxsize`, less batching
+_thread = threading.local()
+
+
+class Reader(Protocol):
+    iterator: Iterator[Any]  # the loader's own
+    length: int | None  # in batches
+    samples: int | None
+    batch_size: int | None
+    seekable: bool
+    can_infer_last: bool  # a batch of the last one's size can be made from earlier samples
+    choose: Callable[[int], int]  # from the next position to the one that is to be read
+
+    # About the batch that was read last.
+    position: int
+    rows: int | None
+    inferred: bool
+    remarks: list[tuple[Path, Diagnosis]]
+
+    def __next__(self) -> Any: ...
+
+    def close(self) -> None: ...
+
+
+class Item(NamedTuple):
+    position: int
+    batch: Any
+    rows: int | None
+    inferred: bool
+    remarks: list[tuple[Path, Diagnosis]]
+
+
+def take(reader: Reader) -> Item:
+    with reading():
+        batch = next(reader)
+    return Item(reader.position, batch, reader.rows, reader.inferred, reader.remarks)
+
+
+@contextmanager
+def reading(inside: bool = True) -> Iterator[None]:
+    """Marks a thread as inside a loader, where any other loader is only a stage of that one."""
+    before, _thread.reading = is_reading(), inside
+    try:
+        yield
+    finally:
+        _thread.reading = before
+
+
+def is_reading() -> bool:
+    return getattr(_thread, "reading", False)
+
+
+def length_of(loader: Any) -> int | None:
+    try:
+        length = len(loader)
+    except (TypeError, NotImplementedError, OverflowError, AttributeError):
+        return None
+    return length if length < _ENDLESS_LENGTH else None
+
+
+def is_instance_of(value: object, module: str, name: str) -> bool:
+    """`isinstance` that imports nothing."""
+    cls = getattr(sys.modules.get(module), name, None)
+    return isinstance(cls, type) and isinstance(value, cls)
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether iterating gives `loader[0]`, `loader[1]` and so on, to a known length."""
+    if length_of(loader) is None or not hasattr(loader, "__getitem__"):
+        return False
+    return (
+        isinstance(loader, Sequence)
+        or not hasattr(loader, "__iter__")
+        or is_instance_of(loader, "grain", "MapDataset")
+        or is_instance_of(loader, "datasets", "Dataset")
+    )
+
+
+def grain_batches(loader: Any) -> Any:
+    """The dataset that `to_iter_dataset()` was called on, if that was a pipeline's last step."""
+    in_grain = is_instance_of(loader, "grain", "IterDataset")
+    if (
+        in_grain
+        and type(loader).__name__ == "PrefetchIterDataset"
+        and is_indexed(loader.parents[0])
+    ):
+        return loader.parents[0]
+    return loader
+
+
+class StreamReader:
+    """Reads an iterator, which can only go on to its next batch."""
+
+    def __init__(self, iterator: Iterator[Any], length: int | None) -> None:
+        self.iterator = iterator
+        self.length = length
+        self.samples: int | None = None
+        self.batch_size: int | None = None
+        self.seekable = self.can_infer_last = self.inferred = False
+        self.choose: Callable[[int], int] = int
+        self.position = -1
+        self.rows: int | None = None
+        self.remarks: list[tuple[Path, Diagnosis]] = []
+
+    def __next__(self) -> Any:
+        batch = next(self.iterator)
+        self.position += 1
+        return batch
+
+    def close(self) -> None:
+        if hasattr(self.iterator, "close"):
+            self.iterator.close()
+
+
+class IndexReader(StreamReader):
+    """Reads a sequence of batches at any position."""
+
+    def __init__(self, batches: Any) -> None:
+        super().__init__(iter(()), len(batches))
+        self.seekable = True
+        self._batches = batches
+        self._filtered = is_instance_of(batches, "grain", "MapDataset")  # leaves None in its gaps
+
+    def __next__(self) -> Any:
+        while (position := self.choose(self.position + 1)) < (self.length or 0):
+            self.position = position
+            batch = self._batches[position]
+            if batch is not None or not self._filtered:
+                return batch
+        raise StopIteration

@@ -1,0 +1,73 @@
+"""What a dry run has learnt about its loaders."""
+
+from __future__ import annotations
+
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+from weakref import WeakSet
+
+from shapespec.report.locations import Location
+from shapespec.run.loaders.batch_checks import ValueSigns
+from shapespec.run.loaders.frames import Stack
+from shapespec.run.loaders.loops import Site
+from shapespec.run.loaders.summary import Summary
+from shapespec.run.session import Diagnosis, Session
+
+_MAX_CUTS = 32
+
+
+@dataclass(eq=False)
+class Record:
+    """One loader, or all that one line builds alike, as when each epoch gets a new one."""
+
+    name: str
+    location: Location  # where it was first iterated
+    length: int | None
+    batch_size: int | None
+    summary: Summary = field(default_factory=Summary)
+    signs: ValueSigns = field(default_factory=ValueSigns)
+    remarked: set[object] = field(default_factory=set)
+    passes: int = 0
+    given: int = 0
+    given_rows: int = 0
+    read: int = 0  # in the pass that read the most
+    last_batch: str = "not reached"
+    scanned: bool = False
+    trained: bool = False
+    after_training: bool = False  # unlike a loader that only computes statistics beforehand
+
+    def coverage(self) -> dict[str, Any]:
+        counts = {"length": self.length, "read": self.read, "last_batch": self.last_batch}
+        return {**counts, "given": self.given, "passes": self.passes}
+
+
+@dataclass(eq=False)
+class Cut:
+    """A pass whose loop did not get every batch."""
+
+    record: Record
+    stack: Stack  # of the user's frames, when the loop asked for a batch
+    site: Site | None
+    samples: int | None
+    given: int = 0
+    rows: int = 0
+    ended: bool = False
+
+
+@dataclass
+class Ledger:
+    session: Session
+    cuts: deque[Cut] = field(default_factory=lambda: deque(maxlen=_MAX_CUTS))
+    trained_from: set[Stack] = field(default_factory=set)
+    has_optimizer: bool = False
+    allowance: int = 0  # the count of steps up to which a first pass may run over the budget
+    final_batches: int = 0  # how often a shortened pass has given its last batch
+    current: Site | None = None  # of the pass that gave the latest batch, until that pass ends
+    running: WeakSet[Any] = field(default_factory=WeakSet)  # the passes that have not ended
+
+    def warn(self, found: Diagnosis, location: Location) -> None:
+        message = found.message or ""
+        self.session.add(
+            "warning", found.code, message, notes=found.notes, help=found.help, location=location
+        )

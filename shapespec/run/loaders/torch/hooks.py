@@ -1,0 +1,44 @@
+"""Hearing of each `DataLoader` that is built or iterated."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, get_worker_info
+
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.loaders.torch.reader import DataLoaderReader
+
+
+def on_iteration(
+    patches: Patches, take_over: Callable[[Any, Callable[[], DataLoaderReader]], Any]
+) -> None:
+    """`iter(loader)` gives `take_over(loader, open_reader)`, unless that is None."""
+
+    def iterate(original: Callable[[Any], Iterator[Any]], loader: DataLoader[Any]) -> Any:
+        if get_worker_info() is None:
+            iterator = take_over(loader, partial(DataLoaderReader, loader, original))
+            if iterator is not None:
+                return iterator
+        return original(loader)
+
+    patches.wrap(DataLoader, "__iter__", iterate)
+
+
+def on_loader_built(patches: Patches, hear: Callable[[Any], object]) -> None:
+    _after_init(patches, DataLoader, hear)
+
+
+def on_optimizer_built(patches: Patches, hear: Callable[[Any], object]) -> None:
+    _after_init(patches, torch.optim.Optimizer, hear)
+
+
+def _after_init(patches: Patches, cls: type, hear: Callable[[Any], object]) -> None:
+    def init(original: Callable[..., None], built: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(built, *args, **kwargs)
+        hear(built)
+
+    patches.wrap(cls, "__init__", init)

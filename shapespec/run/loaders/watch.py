@@ -1,0 +1,189 @@
+"""Watching every loader in a dry run."""
+
+from __future__ import annotations
+
+import os
+import re
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from shapespec.report.locations import Location, user_location
+from shapespec.run.loaders import batch_checks, frames, grain_hooks
+from shapespec.run.loaders.attribution import cut_short
+from shapespec.run.loaders.describe import loader_data, loader_lines
+from shapespec.run.loaders.errors import worker_error
+from shapespec.run.loaders.iterators import PassIterator
+from shapespec.run.loaders.passes import Pass
+from shapespec.run.loaders.readers import Reader, is_reading, length_of, reading
+from shapespec.run.loaders.records import Ledger, Record
+from shapespec.run.loaders.reuse import ReuseWatch
+from shapespec.run.session import Diagnosis, Session
+
+_MAX_RECORDS = 64
+_MAKER = re.compile(r"(?:get_)?((?:train|val|eval|test|predict)_dataloader)")
+
+
+def install(session: Session) -> None:
+    watch, patches = _Watch(session), session.patches
+    patches.when_imported("torch", watch.hook_torch)
+    patches.when_imported(
+        "grain", lambda grain: grain_hooks.on_iteration(patches, grain, watch.open)
+    )
+    patches.wrap(session, "begin_step", watch.begin_step)
+    patches.wrap(session, "begin_backward", watch.begin_backward)
+    patches.callback(watch.close)
+    # Ahead of the backends', which would put any failed operation down to the user.
+    session.explainers[:0] = [worker_error, partial(cut_short, watch.ledger)]
+    session.on_batch.append(lambda *_: watch.reuse.look())
+    session.on_finish.append(watch.finish)
+
+
+@dataclass
+class _Known:
+    """One loader object."""
+
+    loader: Callable[[], Any]
+    stack: frames.Stack  # where it was built, or else first iterated
+    location: Location
+    passes_before: int = 0  # over all loaders, when this one was built
+    record: Record | None = None
+    passes: int = 0
+    latest_pass: int = 0
+
+
+class _Watch:
+    def __init__(self, session: Session) -> None:
+        self.ledger = Ledger(session)
+        self._session = session
+        self._known: dict[int, _Known] = {}
+        self._records: dict[tuple[Any, ...], Record] = {}
+        self._persistent: dict[Record, _Known] = {}
+        self._readers: weakref.WeakKeyDictionary[Reader, int] = weakref.WeakKeyDictionary()
+        self.reuse = ReuseWatch()
+        self._passes = 0
+
+    def hook_torch(self, _: Any) -> None:
+        from shapespec.run.loaders.torch import hooks, private
+
+        patches, ledger = self._session.patches, self.ledger
+        hooks.on_iteration(patches, self.open)
+        hooks.on_loader_built(patches, self._remember)
+        hooks.on_optimizer_built(patches, lambda _: setattr(ledger, "has_optimizer", True))
+        private.end_lightning_epochs(patches, lambda: ledger.final_batches)
+
+    def begin_step(self, count_step: Callable[[], None]) -> None:
+        self.reuse.look()
+        overtime = self._session.steps < self.ledger.allowance
+        self._session.overtime += overtime
+        try:
+            count_step()
+        finally:
+            self._session.overtime -= overtime
+
+    def begin_backward(self, count_backward: Callable[[], None]) -> None:
+        self.reuse.look()
+        count_backward()
+
+    def _remember(self, loader: Any) -> _Known:
+        key, everything = id(loader), self._known
+        reference = weakref.ref(loader, lambda _: everything.pop(key, None))
+        known = _Known(reference, frames.current_stack(), user_location(), self._passes)
+        everything[key] = known
+        return known
+
+    def open(self, loader: Any, open_reader: Callable[[], Reader]) -> PassIterator | None:
+        if is_reading():
+            return None
+
+        def tracked() -> Reader:
+            with reading():
+                reader = open_reader()
+            self._readers[reader] = os.getpid()
+            return reader
+
+        reader = tracked()
+        known = self._known.get(id(loader)) or self._remember(loader)
+        record = known.record = known.record or self._record_for(loader, known, reader)
+        self._passes += 1
+        known.passes, known.latest_pass = known.passes + 1, self._passes
+        if getattr(loader, "persistent_workers", False) and known.passes == 1:
+            self._check_rebuilt(known, record)
+        return PassIterator(Pass(self.ledger, record, reader, tracked))
+
+    def _record_for(self, loader: Any, known: _Known, reader: Reader) -> Record:
+        makers = (_MAKER.fullmatch(code.co_name) for code, _ in known.stack)
+        name = frames.name_of(loader) or next((found[1] for found in makers if found), None)
+        if name is None:
+            file, line = known.location
+            name = f"the loader at {os.path.basename(file)}:{line}" if file else "a loader"
+        dataset = getattr(loader, "dataset", None)
+        key = (known.stack, name, reader.length, type(dataset), length_of(dataset))
+        if key not in self._records:
+            namesakes = sum(other[1] == name for other in self._records)
+            label = f"{name} #{namesakes + 1}" if namesakes else name
+            record = Record(label, user_location(), reader.length, reader.batch_size)
+            if len(self._records) == _MAX_RECORDS:
+                record.scanned = True
+                return record
+            self._records[key] = record
+        return self._records[key]
+
+    def _check_rebuilt(self, known: _Known, record: Record) -> None:
+        before, self._persistent[record] = self._persistent.get(record), known
+        if before is not None and before.passes == 1 and before.latest_pass <= known.passes_before:
+            found = Diagnosis(
+                "workers-rebuilt",
+                f"{record.name} has persistent workers but is built anew for each epoch, so they "
+                "start again every time",
+                help="build the loader once, before the epoch loop",
+            )
+            self.ledger.warn(found, known.location)
+
+    def finish(self) -> None:
+        self.close()
+        records, report = list(self._records.values()), self._session.report
+        for name, where in self.reuse.used_up():
+            self.ledger.warn(batch_checks.used_up(name), where)
+        for record in records:
+            for found in record.signs.token_widths():
+                self.ledger.warn(found, record.location)
+            if record.after_training and not record.trained:
+                self._compare(record, [other for other in records if other.trained])
+        listed = [
+            {**loader_data(r.name, r.summary, r.batch_size, r.coverage()), **r.location._asdict()}
+            for r in records
+        ]
+        listed += self._session.traced_loaders[:_MAX_RECORDS]
+        report.details["loaders"] = listed
+        report.sections["loaders"] = [line for data in listed for line in loader_lines(data)]
+
+    def _compare(self, other: Record, training: list[Record]) -> None:
+        verdicts = {
+            train.name: batch_checks.disagreements(
+                train.summary,
+                other.summary,
+                (train.signs.scales, other.signs.scales),
+                (train.batch_size, other.batch_size),
+            )
+            for train in training
+        }
+        if [] in verdicts.values():
+            return
+        for name, differences in verdicts.items():
+            if differences:
+                found = Diagnosis(
+                    "loader-mismatch",
+                    f"{name} and {other.name} disagree: {differences[0]}",
+                    tuple(differences[1:4]),
+                    "prepare both in the same way, apart from augmentation",
+                )
+                self.ledger.warn(found, other.location)
+
+    def close(self) -> None:
+        for reader, owner in list(self._readers.items()):
+            if owner == os.getpid():  # a forked rank inherits the list, but not the workers
+                reader.close()
+        self._readers.clear()

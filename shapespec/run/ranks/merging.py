@@ -1,0 +1,152 @@
+"""One report for a whole job, in which ranks that behave alike are told together."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shapespec.report.codes import INCONCLUSIVE
+from shapespec.report.findings import Finding, Report
+from shapespec.report.locations import Location
+from shapespec.report.text import plural
+from shapespec.run.ranks.launch import Outcome
+from shapespec.run.ranks.matching import compare_communication
+from shapespec.run.ranks.selection import format_ranks, name_ranks
+
+
+def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Report:
+    reports = [outcome.report for outcome in outcomes]
+    fullest = max(reports, key=lambda report: report.peak_bytes)
+    report = Report(peak_bytes=fullest.peak_bytes)
+    report.findings = [*_grouped(outcomes, world_size), *compare_communication(outcomes)]
+    report.findings += _key_disagreements(outcomes)
+    if report.status == "ok":
+        report.findings += _uneven_loaders(outcomes)
+    report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
+    run = [outcome.rank for outcome in outcomes]
+    if len(run) < world_size:
+        report.assumptions.append(
+            f"only {name_ranks(run)} of {world_size} ran; the others were not compared"
+        )
+    groups = _alike(outcomes)
+    report.details = {
+        **reports[0].details,
+        **{key: fullest.details[key] for key in ("memory",) if key in fullest.details},
+        "steps": max(outcome.steps for outcome in outcomes),
+        "operations": sum(each.details.get("operations", 0) for each in reports),
+        "ranks": {"world_size": world_size, "run": run, "groups": list(map(_group_data, groups))},
+    }
+    report.sections = {
+        "ranks": [line for group in groups for line in _group_lines(group)],
+        "memory": fullest.sections.get("memory", []),
+    }
+    messages = plural(
+        sum(len(outcome.events) for outcome in outcomes),
+        "collective or transfer",
+        "collectives and transfers",
+    )
+    report.summary = (
+        f"ran {len(run)} of {world_size} ranks ({format_ranks(run)}); traced up to "
+        f"{plural(report.details['steps'], 'optimizer step')} each, {messages} in {seconds:.1f} s"
+    )
+    return report
+
+
+def _grouped(outcomes: Sequence[Outcome], world_size: int) -> Iterator[Finding]:
+    sharers: dict[tuple[Any, ...], dict[int, Finding]] = defaultdict(dict)
+    for outcome in outcomes:
+        for found in outcome.report.findings:
+            sharers[found.code, found.severity, found.file, found.line].setdefault(
+                outcome.rank, found
+            )
+    for by_rank in sharers.values():
+        first = next(iter(by_rank.values()))
+        verb = (
+            "fail"
+            if first.severity == "error"
+            else "stop"
+            if first.code in INCONCLUSIVE
+            else "warn"
+        )
+        verb += "s" * (len(by_rank) == 1)
+        who = f"{len(by_rank)} of {world_size} ranks ({format_ranks(by_rank)})"
+        where = f" at {Location(first.file, first.line)}" if first.file else ""
+        yield replace(first, message=f"{first.message}\n{who} {verb}{where}", ranks=tuple(by_rank))
+
+
+def _loaders(outcome: Outcome) -> list[dict[str, Any]]:
+    loaders: list[dict[str, Any]] = outcome.report.details.get("loaders", [])
+    return loaders
+
+
+def _alike(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:
+    groups: dict[str, list[Outcome]] = defaultdict(list)
+    for outcome in outcomes:
+        findings = [(found.code, found.file, found.line) for found in outcome.report.findings]
+        specs = [(loader["name"], loader["spec"]) for loader in _loaders(outcome)]
+        groups[repr((findings, specs, outcome.steps))].append(outcome)
+    return list(groups.values())
+
+
+def _group_data(group: list[Outcome]) -> dict[str, Any]:
+    return {
+        "ranks": [outcome.rank for outcome in group],
+        "status": group[0].report.status,
+        "steps": group[0].steps,
+        "peak_bytes": max(outcome.report.peak_bytes for outcome in group),
+        "loaders": _loaders(group[0]),
+    }
+
+
+def _group_lines(group: list[Outcome]) -> Iterator[str]:
+    first = group[0]
+    who = name_ranks(outcome.rank for outcome in group)
+    yield f"{who}: {first.report.status} alone, {plural(first.steps, 'optimizer step')}"
+    # The ranges of values are the first rank's alone.
+    for line in first.report.sections.get("loaders", []):
+        yield "  " + re.sub(r", values -?\d+\.\.-?\d+", "", line)
+
+
+def _uneven_loaders(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+    """Shortened epochs can be equally long where the real ones are not."""
+    lengths: dict[tuple[Any, ...], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+    for outcome in outcomes:
+        reduction = next((e for e in outcome.events if e.name.startswith("DDP's gradient")), None)
+        for loader in _loaders(outcome)[:1]:
+            coverage = loader["coverage"]
+            length, is_training = (
+                coverage["length"],
+                len(_loaders(outcome)) == 1 or "train" in loader["name"],
+            )
+            if reduction and length and is_training and coverage["last_batch"] != "not reached":
+                lengths[loader["name"], reduction.group, reduction.location][length].append(
+                    outcome.rank
+                )
+    for (name, _, location), ranks_by_length in lengths.items():
+        if len(ranks_by_length) > 1:
+            notes = tuple(f"{name_ranks(r)}: {n:,} batches" for n, r in ranks_by_length.items())
+            message = f"{name} is longer on some ranks, which would hang at the end of the epoch"
+            yield Finding("error", "collective-mismatch", message, location[0], location[1], notes)
+
+
+def _key_disagreements(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+    holders: dict[str, dict[frozenset[str], list[int]]] = defaultdict(lambda: defaultdict(list))
+    places: dict[str, tuple[Any, Any]] = {}
+    for outcome in outcomes:
+        for loader in _loaders(outcome):
+            if loader["spec"]:
+                holders[loader["name"]][frozenset(loader["spec"])].append(outcome.rank)
+                places[loader["name"]] = loader.get("file"), loader.get("line")
+    for name, variants in holders.items():
+        if len(variants) > 1:
+            shared = frozenset.intersection(*variants)
+            notes = tuple(
+                f"{name_ranks(ranks)}: {', '.join(sorted(keys - shared)) or 'none of them'}"
+                for keys, ranks in variants.items()
+            )
+            message = f"ranks disagree on the keys of {name}'s batches"
+            help = "give every rank every key, with a placeholder where another rank holds the data"
+            yield Finding("warning", "rank-batch-keys", message, *places[name], notes, help)

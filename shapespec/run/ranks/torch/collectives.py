@@ -1,0 +1,194 @@
+"""Collectives, sends and receives: checked on this rank, recorded for the others."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.ranks.exchange import Group
+from shapespec.run.ranks.torch import private
+from shapespec.run.ranks.torch.groups import find_group, nccl_gpu, record, require_supported_device
+from shapespec.run.ranks.torch.objects import meet_first_rank
+from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
+from shapespec.run.torch.layouts import dtype_text
+from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.reads import hide_received
+from shapespec.run.torch.strictness import dtype_error, shape_error
+from shapespec.run.torch.tensor import device_of, state_of, tensors_in
+
+Arguments = dict[str, Any]
+Tensors = list[torch.Tensor]
+
+# By the start of an operator's name, longest first.
+_KINDS = {
+    "all_gather": "all_gather",
+    "all_reduce": "all_reduce",
+    "all_to_all": "all_to_all",
+    "allgather": "all_gather",
+    "allreduce": "all_reduce",
+    "alltoall": "all_to_all",
+    "broadcast": "broadcast",
+    "gather": "gather",
+    "irecv": "recv",
+    "isend": "send",
+    "recv": "recv",
+    "reduce_scatter": "reduce_scatter",
+    "reduce": "reduce",
+    "scatter": "scatter",
+    "send": "send",
+    "shard_dim_alltoall": "all_to_all",
+}
+
+
+def install_collectives(patches: Patches) -> None:
+    patches.set_item(NAMESPACE_HANDLERS, "c10d", _run_in_place)
+    for namespace in private.FUNCTIONAL_NAMESPACES:
+        patches.set_item(NAMESPACE_HANDLERS, namespace, _run_functional)
+    patches.set(dist.ProcessGroup, "barrier", _barrier)
+    for module in (dist, private.c10d):
+        patches.replace(module, "monitored_barrier", lambda group=None, *_, **__: _barrier(group))
+
+
+def _barrier(group: Any, *_: Any, **__: Any) -> Any:
+    record("barrier", find_group(group))
+    meet_first_rank(find_group(group))
+    return private.finished_work(boxed=False)
+
+
+def _kind(operator: Operator) -> str | None:
+    name = operator.name.lstrip("_")
+    return next((kind for start, kind in _KINDS.items() if name.startswith(start)), None)
+
+
+def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    arguments, kind = operator.bind(args, kwargs), _kind(operator)
+    if kind is not None:
+        outputs = list(tensors_in(args[0]))
+        inputs = list(tensors_in(args[1])) if isinstance(args[1], (list, torch.Tensor)) else outputs
+        for tensor in (*outputs, *inputs):
+            require_supported_device(arguments["process_group"], device_of(tensor))
+        group = find_group(arguments["process_group"])
+        _check_buffers(kind, operator, outputs, inputs, len(group.ranks))
+        _record(kind, operator, group, outputs, inputs, arguments)
+        if kind in ("all_reduce", "broadcast"):
+            meet_first_rank(group, is_barrier=False)
+        if kind != "send" and (len(group.ranks) > 1 or inputs is not outputs):
+            for tensor in outputs:
+                hide_received(tensor)
+    work = private.finished_work(boxed=True)
+    return (None, work, (args[0], work))[operator.result_count]
+
+
+def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+    kind = _kind(operator)
+    if kind is None:
+        return args[0] if operator.name == "wait_tensor" else run_planned(operator, args, kwargs)
+    arguments = operator.bind(args, kwargs)
+    result = run_planned(operator, args, kwargs)
+    outputs, inputs = list(tensors_in(result)), list(tensors_in(args[0]))
+    _record(kind, operator, find_group(arguments["group_name"]), outputs, inputs, arguments)
+    return result
+
+
+def _check_buffers(
+    kind: str, operator: Operator, outputs: Tensors, inputs: Tensors, size: int
+) -> None:
+    if not outputs or not inputs:
+        return
+    if (
+        len({tensor.dtype for tensor in (*outputs, *inputs)}) > 1
+        and "coalesced" not in operator.name
+    ):
+        raise dtype_error(f"{kind}: the output must have the same dtype as the input")
+    strict = kind in ("send", "recv") or (
+        kind in ("all_reduce", "broadcast", "reduce") and outputs[0].is_cuda
+    )
+    if strict and not state_of(outputs[0])[0].is_dense:
+        raise shape_error(f"{kind}: tensors must be contiguous", "pass tensor.contiguous()")
+    if kind not in ("all_gather", "reduce_scatter") or "coalesced" in operator.name:
+        return
+    whole, part = (outputs, inputs) if kind == "all_gather" else (inputs, outputs)
+    if "base" in operator.name and whole[0].numel() != size * part[0].numel():
+        raise shape_error(
+            f"{kind}: {_text(whole)} must hold {size} times the elements of {_text(part)}"
+        )
+    if "base" not in operator.name and len(whole) != size:
+        raise shape_error(f"{kind}: the list has {len(whole)} tensors for a group of {size} ranks")
+    if "base" not in operator.name and part[0].numel() not in {x.numel() for x in whole}:
+        raise shape_error(f"{kind}: {_text(part)} does not fit the list of {_text(whole)}")
+
+
+def _record(
+    kind: str, operator: Operator, group: Group, outputs: Tensors, inputs: Tensors, given: Arguments
+) -> None:
+    if kind in ("send", "recv"):
+        position = given.get("dst", given.get("src"))
+        peer = None if position is None else _member(group, position)
+        details = {"peer": peer, "tag": given["tag"], "blocks": _is_blocking_transfer()}
+        record(kind, group, _sizes(outputs), _text(outputs), **details)
+        return
+    blocks = not given.get("async_op", True)
+    if kind == "all_to_all":
+        sent = _splits(inputs, given.get("input_split_sizes"), len(group.ranks))
+        due = _splits(outputs, given.get("output_split_sizes"), len(group.ranks))
+        splits = () if operator.name == "shard_dim_alltoall" else (sent, due)
+        record(
+            kind, group, (dtype_text(inputs[0].dtype),), _text(inputs), blocks=blocks, splits=splits
+        )
+        return
+    # A list of buffers names every rank's size, which may differ from rank to rank.
+    shown = outputs if kind == "scatter" or operator.name == "allgather_" else inputs
+    signature = _sizes(shown, with_shape=kind == "all_reduce")
+    text = _text(shown)
+    if (how := private.reduction_name(given.get("reduce_op"))) is not None:
+        signature, text = (*signature, how), f"{text} ({how})"
+    if (root := given.get("root_rank", given.get("src"))) is not None:
+        signature, text = (*signature, root), f"{text} with root {_member(group, root)}"
+    gpu = nccl_gpu(given.get("process_group", given.get("group_name")), device_of(shown[0]))
+    record(kind, group, signature, text, blocks=blocks, gpu=gpu)
+
+
+def _member(group: Group, position: int) -> int:
+    if not 0 <= position < len(group.ranks):
+        raise ValueError(f"there is no rank {position} in a group of {len(group.ranks)} ranks")
+    return group.ranks[position]
+
+
+def _is_blocking_transfer() -> bool:
+    """`send` and `recv` are `isend` and `irecv` with a wait, which C++ does not show us."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_globals is vars(private.c10d) and frame.f_code.co_name in ("send", "recv"):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _sizes(tensors: Tensors, *, with_shape: bool = False) -> tuple[Any, ...]:
+    """Only bytes travel, so a reshaped buffer is fine unless elements are combined by position."""
+    return tuple(
+        (dtype_text(x.dtype), tuple(n for n in x.shape if n != 1) if with_shape else x.numel())
+        for x in tensors
+    )
+
+
+def _splits(tensors: Tensors, rows: list[int] | None, size: int) -> tuple[int, ...]:
+    if len(tensors) > 1:
+        return tuple(tensor.numel() for tensor in tensors)
+    (tensor,) = tensors
+    if (rows and (sum(rows) != len(tensor) or len(rows) != size)) or (
+        not rows and len(tensor) % size
+    ):
+        raise shape_error(f"all_to_all: {_text(tensors)} can't be split as {rows or size}")
+    return tuple(n * math.prod(tensor.shape[1:]) for n in rows or [len(tensor) // size] * size)
+
+
+def _text(tensors: Tensors) -> str:
+    return ", ".join(
+        list(dict.fromkeys(f"{dtype_text(x.dtype)}{list(x.shape)}" for x in tensors))[:4]
+    )

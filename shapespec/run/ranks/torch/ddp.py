@@ -1,0 +1,190 @@
+"""DistributedDataParallel without its C++ reducer: the same collectives, checks and memory."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.algorithms.join import Join
+from torch.nn.parallel import DistributedDataParallel
+
+from shapespec.core.trees import map_leaves
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.ranks.torch import private
+from shapespec.run.ranks.torch.groups import find_group, nccl_gpu, record, require_supported_device
+from shapespec.run.session import Diagnosis, diagnosed
+from shapespec.run.torch.blocks import Block
+from shapespec.run.torch.placement import device_error
+from shapespec.run.torch.runtime import as_device, current
+from shapespec.run.torch.training import AfterBackward
+
+_OPTIONS: dict[str, Any] = {
+    "device_ids": None,
+    "output_device": None,
+    "dim": 0,
+    "broadcast_buffers": True,
+    "init_sync": True,
+    "process_group": None,
+    "bucket_cap_mb": None,
+    "find_unused_parameters": False,
+    "check_reduction": False,
+    "gradient_as_bucket_view": False,
+    "static_graph": False,
+}
+
+
+class _Joining:
+    """Inside `Join`, a rank that has run out of batches answers the others' collectives."""
+
+    depth = 0
+
+
+class _Reducer:
+    def __init__(self, ddp: Any, parameters: dict[str, Any]) -> None:
+        self.group = find_group(ddp.process_group)
+        self.is_due = False
+        self.unused: list[str] = []
+        self._parameters, self._used = parameters, set[str]()
+        sizes = [(tuple(p.shape), str(p.dtype)) for p in parameters.values()]
+        count = sum(p.numel() for p in parameters.values())
+        self.model = (zlib.crc32(repr(sizes).encode()),), f"for {count:,} parameters"
+        self._buckets = None
+        if not ddp.gradient_as_bucket_view:
+            self._buckets = Block(sum(p.nbytes for p in parameters.values()), ddp.device)
+            self._buckets.assign_role("gradients")
+        for name, parameter in parameters.items():
+            parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._notice(name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(None), ()
+
+    def _notice(self, name: str) -> None:
+        if self.is_due and not self._used:
+            current.run.extension(AfterBackward).append(self._reduce)
+        if self.is_due:
+            self._used.add(name)
+
+    def _reduce(self) -> None:
+        self.unused = [name for name in self._parameters if name not in self._used]
+        self.is_due = False
+        self._used.clear()
+        _record_unless_joining("DDP's gradient all_reduce", self.group, *self.model)
+
+
+def install_ddp(patches: Patches) -> None:
+    patches.replace(DistributedDataParallel, "__init__", _initialise)
+    patches.replace(DistributedDataParallel, "forward", _forward)
+    patches.replace(DistributedDataParallel, "join", lambda self, *_, **options: _join(**options))
+    patches.replace(Join, "__init__", _prepare_join)
+    patches.replace(Join, "__enter__", lambda self: self.shapespec_context.__enter__())
+    patches.replace(Join, "__exit__", lambda self, *error: self.shapespec_context.__exit__(*error))
+    private.neutralise_ddp(patches)
+    private.replace_sync_batch_norm(patches, _sync_batch_norm)
+
+
+def _initialise(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+    torch.nn.Module.__init__(self)
+    options = _OPTIONS | dict(zip(_OPTIONS, args, strict=False)) | kwargs
+    if options.get("device_mesh") is not None:
+        options["process_group"] = options["device_mesh"].get_group()
+    dist.get_rank(options["process_group"])  # raises as torch does before there is a group
+    if options.get("forward_sync_buffers") is None:  # the newer name of `broadcast_buffers`
+        options["forward_sync_buffers"] = options["broadcast_buffers"] is not False
+    vars(self).update(options)
+    self.module, self.process_group = module, options["process_group"] or dist.group.WORLD
+    self.parameters_to_ignore = private.ignored_by_ddp(module)
+    self.require_backward_grad_sync = self.require_forward_param_sync = True
+    named = [(n, p) for n, p in module.named_parameters() if n not in self.parameters_to_ignore]
+    trained = {name: parameter for name, parameter in named if parameter.requires_grad}
+    if not trained:
+        raise RuntimeError(
+            "DistributedDataParallel is not needed when a module doesn't have any parameter that "
+            "requires a gradient."
+        )
+    devices = {parameter.device for _, parameter in named}
+    self.device = named[0][1].device
+    self.device_type = self.device.type
+    if len({d.type for d in devices}) > 1 or (self.device_ids and devices == {torch.device("cpu")}):
+        raise device_error(
+            f"DistributedDataParallel got device_ids={self.device_ids} and parameters on "
+            f"{', '.join(sorted(map(str, devices)))}",
+            "move the whole model to this rank's GPU before wrapping it",
+            ValueError,
+        )
+    require_supported_device(self.process_group, self.device)
+    self.reducer = _Reducer(self, trained)
+    if self.init_sync:
+        record(
+            "DDP's parameter broadcast",
+            self.reducer.group,
+            *self.reducer.model,
+            gpu=nccl_gpu(self.process_group, self.device),
+        )
+
+
+def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:
+    reducer: _Reducer = self.reducer
+    trains = torch.is_grad_enabled()
+    if trains and reducer.unused and not (self.find_unused_parameters or self.static_graph):
+        raise _unused_parameters(reducer.unused)
+    buffers = {name for name, _ in self.module.named_buffers()} - self.parameters_to_ignore
+    if buffers and self.forward_sync_buffers and self.require_forward_param_sync:
+        _record_unless_joining("DDP's buffer broadcast", reducer.group)
+    if self.device_ids:
+        device = as_device(self.device_ids[0])
+        inputs, kwargs = map_leaves(
+            lambda leaf: leaf.to(device) if isinstance(leaf, torch.Tensor) else leaf,
+            (inputs, kwargs),
+        )
+    output = self.module(*inputs, **kwargs)
+    self.require_forward_param_sync = trains and self.require_backward_grad_sync
+    reducer.is_due |= self.require_forward_param_sync
+    return output
+
+
+def _unused_parameters(names: list[str]) -> Exception:
+    message = (
+        "Expected to have finished reduction in the prior iteration before starting a new one: "
+        f"{', '.join(names[:5])}{' and others' * (len(names) > 5)} got no gradient"
+    )
+    help = "use or freeze these parameters, or pass find_unused_parameters=True"
+    return diagnosed(RuntimeError(message), Diagnosis("collective-mismatch", help=help))
+
+
+def _record_unless_joining(*event: Any) -> None:
+    if not current.run.extension(_Joining).depth:
+        record(*event)
+
+
+@contextmanager
+def _join(enable: bool = True, **_: Any) -> Iterator[None]:
+    joining = current.run.extension(_Joining)
+    joining.depth += enable
+    try:
+        yield
+    finally:
+        joining.depth -= enable
+
+
+def _prepare_join(self: Any, joinables: Any, enable: bool = True, *_: Any, **__: Any) -> None:
+    self.shapespec_context = _join(enable)
+
+
+def _sync_batch_norm(
+    source: Any,
+    weight: Any,
+    bias: Any,
+    mean: Any,
+    var: Any,
+    eps: float,
+    momentum: float,
+    group: Any,
+    size: int,
+) -> torch.Tensor:
+    _record_unless_joining("SyncBatchNorm's all_gather", find_group(group), (source.shape[1],))
+    # One value a channel is enough here, since the other ranks bring more.
+    return torch.batch_norm(source, weight, bias, mean, var, True, momentum, eps, False)

@@ -1,0 +1,142 @@
+"""Process groups that need no network, and starting ranks from inside a script."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from datetime import timedelta
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import urlparse
+
+import torch
+import torch.distributed as dist
+
+from shapespec.core.errors import UsageError
+from shapespec.report.locations import Location, user_location
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.ranks.exchange import Event, Group
+from shapespec.run.ranks.torch import private
+from shapespec.run.torch.placement import device_error
+from shapespec.run.torch.runtime import current
+
+_STORE_PATIENCE = timedelta(seconds=1)  # no other rank will ever set the key
+
+
+class Groups:
+    """The groups of this run, by torch's name for them."""
+
+    def __init__(self) -> None:
+        self._groups: dict[str, tuple[Group, str]] = {}
+        self.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
+        self._serials: Counter[tuple[int, ...]] = Counter()
+
+    def add(self, name: str, ranks: list[int], backend: str) -> None:
+        members = tuple(ranks)
+        self._groups[name] = Group(members, self._serials[members]), backend.lower()
+        self._serials[members] += 1
+
+    def find(self, group: Any) -> tuple[Group, str]:
+        """A group's identity on every rank, and the backend that the script asked for."""
+        name = private.group_name_of(dist.group.WORLD if group is None else group)
+        return self._groups.get(name) or (Group((dist.get_rank(),)), "fake")
+
+
+def find_group(group: Any) -> Group:
+    return current.run.extension(Groups).find(group)[0]
+
+
+def require_supported_device(group: Any, device: torch.device) -> None:
+    backend = current.run.extension(Groups).find(group)[1]
+    if device.type == "cpu" and backend in ("nccl", "cuda:nccl"):
+        raise device_error(
+            "No backend type associated with device type cpu",
+            "NCCL takes only GPU tensors; move this one to the rank's device",
+        )
+
+
+def nccl_gpu(group: Any, device: torch.device) -> int | None:
+    """The GPU's number, unless the script picks its GPU by hiding the others."""
+    groups = current.run.extension(Groups)
+    renumbered = os.environ.get("CUDA_VISIBLE_DEVICES") != groups.visible_devices
+    return device.index if "nccl" in groups.find(group)[1] and not renumbered else None
+
+
+def record(
+    name: str,
+    group: Group,
+    signature: tuple[Any, ...] = (),
+    text: str = "",
+    location: Location | None = None,
+    **details: Any,
+) -> None:
+    session = current.run.session
+    if session.mailbox is not None and len(group.ranks) > 1:
+        where = location or user_location()
+        session.events.append(Event(name, group, signature, text, where, session.steps, **details))
+
+
+def install_groups(patches: Patches) -> None:
+    current.run.extension(Groups)
+    private.keep_world(patches)
+    patches.set(sys, "excepthook", sys.excepthook)  # init_process_group puts its own there
+    private.make_groups_fake(patches, lambda *facts: current.run.extension(Groups).add(*facts))
+    patches.replace(private.c10d, "rendezvous", _rendezvous)
+    for module in (dist, private.c10d):
+        patches.replace(module, "is_nccl_available", lambda: True)
+        patches.wrap(module, "init_process_group", _init_process_group)
+    patches.set(dist, "TCPStore", _LocalStore)
+    patches.when_imported(
+        "torch.distributed.pipelining.stage", partial(private.infer_pipeline_shapes, patches)
+    )
+    patches.when_imported(
+        "torch.distributed.tensor", partial(private.skip_dtensor_seeding, patches)
+    )
+    for name in ("spawn", "start_processes"):
+        patches.replace(torch.multiprocessing, name, _spawn)
+
+
+class _LocalStore(dist.HashStore):  # type: ignore[misc,name-defined]
+    def __init__(self, *_: Any, **__: Any) -> None:
+        super().__init__()
+        super().set_timeout(_STORE_PATIENCE)
+
+    def set_timeout(self, timeout: timedelta) -> None: ...
+
+
+def _init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:
+    for name in ("device_id", "pg_options"):  # they would connect to the GPU at once
+        kwargs.pop(name, None)
+    original(*args, **kwargs)
+
+
+def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[Any]:
+    session = current.run.session
+    if urlparse(url).scheme == "env" and session.world_size == 1 and "RANK" not in os.environ:
+        session.assume("the job was run as a single rank; --ranks N runs more")
+    if rank < 0:
+        rank = int(os.environ.get("RANK", session.rank))
+    if world_size < 0:
+        world_size = int(os.environ.get("WORLD_SIZE", session.world_size))
+    if session.world_size == 1 < world_size:
+        session.assume(f"only rank {rank} of {world_size} was run; --ranks {world_size} runs all")
+    elif (rank, world_size) != (session.rank, session.world_size):
+        raise UsageError(
+            f"rank {session.rank} of {session.world_size} joins as rank {rank} of {world_size}; "
+            "pass --ranks with the script's own world size"
+        )
+    yield _LocalStore(), rank, world_size
+
+
+def _spawn(fn: Any, args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> Any:
+    """Each rank already has a process, so it only calls its own share."""
+    session = current.run.session
+    if session.world_size == 1 < nprocs:
+        session.assume(f"only the first of {nprocs} processes was run; --ranks {nprocs} runs all")
+    elif nprocs not in (session.world_size, current.run.device_count):
+        raise UsageError(f"the script starts {nprocs} processes; pass --ranks {nprocs}")
+    fn(session.rank % nprocs, *args)
+    return SimpleNamespace(join=lambda *_, **__: True, pids=list, processes=[])

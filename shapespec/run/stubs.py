@@ -1,0 +1,119 @@
+"""Stand-ins for modules that need a GPU to import, such as flash_attn."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Collection, Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn
+
+from shapespec.core.errors import SpecValueError, UnsupportedError
+from shapespec.core.trees import is_array, leaves_with_paths
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.session import current_session
+from shapespec.run.source.syntax import is_in_decorator
+from shapespec.shapes import rules
+
+GPU_ONLY_MODULES = frozenset(
+    {"apex", "bitsandbytes", "causal_conv1d", "cupy", "deepspeed", "flash_attn", "grouped_gemm"}
+    | {"kernels", "liger_kernel", "mamba_ssm", "pynvml", "transformer_engine", "triton", "xformers"}
+)
+
+
+def install_stubs(patches: Patches, names: Collection[str]) -> None:
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")):
+            raise SpecValueError(f"{name!r} is not the name of a module to stub")
+    finder = _StubFinder(names)
+    loaded = {name: sys.modules.pop(name) for name in list(sys.modules) if finder.covers(name)}
+    sys.meta_path.insert(0, finder)
+
+    def remove() -> None:
+        sys.meta_path.remove(finder)
+        for name in [name for name in sys.modules if finder.covers(name)]:
+            del sys.modules[name]
+        sys.modules.update(loaded)
+
+    patches.callback(remove)
+
+
+class _StubFinder(MetaPathFinder, Loader):
+    def __init__(self, names: Collection[str]) -> None:
+        self._prefixes = tuple(f"{name}." for name in names)
+
+    def covers(self, name: str) -> bool:
+        return f"{name}.".startswith(self._prefixes)
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        return ModuleSpec(fullname, self, is_package=True) if self.covers(fullname) else None
+
+    def create_module(self, spec: ModuleSpec) -> ModuleType:
+        return _StubModule(spec.name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__version__"] = "999.0.0"  # passes any check for a least version
+
+
+class _StubModule(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        return _member(self.__name__, name)
+
+
+class _Stub(type):
+    """A class, so that it can be called, subclassed and used in annotations."""
+
+    stub_name: str
+
+    def __getattr__(cls, name: str) -> Any:
+        return _member(cls.stub_name, name)
+
+    def __getitem__(cls, grid: Any) -> Any:
+        return cls  # a Triton kernel's launch
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        if rule := rules.find_rule(cls.stub_name):
+            return rules.apply_rule(rule, args, kwargs, _maker(cls.stub_name, (args, kwargs)))
+        takes_arrays = any(is_array(leaf) for _, leaf in leaves_with_paths((args, kwargs)))
+        if len(args) == 1 and isinstance(args[0], FunctionType):
+            return _stub(f"{args[0].__module__}.{args[0].__name__}")  # used as a decorator
+        if takes_arrays or not _is_defining():
+            _give_up(cls.stub_name)
+        return cls
+
+
+def _member(owner: str, name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return _stub(f"{owner}.{name}")
+
+
+def _stub(name: str) -> _Stub:
+    return _Stub(name.rpartition(".")[2], (), {"stub_name": name})
+
+
+def _is_defining() -> bool:
+    """Whether the call is made as a module is imported, as a decorator's arguments are."""
+    frame: Any = sys._getframe(2)
+    while frame is not None and frame.f_code.co_name in ("<listcomp>", "<genexpr>"):
+        frame = frame.f_back
+    if frame is None or frame.f_code.co_name != "<module>":
+        return False
+    return frame.f_globals.get("__name__") != "__main__" or is_in_decorator(
+        frame.f_code.co_filename, frame.f_lineno
+    )
+
+
+def _maker(name: str, arguments: Any) -> rules.Maker:
+    return rules.maker_for(arguments) or _give_up(name)
+
+
+def _give_up(name: str) -> NoReturn:
+    error = UnsupportedError(f"{name} is a stub, so what it returns is not known")
+    session = current_session()
+    if session is None:
+        raise error
+    session.give_up(error, f'say what it returns with shapespec.register_rule("{name}", rule)')

@@ -1,0 +1,137 @@
+"""Abstract storage: what is known about the memory behind a tensor and all its views."""
+
+from __future__ import annotations
+
+import itertools
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+
+from shapespec.run.memory import Allocation
+from shapespec.run.session import BatchOrigin
+from shapespec.run.torch import private
+from shapespec.run.torch.runtime import current
+
+# Up to these counts of elements, a tensor computed from real data keeps its values.
+MAX_KNOWN_INTEGERS = 1 << 23
+MAX_KNOWN_FLOATS = 1 << 20
+# From these counts on, even a tensor made on the host is abstract.
+LARGE_HOST_FLOATS = 1 << 24
+LARGE_HOST_INTEGERS = 1 << 28
+
+_ANNOTATION = "_shapespec_block"
+_addresses = itertools.count(1 << 56, 1 << 40)  # far from any address that is really mapped
+
+
+class Evidence(IntEnum):
+    POSSIBLE = 0  # no value is outside the bounds
+    IN_SOURCE = 1  # both bounds occur in the data that this is a part of
+    PRESENT = 2  # both bounds occur
+
+
+class Bounds(NamedTuple):
+    low: int
+    high: int
+    evidence: Evidence = Evidence.POSSIBLE
+    likely: bool | None = None  # of a bool: its value in a healthy run
+    witnesses: tuple[int, ...] = ()  # values that do occur, as a known id joined to unknown ones
+
+
+class Origin(NamedTuple):
+    field: str
+    batch: BatchOrigin
+    shape: tuple[int, ...]
+
+
+class Block:
+    """A real tensor's storage gets one too, once there is something to say about it."""
+
+    __slots__ = (
+        "__weakref__",
+        "_address",
+        "allocation",
+        "bounds",
+        "hint",
+        "is_weight",
+        "known",
+        "mark",
+        "nbytes",
+        "origin",
+        "values",
+    )
+
+    def __init__(
+        self, nbytes: int, device: torch.device | None, values: torch.UntypedStorage | None = None
+    ) -> None:
+        self.nbytes = nbytes
+        self.values = values
+        self.known = values is not None
+        self.is_weight = False
+        self.bounds: Bounds | None = None
+        self.hint: int | None = None  # the stand-in to prefer for a single unknown value
+        self.origin: Origin | None = None
+        self.mark: Any = None  # a suspicion that travels with the data; see `suspicions`
+        self.allocation: Allocation | None = None
+        if device is not None:
+            self.allocation = current.run.ledger(device).allocate(nbytes)
+
+    def __del__(self) -> None:
+        if self.allocation is not None:
+            self.allocation.ledger.free(self.allocation)
+
+    @property
+    def address(self) -> int:
+        if not hasattr(self, "_address"):
+            self._address: int = next(_addresses)
+        return self._address
+
+    def forget(self) -> None:
+        self.known, self.values, self.bounds, self.hint = False, None, None, None
+
+    def resize(self, nbytes: int) -> None:
+        self.nbytes = nbytes
+        if (old := self.allocation) is not None:
+            old.ledger.free(old)
+            self.allocation = old.ledger.allocate(nbytes)
+            self.allocation.role = old.role
+
+    def assign_role(self, role: str) -> None:
+        if self.allocation is not None:
+            self.allocation.role = role
+
+
+def annotation_of(tensor: torch.Tensor) -> Block | None:
+    """The block of a real tensor, if it has one."""
+    if tensor.layout is not torch.strided or private.is_transformed(tensor):
+        return None
+    found: Block | None = getattr(tensor.untyped_storage(), _ANNOTATION, None)
+    return found
+
+
+def annotate(tensor: torch.Tensor) -> Block:
+    """The block of a real tensor. Forgetting its values hides the real ones and leaves them be."""
+    storage = tensor.untyped_storage()
+    block: Block | None = getattr(storage, _ANNOTATION, None)
+    if block is None:
+        block = Block(storage.nbytes(), None)
+        block.known = True
+        if current.run.active:
+            setattr(storage, _ANNOTATION, block)
+            current.run.annotated_storages.add(storage)
+    return block
+
+
+def drop_annotations(storages: Any) -> None:
+    for storage in list(storages):
+        vars(storage).pop(_ANNOTATION, None)
+
+
+def may_be_known(numel: int, dtype: torch.dtype) -> bool:
+    inexact = dtype.is_floating_point or dtype.is_complex
+    return numel <= (MAX_KNOWN_FLOATS if inexact else MAX_KNOWN_INTEGERS)
+
+
+def is_large_on_host(numel: int, dtype: torch.dtype) -> bool:
+    inexact = dtype.is_floating_point or dtype.is_complex
+    return numel >= (LARGE_HOST_FLOATS if inexact else LARGE_HOST_INTEGERS)

@@ -1,0 +1,113 @@
+"""Functions that C++ builds from other operators, where it would pick the wrong ones for us."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from shapespec.run.standins import cannot_know
+from shapespec.run.torch import private
+from shapespec.run.torch.blocks import Bounds
+from shapespec.run.torch.calls import call
+from shapespec.run.torch.indexing import check_range
+from shapespec.run.torch.operators import Args, Kwargs
+from shapespec.run.torch.reads import Handler
+from shapespec.run.torch.strictness import dtype_error
+from shapespec.run.torch.tensor import AbstractTensor, block_of, bounds_of, is_known, values_of
+
+
+def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """CUDA keeps a mask of one byte an element, where the CPU keeps floats."""
+    if len(args) == 3 and isinstance(args[0], AbstractTensor) and args[0].is_cuda:
+        source, probability, training = args
+        if training and 0 < probability < 1 and source.numel():
+            return call(torch.native_dropout, args, {})[0]
+    return call(func, args, kwargs)
+
+
+def _one_hot(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Under a dispatch mode, C++ skips its checks of the values."""
+    arguments = dict(zip(("input", "num_classes"), args, strict=False)) | kwargs
+    ids, classes = arguments["input"], arguments.get("num_classes", -1)
+    if not isinstance(classes, int) or ids.is_meta:
+        return call(func, args, kwargs)
+    if ids.dtype != torch.int64:
+        raise dtype_error("one_hot is only applicable to index tensor of type LongTensor.")
+    if classes == -1 and not is_known(ids):
+        cannot_know("one_hot takes its width from unknown values", "pass num_classes")
+    bounds = bounds_of(ids)
+    width = bounds.high + 1 if classes == -1 and bounds is not None else classes
+    wording = f"class {{}} is outside one_hot's {width} classes"
+    check_range(bounds, range(width), wording, cls=RuntimeError)
+    return call(func, args, kwargs)
+
+
+def _likely_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    result = call(func, args, kwargs)
+    if (block := block_of(result)) is not None and not block.known:
+        block.bounds = Bounds(0, 1, likely=True)
+    return result
+
+
+def _split_at(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """C++ reads a tensor of positions straight from memory, so it must be given a real one."""
+    if len(args) > 1 and isinstance(args[1], torch.Tensor):
+        if not is_known(args[1]):
+            cannot_know("tensor_split's shapes depend on positions whose values are unknown")
+        with private.plain_torch():
+            args = args[0], values_of(args[1]), *args[2:]
+    return call(func, args, kwargs)
+
+
+def _ctc_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """With lengths as lists C++ takes the overload that has a meta kernel."""
+
+    def as_list(lengths: Any, longest: int) -> list[int]:
+        if not isinstance(lengths, torch.Tensor):
+            return list(lengths)
+        if lengths.is_floating_point():
+            raise dtype_error("input_lengths and target_lengths must be integral")
+        with private.plain_torch():
+            if is_known(lengths):
+                return values_of(lengths).flatten().tolist()
+        return [longest] * lengths.numel()  # the loss has the same shape for any lengths
+
+    if len(args) != 7:
+        return call(func, args, kwargs)
+    scores, targets = args[:2]
+    lengths = as_list(args[2], len(scores)), as_list(args[3], int(targets.numel() > 0))
+    if max(lengths[0], default=0) > len(scores):
+        raise RuntimeError(
+            f"Expected input_lengths to have value at most {len(scores)}, but got value "
+            f"{max(lengths[0])}: a length exceeds the size of the time axis"
+        )
+    blank, reduction, zero_infinity = args[4:]
+    # C++ would write the lengths into a tensor of its own for the mean.
+    losses = call(func, (scores, targets, *lengths, blank, 0, zero_infinity), kwargs)
+    return (losses, losses.mean(), losses.sum())[reduction]
+
+
+def _pad_packed(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """C++ would make the lengths "on the data's device" and then write to their memory."""
+    data, batch_sizes, batch_first, padding, total_length = args
+    if not isinstance(data, AbstractTensor):
+        return call(func, args, kwargs)
+    present = torch.arange(int(batch_sizes[0]), device="cpu") < batch_sizes[:, None]
+    shape = max(len(present), total_length), present.shape[1], *data.shape[1:]
+    padded = call(torch.Tensor.new_full, (data, shape, padding), {})
+    padded[: len(present)][present] = data
+    return padded.transpose(0, 1) if batch_first else padded, present.sum(0)
+
+
+COMPOSITES: dict[Any, Handler] = {
+    torch.dropout: _dropout,
+    F.one_hot: _one_hot,
+    **dict.fromkeys((torch.isfinite, torch.Tensor.isfinite), _likely_true),
+    **dict.fromkeys((torch.isclose, torch.Tensor.isclose), _likely_true),
+    torch.tensor_split: _split_at,
+    torch.Tensor.tensor_split: _split_at,
+    torch.ctc_loss: _ctc_loss,
+    private.pad_packed_sequence: _pad_packed,
+}

@@ -1,0 +1,273 @@
+"""`torch.cuda` and `torch.accelerator`, answering as a machine with GPUs would."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from shapespec.report.locations import is_user_file
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.torch import private
+from shapespec.run.torch.moves import LEGACY_DTYPES
+from shapespec.run.torch.runtime import as_device, current, thread
+
+_NAME = "shapespec abstract GPU"
+_CAPABILITY = 8, 0  # bfloat16, TF32 and flash attention, without Hopper's own kernels
+_DEFAULT_MEMORY = 80 << 30
+_RealGenerator = torch.Generator
+
+_DO_NOTHING = (
+    *("init", "synchronize", "empty_cache", "empty_host_cache", "ipc_collect", "set_stream"),
+    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
+    *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
+    *("reset_accumulated_memory_stats", "set_per_process_memory_fraction", "set_sync_debug_mode"),
+)
+
+
+class _Event:
+    def __init__(self, *_: Any, **__: Any) -> None:
+        self._time = time.perf_counter()
+
+    def record(self, stream: Any = None) -> None:
+        self._time = time.perf_counter()
+
+    def elapsed_time(self, end: _Event) -> float:
+        return max((end._time - self._time) * 1000, 1e-3)
+
+    def query(self) -> bool:
+        return True
+
+    def wait(self, stream: Any = None) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+class _Stream:
+    cuda_stream = stream_id = 0
+    device_type = 1  # CUDA, as C++ numbers device types
+
+    def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
+        self.device, self.priority = _resolve(device), priority
+        self.device_index = self.device.index
+
+    def record_event(self, event: _Event | None = None) -> _Event:
+        return event or _Event()
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def wait_stream(self, stream: Any) -> None: ...
+
+    def wait_event(self, event: Any) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+    def __enter__(self) -> _Stream:
+        return self
+
+    def __exit__(self, *_: Any) -> None: ...
+
+
+class _DeviceGenerator(_RealGenerator):
+    """Draws on the host, and says that it is on a device."""
+
+    label: torch.device
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.label
+
+
+class _GeneratorType(type):
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return isinstance(instance, _RealGenerator)
+
+    def __call__(cls, device: Any = "cpu") -> Any:
+        if not current.run.active or as_device(device).type == "cpu":
+            return _RealGenerator(device)
+        generator = _DeviceGenerator()
+        generator.label = as_device(device)
+        return generator
+
+    def __getattr__(cls, name: str) -> Any:
+        return getattr(_RealGenerator, name)
+
+
+class _LegacyTensorType(type):
+    """`torch.cuda.FloatTensor` and its siblings."""
+
+    dtype: torch.dtype
+    is_cuda = True
+
+    def __instancecheck__(cls, instance: Any) -> bool:
+        return (
+            isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
+        )
+
+    def __call__(cls, *args: Any, device: Any = None) -> Any:
+        return getattr(torch, cls.__name__)(*args).cuda(device)
+
+
+def install_cuda(patches: Patches) -> None:
+    patches.callback(setattr, thread, "cuda_index", thread.cuda_index)
+    private.stub_cuda_internals(patches, _exchange_device)
+    modules = torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs, torch.accelerator
+    for name, answer in _answers().items():
+        for module in modules:
+            if callable(getattr(module, name, None)):
+                patches.replace(module, name, answer)
+    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
+        patches.replace(torch.cuda.nvtx, name, _constant(0))
+    for name in ("start", "stop"):
+        patches.replace(torch.cuda.profiler, name, _constant(None))
+    patches.replace(torch.cuda.Stream, "__new__", lambda _, *args, **kw: _Stream(*args, **kw))
+    patches.replace(torch.cuda.Event, "__new__", _Event)
+    patches.replace(torch.cuda.StreamContext, "__init__", _constant(None))
+    patches.replace(torch.cuda.StreamContext, "__enter__", _constant(None))
+    patches.replace(torch.cuda.StreamContext, "__exit__", _constant(None))
+    patches.replace(torch.Tensor, "record_stream", _constant(None))
+    patches.replace(torch.cuda.nccl, "version", _constant((2, 27, 0)))
+    patches.set(torch.version, "cuda", torch.version.cuda or "12.8")
+    patches.replace(torch.backends.cuda, "is_built", _constant(True))
+    patches.replace(torch.backends.cudnn, "version", _constant(90000))
+    patches.replace(torch.backends.cudnn, "is_acceptable", _constant(False))
+    patches.set(torch, "Generator", _GeneratorType("Generator", (), {"__module__": "torch"}))
+    generators = tuple(torch.Generator(index) for index in range(current.run.device_count))
+    patches.set(torch.cuda, "default_generators", generators)
+    for kind, dtype in LEGACY_DTYPES.items():
+        members = {"dtype": dtype, "__module__": "torch.cuda"}
+        patches.set(torch.cuda, f"{kind}Tensor", _LegacyTensorType(f"{kind}Tensor", (), members))
+    patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+
+
+def _set_default_tensor_type(original: Any, kind: Any) -> None:
+    name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+    original(name.replace(".cuda.", "."))
+    torch.set_default_device("cuda" if ".cuda." in name else None)
+
+
+def _constant(value: Any) -> Callable[..., Any]:
+    return lambda *_, **__: value
+
+
+def _resolve(device: Any) -> torch.device:
+    device = device.idx if isinstance(device, torch.cuda.device) else device
+    return as_device("cuda" if device is None else device)
+
+
+def _exchange_device(index: int) -> int:
+    if index < 0:
+        return -1
+    previous, thread.cuda_index = thread.cuda_index, index
+    return previous
+
+
+def _set_device(device: Any) -> None:
+    if isinstance(device, int) and device < 0:
+        return
+    if _resolve(device).type != "cuda":
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    thread.cuda_index = _resolve(device).index
+
+
+def _device_count() -> int:
+    current.run.counted_gpus |= is_user_file(sys._getframe(3).f_code.co_filename)
+    return current.run.device_count
+
+
+def _total_memory() -> int:
+    return current.run.session.max_memory or _DEFAULT_MEMORY
+
+
+def _live_bytes(device: Any = None) -> int:
+    return current.run.ledger(_resolve(device)).live
+
+
+def _peak_bytes(device: Any = None) -> int:
+    return current.run.ledger(_resolve(device)).peak
+
+
+def _memory_stats(device: Any = None) -> dict[str, int]:
+    stats: dict[str, int] = defaultdict(int)
+    for kind in ("allocated", "active", "reserved"):
+        stats[f"{kind}_bytes.all.current"] = _live_bytes(device)
+        stats[f"{kind}_bytes.all.peak"] = _peak_bytes(device)
+    return stats
+
+
+class _Properties(SimpleNamespace):
+    """A class of ours, so that a missing attribute counts as our gap and not the user's fault."""
+
+
+def _properties(device: Any = None) -> _Properties:
+    return _Properties(
+        name=_NAME,
+        major=_CAPABILITY[0],
+        minor=_CAPABILITY[1],
+        total_memory=_total_memory(),
+        multi_processor_count=108,
+        max_threads_per_multi_processor=2048,
+        regs_per_multiprocessor=65536,
+        L2_cache_size=40 << 20,
+        warp_size=32,
+        is_integrated=0,
+        is_multi_gpu_board=0,
+        gcnArchName=_NAME,
+        uuid=f"00000000-0000-0000-0000-{_resolve(device).index:012d}",
+    )
+
+
+def _rng_state(*_: Any, **__: Any) -> torch.Tensor:
+    return torch.zeros(16, dtype=torch.uint8, device="cpu")
+
+
+def _answers() -> dict[str, Callable[..., Any]]:
+    streams: dict[torch.device, _Stream] = {}
+
+    def stream_of(device: Any = None) -> _Stream:
+        return streams.setdefault(_resolve(device), _Stream(device))
+
+    def free_and_total(device: Any = None) -> tuple[int, int]:
+        return max(_total_memory() - _live_bytes(device), 0), _total_memory()
+
+    true = ("is_available", "is_initialized", "is_bf16_supported", "is_tf32_supported")
+    zero = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
+    index = ("current_device", "current_device_index", "current_device_idx")
+    live = ("memory_allocated", "memory_reserved", "memory_cached", "device_memory_used")
+    return {
+        **dict.fromkeys(_DO_NOTHING, _constant(None)),
+        **dict.fromkeys((*true, "can_device_access_peer"), _constant(True)),
+        **dict.fromkeys((*zero, "get_sync_debug_mode"), _constant(0)),
+        **dict.fromkeys(index, lambda: thread.cuda_index),
+        **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), _set_device),
+        **dict.fromkeys(("current_stream", "default_stream"), stream_of),
+        **dict.fromkeys(live, _live_bytes),
+        **dict.fromkeys((f"max_{name}" for name in live), _peak_bytes),
+        **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
+        **dict.fromkeys(("memory_summary", "list_gpu_processes"), _constant(_NAME)),
+        "current_accelerator": _constant(torch.device("cuda")),
+        "device_count": _device_count,
+        "get_allocator_backend": _constant("native"),
+        "get_arch_list": lambda: ["sm_{}{}".format(*_CAPABILITY)],
+        "get_device_capability": _constant(_CAPABILITY),
+        "get_device_name": _constant(_NAME),
+        "get_device_properties": _properties,
+        "get_rng_state": _rng_state,
+        "get_rng_state_all": lambda: [_rng_state() for _ in range(current.run.device_count)],
+        "initial_seed": torch.initial_seed,
+        "is_current_stream_capturing": _constant(False),
+        "make_graphed_callables": lambda callables, *_, **__: callables,
+        "memory_snapshot": lambda *_, **__: [],
+        "memory_stats": _memory_stats,
+        "stream": lambda stream: nullcontext(),
+    }

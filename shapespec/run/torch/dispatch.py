@@ -1,0 +1,228 @@
+"""Running one operator: for real on host data, from a cached plan on anything else."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shapespec.run.torch import label_shift, private, results, suspicions
+from shapespec.run.torch.blocks import Block, annotate, annotation_of, is_large_on_host
+from shapespec.run.torch.indexing import INDEX_CHECKS
+from shapespec.run.torch.layouts import CPU, layout_like
+from shapespec.run.torch.operators import Operator, describe
+from shapespec.run.torch.parameters import notice_trainable
+from shapespec.run.torch.planning import Plan, View, make_plan, unsupported
+from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.tensor import (
+    AbstractTensor,
+    device_of,
+    is_known,
+    state_of,
+    tensors_in,
+    view_of,
+)
+from shapespec.run.torch.value_dependent import VALUE_DEPENDENT, run_dynamic
+
+_PLAN_LIMIT = 20_000
+# They can make a huge result out of small host tensors.
+_MAY_GROW = {"mm", "bmm", "addmm", "baddbmm", "convolution", "repeat"}
+_Tensor = torch.Tensor
+_OPAQUE = torch.Generator, torch.ScriptObject
+
+# For operators that are not aten's, such as "c10d": `handler(operator, args, kwargs)` runs a call.
+NAMESPACE_HANDLERS: dict[str, Callable[..., Any]] = {}
+_plans: dict[tuple[Any, ...], Plan] = {}
+
+
+class AbstractDispatch(private.DispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return run_op(op, types, args, kwargs)
+
+
+def run_op(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+    has_abstract = has_foreign = False
+    for cls in types:
+        if cls is AbstractTensor or issubclass(cls, AbstractTensor):
+            has_abstract = True
+        elif cls.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
+            has_foreign = True
+    kwargs = kwargs or {}
+    if not has_abstract and not current.run.active:  # in a thread that has outlived its run
+        return op(*args, **kwargs)
+    if not has_abstract and private.in_fake_mode():  # DTensor works out its shapes in one
+        on_gpu = getattr(kwargs.get("device"), "type", None) == "cuda"
+        return op(*args, **kwargs | {"device": CPU} if on_gpu else kwargs)
+    if has_foreign:
+        return NotImplemented  # such as DTensor, which will call back with what it holds
+    operator = describe(op)
+    if operator.is_composite:  # in inference mode, autograd is not there to take it apart
+        with private.dispatch_mode_entered(AbstractDispatch()):
+            return private.decompose(op, args, kwargs)
+    with private.DisableTorchFunction():
+        if not operator.is_aten and (handler := NAMESPACE_HANDLERS.get(operator.namespace)):
+            return handler(operator, args, kwargs)
+        target = thread.target if operator.takes_device else None
+        if operator.takes_device and kwargs.get("pin_memory"):  # from a hook that C++ called
+            kwargs = {**kwargs, "pin_memory": False}
+        if not has_abstract:
+            tensors = list(tensors_in([args, kwargs] if kwargs else args))
+            if not tensors and operator.takes_device and target is None:
+                target = _device_of_internal_tensor(kwargs.get("device"))
+            if _stays_on_host(operator, tensors, args, kwargs, target):
+                return _run_on_host(operator, tensors, args, kwargs)
+        if special := VALUE_DEPENDENT.get(operator.family):
+            return special(run_planned, operator, args, kwargs)
+        if operator.shape_needs_values:
+            return run_dynamic(run_planned, operator, args, kwargs)
+        return run_planned(operator, args, kwargs, target)
+
+
+AbstractTensor.run_op = staticmethod(run_op)
+
+
+def run_planned(
+    operator: Operator,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    target: torch.device | None = None,
+) -> Any:
+    run = current.run
+    run.session.count_op(run.has_optimizer)
+    in_autograd = thread.in_autograd
+    tensors: list[torch.Tensor] = []
+    key: list[Any] = [operator, target, in_autograd]
+    _add_to_key(args, key, tensors, operator.any_float)
+    if kwargs:
+        key += kwargs
+        _add_to_key(kwargs.values(), key, tensors, operator.any_float)
+    if operator.offset_matters:
+        _, block, offset = state_of(tensors[0])
+        key += offset, block.nbytes
+    plan = _plans.get(frozen := tuple(key))
+    if plan is None:
+        given = {**dict(zip(operator.arguments, args, strict=False)), **kwargs}
+        plan = make_plan(operator, given, target, strict=not in_autograd)
+        plan.watch = suspicions.watch_for(operator, tensors)
+        if len(_plans) >= _PLAN_LIMIT:
+            _plans.clear()
+        if operator.is_aten:  # a rule may be replaced, and a group's name reused
+            _plans[frozen] = plan
+    if in_autograd:
+        thread.backward_device = plan.device
+    recipe = plan.results
+    if type(recipe) is View and isinstance(source := tensors[0], AbstractTensor):
+        _, block, offset = source.abstract_state
+        start = 0 if operator.offset_matters else offset
+        return view_of(source, recipe.layout, block, start + recipe.offset)
+    if not in_autograd and (check := INDEX_CHECKS.get(operator.family)):
+        check(operator.bind(args, kwargs))
+    return results.produce(operator, plan, tensors, args, kwargs)
+
+
+def _add_to_key(values: Any, key: list[Any], tensors: list[torch.Tensor], any_float: bool) -> None:
+    for value in values:
+        cls = type(value)
+        if cls is AbstractTensor:
+            tensors.append(value)
+            key.append(value.abstract_state[0])
+        elif cls is int or value is None:
+            key.append(value)
+        elif cls is list or cls is tuple:
+            key.append(list)
+            _add_to_key(value, key, tensors, any_float)
+            key.append(tuple)
+        elif isinstance(value, _Tensor):
+            tensors.append(value)
+            key.append(_layout_of_other(value))
+        elif (cls is float and any_float) or isinstance(value, _OPAQUE):
+            key.append(cls)
+        else:
+            key += cls, value  # 1, 1.0 and True are equal, and promote differently
+
+
+def _layout_of_other(tensor: torch.Tensor) -> Any:
+    if isinstance(tensor, AbstractTensor):
+        return tensor.abstract_state[0]
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        unsupported("sparse, nested and quantized tensors have no abstract form")
+    if tensor.requires_grad:
+        notice_trainable(tensor)
+    return layout_like(tensor, tensor.device)
+
+
+def _device_of_internal_tensor(requested: torch.device | None) -> torch.device | None:
+    """C++ makes helper tensors "on the input's device", which it takes for the CPU."""
+    if requested is not None and requested.type == "meta":
+        return None
+    if thread.call is None:
+        return thread.backward_device
+    devices = map(device_of, tensors_in(thread.call[1:]))
+    return next((device for device in devices if device.type not in ("cpu", "meta")), None)
+
+
+def _stays_on_host(
+    operator: Operator,
+    tensors: list[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    target: torch.device | None,
+) -> bool:
+    if target is not None and target.type != "meta":
+        if target.type != "cpu" or thread.in_autograd:
+            return False
+    elif any(tensor.is_meta for tensor in tensors):
+        return True
+    for tensor in tensors:
+        if tensor.requires_grad or isinstance(tensor, torch.nn.Parameter):
+            notice_trainable(tensor)
+            if not operator.is_view:
+                return False
+    if operator.is_view or operator.reshapes_in_place or operator.family == "set":
+        return True
+    if thread.guessed or not all(map(is_known, tensors)):
+        return False
+    return not _is_large(operator, tensors, args, kwargs)
+
+
+def _is_large(
+    operator: Operator, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> bool:
+    if operator.family in _MAY_GROW:
+        small = (
+            math.prod(tensor.numel() for tensor in tensors) < 1 << 24 and operator.name != "repeat"
+        )
+        if small or kwargs.get("out") is not None or any(x.is_sparse for x in tensors):
+            return False
+        meta = [x.to("meta") if isinstance(x, _Tensor) else x for x in args]
+        try:
+            result = operator.op(*meta, **kwargs)
+        except Exception:  # the real kernel will say what is wrong
+            return False
+        return is_large_on_host(result.numel(), result.dtype)
+    if not operator.takes_device or operator.family == "_to_copy":
+        return False
+    arguments = operator.bind(args, kwargs)
+    if (arguments.get("device") or CPU).type == "meta":
+        return False
+    size = arguments.get("size", tensors[0].shape if tensors else ())
+    integral = operator.family == "randint" or isinstance(arguments.get("fill_value"), int)
+    default = tensors[0].dtype if tensors else torch.int64 if integral else torch.float32
+    return is_large_on_host(math.prod(size), arguments.get("dtype") or default)
+
+
+def _run_on_host(
+    operator: Operator, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    result = operator.op(*args, **kwargs)
+    if operator.family in ("tril", "triu"):
+        label_shift.notice_causal_mask()
+    if operator.is_view:
+        return result
+    sources: list[Block] = [block for x in tensors if (block := annotation_of(x)) is not None]
+    origin = next((block.origin for block in sources if block.origin is not None), None)
+    if origin is not None and isinstance(result, _Tensor) and result.layout is torch.strided:
+        annotate(result).origin = origin
+    return result

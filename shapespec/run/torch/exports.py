@@ -1,0 +1,77 @@
+"""Compilers and exporters, which would trace through abstract tensors with tracers of their own."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from typing import Any
+
+import torch
+
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.torch import private
+from shapespec.run.torch.planning import unsupported
+from shapespec.run.torch.runtime import current
+
+
+def install_exports(patches: Patches) -> None:
+    private.stay_eager(patches)
+    patches.wrap(torch, "compile", _compile)
+    if hasattr(torch.jit, "script"):  # newer releases have dropped TorchScript
+        patches.wrap(torch.jit, "script", _script)
+        patches.replace(torch.jit, "trace", _traced)
+        patches.replace(torch.jit, "save", _skip)
+    patches.replace(
+        torch.export, "export", lambda *_, **__: unsupported("torch.export can't be dry-run")
+    )
+    patches.when_imported("torch.onnx", lambda onnx: patches.replace(onnx, "export", _export_onnx))
+    patches.when_imported(
+        "torch.nn.attention.flex_attention",
+        lambda flex: patches.replace(flex, "flex_attention", _flex),
+    )
+
+
+def _compile(original: Any, model: Any = None, **options: Any) -> Any:
+    """The real wrapper, with its `_orig_mod.` keys, but without loading a compiler."""
+    return original(model, backend="eager", disable=options.get("disable", False))
+
+
+def _skip(*_: Any, **__: Any) -> None:
+    current.run.session.assume("an exported model was not saved: it holds abstract tensors")
+
+
+def _script(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    """Scripted code would ask C++ for a tensor's device, and be told "cpu"."""
+    torch_wants_its_graph = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
+    return original(obj, *args, **kwargs) if torch_wants_its_graph else _scripted(obj)
+
+
+def _scripted(obj: Any) -> Any:
+    if isinstance(obj, torch.nn.Module):
+        obj = copy.copy(obj)
+        vars(obj)["save"] = _skip
+    return obj
+
+
+def _run_on(model: Any, inputs: Any, **keywords: Any) -> None:
+    model(*(inputs if isinstance(inputs, (tuple, list)) else (inputs,)), **keywords)
+
+
+def _traced(func: Any, example_inputs: Any = None, *_: Any, **__: Any) -> Any:
+    if example_inputs is not None:
+        _run_on(func, example_inputs)
+    return _scripted(func)
+
+
+def _export_onnx(model: Any, args: Any = (), *_: Any, **options: Any) -> None:
+    _run_on(model, args, **(options.get("kwargs") or {}))
+    _skip()
+
+
+def _flex(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
+    """Its score and mask functions change no shape."""
+    if options.get("return_lse") or options.get("return_aux"):
+        unsupported("flex_attention's extra results have no shape rule")
+    current.run.session.assume("flex_attention's score and mask functions were not checked")
+    grouped = options.get("enable_gqa", False)
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=grouped)

@@ -1,0 +1,80 @@
+"""The function mode: it sees each torch call as Python wrote it, before C++ does."""
+
+from __future__ import annotations
+
+from types import FunctionType, MethodWrapperType
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch.overrides import TorchFunctionMode, redispatch_function
+
+from shapespec.run.torch import private, suspicions
+from shapespec.run.torch.attention import attention
+from shapespec.run.torch.calls import call, note_operands
+from shapespec.run.torch.composites import COMPOSITES
+from shapespec.run.torch.moves import MOVES, call_placed
+from shapespec.run.torch.parameters import assign_data
+from shapespec.run.torch.reads import READS, Handler
+from shapespec.run.torch.recurrent import RECURRENT
+from shapespec.run.torch.runtime import current, thread
+
+_PLACEMENT_KEYWORDS = frozenset({"device", "generator", "pin_memory"})
+_BROADCASTING_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
+
+
+class AbstractFunctions(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not current.run.active:  # in a thread that has outlived its run
+            return func(*args, **kwargs)
+        handler = _HANDLERS.get(func)
+        if handler is not None:
+            try:
+                return handler(func, args, kwargs)
+            except Exception as error:
+                note_operands(error, args, kwargs)
+                raise
+        kind = type(func)
+        if kind is MethodWrapperType:  # an attribute such as `.shape`
+            return func(*args, **kwargs)
+        if kind is FunctionType and thread.entered is not func and _all_plain(types):
+            return self._enter(func, types, args, kwargs)
+        places = kwargs and kind is not FunctionType and not _PLACEMENT_KEYWORDS.isdisjoint(kwargs)
+        if places or func in private.FACTORIES:
+            return call_placed(func, args, kwargs)
+        return call(func, args, kwargs)
+
+    def _enter(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a function that torch wrote in Python with the mode still on, to see its calls."""
+        if func in _BROADCASTING_LOSSES:
+            suspicions.check_loss_shapes(*args[:2])
+        elif func is F.multi_head_attention_forward:
+            suspicions.check_attention_mask(kwargs.get("key_padding_mask"))
+            suspicions.check_attention_mask(kwargs.get("attn_mask"))
+        # A method that calls its C++ namesake comes back here under the same name.
+        outer, thread.entered = thread.entered, func
+        private.push_function_mode(self)
+        try:
+            return redispatch_function(func, types, args, kwargs)
+        except Exception as error:
+            note_operands(error, args, kwargs)
+            raise
+        finally:
+            private.pop_function_mode()
+            thread.entered = outer
+
+
+def _all_plain(types: Any) -> bool:
+    """Whether no subclass has a `__torch_function__` of its own, which redispatching would skip."""
+    return all(cls is torch.Tensor for cls in types)
+
+
+_HANDLERS: dict[Any, Handler] = {
+    **READS,
+    **MOVES,
+    **RECURRENT,
+    **COMPOSITES,
+    F.scaled_dot_product_attention: attention,
+    torch.Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
+}

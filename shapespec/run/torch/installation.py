@@ -1,0 +1,135 @@
+"""Switching the backend on for one run, in every thread that the run starts."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from shapespec.core.dtypes import to_torch_dtype
+from shapespec.report.locations import Location
+from shapespec.run.memory import memory_lines
+from shapespec.run.ranks.torch import install_distributed
+from shapespec.run.session import Session
+from shapespec.run.standins import is_made_up, require_known_shape
+from shapespec.run.torch import label_shift, private
+from shapespec.run.torch.autocast import install_autocast
+from shapespec.run.torch.blocks import drop_annotations
+from shapespec.run.torch.caught import CaughtErrors
+from shapespec.run.torch.checkpoints import install_checkpoints
+from shapespec.run.torch.cuda import install_cuda
+from shapespec.run.torch.diagnosis import explain
+from shapespec.run.torch.dispatch import AbstractDispatch
+from shapespec.run.torch.exports import install_exports
+from shapespec.run.torch.functions import AbstractFunctions
+from shapespec.run.torch.layouts import contiguous
+from shapespec.run.torch.operands import tag_batch
+from shapespec.run.torch.parameters import install_parameters
+from shapespec.run.torch.reads import hide_values
+from shapespec.run.torch.runtime import Run, current
+from shapespec.run.torch.settings import keep_global_settings
+from shapespec.run.torch.stacks import install_stacks
+from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
+from shapespec.run.torch.training import install_training, start_autograd_without_threads
+from shapespec.shapes.rules import recognise_abstract
+
+
+def install_run(session: Session, *, reads_values: bool = True) -> Run:
+    patches, run = session.patches, Run(session, reads_values=reads_values)
+    nested = current.run.active
+    start_autograd_without_threads()
+    keep_global_settings(patches)
+    patches.set(current, "run", run)
+    patches.callback(drop_annotations, run.annotated_storages)
+    patches.enter_context(run.late_patches)
+    if not nested:
+        for install in (install_cuda, install_autocast, install_parameters, install_training):
+            install(patches)
+        install_checkpoints(patches)
+        install_exports(patches)
+        install_stacks(patches)
+        install_distributed(patches)
+        patches.wrap(torch.Tensor, "as_subclass", _as_subclass)
+        patches.wrap(torch, "from_numpy", _from_numpy)
+        patches.wrap(threading.Thread, "start", _start_thread)
+        patches.enter_context(_modes())
+    session.on_batch.append(tag_batch)
+    session.explainers.append(explain)
+    session.on_finish.append(lambda: label_shift.evidence().report(session))
+    session.on_finish.append(lambda: run.extension(CaughtErrors).report(session))
+    session.on_finish.append(lambda: _report_early_exit(run))
+    session.on_finish.append(lambda: _report_memory(run))
+    return run
+
+
+@contextmanager
+def _modes() -> Iterator[None]:
+    with (
+        private.function_mode_entered(AbstractFunctions()),
+        private.dispatch_mode_entered(AbstractDispatch()),
+    ):
+        yield
+
+
+def _start_thread(original: Any, thread: threading.Thread) -> None:
+    """Modes belong to a thread, so each new one has to enter them itself."""
+    run, started_in = thread.run, current.run
+
+    def run_in_modes() -> None:
+        del thread.run
+        with _modes():
+            run()
+
+    if started_in.active:
+        thread.run = run_in_modes  # type: ignore[method-assign]
+    original(thread)
+
+
+def _from_numpy(original: Any, array: Any) -> Any:
+    require_known_shape(array)
+    tensor = original(array)
+    return hide_values(tensor) if is_made_up(array) else tensor
+
+
+def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
+    if not isinstance(tensor, AbstractTensor):
+        return original(tensor, cls)
+    with private.DisableTorchFunction():
+        alias = private.aten.alias.default(tensor)
+    alias.__class__ = abstract_class(cls)
+    return alias
+
+
+def _report_early_exit(run: Run) -> None:
+    if run.session.exited and run.counted_gpus and not run.session.ops:
+        message = "the script counted the GPUs and exited before it used any"
+        run.session.add(
+            "warning",
+            "nothing-checked",
+            message,
+            help="--ranks N gives it N GPUs",
+            location=Location(),
+        )
+
+
+def _report_memory(run: Run) -> None:
+    used = [ledger for ledger in run.ledgers.values() if ledger.peak]
+    accelerators = [ledger for ledger in used if ledger.device not in ("cpu", "meta")]
+    fullest = max(accelerators or used, key=lambda ledger: ledger.peak, default=None)
+    report = run.session.report
+    if fullest is not None and fullest.peak > report.peak_bytes:
+        report.peak_bytes = fullest.peak
+        report.details["memory"] = fullest.summary()
+        report.sections["memory"] = memory_lines(report.details["memory"])
+
+
+def _maker_like(leaf: Any) -> Any:
+    if not isinstance(leaf, AbstractTensor):
+        return None
+    return lambda spec: unknown(contiguous(spec.shape, to_torch_dtype(spec.dtype), leaf.device))
+
+
+recognise_abstract(_maker_like)

@@ -1,0 +1,306 @@
+"""Every use of torch's private API. `tests/run/torch/test_private.py` pins each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch.optim import optimizer as _optimizer
+from torch.utils import _foreach_utils, _python_dispatch
+from torch.utils._device import DeviceContext, _device_constructors
+
+from shapespec.run.isolation.patches import Patches
+
+_C: Any = torch._C
+
+aten: Any = torch.ops.aten
+TensorBase: Any = _C.TensorBase
+DisableTorchFunction: Any = _C.DisableTorchFunction
+no_torch_function: Any = _C._disabled_torch_function_impl
+no_python_dispatch: Any = _C._DisableTorchDispatch
+make_wrapper: Any = torch.Tensor._make_wrapper_subclass
+push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
+pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
+flash_attention: Any = aten._scaled_dot_product_flash_attention.default
+efficient_attention: Any = aten._scaled_dot_product_efficient_attention.default
+pad_packed_sequence: Any = torch._pad_packed_sequence
+parse_to: Any = _C._nn._parse_to
+is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+LinAlgError: type[Exception] = _C._LinAlgError
+FACTORIES: frozenset[Any] = frozenset(_device_constructors())
+
+# A dispatch key above autograd that no supported backend uses: it carries CUDA's autocast rules.
+_SPARE_KEY_NAME = "AutocastIPU"
+_SPARE_KEY = getattr(_C.DispatchKey, _SPARE_KEY_NAME)
+_SPARE_KEY_SET = _C.DispatchKeySet(_SPARE_KEY)
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled, and the wrapper would cost an import and 2 µs an op
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Run real kernels on real tensors, out of sight of every mode and of autocast."""
+    with DisableTorchFunction(), no_python_dispatch(), _C._DisableAutocast():
+        yield
+
+
+def schema_of(op: Any) -> Any:
+    return op._schema
+
+
+def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor._base
+
+
+def inner_tensors(tensor: Any) -> list[Any]:
+    """What a wrapper holds, such as a DTensor or an argument inside `vmap`."""
+    if is_transformed(tensor):
+        return [_C._functorch.get_unwrapped(tensor)]
+    if not _python_dispatch.is_traceable_wrapper_subclass(tensor):
+        return []
+    inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [value for value in inner if isinstance(value, torch.Tensor)]
+
+
+def default_device() -> torch.device | None:
+    """What `with torch.device(...)` or `set_default_device` has chosen."""
+    for position in reversed(range(_C._len_torch_function_stack())):
+        mode = _C._get_function_stack_at(position)
+        if isinstance(mode, DeviceContext):
+            device: torch.device = mode.device
+            return device
+    return None
+
+
+@contextmanager
+def function_mode_entered(mode: Any) -> Iterator[None]:
+    """Put a mode on this thread's stack, and leave the stack and default device as they were."""
+    holder = torch._GLOBAL_DEVICE_CONTEXT
+    context = getattr(holder, "device_context", None)
+    before = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
+    current = torch.utils._device.CURRENT_DEVICE
+    push_function_mode(mode)
+    try:
+        yield
+    finally:
+        while _C._len_torch_function_stack():
+            pop_function_mode()
+        for earlier in before:
+            push_function_mode(earlier)
+        holder.device_context = context
+        torch.utils._device.CURRENT_DEVICE = current
+
+
+@contextmanager
+def dispatch_mode_entered(mode: DispatchMode) -> Iterator[None]:
+    """Unlike `with mode`, this keeps no process-wide flags, so threads may end in any order."""
+    _C._push_on_torch_dispatch_stack(mode)
+    try:
+        yield
+    finally:
+        _C._pop_torch_dispatch_stack(None)
+
+
+def set_geometry(tensor: torch.Tensor, shape: Any, strides: Any, offset: int, nbytes: int) -> None:
+    """Change a wrapper's sizes in place, as `unsqueeze_` or a resized `out=` does."""
+    included = _C._meta_in_tls_dispatch_include()
+    with no_python_dispatch():
+        _C._set_meta_in_tls_dispatch_include(True)
+        try:
+            storage = TensorBase.untyped_storage(make_wrapper(_Sized, (nbytes,), dtype=torch.uint8))
+            aten.set_.source_Storage_storage_offset(tensor, storage, offset, shape, strides)
+        finally:
+            _C._set_meta_in_tls_dispatch_include(included)
+
+
+class _Sized(torch.Tensor):
+    """Lends its storage, which is a CPU storage with a size and no memory."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+        return NotImplemented
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Exchange data and class. Unlike `torch.utils.swap_tensors`, weak references may exist."""
+    _C._swap_tensor_impl(first, second)
+    first.__class__, second.__class__ = second.__class__, first.__class__
+
+
+def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A module's live tables of parameters and of buffers."""
+    return module._parameters, module._buffers
+
+
+def watch_modules(patches: Patches, seen: Callable[[torch.nn.Module], None]) -> None:
+    """Call `seen` before a module is moved, cast or called."""
+
+    def around(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        seen(module)
+        return original(module, *args, **kwargs)
+
+    patches.wrap(torch.nn.Module, "_apply", around)
+    patches.wrap(torch.nn.Module, "_call_impl", around)
+
+
+def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
+    patches.wrap(torch.autograd, "_engine_run_backward", around)
+
+
+def allow_foreach(patches: Patches, classes: list[Any], group: Callable[..., Any]) -> None:
+    """Let optimizers pick their multi-tensor kernels for our classes, as they do on a GPU."""
+    for supported in (_foreach_utils._foreach_supported_types, _optimizer._foreach_supported_types):
+        for cls in classes:
+            supported.append(cls)
+            patches.callback(supported.remove, cls)
+    patches.replace(_C, "_group_tensors_by_device_and_dtype", group)
+
+
+def stub_cuda_internals(patches: Patches, exchange_device: Callable[[int], int]) -> None:
+    patches.set(torch.cuda, "_initialized", True)  # checkpointing saves the RNG state only if so
+    for module in (torch.cuda, torch.cuda.random, torch.cuda.memory):
+        for name in ("_lazy_init", "_lazy_call", "_sleep"):
+            if hasattr(module, name):
+                patches.replace(module, name, lambda *_, **__: None)
+    patches.replace(torch.cuda, "_exchange_device", exchange_device)
+    patches.replace(torch.cuda, "_maybe_exchange_device", exchange_device)
+    patches.replace(_C, "_get_accelerator", lambda *_: torch.device("cuda"))
+    patches.set(_C, "_cuda_clearCublasWorkspaces", lambda: None)
+
+
+def cuda_autocast_ops() -> list[str]:
+    """The operators that this torch autocasts on CUDA; a CPU build knows them too."""
+    names = _C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")
+    return [name.removeprefix("aten::") for name in names if name.startswith("aten::")]
+
+
+def register_above_autograd(patches: Patches, kernels: dict[Any, Callable[..., Any]]) -> None:
+    """Register kernels that run where autocast's do, so inside composite operators too."""
+    fallback, library = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
+    patches.callback(fallback._destroy)
+    patches.callback(library._destroy)
+    patches.callback(enable_spare_kernels, False)
+    fallback.fallback(torch.library.fallthrough_kernel, _SPARE_KEY_NAME)
+    for op, kernel in kernels.items():
+        library.impl(op, kernel, _SPARE_KEY_NAME)
+
+
+def enable_spare_kernels(enabled: bool) -> None:
+    _C._dispatch_tls_set_dispatch_key_included(_SPARE_KEY, enabled)
+    _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, not enabled)
+
+
+def without_spare_kernels() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_SPARE_KEY_SET)
+
+
+def wrap_make_subclass(patches: Patches, around: Callable[..., Any]) -> None:
+    original = torch.Tensor._make_subclass
+    patches.set(
+        torch.Tensor, "_make_subclass", staticmethod(lambda *a, **k: around(original, *a, **k))
+    )
+
+
+def stay_eager(patches: Patches) -> None:
+    """Compiled functions run as they are written, also those compiled before the run."""
+
+    def force_eager(dynamo: Any) -> None:
+        frames = dynamo.eval_frame
+        patches.set(frames, "_stance", frames.DynamoStance("force_eager"))
+
+    patches.when_imported("torch._dynamo", force_eager)
+
+
+def skip_rejection_sampling(patches: Patches, is_known: Callable[[torch.Tensor], bool]) -> None:
+    """`trunc_normal_` redraws until no value is outside its bounds, which we can't see."""
+
+    def around(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return original(tensor, *args, **kwargs) if is_known(tensor) else tensor
+
+    patches.wrap(torch.nn.init, "_no_grad_trunc_normal_", around)
+
+
+def keep_determinism(patches: Patches) -> None:
+    """The public setter imports the compiler."""
+    enabled, warns = (
+        _C._get_deterministic_algorithms(),
+        _C._get_deterministic_algorithms_warn_only(),
+    )
+    patches.callback(_C._set_deterministic_algorithms, enabled, warn_only=warns)
+
+
+def wrap_tensor_rebuilding(patches: Patches, place: Callable[[torch.Tensor], Any]) -> None:
+    """Pass each tensor that is unpickled through `place`."""
+    patches.wrap(torch._utils, "_rebuild_tensor", lambda original, *args: place(original(*args)))
+
+
+def wrap_safetensors_flattening(
+    patches: Patches, module: Any, is_abstract: Callable[[Any], bool], hold: Callable[[Any], Any]
+) -> None:
+    """Stop safetensors from reading an abstract tensor's memory, but let it make its checks."""
+
+    def around(original: Any, tensors: Any, *args: Any) -> Any:
+        if not isinstance(tensors, dict) or not any(map(is_abstract, tensors.values())):
+            return original(tensors, *args)
+        getattr(module, "_evaluate_tensors_for_save", len)(tensors)
+        for name, tensor in tensors.items():
+            if not tensor.is_contiguous():
+                raise ValueError(f"You are trying to save a non contiguous tensor: `{name}`")
+        return hold(tensors)
+
+    for name in ("_flatten_as_ptr", "_flatten"):
+        if hasattr(module, name):
+            patches.wrap(module, name, around)
+
+
+def isolate_shared_state(patches: Patches, cls: Any) -> None:
+    """accelerate keeps its device and precision in one dict for the whole process."""
+    if isinstance(cls._shared_state, dict):
+        patches.set(cls, "_shared_state", {})
+
+
+def import_lazy_modules() -> None:
+    """What torch imports on the first optimizer, meta kernel or process group: seconds of work."""
+    for name in (
+        "_dynamo",
+        "fx.experimental.symbolic_shapes",
+        "testing._internal.distributed.fake_pg",
+    ):
+        import_module(f"torch.{name}")
+
+
+def in_fake_mode() -> bool:
+    return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
+
+
+def is_composite(op: Any) -> bool:
+    """Whether an operator is only ever run as the operators that it is made of."""
+
+    def has_kernel(key: str) -> bool:
+        return bool(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+    if not _C._dispatch_has_kernel(op.name()):
+        return False
+    own_kernels = ("CPU", "CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    return has_kernel("CompositeImplicitAutograd") and not any(map(has_kernel, own_kernels))
+
+
+def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    with DisableTorchFunction():
+        return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def keep_torch_layers(patches: Patches, hub_kernels: Any) -> None:
+    """transformers would download GPU binaries to replace layers that have the same shapes."""
+    if hasattr(hub_kernels, "_kernels_kernelize"):
+        patches.replace(hub_kernels, "_kernels_kernelize", lambda model, **_: model)

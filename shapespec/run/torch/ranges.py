@@ -1,0 +1,247 @@
+"""The range of an integer result whose values are not known."""
+
+from __future__ import annotations
+
+import operator as python
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shapespec.run.torch.blocks import Bounds, Evidence
+from shapespec.run.torch.layouts import is_integral
+from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.tensor import bounds_of
+
+Arguments = dict[str, Any]
+Rule = Callable[[Arguments], Bounds | None]
+
+
+def has_range_rule(operator: Operator) -> bool:
+    return not operator.is_multi_tensor and (operator.family in _RULES or operator.family in _PAIRS)
+
+
+def ranges_for(operator: Operator, arguments: Arguments) -> tuple[Bounds | None, ...]:
+    """One entry for each result."""
+    if operator.family in _PAIRS and "other" not in arguments and "dim" in arguments:
+        return _part_of(arguments), _positions(arguments)
+    if operator.family in ("max", "min"):
+        return (_extreme(operator.family)(arguments),)
+    return (_RULES[operator.family](arguments) if operator.family in _RULES else None,)
+
+
+def fitted(bounds: Bounds | None, dtype: torch.dtype) -> Bounds | None:
+    """The bounds if the dtype holds them; a wrapped value could be anything."""
+    if bounds is None or not is_integral(dtype):
+        return None
+    if dtype == torch.bool:
+        truthy = bounds.low > 0 or bounds.high < 0
+        return Bounds(int(truthy), int(bounds[:2] != (0, 0)), likely=bounds.likely)
+    limits = torch.iinfo(dtype)
+    return bounds if limits.min <= bounds.low and bounds.high <= limits.max else None
+
+
+def hull(parts: list[Bounds | None], evidence: Evidence = Evidence.POSSIBLE) -> Bounds | None:
+    known = [part for part in parts if part is not None]
+    if not known or len(known) < len(parts):
+        return None
+    evidence = min(evidence, *(part.evidence for part in known))
+    return Bounds(min(p.low for p in known), max(p.high for p in known), evidence)
+
+
+def _whole(parts: list[Bounds | None]) -> Bounds | None:
+    """Of a result that holds every value of every part."""
+    bounds = hull(parts, Evidence.PRESENT)
+    seen = [
+        x for p in parts if p for x in (p[:2] if p.evidence == Evidence.PRESENT else p.witnesses)
+    ]
+    return bounds._replace(witnesses=(min(seen), max(seen))) if bounds and seen else bounds
+
+
+def _padded(arguments: Arguments) -> Bounds | None:
+    pads, value = arguments["pad"], _of(int(arguments["value"]))
+    adds_only = min(pads, default=0) >= 0 and any(pads)
+    return (_whole if adds_only else hull)([_of(arguments["self"]), value])
+
+
+def _masked(arguments: Arguments) -> Bounds | None:
+    source, value, mask = (_of(arguments[name]) for name in ("self", "value", "mask"))
+    fills = mask is not None and mask.evidence == Evidence.PRESENT and mask.high == 1
+    return (_whole if fills else hull)([hull([source]), value])
+
+
+def _of(value: Any) -> Bounds | None:
+    if isinstance(value, torch.Tensor):
+        return bounds_of(value)
+    return Bounds(int(value), int(value), Evidence.PRESENT) if isinstance(value, int) else None
+
+
+def _same(arguments: Arguments) -> Bounds | None:
+    return _of(arguments["src" if "src" in arguments else "self"])
+
+
+def _part_of(arguments: Arguments) -> Bounds | None:
+    return hull([_of(arguments["self"])], Evidence.IN_SOURCE)
+
+
+def _joined(arguments: Arguments) -> Bounds | None:
+    return _whole([_of(part) for part in arguments["tensors"] if part.numel()])
+
+
+def _either(*names: str) -> Rule:
+    return lambda arguments: hull([_of(arguments[name]) for name in names])
+
+
+def _positions(arguments: Arguments) -> Bounds:
+    source, axis = arguments["self"], arguments.get("dim", -1)
+    count = source.numel() if axis is None or not source.dim() else source.shape[axis]
+    return Bounds(0, max(count - 1, 0))
+
+
+def _monotonic(combine: Callable[[int, int], int]) -> Rule:
+    def rule(arguments: Arguments) -> Bounds | None:
+        left, right = _of(arguments["self"]), _of(arguments["other"])
+        if left is None or right is None or arguments.get("alpha", 1) != 1:
+            return None
+        if combine is python.floordiv and right.low <= 0:
+            return None
+        corners = [combine(a, b) for a in left[:2] for b in right[:2]]
+        one_varies = left.low == left.high or right.low == right.high
+        evidence = min(left.evidence, right.evidence) if one_varies else Evidence.POSSIBLE
+        return Bounds(min(corners), max(corners), evidence)
+
+    return rule
+
+
+def _extreme(name: str) -> Rule:
+    pick = max if name == "max" else min
+
+    def rule(arguments: Arguments) -> Bounds | None:
+        if "other" in arguments:
+            return _monotonic(pick)(arguments)
+        bounds = _of(arguments["self"])
+        if bounds is not None and bounds.evidence == Evidence.PRESENT and "dim" not in arguments:
+            return _of(pick(bounds[:2]))
+        return hull([bounds])
+
+    return rule
+
+
+def _clamped(arguments: Arguments) -> Bounds | None:
+    bounds = _of(arguments["self"])
+    for name, pick in (("min", max), ("max", min)):
+        if arguments.get(name) is not None:
+            limit = _of(arguments[name])
+            if bounds is None or limit is None:
+                return _span(arguments.get("min"), arguments.get("max"))
+            evidence = bounds.evidence if limit.low == limit.high else Evidence.POSSIBLE
+            bounds = Bounds(pick(bounds.low, limit.low), pick(bounds.high, limit.high), evidence)
+    return bounds
+
+
+def _span(low: Any, high: Any, evidence: Evidence = Evidence.POSSIBLE) -> Bounds | None:
+    usable = isinstance(low, int) and isinstance(high, int) and low <= high
+    return Bounds(low, high, evidence) if usable else None
+
+
+def _remainder(arguments: Arguments) -> Bounds | None:
+    divisor = _of(arguments["other"])
+    return Bounds(0, divisor.high - 1) if divisor is not None and divisor.low > 0 else None
+
+
+def _compared(test: Callable[[int, int], bool]) -> Rule:
+    def rule(arguments: Arguments) -> Bounds | None:
+        left, right = _of(arguments["self"]), _of(arguments["other"])
+        if left is None or right is None:
+            return None
+        low, high = left.low - right.high, left.high - right.low
+        answers = {test(difference, 0) for difference in (low, high, min(max(0, low), high))}
+        return Bounds(int(min(answers)), int(max(answers)))
+
+    return rule
+
+
+def _truth(value: Any) -> Bounds:
+    return fitted(_of(value), torch.bool) or Bounds(0, 1)
+
+
+def _logical(pick: Callable[..., Any], *, bitwise: bool) -> Rule:
+    def rule(arguments: Arguments) -> Bounds | None:
+        operands = arguments["self"], arguments["other"]
+        if bitwise and any((b := _of(x)) is None or b.low < 0 or b.high > 1 for x in operands):
+            return None
+        left, right = map(_truth, operands)
+        likely = None if None in (left.likely, right.likely) else pick(left.likely, right.likely)
+        return Bounds(pick(left.low, right.low), pick(left.high, right.high), likely=likely)
+
+    return rule
+
+
+def _negated(arguments: Arguments) -> Bounds:
+    bounds = _truth(arguments["self"])
+    likely = None if bounds.likely is None else not bounds.likely
+    return Bounds(1 - bounds.high, 1 - bounds.low, likely=likely)
+
+
+def _summed(arguments: Arguments) -> Bounds | None:
+    source, bounds = arguments["self"], _of(arguments["self"])
+    if bounds is None:
+        return None
+    count = source.numel()
+    return Bounds(min(bounds.low, bounds.low * count), max(bounds.high, bounds.high * count))
+
+
+def _drawn(arguments: Arguments) -> Bounds | None:
+    """So many draws that they are not kept reach both ends, or would in a longer run."""
+    high = arguments.get("high")
+    return _span(arguments.get("low", 0), high and high - 1, Evidence.PRESENT)
+
+
+def _counted(arguments: Arguments) -> Bounds | None:
+    parts: tuple[Any, ...] = (
+        arguments.get("start", 0),
+        arguments.get("end", arguments.get("n")),
+        arguments.get("step", 1),
+    )
+    steps = range(*parts) if all(isinstance(part, int) for part in parts) else range(0)
+    ends = [*steps[:1], *steps[-1:]]
+    return Bounds(min(ends), max(ends), Evidence.PRESENT) if ends else None
+
+
+_PAIRS = {"max", "min", "topk", "sort", "kthvalue", "median", "mode"}
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(("_to_copy", "clone", "copy", "repeat", "flip", "roll"), _same),
+    **dict.fromkeys(("index", "index_select", "gather", "take"), _part_of),
+    **dict.fromkeys(("cat", "stack"), _joined),
+    **dict.fromkeys(("argmax", "argmin", "multinomial"), _positions),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamped),
+    **dict.fromkeys(("isnan", "isinf"), lambda _: Bounds(0, 1, likely=False)),
+    **dict.fromkeys(
+        ("any", "all", "_is_any_true", "_is_all_true"),
+        lambda a: _truth(a["self"]) if a["self"].numel() else None,
+    ),
+    **dict.fromkeys(("randint", "randint_like"), _drawn),
+    **dict.fromkeys(("arange", "randperm"), _counted),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda _: _of(0)),
+    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda _: _of(1)),
+    **dict.fromkeys(("full", "full_like", "new_full"), lambda a: _of(a["fill_value"])),
+    **{name: _monotonic(getattr(python, name)) for name in ("add", "sub", "mul")},
+    **{name: _compared(getattr(python, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "amax": _extreme("max"),
+    "amin": _extreme("min"),
+    "bitwise_and": _logical(min, bitwise=True),
+    "bitwise_not": lambda a: _negated(a) if a["self"].dtype == torch.bool else None,
+    "bitwise_or": _logical(max, bitwise=True),
+    "fill": lambda arguments: _of(arguments["value"]),
+    "floor_divide": _monotonic(python.floordiv),
+    "logical_and": _logical(min, bitwise=False),
+    "logical_not": _negated,
+    "logical_or": _logical(max, bitwise=False),
+    "masked_fill": _masked,
+    "constant_pad_nd": _padded,
+    "maximum": _extreme("max"),
+    "minimum": _extreme("min"),
+    "remainder": _remainder,
+    "sum": _summed,
+    "where": _either("self", "other"),
+}

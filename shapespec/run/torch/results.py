@@ -1,0 +1,278 @@
+"""Turning a plan into tensors, with whatever can be known about their values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from shapespec.run.torch import private, probing, suspicions
+from shapespec.run.torch.blocks import Block, Bounds, annotate, may_be_known
+from shapespec.run.torch.layouts import CPU, META, Layout, is_integral
+from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.planning import Fresh, Plan, Same, View
+from shapespec.run.torch.ranges import fitted, has_range_rule, hull, ranges_for
+from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.strictness import shape_error
+from shapespec.run.torch.tensor import (
+    AbstractTensor,
+    bounds_of,
+    ensure_block,
+    holding,
+    map_tensors,
+    state_of,
+    tensors_in,
+    values_of,
+    view_of,
+    wrap,
+)
+
+_OVERWRITES = {"copy", "fill", "zero"}
+_FORBIDS_PARTIAL_OVERLAP = {"copy", "cat", "index_select", "gather", "take", "index_copy"}
+_FORBIDS_PARTIAL_OVERLAP |= {"index_add", "scatter", "scatter_add", "put", "masked_select"}
+_MAX_CONSTANT_LIKE = 1 << 16  # larger float `zeros_like`s are buffers, not masks
+_NOT_COMPUTED = object()
+
+
+def produce(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    blocks = [
+        x.abstract_state[1] if isinstance(x, AbstractTensor) else _host_block(x, plan)
+        for x in tensors
+    ]
+    if plan.written and not operator.is_multi_tensor:
+        _check_overlap(operator, plan, tensors, blocks)
+    for position, geometry, offset in plan.resized:
+        _resize(operator, tensors[position], geometry, offset)
+    if operator.reshapes_in_place:
+        return tensors[0]
+    result = _NOT_COMPUTED
+    if plan.computable and _has_all_values(operator, plan, tensors, blocks):
+        result = _compute(operator, plan, tensors, blocks, args, kwargs)
+    if result is _NOT_COMPUTED:
+        result = _without_values(operator, plan, tensors, args, kwargs)
+    if plan.written and operator.name.startswith("_foreach_"):  # these kernels do it themselves
+        torch.autograd.graph.increment_version([tensors[position] for position in plan.written])
+    origin = mark = None
+    for block in blocks:
+        origin, mark = origin or block.origin, mark or block.mark
+    if origin is not None:
+        for tensor in (result,) if type(result) is AbstractTensor else tensors_in(result):
+            if not tensor.is_meta and not (block := ensure_block(tensor)).is_weight:
+                block.origin = origin
+    if mark is not None:
+        suspicions.follow(mark, operator, result)
+    if plan.watch is not None:
+        plan.watch(operator, tensors, result)
+    return result
+
+
+def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
+    """A batch that a CPU model reads counts towards the CPU's peak; a whole dataset does not."""
+    block = annotate(tensor)
+    uncounted = block.allocation is None and plan.device.type == "cpu" and not tensor.is_meta
+    if uncounted and block.nbytes <= 2 * tensor.nbytes:
+        block.allocation = current.run.ledger(CPU).allocate(block.nbytes)
+        block.assign_role("parameters" if block.is_weight else "activations")
+    return block
+
+
+def _has_all_values(
+    operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
+) -> bool:
+    if thread.guessed or plan.device.type == "meta":
+        return False
+    if operator.ignores_values:
+        geometry = plan.results.layout
+        if is_integral(geometry.dtype):
+            return True
+        # Optimizer state and the seed of a backward pass are made "like" a trained tensor.
+        if blocks[0].is_weight or (tensors[0].requires_grad and "like" in operator.name):
+            return False
+        is_mask = geometry.numel <= _MAX_CONSTANT_LIKE or "like" not in operator.name
+        return blocks[0].known or (is_mask and not thread.in_autograd)
+    if not blocks:
+        return not thread.in_autograd or is_integral(plan.results.layout.dtype)
+    start = int(operator.family in _OVERWRITES and _covers_block(tensors[0], blocks[0]))
+    for position in range(start, len(blocks)):
+        if not blocks[position].known or tensors[position].requires_grad:
+            return False
+    return True
+
+
+def _covers_block(tensor: torch.Tensor, block: Block) -> bool:
+    """Whether writing all of a tensor replaces all that was unknown about its block."""
+    geometry = state_of(tensor)[0]
+    is_state = block.allocation is not None and block.allocation.role != "activations"
+    return (
+        geometry.is_dense and geometry.nbytes == block.nbytes and not (block.is_weight or is_state)
+    )
+
+
+def _compute(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    blocks: list[Block],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    if operator.ignores_values:
+        geometry = state_of(tensors[0])[0]
+        template = torch.empty_strided(
+            geometry.shape, geometry.strides, dtype=geometry.dtype, device=META
+        )
+        args = (template, *args[1:])
+    elif blocks and not blocks[0].known:  # it is about to be overwritten
+        if isinstance(tensors[0], AbstractTensor):
+            blocks[0].values = torch.UntypedStorage(blocks[0].nbytes)
+        blocks[0].known, blocks[0].bounds = True, None
+    if operator.takes_device:
+        kwargs = {**kwargs, "device": CPU}
+    try:
+        real = operator.op(*map_tensors(values_of, args), **map_tensors(values_of, kwargs))
+    except Exception as error:
+        if probing.says_nothing_about(plan.device, error):
+            return _NOT_COMPUTED
+        raise
+    if "empty" in operator.name:
+        real.zero_()  # or what malloc left there would decide branches
+    return _from_real(plan.results, real, plan.device, tensors)
+
+
+# This and `_build` are no closures: a recursive one is a cycle, which would keep tensors alive.
+def _from_real(recipe: Any, value: Any, device: torch.device, tensors: list[torch.Tensor]) -> Any:
+    if isinstance(recipe, (list, tuple)):
+        pairs = zip(recipe, value, strict=True)
+        return type(recipe)(_from_real(part, real, device, tensors) for part, real in pairs)
+    if isinstance(recipe, Same):
+        return tensors[recipe.position]
+    is_real = not isinstance(value, torch.Tensor) or device.type == "cpu"
+    return value if is_real else holding(value, device)
+
+
+def _without_values(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    recipe = plan.results
+    if type(recipe) is Fresh and recipe.layout.dtype.is_floating_point and not plan.written:
+        return _fresh(recipe.layout, None)
+    ranges: tuple[Bounds | None, ...] = ()
+    if has_range_rule(operator) and not thread.guessed and _returns_integers(recipe, tensors):
+        ranges = ranges_for(operator, operator.bind(args, kwargs))
+    written: dict[int, Bounds | None] = {}
+    result = _build(recipe, tensors, iter(ranges), written)
+    for position in plan.written:
+        _overwrite(tensors[position], written.get(position))
+    return result
+
+
+def _build(
+    recipe: Any,
+    tensors: list[torch.Tensor],
+    ranges: Iterator[Bounds | None],
+    written: dict[int, Bounds | None],
+) -> Any:
+    if isinstance(recipe, Fresh):
+        return _fresh(recipe.layout, fitted(next(ranges, None), recipe.layout.dtype))
+    if isinstance(recipe, View):
+        _, block, offset = state_of(tensors[0])
+        return view_of(tensors[0], recipe.layout, block, offset + recipe.offset)
+    if isinstance(recipe, Same):
+        written[recipe.position] = next(ranges, None)
+        return tensors[recipe.position]
+    if isinstance(recipe, (list, tuple)):
+        return type(recipe)([_build(part, tensors, ranges, written) for part in recipe])
+    return recipe
+
+
+def _returns_integers(recipe: Any, tensors: list[torch.Tensor]) -> bool:
+    return not isinstance(recipe, Same) or is_integral(tensors[recipe.position].dtype)
+
+
+def _fresh(geometry: Layout, bounds: Bounds | None) -> torch.Tensor:
+    if not geometry.on_host and geometry.device.type == "meta":
+        return torch.empty_strided(
+            geometry.shape, geometry.strides, dtype=geometry.dtype, device=META
+        )
+    if (
+        bounds is not None
+        and bounds.low == bounds.high
+        and may_be_known(geometry.numel, geometry.dtype)
+    ):
+        real = torch.empty_strided(geometry.shape, geometry.strides, dtype=geometry.dtype)
+        real.fill_(bounds.low)
+        return real if geometry.on_host else holding(real, geometry.device)
+    block = Block(geometry.nbytes, geometry.device)
+    block.bounds = bounds
+    return wrap(geometry, block)
+
+
+def _overwrite(tensor: torch.Tensor, bounds: Bounds | None) -> None:
+    block = ensure_block(tensor)
+    if bounds is not None:
+        bounds = fitted(bounds, tensor.dtype)
+        geometry = state_of(tensor)[0]
+        if geometry.nbytes != block.nbytes or not geometry.is_dense:
+            bounds = hull([bounds, _bounds_of_whole(tensor, block)])
+    block.forget()
+    block.bounds = bounds
+
+
+def _bounds_of_whole(tensor: torch.Tensor, block: Block) -> Bounds | None:
+    if not block.known:
+        return block.bounds
+    return bounds_of(torch.empty(0, dtype=tensor.dtype).set_(values_of(tensor).untyped_storage()))
+
+
+def _resize(operator: Operator, tensor: torch.Tensor, geometry: Layout, offset: int) -> None:
+    _, block, start = state_of(tensor)
+    offset += 0 if operator.offset_matters else start
+    needed = offset * geometry.dtype.itemsize + geometry.nbytes
+    if not isinstance(tensor, AbstractTensor):
+        with private.no_python_dispatch():
+            tensor.set_(tensor.untyped_storage(), offset, geometry.shape, geometry.strides)
+        block.nbytes = max(block.nbytes, needed)
+        return
+    if needed > block.nbytes:
+        block.resize(needed)
+        if block.values is not None and may_be_known(geometry.numel, geometry.dtype):
+            block.values.resize_(needed)
+        else:
+            block.forget()
+    private.set_geometry(tensor, geometry.shape, geometry.strides, offset, block.nbytes)
+    tensor.abstract_state = geometry, block, offset
+
+
+def _check_overlap(
+    operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
+) -> None:
+    """A kernel refuses to write over part of what it reads, where it can tell."""
+    for position in plan.written:
+        for other, block in enumerate(blocks):
+            if block is not blocks[position] or other == position:
+                continue
+            elementwise = operator.is_pointwise or operator.family == "copy"
+            if not elementwise and operator.family not in _FORBIDS_PARTIAL_OVERLAP:
+                return
+            (a, _, a_start), (b, _, b_start) = state_of(tensors[position]), state_of(tensors[other])
+            if not (a.is_dense and b.is_dense and a.numel and b.numel):
+                continue
+            identical = (a_start, a.numel, a.strides) == (b_start, b.numel, b.strides)
+            meets = a_start < b_start + b.numel and b_start < a_start + a.numel
+            if meets and not (identical and elementwise):
+                raise shape_error(
+                    "unsupported operation: some elements of the input tensor and the written-to "
+                    "tensor refer to a single memory location. Please clone() the tensor before "
+                    "performing the operation."
+                )

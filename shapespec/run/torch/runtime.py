@@ -1,0 +1,88 @@
+"""What the parts of the torch backend share while a run is on."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, TypeVar
+from weakref import WeakSet, WeakValueDictionary
+
+import torch
+
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.memory import Ledger
+from shapespec.run.session import GPUS_PER_NODE, Session
+from shapespec.run.torch.layouts import CPU
+
+T = TypeVar("T")
+
+_CUDA_GRANULARITY = 512  # the caching allocator rounds each block up to this
+
+
+class Run:
+    """One dry run or `eval_shape`. Tensors that outlive it keep working on an idle one."""
+
+    def __init__(self, session: Session | None = None, *, reads_values: bool = True) -> None:
+        self.session = session or Session(max_steps=1 << 40)
+        self.active = session is not None
+        self.reads_values = self.active and reads_values
+        self.ledgers: dict[torch.device, Ledger] = {}
+        self.annotated_storages: WeakSet[Any] = WeakSet()
+        self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
+        self.device_count = min(self.session.world_size, GPUS_PER_NODE)
+        self._extensions: dict[type, Any] = {}
+        self.cuda_used_in: int | None = None  # the process that first touched a GPU
+        self.has_optimizer = self.counted_gpus = False
+        self.skipped_saves = 0
+        self.late_patches = Patches()  # those that are only worth making once they are needed
+
+    def extension(self, cls: type[T]) -> T:
+        """This run's one instance of a class in which another module keeps its state."""
+        if cls not in self._extensions:
+            self._extensions[cls] = cls()
+        instance: T = self._extensions[cls]
+        return instance
+
+    def ledger(self, device: torch.device) -> Ledger:
+        found = self.ledgers.get(device)
+        if found is None:
+            granularity = _CUDA_GRANULARITY if device.type == "cuda" else 1
+            found = self.ledgers[device] = Ledger(str(device), granularity)
+        return found
+
+
+class _Current:
+    run = Run()
+
+
+class _ThreadState(threading.local):
+    call: tuple[Any, ...] | None = None  # the function and arguments that Python called
+    target: torch.device | None = None  # its `device=`, which C++ is never told
+    backward_device: torch.device | None = None  # set while autograd runs
+    entered: Any = None  # the torch function, written in Python, that is running
+    guessed = False  # this call was given a stand-in, or C++ has read an unknown scalar
+    guessed_check = False  # ... for one of its own assertions
+    is_saving = False
+    cuda_index = 0
+
+    @property
+    def in_autograd(self) -> bool:
+        """Whether the operator is autograd's own, and not one that a hook or a recompute calls."""
+        return self.backward_device is not None and self.call is None
+
+
+current = _Current()
+thread = _ThreadState()
+
+
+def as_device(value: Any) -> torch.device:
+    """Any way to name a device, with the index filled in that a tensor on it would report."""
+    if isinstance(value, int):
+        if value < 0:
+            raise RuntimeError("Device index must not be negative")
+        return torch.device("cuda", value)
+    device = value if isinstance(value, torch.device) else torch.device(value)
+    if device.type == "cpu":
+        return CPU
+    if device.index is None and device.type != "meta":
+        return torch.device(device.type, thread.cuda_index)
+    return device

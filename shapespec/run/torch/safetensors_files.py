@@ -1,0 +1,142 @@
+"""safetensors: abstract tensors are not written, and weights are known from the header alone."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from typing import Any
+
+import torch
+
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.torch import private
+from shapespec.run.torch.checkpoints import give_skeleton, is_unread_weight, path_for, skip_save
+from shapespec.run.torch.layouts import contiguous
+from shapespec.run.torch.runtime import as_device
+from shapespec.run.torch.tensor import is_known, is_plain, unknown
+
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "BOOL": torch.bool,
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+}
+_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_STAND_IN = "shapespec_stand_in"
+# They bind `safe_open` when they are imported, which may be before the run.
+_READERS = (
+    "safetensors",
+    "safetensors.torch",
+    "transformers.modeling_utils",
+    "accelerate.utils.modeling",
+)
+
+
+class _Abstract(dict[str, torch.Tensor]):
+    """Tensors on their way from safetensors' Python half to its Rust half."""
+
+
+def install_safetensors(patches: Patches) -> None:
+    def patch_reader(module: Any) -> None:
+        if hasattr(module, "safe_open") and not hasattr(module.safe_open, "__wrapped__"):
+            patches.wrap(module, "safe_open", _open)
+
+    def patch_writer(module: Any) -> None:
+        private.wrap_safetensors_flattening(patches, module, _is_abstract, _Abstract)
+        patches.wrap(module, "serialize_file", _serialize_file)
+        patches.wrap(module, "serialize", _serialize)
+
+    patches.when_imported("safetensors.torch", patch_writer)
+    for name in _READERS:
+        patches.when_imported(name, patch_reader)
+
+
+def _is_abstract(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not (is_plain(value) and is_known(value))
+
+
+def _header(tensors: _Abstract, metadata: dict[str, str] | None) -> tuple[bytes, int]:
+    """The start of a file for these tensors, and the size of the data that follows it."""
+    entries: dict[str, Any] = {"__metadata__": {**(metadata or {}), _STAND_IN: "1"}}
+    end = 0
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
+        start, end = end, end + tensor.numel() * tensor.element_size()
+        entries[name] = {
+            "dtype": _NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "data_offsets": [start, end],
+        }
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return struct.pack("<Q", len(text)) + text, end
+
+
+def _serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+    if not isinstance(tensors, _Abstract):
+        original(tensors, path_for(filename, writing=True), metadata=metadata)
+        return
+    header, size = _header(tensors, metadata)
+    with open(skip_save(filename), "wb") as file:
+        file.write(header)
+        file.truncate(len(header) + size)  # a sparse file, which takes no room
+
+
+def _serialize(original: Any, tensors: Any, metadata: Any = None) -> Any:
+    if not isinstance(tensors, _Abstract):
+        return original(tensors, metadata=metadata)
+    header, _ = _header(tensors, metadata)
+    give_skeleton(header)
+    return header
+
+
+def _open(original: Any, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
+    path = path_for(filename, writing=False)
+    if framework not in ("pt", "torch", "pytorch"):
+        return original(path, framework, device, **kwargs)
+    return _File(original(path, framework, "cpu", **kwargs), as_device(device or "cpu"))
+
+
+class _File:
+    def __init__(self, file: Any, device: torch.device) -> None:
+        self._file, self._device = file, device
+        self._is_stand_in = _STAND_IN in (file.metadata() or {})
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+    def __enter__(self) -> _File:
+        return self
+
+    def __exit__(self, *failure: Any) -> None:
+        self._file.__exit__(*failure)
+
+    def get_slice(self, name: str) -> _Slice:
+        return _Slice(self._file.get_slice(name), self, name)
+
+    def get_tensors(self) -> dict[str, torch.Tensor]:
+        return {name: self.get_tensor(name) for name in self._file.offset_keys()}
+
+    def get_tensor(self, name: str) -> Any:
+        entry = self._file.get_slice(name)
+        shape, dtype = tuple(entry.get_shape()), _DTYPES.get(entry.get_dtype())
+        if dtype is not None and (self._is_stand_in or is_unread_weight(math.prod(shape), dtype)):
+            return unknown(contiguous(shape, dtype, self._device))
+        return self._file.get_tensor(name).to(self._device)
+
+
+class _Slice:
+    def __init__(self, entry: Any, file: _File, name: str) -> None:
+        self._entry, self._file, self._name = entry, file, name
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._entry, name)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._file.get_tensor(self._name)[index]

@@ -1,0 +1,301 @@
+"""The abstract tensor: a CPU tensor without memory to C++, on any device to Python."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from typing import Any, ClassVar
+
+import torch
+
+from shapespec.run.torch import private
+from shapespec.run.torch.blocks import Block, Bounds, Evidence, annotate, annotation_of
+from shapespec.run.torch.layouts import CPU, Layout, is_integral, layout, layout_like
+from shapespec.run.torch.runtime import current, thread
+
+State = tuple[Layout, Block, int]  # the last is the storage offset
+
+_C_DATA = vars(private.TensorBase)["data"]
+
+
+class AbstractTensor(torch.Tensor):
+    abstract_state: State
+    # Set by the modules that build on this one.
+    run_op: ClassVar[Callable[..., Any]]
+    rebuild: ClassVar[Callable[..., Any]]
+
+    __torch_function__ = private.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return AbstractTensor.run_op(op, types, args, kwargs)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.abstract_state[0].device
+
+    @property
+    def is_cuda(self) -> bool:  # type: ignore[override]
+        return self.device.type == "cuda"
+
+    @property
+    def is_cpu(self) -> bool:  # type: ignore[override]
+        return self.abstract_state[0].on_host
+
+    def get_device(self) -> int:
+        return -1 if self.device.index is None else self.device.index
+
+    def data_ptr(self) -> int:
+        geometry, block, offset = self.abstract_state
+        return block.address + offset * geometry.dtype.itemsize if block.nbytes else 0
+
+    def untyped_storage(self) -> Any:
+        storage = AbstractStorage(self.abstract_state[1].nbytes, device="meta")  # type: ignore[no-untyped-call]
+        storage.block, storage.label = self.abstract_state[1], self.device
+        return storage
+
+    def is_shared(self) -> bool:
+        return self.is_cuda
+
+    def share_memory_(self) -> AbstractTensor:
+        return self
+
+    def shapespec_value_range(self) -> tuple[int, int] | None:
+        """The least and greatest value, if both are known to occur."""
+        with private.DisableTorchFunction():
+            bounds = bounds_of(self)
+        return bounds[:2] if bounds is not None and bounds.evidence == Evidence.PRESENT else None
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        geometry, block, _ = self.abstract_state
+        where = "" if geometry.on_host else f", device='{geometry.device}'"
+        with private.plain_torch():
+            shown = repr(values_of(self))[:-1] if block.known else f"tensor(<{geometry}>"
+        return f"{shown}{where})"
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if not self.is_leaf:
+            raise RuntimeError(
+                "Only Tensors created explicitly by the user (graph leaves) "
+                "support the deepcopy protocol at the moment"
+            )
+        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        if isinstance(self, torch.nn.Parameter):
+            twin = as_parameter(type(self), twin, self.requires_grad)
+        memo[id(self)] = twin
+        extras = {name: value for name, value in vars(self).items() if name != "abstract_state"}
+        vars(twin).update(copy.deepcopy(extras, memo))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        geometry, block, _ = self.abstract_state
+        current.run.skipped_saves += 1
+        if not thread.is_saving and isinstance(self, torch.nn.Parameter):
+            current.run.session.assume("abstract weights were pickled, so the result holds none")
+        with private.plain_torch():
+            values = values_of(self).clone() if block.known else None
+        facts = geometry.shape, geometry.dtype, str(geometry.device), self.requires_grad
+        return AbstractTensor.rebuild, (*facts, isinstance(self, torch.nn.Parameter), values)
+
+
+class AbstractParameter(AbstractTensor, torch.nn.Parameter):
+    def __new__(cls, data: Any = None, requires_grad: bool = True, **_: Any) -> Any:
+        # Libraries copy a parameter with `type(p)(data, **vars(p))`.
+        return torch.nn.Parameter(data, requires_grad)
+
+
+class AbstractStorage(torch.UntypedStorage):
+    """What `untyped_storage()` returns: enough to find tied weights, and to free and refill."""
+
+    block: Block
+    label: torch.device
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.label
+
+    def data_ptr(self) -> int:
+        return self.block.address if self.block.nbytes else 0
+
+    def nbytes(self) -> int:
+        return self.block.nbytes
+
+    def size(self) -> int:
+        return self.block.nbytes
+
+    def resize_(self, size: int) -> Any:
+        self.block.forget()
+        self.block.resize(size)
+        return self
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, AbstractStorage) and other.block is self.block
+
+    def __hash__(self) -> int:
+        return hash(self.block)
+
+
+def wrap(
+    geometry: Layout, block: Block, offset: int = 0, cls: type[AbstractTensor] = AbstractTensor
+) -> AbstractTensor:
+    tensor: AbstractTensor = private.make_wrapper(
+        cls, geometry.shape, geometry.strides, offset, None, geometry.dtype
+    )
+    tensor.abstract_state = geometry, block, offset
+    return tensor
+
+
+def view_of(source: torch.Tensor, geometry: Layout, block: Block, offset: int) -> AbstractTensor:
+    """A view is an inference tensor exactly if its source is, whatever mode is on."""
+    if source.is_inference() is torch.is_inference_mode_enabled():
+        return wrap(geometry, block, offset)
+    with torch.inference_mode(source.is_inference()):
+        return wrap(geometry, block, offset)
+
+
+def unknown(geometry: Layout) -> AbstractTensor:
+    return wrap(geometry, Block(geometry.nbytes, geometry.device))
+
+
+def holding(values: torch.Tensor, device: torch.device) -> AbstractTensor:
+    """An abstract tensor that takes over a real one's memory as its known values."""
+    values = values.resolve_conj().resolve_neg()
+    geometry, offset = layout_like(values, device), int(values.storage_offset())
+    nbytes = geometry.nbytes + offset * geometry.dtype.itemsize
+    return wrap(geometry, Block(nbytes, device, values.untyped_storage()), offset)
+
+
+def as_parameter(cls: type, data: torch.Tensor, requires_grad: bool) -> AbstractTensor:
+    """A parameter of class `cls` that shares an abstract tensor's block, or replaces real data."""
+    with private.DisableTorchFunction():
+        if isinstance(data, AbstractTensor):
+            geometry, block, offset = data.abstract_state
+        else:
+            geometry, offset = layout_like(data, CPU), 0
+            block = Block(geometry.nbytes, CPU)
+            if is_integral(data.dtype) and is_known(data) and not data.is_meta:
+                with private.plain_torch():
+                    geometry, block, offset = holding(data.detach().clone(), CPU).abstract_state
+        declare_weight(block, geometry.dtype)
+        return wrap(geometry, block, offset, abstract_class(cls)).requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+def declare_weight(block: Block, dtype: torch.dtype) -> None:
+    block.assign_role("parameters")
+    if not is_integral(dtype):
+        block.forget()
+        block.is_weight = True
+
+
+@lru_cache(maxsize=64)
+def abstract_class(cls: type) -> type[AbstractTensor]:
+    """The abstract twin of `Tensor`, of `Parameter` or of a library's subclass."""
+    if issubclass(cls, AbstractTensor):
+        return cls
+    plain = AbstractParameter if issubclass(cls, torch.nn.Parameter) else AbstractTensor
+    if cls in (torch.Tensor, torch.nn.Parameter):
+        return plain
+    members = {"__module__": cls.__module__, "cls_to_become": plain}  # if it is lazy
+    return type(cls.__name__, (AbstractTensor, cls), members)
+
+
+def set_data(tensor: AbstractTensor, data: AbstractTensor) -> None:
+    _C_DATA.__set__(tensor, data)
+    tensor.abstract_state = data.abstract_state
+
+
+def state_of(tensor: torch.Tensor) -> State:
+    """For a real tensor too. Like the helpers below, it expects torch functions to be off."""
+    if isinstance(tensor, AbstractTensor):
+        return tensor.abstract_state
+    return layout_like(tensor, tensor.device), annotate(tensor), int(tensor.storage_offset())
+
+
+def block_of(tensor: torch.Tensor) -> Block | None:
+    return tensor.abstract_state[1] if isinstance(tensor, AbstractTensor) else annotation_of(tensor)
+
+
+def ensure_block(tensor: torch.Tensor) -> Block:
+    """Like `block_of`, but a real tensor that has none is given one."""
+    return tensor.abstract_state[1] if isinstance(tensor, AbstractTensor) else annotate(tensor)
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether it is neither ours nor another library's wrapper, such as DTensor."""
+    is_tensor = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    return is_tensor and not private.is_transformed(tensor)
+
+
+def is_known(tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, AbstractTensor):
+        return tensor.abstract_state[1].known
+    if not is_plain(tensor):
+        return all(map(is_known, private.inner_tensors(tensor)))
+    block = annotation_of(tensor)
+    return block is None or block.known
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    if not isinstance(tensor, AbstractTensor) and not is_plain(tensor):
+        for inner in private.inner_tensors(tensor):
+            return device_of(inner)
+    return tensor.device
+
+
+def values_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor behind a known one. Writing to it changes every view."""
+    if not isinstance(tensor, AbstractTensor):
+        return tensor
+    geometry, block, offset = tensor.abstract_state
+    assert block.values is not None
+    with private.no_python_dispatch():
+        real = torch.empty(0, dtype=geometry.dtype)
+        return real.set_(block.values, offset, geometry.shape, geometry.strides)
+
+
+def bounds_of(tensor: torch.Tensor) -> Bounds | None:
+    """The range of an integer or bool tensor, as far as it is known."""
+    if not is_integral(tensor.dtype) or not tensor.numel() or tensor.is_meta:
+        return None
+    block = block_of(tensor)
+    if block is None or block.known:
+        with private.no_python_dispatch():
+            values = values_of(tensor)
+            low, high = (values if values.dtype.is_signed else values.long()).aminmax()
+            return Bounds(int(low), int(high), Evidence.PRESENT)
+    if block.bounds is None:
+        return Bounds(0, 1) if tensor.dtype == torch.bool else None
+    geometry = state_of(tensor)[0]
+    distinct = layout_without_repeats(geometry).numel * geometry.dtype.itemsize
+    if distinct < block.nbytes:
+        evidence = min(block.bounds.evidence, Evidence.IN_SOURCE)
+        return block.bounds._replace(evidence=evidence, witnesses=())
+    return block.bounds
+
+
+def layout_without_repeats(geometry: Layout) -> Layout:
+    pairs = zip(geometry.shape, geometry.strides, strict=True)
+    shape = tuple(size if stride else min(size, 1) for size, stride in pairs)
+    return layout(shape, geometry.strides, geometry.dtype, geometry.device)
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors in an argument, a list of arguments or a result."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, (list, tuple)):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+
+
+def map_tensors(fn: Callable[[Any], Any], value: Any, cls: type = torch.Tensor) -> Any:
+    if isinstance(value, cls):
+        return fn(value)
+    if type(value) in (list, tuple):
+        return type(value)([map_tensors(fn, item, cls) for item in value])
+    if type(value) is dict:
+        return {name: map_tensors(fn, item, cls) for name, item in value.items()}
+    return value

@@ -1,0 +1,119 @@
+"""Deciding whose fault an error is, and summing a run up."""
+
+from __future__ import annotations
+
+import os
+import re
+import traceback
+
+from shapespec.core.errors import InconclusiveError, ShapeSpecError, UnsupportedError
+from shapespec.report.codes import ERRORS, INCONCLUSIVE
+from shapespec.report.findings import Finding, Report
+from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
+from shapespec.report.text import format_bytes, plural
+from shapespec.run.attribution import excuse_for
+from shapespec.run.session import Diagnosis, Session, StopRun, diagnosis_of
+
+_COLOURS = re.compile(r"\x1b\[[0-9;]*m")
+_MAX_CALLERS = 3
+
+
+def record_error(session: Session, error: BaseException | None) -> None:
+    """Turn what ended the user's code, or one of its threads, into a finding."""
+    if error is None or any(isinstance(link, StopRun) for link in _chain(error)):
+        return
+    if isinstance(error, SystemExit) and error.code in (None, 0):
+        session.exited = True
+        return
+    found = _diagnose(session, error)
+    session.add(
+        "warning" if found.code in INCONCLUSIVE else "error",
+        found.code,
+        found.message or _message(error, found.code),
+        notes=(*found.notes, *_whereabouts(error)),
+        help=found.help,
+        location=found.location or error_location(error),
+    )
+
+
+def check_memory(report: Report, limit: int | None) -> None:
+    if limit is not None and report.peak_bytes > limit:
+        memory = report.details.get("memory", {})
+        message = f"the peak of {format_bytes(report.peak_bytes)} exceeds {format_bytes(limit)}"
+        help = (
+            "use a smaller batch, activation checkpointing or lower precision, or shard the model"
+        )
+        where = memory.get("file"), memory.get("line")
+        report.findings.append(Finding("error", "out-of-memory", message, *where, help=help))
+
+
+def summary_of(session: Session, seconds: float) -> str:
+    failed = any(f.severity == "error" or f.code in INCONCLUSIVE for f in session.report.findings)
+    ending = session.stopped or ("ended early" if failed and session.raised else "ran to the end")
+    if not (session.ops or session.steps):
+        return f"{ending} in {seconds:.1f} s; no abstract operation was traced"
+    counts = [plural(session.steps, "optimizer step")]
+    if session.backwards:
+        counts.append(plural(session.backwards, "backward pass", "backward passes"))
+    counts.append(plural(session.ops, "operation"))
+    return f"{ending}; traced {', '.join(counts)} in {seconds:.1f} s"
+
+
+def _chain(error: BaseException | None) -> list[BaseException]:
+    links: list[BaseException] = []
+    while error is not None and not any(error is link for link in links):
+        links.append(error)
+        error = error.__cause__ or error.__context__
+    return links
+
+
+def _diagnose(session: Session, error: BaseException) -> Diagnosis:
+    session.raised = True
+    for link in _chain(error):  # a library may wrap our error in one of its own
+        if isinstance(link, InconclusiveError):
+            code = "unsupported" if isinstance(link, UnsupportedError) else "unknown-value"
+            return diagnosis_of(link) or Diagnosis(code, str(link))
+    if excuse := excuse_for(session, error):
+        return excuse
+    answers = [answer for explain in session.explainers if (answer := explain(error))]
+    answers += filter(None, [diagnosis_of(error)])
+    if isinstance(error, ShapeSpecError) and (code := getattr(error, "code", "")) in ERRORS:
+        answers.insert(0, Diagnosis(code))
+    # An excuse counts first, then whoever knows most.
+    answers.sort(
+        key=lambda a: (a.code not in INCONCLUSIVE, a.location is None, a.code == "exception")
+    )
+    return answers[0] if answers else Diagnosis("exception")
+
+
+def _message(error: BaseException, code: str) -> str:
+    if isinstance(error, SystemExit):
+        return f"the script exited with {error.code!r}"
+    try:
+        text = _COLOURS.sub("", str(error)).strip()
+    except Exception:
+        text = ""
+    for ours, theirs in (("AbstractTensor", "Tensor"), ("AbstractParameter", "Parameter")):
+        text = text.replace(ours, theirs)
+    if code != "exception" and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _whereabouts(error: BaseException) -> list[str]:
+    """The library line that raised it, and the user's lines that led there."""
+    notes = []
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        file, module = frame.f_code.co_filename, frame.f_globals.get("__name__", "")
+        if is_user_file(file):
+            break
+        if not file.startswith((PACKAGE_ROOT, "<")) and not module.startswith(("torch.", "jax.")):
+            notes.append(f"raised in {module}, line {line}, in {frame.f_code.co_name}")
+            break
+    callers = [
+        f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        for frame, line in reversed(user_frames_of(error)[:-1])
+    ]
+    if callers:
+        notes.append(f"called from {', '.join(list(dict.fromkeys(callers))[:_MAX_CALLERS])}")
+    return notes

@@ -1,0 +1,83 @@
+"""`eval_shape`: what a function returns, for every size, without any data."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from shapespec.core.dims import Dim, deciding, pool_bounds
+from shapespec.core.errors import SpecTypeError
+from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.core.trees import leaves_with_paths, map_leaves
+from shapespec.shapes.backends import load_backend
+from shapespec.shapes.evaluation import (
+    Evaluation,
+    SampledShapeWarning,
+    ShapeSpecWarning,
+    evaluating,
+)
+from shapespec.shapes.rules import rules_in_force
+
+
+def eval_shape(
+    fn: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any
+) -> Any:
+    """Call `fn` with each spec in the arguments made abstract, and return a tree of specs.
+
+    `backend` is "numpy", "jax" or "torch". By default it is "torch" for an `nn.Module`, "jax"
+    for a jitted function and "numpy" for anything else.
+
+    >>> eval_shape(lambda ids: ids[:, 1:] > 0, ShapeDtypeStruct(("B", "T"), "int32"))
+    bool[B, T - 1]
+    """
+    evaluation = evaluate(fn, args, kwargs, backend)
+    for sampled in evaluation.sampled:
+        warnings.warn(SampledShapeWarning(str(sampled), "sampled"), stacklevel=2)
+    for note in evaluation.warnings:
+        warnings.warn(ShapeSpecWarning(note.message, note.code), stacklevel=2)
+    return evaluation.result
+
+
+def evaluate(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+    backend: str | None = None,
+) -> Evaluation:
+    """Like `eval_shape`, but what it would warn of comes back as data beside the result."""
+    if not callable(fn):
+        raise SpecTypeError(f"eval_shape needs a function first, got a {type(fn).__name__}")
+    module = load_backend(default_backend(fn) if backend is None else backend)
+    with deciding(None), evaluating() as evaluation, rules_in_force(fn) as call:
+        evaluation.result = module.eval_shape(call, *_with_pooled_bounds((args, kwargs or {})))
+    return evaluation
+
+
+def default_backend(fn: Any) -> str:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    owner = getattr(fn, "__self__", fn)
+    for module, backend in (("torch.nn", "torch"), ("flax.linen", "jax"), ("flax.nnx", "jax")):
+        if isinstance(owner, getattr(sys.modules.get(module), "Module", ())):
+            return backend
+    return "jax" if type(fn).__name__ == "PjitFunction" else "numpy"
+
+
+def _with_pooled_bounds(arguments: Any) -> Any:
+    """A bound declared on one `T` holds for every `T` of the call, also one in a string."""
+    sizes: list[Any] = []
+    for _, leaf in leaves_with_paths(arguments):
+        sizes.extend(leaf.shape if isinstance(leaf, ShapeDtypeStruct) else (leaf,))
+    informed = pool_bounds(size for size in sizes if isinstance(size, Dim))
+    if informed is None:
+        return arguments
+
+    def inform(leaf: Any) -> Any:
+        if isinstance(leaf, ShapeDtypeStruct):
+            return ShapeDtypeStruct(map(informed, leaf.shape), leaf.dtype)
+        return informed(leaf) if isinstance(leaf, Dim) else leaf
+
+    return map_leaves(inform, arguments)

@@ -1,0 +1,5 @@
+"""`eval_shape` for JAX code, on JAX's symbolic shapes."""
+
+from shapespec.shapes.jax.symbolic import evaluate as eval_shape
+
+__all__ = ["eval_shape"]

@@ -1,0 +1,5 @@
+"""`eval_shape` for torch code, on the dry run's abstract tensors."""
+
+from shapespec.shapes.torch.sampling import eval_at_sampled_sizes as eval_shape
+
+__all__ = ["eval_shape"]

@@ -1,0 +1,282 @@
+"""One call of a target on abstract arguments."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import itertools
+import sys
+import warnings
+from collections.abc import AsyncIterable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shapespec.contracts.arrays import framework_of, is_spec
+from shapespec.contracts.building import Builder, CannotBuildError
+from shapespec.contracts.dtype_sets import integer_limits
+from shapespec.contracts.examples import fitting_dtype, real_array
+from shapespec.contracts.expressions import Sizes
+from shapespec.contracts.nodes import ArrayNode, Instance, array_nodes
+from shapespec.contracts.signature import Contract
+from shapespec.contracts.streams import Watch, stream_in
+from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.shapes.eval_shape import evaluate
+from shapespec.shapes.evaluation import Evaluation
+from shapespec.static.subjects import built, is_factory, is_module_of
+from shapespec.static.targets import Target
+from shapespec.static.watching import Watcher
+
+_Parameter = inspect.Parameter
+_ITEMS_READ = 3
+_PREFERENCE = ("torch", "jax", "numpy")
+_NUMBERS = (bool, int, float, complex)
+# These decorators change how the body runs; others, such as `jit` or `vmap`, change the arguments.
+# Newer releases of torch name a wrapper after its context.
+_KEPT_WRAPPERS = (
+    *("decorate_context", "decorate_autocast"),
+    *("no_grad", "enable_grad", "set_grad_enabled", "inference_mode", "autocast"),
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    """Sizes, and a pick among the alternatives of each union. `label` says what is special."""
+
+    sizes: Sizes
+    picks: Mapping[str, int] = field(default_factory=dict)
+    label: str = ""
+    end: str | None = None  # integer arrays hold the "low" or "high" end of their range
+
+    def fill(self, node: ArrayNode, dtype: str) -> int | None:
+        end = getattr(node.pattern, self.end) if self.end and integer_limits(dtype) else None
+        return None if end is None else int(end.evaluate(self.sizes))
+
+
+class Caller:
+    def __init__(self, target: Target, contract: Contract, given: dict[str, Any]) -> None:
+        self.target, self.contract, self.given = target, contract, given
+        self.backend = _backend_of(target, contract)
+        self.watcher = Watcher(contract, target.location)
+        parameters = contract.signature.parameters
+        self.receiver = next(iter(parameters), None) if target.kind != "function" else None
+        self.sized = _sized_parameters(contract)
+
+    @property
+    def is_jitted(self) -> bool:
+        return any(type(layer).__name__ == "PjitFunction" for layer in self.target.layers)
+
+    def factories(self) -> list[Any]:
+        found = [value for value in self.given.values() if is_factory(value)]
+        return [*found, self.target.owner] if self._builds_receiver else found
+
+    @property
+    def _builds_receiver(self) -> bool:
+        if self.target.kind != "method" or self.target.name.endswith(".__init__"):
+            return False
+        return "self" not in self.given and self.receiver not in self.contract.parameters
+
+    def plan(self, case: Case) -> Builder:
+        """What a case leaves open. Raises if some argument can't be made."""
+        builder = Builder(case.sizes, lambda *_: None, case.picks)
+        self._arguments(builder, lambda *_: None)
+        return builder
+
+    def inspect_objects(self, sizes: Sizes, look: Callable[[dict[str, Any]], None]) -> None:
+        """Build `self` and the other objects as a call would, and show them to `look`."""
+        builder = Builder(sizes, lambda *_: None)
+        self._evaluate(lambda: look(self._arguments(builder, self._object(sizes))))
+
+    def call(self, case: Case) -> Evaluation:
+        """The arguments are built twice: to list their arrays, and then around abstract ones."""
+        listed: list[Any] = []
+        lister = Builder(
+            case.sizes, lambda *args: listed.append(self._array(case, *args)), case.picks
+        )
+        self._arguments(lister, lambda *_: None)
+        streams = filter(stream_in, self.contract.parameters.values())
+        streamed = {name for s in streams for a in array_nodes(s) for name in a.pattern.names}
+
+        def run(abstract: list[Any]) -> None:
+            arrays = (abstract.pop(0) if is_spec(array) else array for array in listed)
+            builder = Builder(
+                case.sizes, lambda node, *_: self._placed(next(arrays), node), case.picks
+            )
+            arguments = self._arguments(builder, self._object(case.sizes))
+            with self.watcher.watching({name: case.sizes[name] for name in streamed}):
+                self._finish(self._invoke(arguments), arguments)
+
+        self.watcher.failure = None
+        return self._evaluate(run, list(filter(is_spec, listed)))
+
+    def _evaluate(self, fn: Callable[..., None], *args: Any) -> Evaluation:
+        with warnings.catch_warnings(action="ignore"):
+            return evaluate(fn, args, backend=self.backend)
+
+    def _array(self, case: Case, node: ArrayNode, shape: tuple[Any, ...], dtype: str) -> Any:
+        """A spec, or a real array where the backend has no abstract one or values are wanted."""
+        framework, fill = node.framework or self.backend, case.fill(node, dtype)
+        if (
+            framework == self.backend
+            and fill is None
+            and dtype != "key"
+            and node.cls not in _NUMBERS
+        ):
+            return ShapeDtypeStruct(
+                shape, fitting_dtype(node.pattern, dtype, case.sizes, framework)
+            )
+        anywhere = ArrayNode(replace(node.pattern, device=None), node.cls)
+        return real_array(
+            anywhere, shape, dtype, case.sizes, framework, 1 if fill is None else fill
+        )
+
+    def _placed(self, array: Any, node: ArrayNode) -> Any:
+        if framework_of(type(array)) != "torch":
+            return array
+        nn = sys.modules["torch.nn"]
+        array = array.to(node.pattern.device or self._device)
+        is_parameter = node.cls is nn.Parameter
+        return nn.Parameter(array) if is_parameter else array
+
+    @property
+    def _device(self) -> str:
+        """Tensors and weights whose device is open go where the declared ones are."""
+        nodes = [a for node in self.contract.parameters.values() for a in array_nodes(node)]
+        declared = [array.pattern.device for array in nodes if array.pattern.device]
+        return next((device for device in declared if device != "cpu"), "cpu")
+
+    def _object(self, sizes: Sizes) -> Callable[[str, Any], Any]:
+        def make(name: str, factory: Any) -> Any:
+            made = built(factory, {**sizes, **self.given}, name)
+            moves = self._device != "cpu" and is_module_of("torch.nn", made)
+            return made.to(self._device) if moves else made
+
+        return make
+
+    def _arguments(self, builder: Builder, make: Callable[[str, Any], Any]) -> dict[str, Any]:
+        contract, arguments = self.contract, {}
+        for name, parameter in contract.signature.parameters.items():
+            key = "self" if name == self.receiver and self.target.kind == "method" else name
+            plain = contract.plain.get(name)
+            if key in self.given and (plain is not None or key == "self"):
+                value = self.given[key]
+                factory = is_factory(value, parameter.annotation)
+                arguments[name] = make(name, value) if factory else value
+            elif plain is None:
+                arguments[name] = builder.build(contract.parameters[name], name)
+            elif name == self.receiver:
+                arguments[name] = self._receiver(make)
+            elif name in self.sized:
+                arguments[name] = builder.run_or_size(self.sized[name])
+            elif parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
+                arguments[name] = () if parameter.kind is _Parameter.VAR_POSITIONAL else {}
+            elif parameter.default is not _Parameter.empty:
+                arguments[name] = parameter.default
+            else:
+                arguments[name] = self._plain(builder, name, make)
+        return arguments
+
+    def _receiver(self, make: Callable[[str, Any], Any]) -> Any:
+        owner: Any = self.target.owner
+        if self._builds_receiver:
+            return make("self", owner)
+        return owner if self.target.kind == "classmethod" else owner.__new__(owner)
+
+    def _plain(self, builder: Builder, name: str, make: Callable[[str, Any], Any]) -> Any:
+        """Only what has few values, or can't decide a shape, is made up."""
+        node = self.contract.plain[name]
+        cls = getattr(node, "cls", None)
+        if hasattr(cls, "__dataclass_fields__"):
+            return make(name, cls)
+        if isinstance(node, Instance) and cls.__module__.startswith("numpy.random"):
+            return sys.modules["numpy"].random.default_rng(0)
+        made_up = len(builder.made_up)
+        try:
+            value = builder.build(node, name)
+            if len(builder.made_up) == made_up and cls not in (str, bytes):
+                return value
+        except CannotBuildError:
+            pass
+        raise CannotBuildError(f"the argument {name} has no spec or default, and is not given")
+
+    def _invoke(self, arguments: dict[str, Any]) -> Any:
+        bound = inspect.BoundArguments(self.contract.signature, arguments)
+        layers = self.target.layers
+        receiver: Any = arguments.get(self.receiver or "")
+        if is_module_of("flax.linen", receiver):
+            key = sys.modules["jax"].random.key(0)
+            streams = {"params": key, "dropout": key}
+            call = receiver.init_with_output
+            return call(streams, *bound.args[1:], method=layers[0], **bound.kwargs)[0]
+        kept = (f for f in layers if getattr(f, "__code__", None) and _is_kept(f))
+        return next(kept, layers[-1])(*bound.args, **bound.kwargs)
+
+    def _finish(self, result: Any, arguments: dict[str, Any]) -> None:
+        """Run a coroutine to its end, and a stream for a few items."""
+        if inspect.iscoroutine(result):
+            result = asyncio.run(result)
+        stream = stream_in(self.contract.result)
+        if inspect.isgeneratorfunction(self.contract.function):  # the watcher checks its yields
+            list(itertools.islice(result, _ITEMS_READ))
+            result.close()
+        elif stream is not None and not stream.holds_its_items(result):
+            # An async generator has not started yet.
+            begin, check = self.watcher.begin, self.contract.check_arguments
+            watch = Watch(
+                self.contract, stream, "yield", self.watcher.matcher or begin(check(arguments))
+            )
+            if isinstance(result, AsyncIterable):
+                asyncio.run(_read_async(result, watch))
+            elif isinstance(result, Iterable):
+                list(map(watch.item, itertools.islice(result, _ITEMS_READ)))
+
+
+async def _read_async(items: AsyncIterable[Any], watch: Watch) -> None:
+    async for item in items:
+        watch.item(item)
+        if watch.count == _ITEMS_READ:
+            return
+
+
+def _sized_parameters(contract: Contract) -> dict[str, str]:
+    """The dim that each plain parameter stands for.
+
+    jaxtyping binds none without braces, but in `(n: int) -> Bool[Array, "n n"]` it is a size.
+    """
+
+    def names(nodes: Iterable[Any]) -> set[str]:
+        return {name for node in nodes for a in array_nodes(node) for name in a.pattern.names}
+
+    only_in_result = names([contract.result]) - names(contract.parameters.values())
+    implied = {
+        name: name
+        for name, node in contract.plain.items()
+        if name in only_in_result and getattr(node, "cls", None) is int
+        if contract.signature.parameters[name].default is _Parameter.empty
+    }
+    return implied | {s.parameter: s.name for s in contract.size_arguments if not s.attributes}
+
+
+def _is_kept(wrapper: Any) -> bool:
+    return wrapper.__code__.co_name in _KEPT_WRAPPERS
+
+
+def _backend_of(target: Target, contract: Contract) -> str:
+    """The framework of the arguments, or else of the result, the class, the body or the module."""
+    owner = target.owner.__mro__ if target.owner else ()
+    packages = {base.__module__.partition(".")[0].replace("flax", "jax") for base in owner}
+    names = contract.function.__globals__.items()
+    modules = {name: v.__name__.partition(".")[0] for name, v in names if inspect.ismodule(v)}
+    for found in (
+        _frameworks(contract.parameters.values()) | packages,
+        _frameworks([contract.result]),
+        set(map(modules.get, contract.function.__code__.co_names)),
+        set(modules.values()),
+    ):
+        for backend in _PREFERENCE:
+            if backend in found:
+                return backend
+    return "numpy"
+
+
+def _frameworks(nodes: Iterable[Any]) -> set[str | None]:
+    return {array.framework for node in nodes for array in array_nodes(node)}

@@ -1,0 +1,29 @@
+"""From an error in the user's code to a finding."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+
+from shapespec.report.findings import Finding
+from shapespec.report.locations import Location, error_location
+from shapespec.run.session import Session
+from shapespec.run.verdict import record_error
+
+
+def finding_for(error: BaseException, fallback: Location) -> Finding:
+    """What a dry run would make of the error. `fallback` stands in for a line of the user's."""
+    session = Session()
+    record_error(session, error)
+    exited = Finding("error", "exception", "the code exits", *error_location(error))
+    finding = next(iter(session.report.findings), exited)
+    # Lines above the evaluation, such as a test's, are not part of it.
+    location = Location(finding.file, finding.line) if error_location(error).file else fallback
+    if isinstance(error, SyntaxError) and error.filename:
+        location = Location(error.filename, error.lineno)
+    if isinstance(error, ModuleNotFoundError):  # this machine's lack, not the code's fault
+        help = "install it, or list it under `stubs` in [tool.shapespec]"
+        finding = Finding("warning", "unsupported", str(error), help=help)
+    # Our NumPy backend raises subclasses of what NumPy does.
+    message = re.sub(r"^Spec(?=(Value|Type)Error)", "", finding.message)
+    return replace(finding, message=message, file=location.file, line=location.line)

@@ -1,0 +1,164 @@
+"""Everything that `shapespec check` looks at, and the report on it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shapespec.core.errors import UsageError
+from shapespec.report.findings import Finding, Report
+from shapespec.report.locations import Location, counting_as_user_code, display_path, is_user_file
+from shapespec.report.settings import Settings, load_settings
+from shapespec.report.silencing import without_silenced
+from shapespec.run.isolation.file_hooks import overlay_of
+from shapespec.run.session import Session
+from shapespec.static.failures import finding_for
+from shapespec.static.importing import Workspace
+from shapespec.static.pipelines import Pipelines, key_of
+from shapespec.static.sources import Survey, package_root, python_files
+from shapespec.static.targets import Target, find_targets
+from shapespec.static.trials import Outcome, check_target
+
+_NOTHING = "annotate a function with Spec, or name a loader or a script in [tool.shapespec]"
+
+
+class Check(NamedTuple):
+    name: str
+    location: Location
+    run: Callable[[], Outcome]
+
+
+class Project:
+    def __init__(self, paths: Sequence[Path], *, update: bool = False) -> None:
+        self.settings = settings = _settings_for(paths)
+        if update and not (settings.loaders or settings.scripts or self._has_lock()):
+            raise UsageError("there is nothing to lock: [tool.shapespec] names no loader or script")
+        self.pipelines = Pipelines(settings, update=update)
+        self._whole = not paths or update or any(map(self._holds_root, paths))
+        self._paths = list(paths) or [settings.root / path for path in settings.paths] or [Path()]
+        self._files = python_files(self._paths, settings.root, settings.exclude)
+        self._search = [settings.root, settings.root / "src", Path.cwd()]
+        self._workspaces: dict[Path, Workspace] = {}
+
+    def checks(self) -> Iterator[Check]:
+        """Imports each file that may hold a contract."""
+        survey = Survey(self._search)
+        for file, named in self._files.items():
+            if survey.may_have_contracts(file, named=named):
+                yield from self._checks_in(file)
+        for pipeline in self.pipelines.all if self._whole else self.pipelines.under(self._paths):
+            run = functools.partial(self.pipelines.check, pipeline)
+            yield Check(key_of(pipeline), Location(str(self.settings.file)), run)
+        if self._whole and (leftovers := self.pipelines.check_leftovers()):
+            at = Location(str(self.pipelines.file))
+            yield _settled(Outcome("lock file", at, "failed", "stale entries", leftovers))
+
+    def reportable(self, findings: Sequence[Finding]) -> list[Finding]:
+        """A fault in a function also fails its callers, but is one finding."""
+        first: dict[object, Finding] = {}
+        for finding in without_silenced(findings, self.settings.ignore):
+            first.setdefault((finding.code, finding.file, finding.line or finding.message), finding)
+        return list(first.values())
+
+    def _checks_in(self, file: Path) -> Iterator[Check]:
+        name = f"import {display_path(str(file))}"
+        if self.pipelines.starts_on_import(file):
+            reason = 'importing it would train; add `if __name__ == "__main__":`'
+            yield _settled(Outcome(name, Location(str(file)), "skipped", reason))
+            return
+        try:
+            with self._entered(file) as workspace:
+                targets = find_targets(workspace.load(file), file)
+        except KeyboardInterrupt:
+            raise
+        except BaseException as error:  # also `sys.exit()`, and pytest's skip of a whole module
+            finding = finding_for(error, Location(str(file)))
+            reason = finding.message.partition("\n")[0]
+            outcome = Outcome(name, Location(str(file)), "skipped", reason, [finding])
+            if type(error).__name__ == "Skipped":
+                outcome.findings = []
+            elif finding.severity == "error":
+                outcome.status = "failed"
+            yield _settled(outcome)
+            return
+        for target in targets:
+            yield Check(target.name, target.location, functools.partial(self._run, target, file))
+
+    def _run(self, target: Target, file: Path) -> Outcome:
+        with self._entered(file):
+            return check_target(target, self.settings.given)
+
+    @contextlib.contextmanager
+    def _entered(self, file: Path) -> Iterator[Workspace]:
+        root = package_root(file)
+        workspace = self._workspaces.setdefault(
+            root, Workspace(root, self._search, self.settings.stubs)
+        )
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(workspace.entered())
+            session = Session()
+            stack.enter_context(session.patches)
+            overlay_of(session).protects = True  # a function may save what it computes
+            if not is_user_file(str(file)):
+                stack.enter_context(counting_as_user_code(str(file)))
+            yield workspace
+
+    def _has_lock(self) -> bool:
+        return (self.settings.root / self.settings.lock).exists()
+
+    def _holds_root(self, path: Path) -> bool:
+        return self.settings.root.is_relative_to(path.resolve())
+
+
+def check_project(
+    paths: Sequence[Path] = (), *, update: bool = False, report_file: Path | None = None
+) -> Report:
+    project = Project(paths, update=update)
+    own_files = (file.resolve() for file in (project.pipelines.file, project.settings.file) if file)
+    if report_file is not None and report_file.resolve() in own_files:
+        raise UsageError(f"won't write the JSON report over {report_file}")
+    outcomes = [check.run() for check in project.checks()]
+    report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))
+    report.assumptions = [line for outcome in outcomes for line in outcome.assumptions]
+    counts = Counter(outcome.status for outcome in outcomes)
+    totals = {status: counts[status] for status in ("checked", "failed", "skipped")}
+    report.summary = ", ".join(f"{count} {status}" for status, count in totals.items())
+    report.details = {**totals, "checks": [_as_data(outcome) for outcome in outcomes]}
+    skipped = [outcome for outcome in outcomes if outcome.status == "skipped"]
+    report.sections["skipped"] = [f"{o.location}: {o.name}: {o.detail}" for o in skipped]
+    if update:
+        project.pipelines.save()
+        changes = project.pipelines.changes
+        report.details["lock_changes"] = changes
+        report.sections[display_path(str(project.pipelines.file))] = changes or ["not changed"]
+    if not counts["checked"] and not counts["failed"]:
+        report.findings.append(nothing_checked(skipped=bool(skipped)))
+    return report
+
+
+def nothing_checked(*, skipped: bool) -> Finding:
+    help = "say what is missing with @checked(given={...})" if skipped else _NOTHING
+    return Finding("warning", "nothing-checked", "nothing was checked", help=help)
+
+
+def _settings_for(paths: Sequence[Path]) -> Settings:
+    """The working directory's, unless the first path lies outside that project."""
+    own = load_settings()
+    if not paths or (own.file and paths[0].resolve().is_relative_to(own.root)):
+        return own
+    return load_settings(paths[0] if paths[0].is_dir() else paths[0].parent)
+
+
+def _settled(outcome: Outcome) -> Check:
+    return Check(outcome.name, outcome.location, lambda: outcome)
+
+
+def _as_data(outcome: Outcome) -> dict[str, object]:
+    file, line = outcome.location
+    reason = "reason" if outcome.status == "skipped" else "detail"
+    head = {"name": outcome.name, "file": file, "line": line, "status": outcome.status}
+    return {**head, reason: outcome.detail}

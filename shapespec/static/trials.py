@@ -1,0 +1,341 @@
+"""Evaluating one function at ordinary and edge sizes, until one is a counterexample."""
+
+from __future__ import annotations
+
+import contextlib
+import linecache
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from shapespec.contracts.building import ANY_RUN, CannotBuildError
+from shapespec.contracts.errors import ContractError
+from shapespec.contracts.expressions import Sizes
+from shapespec.contracts.nodes import array_nodes
+from shapespec.contracts.sampling import EVENS, SizeSpace
+from shapespec.contracts.signature import Contract, as_size
+from shapespec.report.codes import ERRORS, INCONCLUSIVE
+from shapespec.report.findings import Finding
+from shapespec.report.locations import PACKAGE_ROOT, Location, error_location
+from shapespec.report.text import plural
+from shapespec.static.calling import Caller, Case
+from shapespec.static.failures import finding_for
+from shapespec.static.subjects import given_for, sizes_in, weight_sizes, widths_for
+from shapespec.static.targets import Target
+
+_RUN_SIZES = (2, 4, 6, 8, 10, 12)
+_LARGE_SIZES = (130, 4100, 1_100_000)
+_LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
+_PROVEN = "for all sizes"
+_MAX_GUESSES = 12
+_RANGE_ENDS = {"high": "greatest", "low": "least"}
+_SKIP_IT = "to leave it out, put `# shapespec: skip` on its def line"
+_BOUND_IT = "if it is not meant for that size, put a bound in its spec, as in [B>=2, T<=1024]"
+
+
+@dataclass
+class Outcome:
+    """`detail` is the reason for a skip, the counterexample, or how far the check went."""
+
+    name: str
+    location: Location
+    status: Literal["checked", "failed", "skipped"]
+    detail: str
+    findings: list[Finding] = field(default_factory=list)
+    assumptions: list[str] = field(default_factory=list)
+
+
+def check_target(target: Target, given: Mapping[str, Any]) -> Outcome:
+    outcome = Outcome(target.name, target.location, "skipped", target.skip or "")
+    if target.error is not None:
+        finding = Finding("error", "contract", f"{target.name}: {target.error}", *target.location)
+        return replace(outcome, status="failed", detail="bad annotation", findings=[finding])
+    if target.skip is None and target.contract is not None:
+        try:
+            _Trials(target, target.contract, given_for(target, given), outcome).run()
+        except CannotBuildError as error:
+            outcome.detail = str(error)
+        except Exception as error:  # outside the function, so no fault of its own
+            outcome.detail = f"its arguments could not be made: {type(error).__name__}: {error}"
+            message = f"can't follow {target.name}(): {outcome.detail}"
+            outcome.findings = [Finding("warning", "unsupported", message, *target.location)]
+    return outcome
+
+
+class _Trials:
+    def __init__(
+        self, target: Target, contract: Contract, given: dict[str, Any], outcome: Outcome
+    ) -> None:
+        self.target, self.contract, self.given, self.outcome = target, contract, given, outcome
+        self.caller = Caller(target, contract, given)
+        nodes = [
+            n for name, n in contract.parameters.items() if name != "self" or name not in given
+        ]
+        self.patterns = [array.pattern for node in nodes for array in array_nodes(node)]
+        self.guesses: list[Sizes] = []
+        self.space = self._space(self._fixed_sizes())
+        self.tried: set[str] = set()
+
+    def run(self) -> None:
+        base, failure = self._first_case()
+        if failure is not None:
+            return self._report(base, failure)
+        for case in self._cases(base):
+            failure = self._attempt(case)
+            if failure is not None and not (case.picks != base.picks and _is_refusal(failure)):
+                return self._report(case, failure)
+        for case in self._range_ends(base):
+            failure = self._attempt(case)
+            if failure is not None and _is_about_range(failure):
+                return self._report(case, failure)
+        self.outcome.status, self.outcome.detail = (
+            "checked",
+            f"in {plural(len(self.tried), 'case')}",
+        )
+        if open_paths := self.caller.plan(base).made_up:
+            self._assume(", ".join(f"made up the {w} of {path}" for path, w in open_paths.items()))
+        elif self.caller.backend != "torch" and self.space.names:
+            self._try_all_sizes(base)
+        if self.outcome.status == "checked" and self.outcome.detail != _PROVEN:
+            with contextlib.suppress(CannotBuildError):
+                self._search_large_sizes(base, _past_its_constants(self.contract.function))
+
+    def _space(self, fixed: Sizes) -> SizeSpace:
+        sized = [source.name for source in self.contract.size_arguments if not source.attributes]
+        return SizeSpace(self.patterns, fixed, [*sized, *self.caller.sized.values()])
+
+    def _fixed_sizes(self) -> Sizes:
+        """The sizes that are given, or that follow from defaults and from the objects built."""
+        contract, given = self.contract, self.given
+        patterns = [*self.patterns, *(array.pattern for array in array_nodes(contract.result))]
+        dims = list(dict.fromkeys(name for pattern in patterns for name in pattern.names))
+        fixed = widths_for(self.caller.factories(), dims, given)
+        for dim in dims:
+            parameter = contract.signature.parameters.get(dim.strip("*{}"))
+            size = as_size(given.get(dim.strip("*{}"), parameter and parameter.default))
+            if size is not None and isinstance(size, tuple) == dim.startswith("*"):
+                fixed[dim] = size
+
+        def look(arguments: dict[str, Any]) -> None:
+            for source in contract.size_arguments:
+                size = as_size(source.read(arguments[source.parameter]))
+                if source.attributes and size is None and "self" not in contract.parameters:
+                    raise CannotBuildError(f"{source.name} is not a size")
+                if source.attributes and size is not None:
+                    fixed[source.name] = size
+            self._note_guesses(arguments.get(self.caller.receiver or ""), dims)
+
+        draft = self._case(SizeSpace(patterns, fixed, dims).choose() or self._space(fixed).choose())
+        if self.caller.factories() or any(source.attributes for source in contract.size_arguments):
+            self.caller.inspect_objects(draft.sizes, look)
+        else:
+            self._note_guesses(None, dims)
+        return fixed
+
+    def _note_guesses(self, receiver: Any, dims: list[str]) -> None:
+        """A dim such as `d_model` may mean the one size that the code was built for."""
+        constants = self.contract.function.__globals__
+        named = {dim: constants[dim] for dim in dims if type(constants.get(dim)) is int}
+        named |= sizes_in(receiver, dims)
+        floats = [p for p in self.patterns if p.axes and not p.dtypes.allows("int64")]
+        features = [p.axes[1 if len(p.axes) == 4 else -1].size for p in floats]
+        names = dict.fromkeys(size.name for size in features if size and size.name)
+        by_weight = [named | {name: size} for size in weight_sizes(receiver) for name in names]
+        self.guesses = [guess for guess in (named, *by_weight) if guess][:_MAX_GUESSES]
+
+    def _case(self, sizes: Sizes | None, like: Case | None = None, label: str = "") -> Case:
+        if sizes is None:
+            raise CannotBuildError("we found no sizes that meet its conditions")
+        runs = dict.fromkeys(name for p in self.patterns for name in p.names if name[0] == "*")
+        starred = {
+            name: (_RUN_SIZES[i % len(_RUN_SIZES)],) for i, name in enumerate([*runs, ANY_RUN])
+        }
+        return Case(starred | sizes, like.picks if like else {}, label)
+
+    def _first_case(self) -> tuple[Case, Finding | None]:
+        base = self._case(self.space.choose())
+        failure = self._attempt(base)
+        if failure is not None and _is_refusal(failure):  # "pass either ids or embeddings"
+            for other in self._alternatives(base):
+                later = self._attempt(other)
+                if later is None or not _is_refusal(later):
+                    base, failure = other, later
+                    break
+        for guess in self.guesses if failure and failure.code != "contract" else ():
+            guess = {name: size for name, size in guess.items() if name in self.space.names}
+            sizes = self.space.choose(guess) if guess else None
+            case = sizes and self._case(sizes, base)
+            if case and failure and _gets_further(later := self._attempt(case), failure):
+                self.space = self._space(self.space.fixed | guess)
+                self._assume(f"{_sizes_text(guess)}, as the code was built for that")
+                return case, later
+        return base, failure
+
+    def _cases(self, base: Case) -> Iterator[Case]:
+        if sizes := self.space.choose(usual=EVENS):
+            yield self._case(sizes, base)
+        for pinned in self.space.edges():
+            yield self._case(self.space.choose(pinned), base, f"at {_sizes_text(pinned)}")
+        runs = {axis.run or ANY_RUN for p in self.patterns for axis in p.axes if axis.variadic}
+        for run in sorted(runs - self.space.fixed.keys()):
+            for sizes_of_run in ((*base.sizes[run], 9), (1,), ()):
+                sizes = base.sizes | {run: sizes_of_run}
+                yield Case(sizes, base.picks, f"at {_sizes_text({run: sizes_of_run})}")
+        yield from self._alternatives(base)
+        if base.picks:
+            yield from self._alternatives(Case(base.sizes))
+
+    def _range_ends(self, base: Case) -> Iterator[Case]:
+        """Real ids at each end of their range, unless we made that end up, as with a free `V`."""
+        axes = {name for p in self.patterns for a in p.axes if a.size for name in a.size.names}
+        for end, word in _RANGE_ENDS.items():
+            ends = [getattr(p, end) for p in self.patterns if getattr(p, end)]
+            if ends and all({*e.names} <= axes | self.space.fixed.keys() for e in ends):
+                yield replace(base, label=f"with the {word} values in range", end=end)
+
+    def _alternatives(self, base: Case) -> Iterator[Case]:
+        for path, labels in self.caller.plan(base).choices.items():
+            for index, label in enumerate(labels):
+                case = Case(base.sizes, {**base.picks, path: index}, f"with {label}")
+                try:
+                    self.caller.plan(case)
+                except CannotBuildError as error:
+                    self._assume(f"{label} was not tried: {error}")
+                else:
+                    if index != base.picks.get(path, 0):
+                        yield case
+
+    def _attempt(self, case: Case) -> Finding | None:
+        watcher = self.caller.watcher
+        self.tried.add(repr((sorted(case.sizes.items()), sorted(case.picks.items()))))
+        try:
+            notes = self.caller.call(case).warnings
+        except CannotBuildError:
+            raise
+        except (Exception, SystemExit) as error:
+            if watcher.failure is None:
+                return self._explain(error, case)
+        if watcher.failure is not None:
+            return Finding("error", "contract", str(watcher.failure[0]), *watcher.failure[1])
+        for code, message, at in notes:
+            where = at if at.file == self.target.location.file else self.target.location
+            finding = Finding("error" if code in ERRORS else "warning", code, message, *where)
+            if code in ERRORS or code in INCONCLUSIVE:
+                return finding
+            if (code, where.line) not in [(f.code, f.line) for f in self.outcome.findings]:
+                self.outcome.findings.append(finding)
+        return None
+
+    def _explain(self, error: BaseException, case: Case) -> Finding:
+        for path, what in self.caller.plan(case).made_up.items():
+            blamed = {"keys": KeyError, "length": (IndexError, ValueError), "value": Exception}[
+                what
+            ]
+            about_length = any(words in str(error) for words in ("to unpack", "index out of range"))
+            if isinstance(error, blamed) and (what != "length" or about_length):  # type: ignore[arg-type]
+                raise CannotBuildError(
+                    f"its annotations leave the {what} of {path} open: {error!r}"
+                )
+        if _reads_our_tracer(error) and not self.caller.is_jitted:
+            message = "it reads an array's values, and only shapes are known"
+            return Finding("warning", "unknown-value", message, *error_location(error))
+        in_stream = isinstance(error, ContractError)
+        return finding_for(
+            error, self.caller.watcher.last_exit if in_stream else self.target.location
+        )
+
+    def _try_all_sizes(self, base: Case) -> None:
+        """With named dims a pass is a proof. A broken contract says that larger sizes fail."""
+        try:
+            sizes = base.sizes | self.space.symbolic()
+            if not self.caller.call(Case(sizes, base.picks)).sampled:
+                self.outcome.detail = _PROVEN
+        except (Exception, SystemExit):
+            if self.caller.watcher.failure is not None:
+                self._search_large_sizes(base, _LARGE_SIZES)
+
+    def _search_large_sizes(self, base: Case, large: Sequence[int]) -> None:
+        def failure_at(name: str, size: int) -> tuple[Case, Finding] | None:
+            sizes = self.space.choose({name: size})
+            case = sizes and self._case(sizes, base, f"at {name}={size}")
+            failure = self._attempt(case) if case else None
+            return (case, failure) if case and failure and failure.code == "contract" else None
+
+        for name in self.space.names:
+            low = base.sizes[name]
+            for high in large:
+                if high > low and (found := failure_at(name, high)):
+                    while high - low > 1:
+                        smaller = failure_at(name, (low + high) // 2)
+                        middle, found = (low + high) // 2, smaller or found
+                        low, high = (low, middle) if smaller else (middle, high)
+                    return self._report(*found)
+
+    def _report(self, case: Case, failure: Finding) -> None:
+        shown = {name: case.sizes[name] for name in self.space.names} | self.space.fixed
+        runs = {name: case.sizes[name] for p in self.patterns for name in p.names if name[0] == "*"}
+        sizes = _sizes_text(runs | shown)
+        if failure.severity != "error":
+            self.outcome.detail = failure.message.partition("\n")[0]
+            message = f"can't follow {self.target.name}(): {failure.message}"
+            help: str | None = failure.help or _SKIP_IT
+            self.outcome.findings.append(replace(failure, message=message, help=help))
+            return
+        verdict = f"fails {case.label}" if case.label else f"fails at {sizes}" if sizes else "fails"
+        notes = (
+            *failure.notes,
+            *([] if not sizes or verdict.endswith(sizes) else [f"with {sizes}"]),
+        )
+        is_edge = case.label.startswith("at ") and "(" not in case.label
+        message = f"{self.target.name}() {verdict}: {failure.message}"
+        help = failure.help or (_BOUND_IT if is_edge else None)
+        self.outcome.status, self.outcome.detail = "failed", verdict
+        self.outcome.findings.append(replace(failure, message=message, notes=notes, help=help))
+
+    def _assume(self, text: str) -> None:
+        line = f"{self.target.location}: {self.target.name}: {text}"
+        if line not in self.outcome.assumptions:
+            self.outcome.assumptions.append(line)
+
+
+def _past_its_constants(function: Any) -> list[int]:
+    """A size just above the greatest limit that a function names, as in `x[:, :512]`."""
+    code, defaults = function.__code__, function.__defaults__ or ()
+    named = (
+        *map(function.__globals__.get, code.co_names),
+        *(function.__kwdefaults__ or {}).values(),
+    )
+    numbers = (abs(value) for value in (*code.co_consts, *defaults, *named) if type(value) is int)
+    return sorted(number + 1 for number in numbers if number in _LIMITS)[-1:]
+
+
+def _is_refusal(failure: Finding) -> bool:
+    """Whether the code turned the arguments down itself."""
+    source = linecache.getline(failure.file or "", failure.line or 0).strip()
+    return failure.code == "exception" and source.startswith(("raise ", "assert "))
+
+
+def _is_about_range(failure: Finding) -> bool:
+    """Arrays of one value may break the code in other ways, which real data would not."""
+    words = ("IndexError", "it has values")
+    return failure.code == "index-range" or any(word in failure.message for word in words)
+
+
+def _reads_our_tracer(error: BaseException) -> bool:
+    """JAX's complaint about a missing value is the user's fault only inside their own `jit`."""
+    if type(error).__module__ != "jax.errors" or not re.search(
+        "Concret|Conversion", repr(type(error))
+    ):
+        return False
+    origin = re.search(r"while tracing the function \S+ at (\S+)", str(error))
+    return origin is None or origin[1].startswith(PACKAGE_ROOT)
+
+
+def _gets_further(later: Finding | None, earlier: Finding) -> bool:
+    return later is None or later.file != earlier.file or (later.line or 0) > (earlier.line or 0)
+
+
+def _sizes_text(sizes: Sizes) -> str:
+    names = ("..." if name == ANY_RUN else name.strip("{}") for name in sizes)
+    return ", ".join(f"{name}={size}" for name, size in zip(names, sizes.values(), strict=True))

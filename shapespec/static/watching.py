@@ -1,0 +1,163 @@
+"""Enforcing the contract of each annotated function that runs, decorated or not.
+
+A trace function sees every call, whatever holds the function: `jit`, a table or a closure. It
+also knows the line of the `return` that gave a wrong result.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import inspect
+import sys
+import time
+from collections.abc import Iterator
+from types import CodeType, FrameType, FunctionType
+from typing import Any
+
+from shapespec.contracts.errors import ContractError
+from shapespec.contracts.expressions import Sizes
+from shapespec.contracts.matching import Matcher
+from shapespec.contracts.signature import Contract
+from shapespec.contracts.streams import Watch, stream_in
+from shapespec.core.errors import InconclusiveError, ShapeSpecError
+from shapespec.report.locations import Location, is_user_file
+from shapespec.static.targets import contract_in, layers_of
+
+MAX_SECONDS = 120  # for one call; an annotated function may be a whole training loop
+
+
+class Watcher:
+    """`failure` keeps the first broken contract, in case the code swallows its error."""
+
+    def __init__(self, contract: Contract, location: Location) -> None:
+        self.failure: tuple[ContractError, Location] | None = None
+        self.matcher: Matcher | None = None  # the dims of the outermost call
+        self.last_exit = self._definition = location
+        self._streamed: Sizes = {}
+        self._deadline = 0.0
+        self._code = contract.function.__code__
+        self._contracts: dict[CodeType, Contract | None] = {self._code: contract}
+
+    @contextlib.contextmanager
+    def watching(self, streamed: Sizes) -> Iterator[None]:
+        """`streamed` are the sizes in the iterators that the function is about to be given."""
+        self.failure, self.matcher, before = None, None, sys.gettrace()
+        self._streamed, self._deadline = streamed, time.monotonic() + MAX_SECONDS
+        sys.settrace(self._on_call)
+        try:
+            yield
+        finally:
+            sys.settrace(before)
+
+    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+        code = frame.f_code
+        if time.monotonic() > self._deadline and _is_called_by_user(frame):
+            raise InconclusiveError(f"it ran for more than {MAX_SECONDS} s")
+        if not is_user_file(code.co_filename):
+            return None
+        if frame.f_trace is not None:  # a generator goes on
+            return frame.f_trace
+        if code not in self._contracts:
+            self._contracts[code] = _contract_of(frame)
+        contract = self._contracts[code]
+        if contract is None:
+            return None
+        with self._blaming(self._caller(frame)):
+            matcher = contract.check_arguments(frame.f_locals)
+        if code is self._code and self.matcher is None:
+            self.begin(matcher)
+        frame.f_trace_lines = False
+        return _Exits(self, contract, matcher)
+
+    def begin(self, matcher: Matcher) -> Matcher:
+        self.matcher = matcher
+        for name in self._streamed.keys() - matcher.sizes.keys():
+            matcher.bind(name, self._streamed[name], "the items of an argument")
+        return matcher
+
+    def on_exit(self, frame: FrameType) -> contextlib.AbstractContextManager[None]:
+        location = Location(frame.f_code.co_filename, frame.f_lineno)
+        if frame.f_code is self._code:
+            self.last_exit = location
+        return self._blaming(location)
+
+    def _caller(self, frame: FrameType) -> Location:
+        caller = frame.f_back
+        while caller is not None and caller.f_globals.get("__package__") != __package__:
+            if is_user_file(caller.f_code.co_filename):
+                return Location(caller.f_code.co_filename, caller.f_lineno)
+            caller = caller.f_back
+        return self._definition
+
+    @contextlib.contextmanager
+    def _blaming(self, location: Location) -> Iterator[None]:
+        try:
+            yield
+        except ContractError as error:
+            self.failure = self.failure or (error, location)
+            raise
+
+
+class _Exits:
+    """The trace function of one call."""
+
+    def __init__(self, watcher: Watcher, contract: Contract, matcher: Matcher) -> None:
+        self._watcher, self._contract, self._matcher = watcher, contract, matcher
+        stream = stream_in(contract.result)
+        self._yields = stream and Watch(contract, stream, "yield", matcher)
+        self._raised_at: int | None = None
+
+    def __call__(self, frame: FrameType, event: str, value: Any) -> _Exits:
+        if event == "exception":
+            self._raised_at = frame.f_lasti
+        elif event == "return" and not (value is None and self._raised_at == frame.f_lasti):
+            with self._watcher.on_exit(frame):
+                self._check(frame, value)
+        return self
+
+    def _check(self, frame: FrameType, value: Any) -> None:
+        code = frame.f_code
+        operation = dis.opname[code.co_code[frame.f_lasti]]
+        returns = operation.startswith("RETURN_")
+        if code.co_flags & inspect.CO_GENERATOR:
+            if self._yields and returns:
+                self._yields.result(value)
+            elif self._yields and operation in ("YIELD_VALUE", "RESUME"):
+                self._yields.item(value)
+        elif returns and not code.co_flags & inspect.CO_ASYNC_GENERATOR:
+            self._contract.check(self._contract.result, value, "return", self._matcher)
+
+
+def _is_called_by_user(frame: FrameType) -> bool:
+    """There an error interrupts no library in the middle of its work."""
+    return frame.f_back is not None and is_user_file(frame.f_back.f_code.co_filename)
+
+
+def _contract_of(frame: FrameType) -> Contract | None:
+    for candidate, owner in _candidates(frame):
+        function = layers_of(candidate)[-1]
+        if isinstance(function, FunctionType) and function.__code__ is frame.f_code:
+            try:
+                contract = contract_in(function, owner)
+            except ShapeSpecError:  # reported where that function is evaluated itself
+                return None
+            return None if contract.is_empty else contract
+    return None
+
+
+def _candidates(frame: FrameType) -> Iterator[tuple[Any, type | None]]:
+    """The objects that may be the running function, each with its class."""
+    *owners, name = frame.f_code.co_qualname.split(".")
+    if "<locals>" in owners:
+        caller = frame.f_back
+        while caller is not None and not name.startswith("<"):
+            if caller.f_globals is frame.f_globals:
+                yield caller.f_locals.get(name), None
+            caller = caller.f_back
+        return
+    names, owner = frame.f_globals, None
+    for part in owners:
+        owner = names.get(part)
+        names = vars(owner) if isinstance(owner, type) else {}  # type: ignore[assignment]
+    yield names.get(name), owner

@@ -1,1 +1,0 @@
-"""Running code on specs: `eval_shape`, `dry_run`, loaders and ranks."""
