@@ -16,8 +16,8 @@ from shapespec.cli.main import build_parser
 
 PACKAGE = Path(shapespec.__file__).parent
 LAYERS = ["core", "report", "contracts", "run", "shapes", "static", "tokens", "cli"]
-# The engines look up the rules that users register.
-ANYWHERE = ("shapespec.shapes.rules",)
+# Any layer may ask the integrations, and the engines look up the rules that users register.
+ANYWHERE = ("shapespec.integrations", "shapespec.shapes.rules")
 
 
 @pytest.mark.parametrize("layer", LAYERS)

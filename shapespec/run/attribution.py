@@ -9,11 +9,11 @@ import re
 import traceback
 
 from shapespec.core.errors import ShapeSpecError
+from shapespec.integrations import catalog
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_frames_of
 from shapespec.run.session import Diagnosis, Session, diagnosis_of
 from shapespec.run.source.syntax import names_in_statement
 from shapespec.run.standins import holds_stand_in
-from shapespec.run.stubs import GPU_ONLY_MODULES
 
 _ENGINES = tuple(
     f"shapespec.{package}"
@@ -118,12 +118,12 @@ def _missing_environment(error: BaseException) -> Diagnosis | None:
     """The job's own machine and launcher provide these."""
     if isinstance(error, ImportError):
         words = re.findall(r"\w+", f"{error.name} {error}".lower().replace("-", "_"))
-        for name in GPU_ONLY_MODULES.intersection(words):
+        for name in catalog.NEED_A_GPU.intersection(words):
             help = f"pass --stub {name}"
             return Diagnosis("unsupported", f"{name} can't be imported here", help=help)
     for frame, _ in traceback.walk_tb(error.__traceback__):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package in GPU_ONLY_MODULES and not is_user_file(frame.f_code.co_filename):
+        if package in catalog.NEED_A_GPU and not is_user_file(frame.f_code.co_filename):
             message = f"{package} needs a real GPU ({type(error).__name__}: {error})"
             return Diagnosis("unsupported", message, help=f"pass --stub {package}")
     key = next(iter(error.args), None) if isinstance(error, KeyError) else None

@@ -14,6 +14,7 @@ from importlib import import_module
 
 import numpy as np
 
+from shapespec import integrations
 from shapespec.core.errors import SpecTypeError, SpecValueError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.settings import load_settings
@@ -120,8 +121,9 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
         session.entry_frame = sys._getframe()
         try:
             for name in ("jax", "torch"):
-                patches.when_imported(name, partial(_install_backend, name, session))
+                patches.when_imported(name, partial(_install_engine, name, session))
             watch.install(session)
+            integrations.install(session)
             fn()
         except (KeyboardInterrupt, UsageError):
             raise
@@ -150,16 +152,9 @@ def require_no_arguments(fn: object, what: str) -> None:
         raise SpecTypeError(f"{what} is called without arguments, but: {error}") from None
 
 
-def _install_backend(name: str, session: Session, module: object) -> None:
-    try:
+def _install_engine(name: str, session: Session, module: object) -> None:
+    with session.supporting(name):
         import_module(f"shapespec.run.{name}").install(session)
-    except (AttributeError, ImportError) as error:  # a private name has moved
-        release = f"{name} {getattr(module, '__version__', '')}".strip()
-        message = f"this shapespec does not support {release}: {error}"
-        session.add(
-            "warning", "unsupported", message, help=f"upgrade shapespec, or downgrade {name}"
-        )
-        session.stop("stopped before any real array was made")
 
 
 def _keep_process_state(patches: Patches) -> None:

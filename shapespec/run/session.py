@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, NoReturn, TypeVar
@@ -144,6 +145,18 @@ class Session:
         where = location or user_location()
         self.add("warning", code, str(error), help=help, location=where)
         raise diagnosed(error, Diagnosis(code, str(error), location=where))
+
+    @contextmanager
+    def supporting(self, library: str) -> Iterator[None]:
+        """Around code that reaches into a library: a name that has moved ends the run plainly."""
+        try:
+            yield
+        except (AttributeError, ImportError) as error:
+            version = getattr(sys.modules.get(library), "__version__", "")
+            message = f"this shapespec does not support {f'{library} {version}'.strip()}: {error}"
+            help = f"upgrade shapespec, or downgrade {library}"
+            self.add("warning", "unsupported", message, help=help)
+            self.stop("stopped before any real array was made")
 
     def begin_step(self) -> None:
         """Count an optimizer step, or stop in place of the first one past the budget."""

@@ -16,11 +16,6 @@ from shapespec.run.session import current_session
 from shapespec.run.source.syntax import is_in_decorator
 from shapespec.shapes import rules
 
-GPU_ONLY_MODULES = frozenset(
-    {"apex", "bitsandbytes", "causal_conv1d", "cupy", "deepspeed", "flash_attn", "grouped_gemm"}
-    | {"kernels", "liger_kernel", "mamba_ssm", "pynvml", "transformer_engine", "triton", "xformers"}
-)
-
 
 def install_stubs(patches: Patches, names: Collection[str]) -> None:
     for name in names:

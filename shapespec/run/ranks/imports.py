@@ -12,13 +12,12 @@ from importlib import import_module
 from importlib.machinery import PathFinder
 from types import CodeType, FunctionType, ModuleType
 
+from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
 
-_JAX = {"jax", "flax", "optax", "equinox", "haiku"}
-_TORCH_RANKS = ("torch.distributed", "torch.nn.parallel", "accelerate", "lightning", "nanotron")
-# Importing these reads no rank from the environment, so one import can serve every rank.
-_SHAREABLE = {"torch", "torchvision", "torchaudio", "transformers", "accelerate", "datasets"}
-_SHAREABLE |= {"numpy", "scipy", "pandas", "sklearn", "timm", "einops", "safetensors", "tqdm"}
+_JAX = {"jax", *catalog.BUILT_ON_JAX}
+_TORCH_RANKS = ("torch.distributed", "torch.nn.parallel", *catalog.START_TORCH_RANKS)
+_SHAREABLE = {"torch", "numpy", *catalog.SHARED_BY_RANKS}
 _TORCH_EXTRAS = (
     "shapespec.run.torch.installation",
     "shapespec.run.loaders.torch.hooks",
@@ -68,14 +67,14 @@ def is_jax_job(imports: Collection[str]) -> bool:
 
 def import_shared(imports: Collection[str], stubs: Collection[str]) -> None:
     packages = {name.partition(".")[0] for name in imports}
-    # transformers and others look for optional packages once, and must find the stubs.
+    # Libraries look for optional packages once, and must find the stubs.
     wanted = _SHAREABLE if not stubs else {"torch", "numpy"}
     for name in sorted(name for name in imports if name.partition(".")[0] in wanted):
         module, _, attribute = name.rpartition(".")
         with suppress(Exception):  # each rank will meet the error again, on the user's line
             if not module or not hasattr(import_module(module), attribute):
                 import_module(name)
-    if "torch" in sys.modules or not packages.isdisjoint({"lightning", "pytorch_lightning"}):
+    if "torch" in sys.modules or not packages.isdisjoint(catalog.IMPORT_TORCH):
         with suppress(ImportError):
             for name in _TORCH_EXTRAS:
                 import_module(name)

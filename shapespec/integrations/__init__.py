@@ -1,0 +1,57 @@
+"""What we know of libraries other than NumPy, JAX and torch: one module for each.
+
+A module here is named as its library is imported, and is loaded only once that library is. It
+defines any of the hooks that docs/architecture.md lists. `install(session)` is the one for a dry
+run; generic code asks the others through `answers` or `first_answer`.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache, partial
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from shapespec.integrations import _catalog as catalog
+
+if TYPE_CHECKING:
+    from shapespec.run.session import Session
+
+__all__ = ["answers", "catalog", "first_answer", "install", "libraries"]
+
+
+@cache
+def libraries() -> tuple[str, ...]:
+    """The libraries that have a module here."""
+    files = sorted(os.listdir(os.path.dirname(__file__)))
+    return tuple(file[:-3] for file in files if file.endswith(".py") and file[0] != "_")
+
+
+def install(session: Session) -> None:
+    """Have each library prepared for a dry run, now or as soon as it has been imported."""
+
+    def prepare(library: str, _: object) -> None:
+        if hook := getattr(import_module(f"{__name__}.{library}"), "install", None):
+            with session.supporting(library):
+                hook(session)
+
+    for library in libraries():
+        session.patches.when_imported(library, partial(prepare, library))
+
+
+def answers(hook: str, *args: object) -> Iterator[Any]:
+    """What the loaded libraries' hooks of this name return, leaving out None."""
+    for library in libraries():
+        if sys.modules.get(library) is not None:
+            module = sys.modules.get(f"{__name__}.{library}") or import_module(
+                f"{__name__}.{library}"
+            )
+            function = getattr(module, hook, None)
+            if function is not None and (answer := function(*args)) is not None:
+                yield answer
+
+
+def first_answer(hook: str, *args: object) -> Any:
+    return next(answers(hook, *args), None)
