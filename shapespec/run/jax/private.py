@@ -56,7 +56,12 @@ _core, _pjit, _dtypes = _internal("core"), _internal("pjit"), _internal("dtypes"
 _config, _bridge = _internal("config"), _internal("xla_bridge")
 _pxla, _source_info = _internal("interpreters.pxla"), _internal("source_info_util")
 
-KeyArray: Any = _internal("random.prng").PRNGKeyArray
+# Up to 0.10.1 `random` is a plain module, with `prng` beside it.
+_prng = _internal("random.prng" if hasattr(_internal("random"), "__path__") else "prng")
+if not hasattr(_internal("lax.lax"), "stage"):  # 0.10.0, where `device_put` does its work
+    del HOOKS["stage"]
+
+KeyArray: Any = _prng.PRNGKeyArray
 Literal: Any = _core.Literal
 SymbolicSize: Any = _internal("export.shape_poly")._DimExpr
 UNSPECIFIED: Any = _internal("sharding_impls").UNSPECIFIED
@@ -82,7 +87,8 @@ def hook_target(role: str) -> tuple[Any, str]:
 
 
 def hook(patches: Patches, role: str, around: Callable[..., Any]) -> None:
-    patches.wrap(*hook_target(role), around)
+    if role in HOOKS:
+        patches.wrap(*hook_target(role), around)
 
 
 def register_array_type(
@@ -99,7 +105,10 @@ def register_array_type(
 
 
 def register_conversion(cls: type, convert: Callable[[Any], Any]) -> None:
-    _dtypes.register_canonicalize_value_handler(cls, convert)
+    if hasattr(_dtypes, "register_canonicalize_value_handler"):
+        _dtypes.register_canonicalize_value_handler(cls, convert)
+    else:  # 0.10.0
+        _dtypes.canonicalize_value_handlers[cls] = convert
 
 
 def typed_host_array(data: Any, aval: Any) -> Any:
@@ -211,7 +220,8 @@ def frames_of(eqn: Any) -> Iterator[tuple[CodeType, int]]:
 
 @cache
 def _cache_key() -> Any:
-    return jax.make_user_context(None)
+    context = jax.make_user_context(None)
+    return context if hasattr(context, "set_global") else context._obj  # up to 0.10.1
 
 
 def use_separate_caches(patches: Patches) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from shapespec.run.torch import private, suspicions
 from shapespec.run.torch.attention import attention
@@ -56,7 +56,7 @@ class AbstractFunctions(TorchFunctionMode):
         outer, thread.entered = thread.entered, func
         private.push_function_mode(self)
         try:
-            return redispatch_function(func, types, args, kwargs)
+            return private.redispatch(func, types, args, kwargs)
         except Exception as error:
             note_operands(error, args, kwargs)
             raise

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from importlib import import_module
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -52,6 +54,37 @@ def plain_torch() -> Iterator[None]:
     """Run real kernels on real tensors, out of sight of every mode and of autocast."""
     with DisableTorchFunction(), no_python_dispatch(), _C._DisableAutocast():
         yield
+
+
+class _GlobalsWithoutOverrides(dict[str, object]):
+    """A module's live globals, in which no argument seems to have a `__torch_function__`."""
+
+    def __init__(self, real: dict[str, object]) -> None:
+        super().__init__({name: value for name, value in real.items() if name.startswith("__")})
+        for suffix in ("", "_unary", "_variadic"):
+            self[f"has_torch_function{suffix}"] = lambda *_: False
+        self._real = real
+
+    def __missing__(self, name: str) -> object:
+        return self._real[name]
+
+
+@lru_cache(maxsize=1024)
+def _without_override_check(function: FunctionType) -> FunctionType:
+    names = _GlobalsWithoutOverrides(function.__globals__)
+    copy = FunctionType(function.__code__, names, None, function.__defaults__, function.__closure__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def _redispatch_copy(
+    function: FunctionType, types: object, args: tuple[object, ...], kwargs: dict[str, object]
+) -> object:
+    return _without_override_check(function)(*args, **kwargs)
+
+
+# Runs the body of a Python function of torch's, past the check that hands it to the modes.
+redispatch: Callable[..., Any] = getattr(torch.overrides, "redispatch_function", _redispatch_copy)
 
 
 def schema_of(op: Any) -> Any:
