@@ -109,6 +109,7 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
     started = time.perf_counter()
     with session.patches as patches:
         activate(session)
+        patches.around_import_actions = session.supporting
         _keep_process_state(patches)
         if options.protect_files:
             overlay_of(session).protects = True
@@ -153,8 +154,7 @@ def require_no_arguments(fn: object, what: str) -> None:
 
 
 def _install_engine(name: str, session: Session, module: object) -> None:
-    with session.supporting(name):
-        import_module(f"shapespec.run.{name}").install(session)
+    import_module(f"shapespec.run.{name}").install(session)
 
 
 def _keep_process_state(patches: Patches) -> None:

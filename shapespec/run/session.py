@@ -17,6 +17,7 @@ from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.report.text import plural
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.exchange import Event, Mailbox
+from shapespec.run.releases import UnsupportedReleaseError, reaching_into
 
 E = TypeVar("E", bound=BaseException)
 
@@ -150,12 +151,10 @@ class Session:
     def supporting(self, library: str) -> Iterator[None]:
         """Around code that reaches into a library: a name that has moved ends the run plainly."""
         try:
-            yield
-        except (AttributeError, ImportError) as error:
-            version = getattr(sys.modules.get(library), "__version__", "")
-            message = f"this shapespec does not support {f'{library} {version}'.strip()}: {error}"
-            help = f"upgrade shapespec, or downgrade {library}"
-            self.add("warning", "unsupported", message, help=help)
+            with reaching_into(library):
+                yield
+        except UnsupportedReleaseError as error:
+            self.add("warning", "unsupported", str(error), help=error.help)
             self.stop("stopped before any real array was made")
 
     def begin_step(self) -> None:

@@ -12,6 +12,7 @@ from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
 from shapespec.report.text import format_bytes, plural
 from shapespec.run.attribution import excuse_for
+from shapespec.run.releases import unsupported_release
 from shapespec.run.session import Diagnosis, Session, StopRun, diagnosis_of
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
@@ -69,6 +70,8 @@ def _chain(error: BaseException | None) -> list[BaseException]:
 
 def _diagnose(session: Session, error: BaseException) -> Diagnosis:
     session.raised = True
+    if release := unsupported_release(error):
+        return Diagnosis("unsupported", str(release), help=release.help)
     for link in _chain(error):  # a library may wrap our error in one of its own
         if isinstance(link, InconclusiveError):
             code = "unsupported" if isinstance(link, UnsupportedError) else "unknown-value"

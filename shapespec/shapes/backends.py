@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol, cast
 
 from shapespec.core.errors import SpecValueError, UsageError
+from shapespec.run.releases import reaching_into
 
 BACKENDS = ("numpy", "jax", "torch")
 
@@ -26,4 +27,6 @@ def load_backend(name: str) -> Backend:
         raise SpecValueError(f"backend must be one of {', '.join(BACKENDS)}; got {name!r}")
     if find_spec(name) is None:
         raise UsageError(f"{name} is not installed; install it with `pip install {name}`")
-    return cast(Backend, import_module(f"shapespec.shapes.{name}"))
+    import_module(name)  # a broken install raises its own error
+    with reaching_into(name):
+        return cast(Backend, import_module(f"shapespec.shapes.{name}"))

@@ -12,6 +12,7 @@ from shapespec.core.dims import Dim, deciding, pool_bounds
 from shapespec.core.errors import SpecTypeError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import leaves_with_paths, map_leaves
+from shapespec.run.releases import naming_unsupported_releases
 from shapespec.shapes.backends import load_backend
 from shapespec.shapes.evaluation import (
     Evaluation,
@@ -51,7 +52,12 @@ def evaluate(
     if not callable(fn):
         raise SpecTypeError(f"eval_shape needs a function first, got a {type(fn).__name__}")
     module = load_backend(default_backend(fn) if backend is None else backend)
-    with deciding(None), evaluating() as evaluation, rules_in_force(fn) as call:
+    with (
+        naming_unsupported_releases(),
+        deciding(None),
+        evaluating() as evaluation,
+        rules_in_force(fn) as call,
+    ):
         evaluation.result = module.eval_shape(call, *_with_pooled_bounds((args, kwargs or {})))
     return evaluation
 

@@ -19,6 +19,7 @@ from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
 from shapespec.report.locations import PACKAGE_ROOT, Location, error_location
 from shapespec.report.text import plural
+from shapespec.run.releases import UnsupportedReleaseError
 from shapespec.static.calling import Caller, Case
 from shapespec.static.failures import finding_for
 from shapespec.static.subjects import given_for, sizes_in, weight_sizes, widths_for
@@ -56,6 +57,9 @@ def check_target(target: Target, given: Mapping[str, Any]) -> Outcome:
             _Trials(target, target.contract, given_for(target, given), outcome).run()
         except CannotBuildError as error:
             outcome.detail = str(error)
+        except UnsupportedReleaseError as error:  # has no line, so all functions share one finding
+            outcome.detail = str(error)
+            outcome.findings = [Finding("warning", "unsupported", str(error), help=error.help)]
         except Exception as error:  # outside the function, so no fault of its own
             outcome.detail = f"its arguments could not be made: {type(error).__name__}: {error}"
             message = f"can't follow {target.name}(): {outcome.detail}"
@@ -228,6 +232,8 @@ class _Trials:
         return None
 
     def _explain(self, error: BaseException, case: Case) -> Finding:
+        if isinstance(error, UnsupportedReleaseError):
+            raise error
         for path, what in self.caller.plan(case).made_up.items():
             blamed = {"keys": KeyError, "length": (IndexError, ValueError), "value": Exception}[
                 what

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -20,6 +20,8 @@ class Patches(ExitStack):
     def __init__(self) -> None:
         super().__init__()
         self._watcher: _ImportWatcher | None = None
+        # Entered around each action of `when_imported`, with the name of its library.
+        self.around_import_actions: Callable[[str], AbstractContextManager[object]] = nullcontext
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute of a module, class or object."""
@@ -59,15 +61,30 @@ class Patches(ExitStack):
         self.wrap(owner, name, lambda _, /, *args, **kwargs: substitute(*args, **kwargs))
 
     def when_imported(self, name: str, action: Callable[[Any], None]) -> None:
-        """Call `action(module)` now if it is loaded, or else as soon as its import ends."""
-        if sys.modules.get(name) is not None:
-            action(sys.modules[name])
+        """Call `action(module)` now if its import has ended, or else as soon as it does.
+
+        A module is in `sys.modules` from the start of its import, long before it has its names.
+        """
+
+        def act(module: ModuleType) -> None:
+            with self.around_import_actions(name.partition(".")[0]):
+                action(module)
+
+        module = sys.modules.get(name)
+        if module is not None and not _is_being_imported(module):
+            act(module)
             return
         if self._watcher is None:
             self._watcher = _ImportWatcher()
             sys.meta_path.insert(0, self._watcher)
             self.callback(self._watcher.uninstall)
-        self._watcher.actions.setdefault(name, []).append(action)
+        self._watcher.actions.setdefault(name, []).append(act)
+        if module is not None:
+            self._watcher.await_end(name, module)
+
+
+def _is_being_imported(module: ModuleType) -> bool:
+    return getattr(getattr(module, "__spec__", None), "_initializing", False) is True
 
 
 def _delete_attribute(owner: Any, name: str) -> None:
@@ -83,6 +100,29 @@ class _ImportWatcher(MetaPathFinder):
         self.actions.clear()
         with suppress(ValueError):
             sys.meta_path.remove(self)
+
+    def notify(self, name: str, module: ModuleType) -> None:
+        for action in self.actions.pop(name, ()):
+            action(module)
+
+    def await_end(self, name: str, module: ModuleType) -> None:
+        """It is too late to wrap the loader, but importlib marks the end on the module's spec."""
+        spec = module.__spec__
+        plain: Any = type(spec)
+
+        def set_attribute(_: ModuleSpec, attribute: str, value: object) -> None:
+            ended = attribute == "_initializing" and not value
+            if ended:
+                object.__setattr__(spec, "__class__", plain)
+            plain.__setattr__(spec, attribute, value)
+            if ended and sys.modules.get(name) is not None:  # a failed import leaves nothing there
+                self.notify(name, sys.modules[name])
+
+        watched = type(plain.__name__, (plain,), {"__setattr__": set_attribute})
+        object.__setattr__(spec, "__class__", watched)
+        if not _is_being_imported(module):  # another thread has just finished it
+            object.__setattr__(spec, "__class__", plain)
+            self.notify(name, module)
 
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -114,5 +154,7 @@ class _NotifyingLoader(Loader):
         if module.__spec__ is not None:
             module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        for action in self._watcher.actions.pop(name, ()):
-            action(sys.modules.get(name, module))
+        if _is_being_imported(module):  # importlib would drop the module if an action raised here
+            self._watcher.await_end(name, module)
+        else:
+            self._watcher.notify(name, sys.modules.get(name, module))

@@ -21,6 +21,7 @@ from shapespec.run.loaders.readers import Item, Reader, StreamReader, is_indexed
 from shapespec.run.loaders.scan import Scan
 from shapespec.run.loaders.state import save_state, seed_globals
 from shapespec.run.loaders.summary import Summary, Variant
+from shapespec.run.releases import unsupported_release
 from shapespec.run.session import Diagnosis, current_session, diagnosis_of
 
 _LEADING = 2
@@ -200,6 +201,8 @@ class _Tracer:
             raise _TooManyFailures
 
     def _report(self, error: Exception, position: int) -> None:
+        if release := unsupported_release(error):
+            raise release from None
         self.failures += 1
         plain = Diagnosis("exception", f"{type(error).__name__}: {error}")
         found = diagnosis_of(error) or worker_error(error) or plain

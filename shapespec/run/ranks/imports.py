@@ -75,7 +75,7 @@ def import_shared(imports: Collection[str], stubs: Collection[str]) -> None:
             if not module or not hasattr(import_module(module), attribute):
                 import_module(name)
     if "torch" in sys.modules or not packages.isdisjoint(catalog.IMPORT_TORCH):
-        with suppress(ImportError):
+        with suppress(ImportError, AttributeError):  # each rank reports an unsupported torch
             for name in _TORCH_EXTRAS:
                 import_module(name)
             sys.modules["shapespec.run.torch.private"].import_lazy_modules()

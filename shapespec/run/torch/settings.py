@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -30,7 +31,8 @@ def keep_global_settings(patches: Patches) -> None:
     keep(torch.is_grad_enabled, torch.set_grad_enabled)
     keep(torch.is_anomaly_enabled, torch.set_anomaly_enabled)
     keep(torch.get_num_threads, torch.set_num_threads)
-    keep(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
+    with warnings.catch_warnings(action="ignore"):  # torch 2.9 calls this switch deprecated
+        keep(torch.get_float32_matmul_precision, torch.set_float32_matmul_precision)
     for flag in ("benchmark", "deterministic", "enabled"):
         keep(partial(getattr, cudnn, flag), partial(setattr, cudnn, flag))
     private.keep_determinism(patches)

@@ -14,6 +14,7 @@ from shapespec.core.errors import InconclusiveError, as_ours
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import format_path, leaves_with_paths, map_leaves, map_with_paths
 from shapespec.report.locations import Location, error_location
+from shapespec.run.releases import reaching_into
 from shapespec.run.session import ONE_AT_A_TIME, Session, StopRun
 from shapespec.run.torch.calls import operand_notes
 from shapespec.run.torch.installation import install_run
@@ -31,7 +32,8 @@ def eval_at_sampled_sizes(
     axes = [Axis(dim, position) for position, dim in enumerate(named.values())]
     session = Session(max_steps=1 << 30)
     with ONE_AT_A_TIME, session.patches:
-        install_run(session, reads_values=False)
+        with reaching_into("torch"):
+            install_run(session, reads_values=False)
         trials = _Trials(fn, args, kwargs, session)
         result = _generalise(trials, axes, sizes) if axes else trials.run({})
         findings = list(session.report.findings)  # not those of the degenerate sizes below
