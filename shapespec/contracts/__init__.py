@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shapespec.contracts.algebra import (
+    from shapespec.contracts.errors import ContractError
+    from shapespec.contracts.examples import example
+    from shapespec.contracts.serial import spec_from_json, spec_to_json
+    from shapespec.contracts.transforms import (
         batch_spec,
         diff_specs,
         join_specs,
         spec_tree,
         unbatch_spec,
     )
-    from shapespec.contracts.errors import ContractError
-    from shapespec.contracts.examples import example
-    from shapespec.contracts.serial import spec_from_json, spec_to_json
 
 __all__ = [
     "ContractError",
@@ -39,7 +39,7 @@ if not TYPE_CHECKING:  # loaded on first use, so that a `Spec` in an annotation 
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'algebra')}"), name)
+        return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'transforms')}"), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -20,10 +20,10 @@ from shapespec.contracts.containers import (
     Reference,
     Stream,
 )
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.nodes import ArrayNode, Instance, Node, OneOf, array_nodes
 from shapespec.contracts.patterns import Pattern
 from shapespec.contracts.spec_trees import Text
+from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import SpecValueError
 from shapespec.core.trees import format_path
 

@@ -9,13 +9,13 @@ from typing import Any
 
 from shapespec.contracts.compiling import run_when_compiling
 from shapespec.contracts.containers import Either, Stream
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import ANYTHING, LATER, Node, finish
 from shapespec.contracts.scopes import warn_of_missing
 from shapespec.contracts.signature import Contract, SizeArgument
 from shapespec.contracts.streams import Watch, stream_in
-from shapespec.contracts.symbolic import own_size
+from shapespec.core.dims import own_size
+from shapespec.core.dims.expressions import Sizes
 
 _Parameter = inspect.Parameter
 _NOT_POSITIONAL = 1 << 30

@@ -8,12 +8,12 @@ from typing import Any
 
 from shapespec.contracts.compiling import is_compiling
 from shapespec.contracts.containers import Stream
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import LATER, Node, finish
 from shapespec.contracts.signature import as_size
 from shapespec.contracts.spec_trees import KNOWN_NODES, contract_of
 from shapespec.core.dims import Dim
+from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import SpecTypeError
 
 

@@ -7,9 +7,9 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import ANYTHING, Node, describe
+from shapespec.core.dims.expressions import Sizes
 from shapespec.core.trees import format_path, is_array, leaves_with_paths
 
 _MISSING = object()

@@ -12,11 +12,11 @@ import numpy as np
 from shapespec.contracts.building import ANY_RUN, Builder
 from shapespec.contracts.checking import known_sizes
 from shapespec.contracts.dtype_sets import integer_limits
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.nodes import ArrayNode, array_nodes
 from shapespec.contracts.patterns import Pattern
 from shapespec.contracts.sampling import SizeSpace
 from shapespec.contracts.spec_trees import contract_of
+from shapespec.core.dims.expressions import Sizes
 from shapespec.core.dtypes import canonical_dtype, to_torch_dtype
 from shapespec.core.errors import SpecValueError
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import ast
 from typing import Any
 
 from shapespec.contracts.dtype_sets import DTypeSet
-from shapespec.contracts.errors import SpecSyntaxError
-from shapespec.contracts.expressions import Expression, parse_expression
 from shapespec.contracts.nodes import ArrayNode
 from shapespec.contracts.patterns import Axis, Pattern
+from shapespec.core.dims.expressions import Expression, parse_expression
+from shapespec.core.dims.parser import DimSyntaxError, Node
 
 _DTYPE_NAMES = {"bool_": "bool", "prng_key": "key"}
 
@@ -49,8 +48,8 @@ def _axis(word: str) -> Axis:
     if anonymous:
         return Axis()
     try:
-        size = parse_expression(word) if word else Expression(ast.Name("#"))
-    except SpecSyntaxError:  # jaxtyping runs any Python here, such as `{len(xs)}`; we run none
+        size = parse_expression(word) if word else Expression(Node("name", name="#"))
+    except DimSyntaxError:  # jaxtyping runs any Python here, such as `{len(xs)}`; we run none
         return Axis()
     return Axis(size, broadcast="#" in marks)
 

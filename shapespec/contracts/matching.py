@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 from shapespec.contracts import arrays
 from shapespec.contracts.dtype_sets import DTypeSet, as_stored, integer_limits, name_of_dtype
 from shapespec.contracts.errors import Mismatch, contract_error
-from shapespec.contracts.expressions import Expression, Sizes
 from shapespec.contracts.patterns import Axis, Pattern
-from shapespec.contracts.solving import solutions, symbolic_solution
-from shapespec.contracts.symbolic import comparing_sizes, own_size
-from shapespec.core.dims import Dim, depends_on_data
+from shapespec.contracts.symbolic import comparing_sizes
+from shapespec.core.dims import Dim, depends_on_data, own_size
+from shapespec.core.dims.expressions import Expression, Sizes
+from shapespec.core.dims.solving import solutions, symbolic_solution
 from shapespec.core.errors import InconclusiveError, SpecValueError
 
 _MAX_RETRIES = 256  # of union members that differ only in their dims
@@ -177,7 +177,7 @@ class Matcher:
         else:
             assert axis.size is not None
             if any(name not in self.sizes for name in axis.size.names):
-                offset = axis.size.offset()
+                offset = axis.size.offset
                 if offset is None or not isinstance(size, int) or size < offset:
                     return False
                 self.bind(axis.size.names[0], size - offset, f"{claim.place}, which is {axis}")
@@ -298,7 +298,7 @@ class Matcher:
 
 def _lateness(claim: _Claim) -> tuple[bool, bool]:
     axis = claim.axis
-    simple = axis.size is None or axis.size.name or axis.size.offset() is not None
+    simple = axis.size is None or axis.size.name or axis.size.offset is not None
     return not simple, axis.broadcast
 
 

@@ -17,10 +17,10 @@ import numpy as np
 from shapespec.contracts import arrays
 from shapespec.contracts.compiling import is_compiling
 from shapespec.contracts.dtype_sets import name_of_dtype
-from shapespec.contracts.expressions import Expression, Sizes
 from shapespec.contracts.matching import Leaf, Matcher
 from shapespec.contracts.patterns import Pattern
 from shapespec.core.dims import Dim
+from shapespec.core.dims.expressions import Expression, Sizes
 from shapespec.core.trees import is_array
 
 # The key in `sizes` of the expressions that `fits` met before their names; see `finish`.
@@ -120,7 +120,7 @@ class ArrayNode(Node):
         self._only_names = all(names) and not pattern.conditions
         self._thorough = pattern.has_range or any(a.broadcast and a.variadic for a in axes)
         self._only_names &= not self._thorough and not pattern.device
-        self._offsets = [axis.size and axis.size.offset() for axis in axes]
+        self._offsets = [axis.size and axis.size.offset for axis in axes]
 
     def _seed(self) -> None:
         """`torch.compile` can trace `fits` but not `walk`, so torch's are known beforehand."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from shapespec.contracts.dtype_sets import DTypeSet
-from shapespec.contracts.expressions import Expression
+from shapespec.core.dims.expressions import Expression
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,9 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 
-from shapespec.contracts.expressions import Expression, Sizes
 from shapespec.contracts.patterns import Pattern
 from shapespec.core.dims import Dim
+from shapespec.core.dims.expressions import Expression, Sizes
 
 # Distinct primes expose swapped axes and dropped remainders. The second set is even and falls,
 # for what only shows when one size exceeds another.

@@ -8,10 +8,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from shapespec.contracts.algebra import spec_tree
 from shapespec.contracts.spec import Spec
 from shapespec.contracts.spec_trees import AnyClass
-from shapespec.core.dims import Dim, substitute, variables
+from shapespec.contracts.transforms import spec_tree
+from shapespec.core.dims import Dim, declared_dim, exact_divisions, parse_declared, variables
 from shapespec.core.errors import ShapeSpecError, SpecTypeError, SpecValueError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import Attribute, split_node
@@ -49,7 +49,7 @@ def _encoded(tree: Any) -> Any:
     if isinstance(tree, Spec):
         return str(tree)
     if isinstance(tree, ShapeDtypeStruct):
-        shape = [size if isinstance(size, int) else str(size) for size in tree.shape]
+        shape = [size if isinstance(size, int) else _dim_text(size) for size in tree.shape]
         named = {str(dim): dim for size in tree.shape for dim in variables(size)}
         limits = {name: [*dim.bounds, dim.multiple_of] for name, dim in named.items()}
         return {"shape": shape, "dtype": str(tree.dtype), **({"dims": limits} if limits else {})}
@@ -72,6 +72,11 @@ def _encoded(tree: Any) -> Any:
     return {"items": list(zip(keys, children, strict=True))}
 
 
+def _dim_text(size: Dim) -> str:
+    """A dim prints `T/cp` as `T//cp`. A term that is zero keeps the division exact."""
+    return str(size) + "".join(f" + 0*(({a})/({b}))" for a, b in exact_divisions(size))
+
+
 def _decoded(data: Any) -> Any:
     match data:
         case str():
@@ -89,12 +94,12 @@ def _decoded(data: Any) -> Any:
         case {"type": str(name)} if getattr(builtins, name, None) in _PLAIN_CLASSES:
             return getattr(builtins, name)
         case {"shape": list(shape), "dtype": str(dtype)}:
-            named = {
-                name: Dim(name, min=None if low == step else low, max=high, multiple_of=step)
+            named = [
+                declared_dim(name, None if low == step else low, high, step)
                 for name, (low, high, step) in data.get("dims", {}).items()
-            }
-            sizes = ShapeDtypeStruct(shape, dtype).shape
-            return ShapeDtypeStruct([substitute(size, named) for size in sizes], dtype)
+            ]
+            sizes = [parse_declared(n, named) if isinstance(n, str) else n for n in shape]
+            return ShapeDtypeStruct(sizes, dtype)
         case {"class": str(name), "fields": dict(entries)} if name.isidentifier():
             if any(field.startswith("__") for field in entries):
                 raise ValueError("a field's name starts with two underscores")

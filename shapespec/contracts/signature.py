@@ -15,8 +15,7 @@ from shapespec.contracts.hints import annotation_node
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import ANYTHING, Node, array_nodes
 from shapespec.contracts.scopes import Scope
-from shapespec.contracts.symbolic import own_size
-from shapespec.core.dims import Dim
+from shapespec.core.dims import Dim, own_size
 
 _Parameter = inspect.Parameter
 _CONSTRUCTORS = ("__init__", "__post_init__", "__new__", "__setattr__", "__getattr__")

@@ -7,9 +7,9 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+from shapespec.contracts.clauses import parse_spec
 from shapespec.contracts.compiling import run_when_compiling
 from shapespec.contracts.dtype_sets import name_of_dtype
-from shapespec.contracts.parser import parse_spec
 from shapespec.contracts.patterns import Pattern
 from shapespec.core.errors import SpecTypeError, SpecValueError
 from shapespec.core.trees import is_array

@@ -11,7 +11,6 @@ from typing import Any
 from shapespec.contracts.compiling import is_compiling, run_when_compiling
 from shapespec.contracts.containers import Fields, Items, Record
 from shapespec.contracts.errors import SpecSyntaxError
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.hints import (
     MAX_DEPTH,
     annotation_node,
@@ -22,6 +21,7 @@ from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import Instance, Node, array_nodes
 from shapespec.contracts.scopes import Scope, enclosing_names, warn_of_missing
 from shapespec.contracts.spec import Spec
+from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import SpecTypeError, SpecValueError
 from shapespec.core.trees import Attribute, is_array, split_node
 

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterable
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from shapespec.contracts.compiling import is_compiling
-from shapespec.core.dims import Dim, deciding, max_dim, min_dim, parse_dim, variables
+from shapespec.core.dims import Dim, deciding, exact_divisions, own_size, variables
 from shapespec.core.errors import InconclusiveError
 
 
-class _Bystander:
+class _QuietTracer:
     """Takes the backend's place while sizes are compared: an open question of a contract's is
     no reason to give up on the traced code."""
 
@@ -25,23 +24,10 @@ class _Bystander:
 
 def comparing_sizes() -> AbstractContextManager[None]:
     """Inside, a comparison of dims is true or false for every size, or else it raises."""
-    return nullcontext() if is_compiling() else deciding(_Bystander())
+    return nullcontext() if is_compiling() else deciding(_QuietTracer())
 
 
-def own_size(size: Any) -> Any:
-    """JAX's symbolic sizes become our dims, which decide more."""
-    if isinstance(size, tuple):
-        return tuple(map(own_size, size))
-    return parse_dim(str(size)) if type(size).__name__ == "_DimExpr" else size
-
-
-def symbolic_extreme(name: str, a: Any, b: Any) -> Any:
-    if "SymInt" in (type(a).__name__, type(b).__name__):
-        return getattr(sys.modules["torch"], f"sym_{name}")(a, b)
-    return (min_dim if name == "min" else max_dim)(own_size(a), own_size(b))
-
-
-def declared_conditions(shape: Iterable[Any]) -> list[str]:
+def declared_conditions(shape: Sequence[object]) -> list[str]:
     """What the dims in a shape were declared with, in a spec's words."""
     conditions = []
     for dim in (dim for size in shape for dim in variables(own_size(size))):
@@ -52,4 +38,6 @@ def declared_conditions(shape: Iterable[Any]) -> list[str]:
             conditions.append(f"{dim}<={high}")
         if dim.multiple_of > 1:
             conditions.append(f"{dim}%{dim.multiple_of}==0")
+    for size in shape:
+        conditions += [f"({a})%({b})==0" for a, b in exact_divisions(own_size(size))]
     return list(dict.fromkeys(conditions))

@@ -15,10 +15,10 @@ from shapespec.contracts.arrays import framework_of, is_spec
 from shapespec.contracts.building import Builder, CannotBuildError
 from shapespec.contracts.dtype_sets import integer_limits
 from shapespec.contracts.examples import fitting_dtype, real_array
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.nodes import ArrayNode, Instance, array_nodes
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
+from shapespec.core.dims.expressions import Sizes
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.shapes.eval_shape import evaluate
 from shapespec.shapes.evaluation import Evaluation

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shapespec.contracts.algebra import diff_lines
+from shapespec.contracts.transforms import diff_lines
 from shapespec.core.errors import UsageError
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shapespec.contracts.building import CannotBuildError
-from shapespec.contracts.expressions import Sizes
+from shapespec.core.dims.expressions import Sizes
 from shapespec.static.targets import Target
 
 _Parameter = inspect.Parameter

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 from shapespec.contracts.building import ANY_RUN, CannotBuildError
 from shapespec.contracts.errors import ContractError
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.nodes import array_nodes
 from shapespec.contracts.sampling import EVENS, SizeSpace
 from shapespec.contracts.signature import Contract, as_size
+from shapespec.core.dims.expressions import Sizes
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
 from shapespec.report.locations import PACKAGE_ROOT, Location, error_location

@@ -16,10 +16,10 @@ from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from shapespec.contracts.errors import ContractError
-from shapespec.contracts.expressions import Sizes
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
+from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.report.locations import Location, is_user_file
 from shapespec.static.targets import contract_in, layers_of

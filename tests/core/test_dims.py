@@ -192,11 +192,10 @@ def test_the_parser_reads_python_and_jax():
         ("B $ T", 3),
         ("B +", 4),
         ("(B", 3),
-        ("T / 2", 3),
         ("", 1),
         ("f(B)", 1),
         ("2B", 2),
-        ("B.x", 2),
+        ("B.", 3),
     ],
 )
 def test_the_parser_points_at_the_bad_character(text, column):

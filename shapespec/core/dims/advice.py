@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from shapespec.core.dims import algebra as algebra
-from shapespec.core.dims import terms as terms
+from shapespec.core.dims import algebra, terms
 from shapespec.core.dims.bounds import UNDECLARED, Facts, Limits, lower
 from shapespec.core.dims.terms import Poly
 

@@ -1,11 +1,11 @@
-"""Division, min, max and substitution, each brought to the canonical form."""
+"""Division, powers, min, max and substitution, each brought to the canonical form."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from shapespec.core.dims import terms as terms
+from shapespec.core.dims import terms
 from shapespec.core.dims.bounds import UNDECLARED, Facts, bounds, lower
 from shapespec.core.dims.terms import Atom, Monomial, Poly
 from shapespec.core.errors import SpecValueError
@@ -40,6 +40,22 @@ def floor_divide(p: Poly, q: Poly, facts: Facts) -> Poly:
 
 def modulo(p: Poly, q: Poly, facts: Facts) -> Poly:
     return terms.subtract(p, terms.multiply(q, floor_divide(p, q, facts)))
+
+
+def ceiling_divide(p: Poly, q: Poly, facts: Facts) -> Poly:
+    return terms.scale(floor_divide(terms.scale(p, -1), q, facts), -1)
+
+
+def power(p: Poly, q: Poly, facts: Facts) -> Poly:
+    exponent = terms.as_constant(q)
+    if exponent is None:
+        return p if terms.as_constant(p) == 1 else terms.single(terms.call("**", p, q))
+    if not 0 <= exponent <= terms.MAX_BITS:
+        raise SpecValueError(f"a power in a dim is from 0 to {terms.MAX_BITS}, got {exponent}")
+    result = terms.constant(1)
+    for _ in range(exponent):
+        result = terms.within_limits(terms.multiply(result, p))
+    return result
 
 
 def _cancelled(p: Poly, q: Poly) -> tuple[Poly, Poly]:
@@ -185,8 +201,18 @@ def _substitute_atom(atom: Atom, values: Mapping[str, Poly], facts: Facts) -> Po
         return values.get(atom, terms.single(atom))
     result, *others = (substitute(arg, values, facts) for arg in atom.args)
     for other in others:
-        if atom.op == "//":
-            result = floor_divide(result, other, facts)
-        else:
-            result = extreme(atom.op, result, other, facts)
+        result = OPERATIONS[atom.op](result, other, facts)
     return result
+
+
+OPERATIONS: dict[str, Callable[[Poly, Poly, Facts], Poly]] = {
+    "+": lambda p, q, _: terms.add(p, q),
+    "-": lambda p, q, _: terms.subtract(p, q),
+    "*": lambda p, q, _: terms.multiply(p, q),
+    "//": floor_divide,
+    "%": modulo,
+    "**": power,
+    "ceil": ceiling_divide,
+    "min": lambda p, q, facts: extreme("min", p, q, facts),
+    "max": lambda p, q, facts: extreme("max", p, q, facts),
+}

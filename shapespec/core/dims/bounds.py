@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from shapespec.core.dims import terms as terms
+from shapespec.core.dims import terms
 from shapespec.core.dims.terms import Atom, Poly
 from shapespec.core.errors import SpecValueError
 
@@ -22,6 +22,7 @@ class Limits(NamedTuple):
     max: int | None = None
     multiple_of: int = 1
     cap: Poly | None = None
+    divisions: tuple[tuple[Poly, Poly], ...] = ()  # exact ones, such as `T/cp`, with this name
 
     def span(self) -> tuple[Bound, Bound]:
         step = self.multiple_of
@@ -51,11 +52,16 @@ def merge(first: Facts, second: Facts) -> Facts:
             min((n for n in (old.max, new.max) if n is not None), default=None),
             math.lcm(old.multiple_of, new.multiple_of),
             new.cap if old.cap is None else old.cap,
+            tuple(dict.fromkeys(old.divisions + new.divisions)),
         )
         low, high = both.span()
         if low > high:
             raise SpecValueError(f"no size is both {old.describe(name)} and {new.describe(name)}")
     return merged
+
+
+def divisions_in(facts: Facts) -> list[tuple[Poly, Poly]]:
+    return list(dict.fromkeys(pair for limits in facts.values() for pair in limits.divisions))
 
 
 def bounds(p: Poly, facts: Facts) -> tuple[Bound, Bound]:
@@ -141,6 +147,11 @@ class _Search:
         if atom.op == "name":
             return self.facts.get(atom, UNDECLARED).span()
         lows, highs = [*map(self.lower, atom.args)], [*map(self.upper, atom.args)]
+        if atom.op == "**":  # its exponent is never negative
+            if lows[0] < 1:
+                return 0 if lows[0] == 0 else -math.inf, math.inf
+            small = highs[0] < 2**64 and 0 <= highs[1] <= 64
+            return lows[0] ** min(max(lows[1], 0), 64), highs[0] ** highs[1] if small else math.inf
         if atom.op != "//":
             pick = min if atom.op == "min" else max
             return pick(lows), pick(highs)
@@ -160,6 +171,8 @@ class _Search:
 
         if atom.op == "name":
             return at(self.facts[atom].cap or ()) if falling else -math.inf
+        if atom.op == "**":
+            return -math.inf
         if atom.op != "//":
             either = falling if atom.op == "min" else rising
             return (max if either else min)(map(at, atom.args))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import keyword
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from shapespec.core.dims.bounds import Bound, Limits
-from shapespec.core.dims.parser import is_name
 from shapespec.core.errors import SpecTypeError, SpecValueError
 
 
@@ -24,8 +23,12 @@ def split_names(names: str | Iterable[str]) -> list[str]:
 def declare(name: str, least: int | None, most: int | None, multiple_of: int | None) -> Limits:
     if not isinstance(name, str):
         raise SpecTypeError(f"a dim's name is a str, got {type(name).__name__}")
-    if not is_name(name):
+    if not name.isidentifier() or keyword.iskeyword(name) or name in ("min", "max"):
         raise SpecValueError(f'a dim\'s name is an identifier such as "T", got {name[:60]!r}')
+    return limits_of(name, least, most, multiple_of)
+
+
+def limits_of(name: str, least: int | None, most: int | None, multiple_of: int | None) -> Limits:
     step = _option("multiple_of", multiple_of, 1) or 1
     limits = Limits(_option("min", least, 0), _option("max", most, 0), step)
     low, high = limits.span()
@@ -42,7 +45,7 @@ def require_fit(name: str, size: object, span: tuple[Bound, Bound], limits: Limi
         raise SpecValueError(f"{name}={size} is not a size that fits {limits.describe(name)}")
 
 
-def _option(option: str, value: Any, least: int) -> int | None:
+def _option(option: str, value: object, least: int) -> int | None:
     if value is None:
         return None
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):

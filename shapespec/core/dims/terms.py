@@ -18,7 +18,7 @@ class DimTooLargeError(SpecValueError):
 
 
 class Atom(str):
-    """A name, or a `//`, `min` or `max` that can't be reduced. Its text is its identity."""
+    """A name, or a `//`, `**`, `min` or `max` that can't be reduced. Its text is its identity."""
 
     op: str = "name"
     args: tuple[Poly, ...] = ()
@@ -139,6 +139,8 @@ def names_of(p: Poly) -> Iterator[str]:
 def call(op: str, *args: Poly) -> Atom:
     if op == "//":
         text = _infix(args[0], op, args[1])
+    elif op == "**":
+        text = op.join(_enclosed(format_poly(arg)) for arg in args)
     else:
         text = f"{op}({', '.join(map(format_poly, args))})"
     atom = Atom(text)
@@ -182,7 +184,11 @@ def _has_terms_of(p: Poly, q: Poly) -> bool:
 def _infix(left: Poly, op: str, right: Poly) -> str:
     top, bottom = format_poly(left), format_poly(right)
     top = top if len(left) == 1 and left[0][1] > 0 else f"({top})"
-    return f"{top}{op}{bottom if bottom.isidentifier() or bottom.isdigit() else f'({bottom})'}"
+    return f"{top}{op}{_enclosed(bottom)}"
+
+
+def _enclosed(text: str) -> str:
+    return text if text.isidentifier() or text.isdigit() else f"({text})"
 
 
 def _format_terms(p: Poly) -> str:

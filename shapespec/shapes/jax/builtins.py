@@ -14,7 +14,7 @@ from shapespec.run.jax.private import SymbolicSize
 from shapespec.shapes.namespaces import MISSING
 
 
-def shadow_of(name: str, value: Any) -> Any:
+def replacement_for(name: str, value: Any) -> Any:
     """What stands for a name in the evaluated code, or None."""
     return _BUILTINS.get(name) if value is MISSING else _MATH.get(id(value))
 

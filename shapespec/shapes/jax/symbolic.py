@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import operator
 import re
 import sys
 from collections.abc import Callable, Iterable
@@ -12,6 +10,8 @@ from typing import Any
 import jax
 
 from shapespec.core.dims import Dim, decide_equal, parse_dim, substitute, undecided, variables
+from shapespec.core.dims.expressions import ON_SIZES, evaluator
+from shapespec.core.dims.parser import parse
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import format_path, is_array, leaves_with_paths, map_leaves
@@ -19,18 +19,10 @@ from shapespec.report.locations import is_user_file
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.jax import private
 from shapespec.shapes.evaluation import current_evaluation, note_warning
-from shapespec.shapes.jax.builtins import shadow_of
+from shapespec.shapes.jax.builtins import replacement_for
 from shapespec.shapes.namespaces import substituted
 
-_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
-    ast.Add: operator.add,
-    ast.Sub: operator.sub,
-    ast.Mult: operator.mul,
-    ast.FloorDiv: operator.floordiv,
-    ast.Mod: operator.mod,
-    ast.Pow: operator.pow,
-}
-_FUNCTIONS = {"min": jax.core.min_dim, "max": jax.core.max_dim}
+_OPERATIONS = {**ON_SIZES, "min": jax.core.min_dim, "max": jax.core.max_dim}
 _COMPARISON = re.compile(r"comparison '([^']+)' ([<>]=?) '([^']+)' is inconclusive")
 
 
@@ -43,7 +35,8 @@ class _Symbols:
         for dim in named:
             step, (low, high) = dim.multiple_of, dim.bounds
             shift = -step if low == 0 else 0
-            name = f"{dim}{f'_over_{step}' if step > 1 else ''}{'_plus_1' if shift else ''}"
+            word = str(dim) if str(dim).isidentifier() else f"dim_{len(self._ours)}"
+            name = f"{word}{f'_over_{step}' if step > 1 else ''}{'_plus_1' if shift else ''}"
             forms[str(dim)] = name, step, shift
             self._ours[name] = (dim - shift) // step
             if low > step:
@@ -59,16 +52,10 @@ class _Symbols:
     def to_jax(self, size: int | Dim) -> Any:
         if not isinstance(size, Dim):
             return size
-        return self._translate(ast.parse(str(size), mode="eval").body)
-
-    def _translate(self, node: Any) -> Any:
-        if isinstance(node, ast.BinOp):
-            return _OPERATORS[type(node.op)](*map(self._translate, (node.left, node.right)))
-        if isinstance(node, ast.UnaryOp):
-            return -self._translate(node.operand)
-        if isinstance(node, ast.Call):
-            return _FUNCTIONS[ast.unparse(node.func)](*map(self._translate, node.args))
-        return self._theirs[node.id] if isinstance(node, ast.Name) else node.value
+        tree = parse(str(size))
+        if any(node.op == "**" for node in tree.walk()):
+            raise InconclusiveError(f"JAX has no size such as {size}; give the exponent a value")
+        return evaluator(tree, _OPERATIONS, int)(self._theirs)
 
     def from_jax(self, size: Any) -> int | Dim:
         return substitute(parse_dim(str(size)), self._ours)
@@ -84,7 +71,7 @@ def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
         return _trace(fn, arguments, lambda size: size, int)
     symbols = _Symbols(named.values())
     try:
-        with Patches() as patches, substituted(fn, shadow_of):
+        with Patches() as patches, substituted(fn, replacement_for):
             private.hook(patches, "dim_equal", _deciding_equality(symbols))
             return _trace(fn, arguments, symbols.to_jax, symbols.from_jax)
     except ShapeSpecError:

@@ -1,4 +1,4 @@
-"""Reading the text of a spec.
+"""Reading the clauses of a spec. The sizes in them are read by `core.dims`.
 
 spec    = pattern ("|" pattern)*
 pattern = [dtype ("|" dtype)*] "[" axes "]" ["in" low..high] ["on" device] ["where" conditions]
@@ -13,8 +13,9 @@ from functools import lru_cache
 
 from shapespec.contracts.dtype_sets import DTypeSet, dtype_set, member_name
 from shapespec.contracts.errors import SpecSyntaxError
-from shapespec.contracts.expressions import Expression, parse_expression
 from shapespec.contracts.patterns import Axis, Pattern
+from shapespec.core.dims.expressions import Expression, parse_expression
+from shapespec.core.dims.parser import DimSyntaxError
 from shapespec.core.errors import SpecTypeError
 from shapespec.core.struct import MAX_RANK
 
@@ -33,7 +34,7 @@ def parse_spec(text: str) -> tuple[Pattern, ...]:
     if len(text) > MAX_LENGTH:
         raise SpecSyntaxError(f"a spec has at most {MAX_LENGTH} characters, got {len(text):,}")
     try:
-        return tuple(_Parser(text).patterns())
+        return tuple(_Clauses(text).patterns())
     except SpecSyntaxError as error:
         start = max(0, error.offset - _CONTEXT)
         shown = "".join(c if c.isprintable() else " " for c in text[start : start + 3 * _CONTEXT])
@@ -41,7 +42,7 @@ def parse_spec(text: str) -> tuple[Pattern, ...]:
         raise SpecSyntaxError(f"bad spec: {error}\n  {shown}\n  {pointer}", error.offset) from None
 
 
-class _Parser:
+class _Clauses:
     def __init__(self, text: str) -> None:
         self.text = text
         # The brackets of `datetime64[s]` are not a shape's.
@@ -168,7 +169,7 @@ class _Parser:
             expression = parse_expression(self.text[start:end], floats=floats)
             if not expression.names:
                 expression.evaluate({})
-        except SpecSyntaxError as error:
+        except DimSyntaxError as error:
             raise SpecSyntaxError(str(error), start + error.offset) from None
         except ArithmeticError as error:
             raise SpecSyntaxError(str(error), start) from None

@@ -11,12 +11,12 @@ from shapespec.contracts.building import instance_with
 from shapespec.contracts.containers import Either, Fields, Items, Record
 from shapespec.contracts.dtype_sets import DTypeSet, dtype_set
 from shapespec.contracts.errors import SpecSyntaxError
-from shapespec.contracts.expressions import Expression, parse_expression
 from shapespec.contracts.hints import is_annotation
 from shapespec.contracts.nodes import ArrayNode, Node, array_nodes
 from shapespec.contracts.patterns import Axis, Pattern
 from shapespec.contracts.spec import Spec, patterns_of, spec_from_patterns
 from shapespec.contracts.spec_trees import contract_of
+from shapespec.core.dims.expressions import Expression, parse_expression
 from shapespec.core.errors import SpecTypeError, SpecValueError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import Path, format_path, is_array, leaves_with_paths, map_with_paths
