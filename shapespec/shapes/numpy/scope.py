@@ -65,7 +65,7 @@ class StandIns:
         if code is trace.last_reader:
             return self.for_user if private.reads_attribute(frame) else self.real
         module = frame.f_globals.get("__name__") or ""
-        if module.startswith(_INSIDERS) or not private.reads_attribute(frame):
+        if _gets_real_numpy(module) or not private.reads_attribute(frame):
             return self.real
         if code.co_name == "<module>":  # what an import makes outlives this call
             return self.for_library
@@ -74,6 +74,10 @@ class StandIns:
             return self.for_user
         firsts = [x[0] if type(x) is list and x else x for x in frame.f_locals.values()]
         return self.for_user if any(map(is_abstract, firsts)) else self.for_library
+
+
+def _gets_real_numpy(module: str) -> bool:
+    return module.startswith(_INSIDERS) and module != "shapespec.core.frameworks"
 
 
 class _WhenCalled(StandIns):
