@@ -15,3 +15,12 @@ SHARED_BY_RANKS = frozenset(
     {"torchvision", "torchaudio", "transformers", "accelerate", "datasets", "scipy", "pandas"}
     | {"sklearn", "timm", "einops", "safetensors", "tqdm"}
 )
+# The classes of these packages hold a loader's position, which `trace_loader` puts back.
+HOLD_LOADER_POSITIONS = (
+    "accelerate.data_loader",
+    "litdata.streaming",
+    "datasets.iterable_dataset",
+    "transformers.data",
+    "transformers.trainer_pt_utils",
+    "torchdata",
+)

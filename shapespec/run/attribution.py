@@ -38,7 +38,7 @@ _MORE_GPUS = re.compile(r"machine only has|(need|require|at least).* (\d+|two) G
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
 
 
-def excuse_for(session: Session, error: BaseException) -> Diagnosis | None:
+def outside_cause(session: Session, error: BaseException) -> Diagnosis | None:
     if isinstance(error, ShapeSpecError) or diagnosis_of(error) is not None:
         return None
     what = f"{type(error).__name__}: {error}"

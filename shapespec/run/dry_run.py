@@ -14,7 +14,7 @@ from importlib import import_module
 
 import numpy as np
 
-from shapespec import integrations
+from shapespec import analyses, integrations
 from shapespec.core.errors import SpecTypeError, SpecValueError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.settings import load_settings
@@ -29,9 +29,8 @@ from shapespec.run.ranks.launch import run_ranks
 from shapespec.run.ranks.merging import merge
 from shapespec.run.ranks.selection import chosen_ranks
 from shapespec.run.session import ONE_AT_A_TIME, Session, activate, current_session
-from shapespec.run.standins import let_yaml_write_stand_ins
 from shapespec.run.stubs import install_stubs
-from shapespec.run.verdict import check_memory, record_error, summary_of
+from shapespec.run.verdict import record_error, summary_of
 
 
 @dataclass(frozen=True)
@@ -117,7 +116,7 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
                 refuse_other_writes(overlay_of(session))
         if options.stubs:
             install_stubs(patches, options.stubs)
-        patches.when_imported("yaml", partial(let_yaml_write_stand_ins, patches))
+        analyses.install(session)
         ending = Ending(session)
         session.entry_frame = sys._getframe()
         try:
@@ -134,8 +133,7 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
         for finish in session.on_finish:
             finish()
     report = session.report
-    check_memory(report, options.max_memory)
-    report.details |= {"steps": session.steps, "operations": session.ops}
+    report.details |= {"steps": session.budget.steps, "operations": session.budget.ops}
     report.summary = summary_of(session, time.perf_counter() - started)
     return report
 

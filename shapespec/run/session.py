@@ -1,4 +1,4 @@
-"""The state of one dry run, which every backend reports to."""
+"""The state of one dry run, which the engines and the analyses share."""
 
 from __future__ import annotations
 
@@ -7,26 +7,27 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import InitVar, dataclass, field
 from types import FrameType
-from typing import Any, NoReturn, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.findings import Finding, Report, Severity
 from shapespec.report.locations import Location, is_user_file, user_location
-from shapespec.report.text import plural
+from shapespec.run.budget import Budget
+from shapespec.run.events import Collective, Events, Step
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.ranks.exchange import Event, Mailbox
+from shapespec.run.ranks.exchange import Mailbox
 from shapespec.run.releases import UnsupportedReleaseError, reaching_into
 
+if TYPE_CHECKING:
+    from shapespec.run.loaders.watch import LoaderWatch
+
+T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 
 GPUS_PER_NODE = 8
 
-# Bounds on loops that never step an optimizer, for each step of the budget.
-BACKWARDS_PER_STEP = 64
-OPS_PER_STEP = 100_000
-_MIN_IDLE_STEPS = 20
 _MAX_ASSUMPTIONS = 200
 _SWALLOWED_STOPS = 2
 
@@ -35,17 +36,6 @@ ONE_AT_A_TIME = threading.RLock()  # patches are the whole process's
 
 class StopRun(BaseException):
     """Ends the user's code at the budget. Not an `Exception`, so that their handlers pass it."""
-
-
-@dataclass(frozen=True)
-class BatchOrigin:
-    """The batch that a loader is about to hand to the loop."""
-
-    loader: str
-    index: int
-
-    def __str__(self) -> str:
-        return f"batch {self.index} of {self.loader}"
 
 
 @dataclass(frozen=True)
@@ -72,7 +62,7 @@ def diagnosis_of(error: BaseException) -> Diagnosis | None:
 
 @dataclass
 class Session:
-    max_steps: int = 20
+    max_steps: InitVar[int] = 20
     full: bool = False
     world_size: int = 1
     rank: int = 0
@@ -81,16 +71,9 @@ class Session:
     report: Report = field(default_factory=Report)
     patches: Patches = field(default_factory=Patches)
 
-    steps: int = 0
-    backwards: int = 0
-    ops: int = 0
     stopped: str | None = None  # why we ended the run, if we did
     raised: bool = False  # whether an error ended it
     exited: bool = False  # whether the code called `sys.exit(0)`
-    overtime: int = 0  # passes over a loader that may finish although the budget is spent
-
-    # Called with each batch that a loader yields, so that a backend can tag its arrays.
-    on_batch: list[Callable[[Any, BatchOrigin], None]] = field(default_factory=list)
     # Asked in turn about the error that ended the run; the first answer replaces our own.
     explainers: list[Callable[[BaseException], Diagnosis | None]] = field(default_factory=list)
     # Called when the user's code has ended, before the patches are undone, to fill `report`.
@@ -98,9 +81,10 @@ class Session:
     # How often each source position has been guessed since the last optimizer step.
     guesses: Counter[Any] = field(default_factory=Counter)
     entry_frame: FrameType | None = None  # ours, from which the user's code was called
+    loaders: LoaderWatch | None = None
     traced_loaders: list[dict[str, Any]] = field(default_factory=list)  # by `trace_loader`
     mailbox: Mailbox | None = None  # set when this is one of several ranks
-    events: list[Event] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
     scratch: str | None = None  # a folder for the overlay that all ranks share
     overlay: Any = None  # see `file_hooks.overlay_of`
     stand_ins: int = 0  # how many have been handed out
@@ -109,12 +93,21 @@ class Session:
     guessed_objects: bool = False  # whether another rank's Python object was made up
     guessed_lines: set[tuple[str, int]] = field(default_factory=set)
 
-    def __post_init__(self) -> None:
+    def __post_init__(self, max_steps: int) -> None:
+        self.events = Events()
+        self.budget = Budget(max_steps, self.events, self.stop)
         self._seen: set[object] = set()
-        self._backwards_at_step = 0
-        self._ops_at_progress = 0
-        self._idle_ops = OPS_PER_STEP * max(self.max_steps, _MIN_IDLE_STEPS)
         self._stops = 0
+        self._extensions: dict[object, object] = {}
+        if self.world_size > 1:
+            self.events.on(Collective, self.collectives.append)
+        self.events.on(Step, lambda _: self.guesses.clear())
+
+    def extension(self, cls: Callable[[Session], T]) -> T:
+        """This run's one instance of a class in which several modules share some state."""
+        if cls not in self._extensions:
+            self._extensions[cls] = cls(self)
+        return cast(T, self._extensions[cls])
 
     def add(
         self,
@@ -127,10 +120,14 @@ class Session:
         location: Location | None = None,
     ) -> None:
         """Record a finding and go on. A line gets one finding of each code."""
-        where = location or user_location()
-        if (code, where) not in self._seen:
-            self._seen.add((code, where))
-            self.report.findings.append(Finding(severity, code, message, *where, notes, help))
+        self.add_finding(
+            Finding(severity, code, message, *(location or user_location()), notes, help)
+        )
+
+    def add_finding(self, finding: Finding) -> None:
+        if (key := (finding.code, finding.file, finding.line)) not in self._seen:
+            self._seen.add(key)
+            self.report.findings.append(finding)
 
     def assume(self, text: str, location: Location | None = None) -> None:
         where = location or user_location()
@@ -156,36 +153,6 @@ class Session:
         except UnsupportedReleaseError as error:
             self.add("warning", "unsupported", str(error), help=error.help)
             self.stop("stopped before any real array was made")
-
-    def begin_step(self) -> None:
-        """Count an optimizer step, or stop in place of the first one past the budget."""
-        if self.steps >= self.max_steps and not self.overtime:
-            self.stop("stopped at the step budget")
-        self.steps += 1
-        self._backwards_at_step = self.backwards
-        self.guesses.clear()
-        self.extend_op_limit()
-
-    def begin_backward(self) -> None:
-        idle = self.backwards - self._backwards_at_step
-        if idle >= BACKWARDS_PER_STEP * max(self.max_steps, 4) and not self.overtime:
-            self.stop(f"stopped after {plural(idle, 'backward pass', 'backward passes')} in a row")
-        self.backwards += 1
-
-    def count_op(self, expects_step: bool = True) -> None:
-        """A script that has built an optimizer gets ten times as long to reach its next step."""
-        self.ops += 1
-        limit = self._idle_ops if expects_step else self._idle_ops // 10
-        if self.ops - self._ops_at_progress > limit:
-            self.stop(f"stopped after {limit:,} operations without an optimizer step")
-
-    @property
-    def op_limit(self) -> int:
-        return self._ops_at_progress + self._idle_ops
-
-    def extend_op_limit(self) -> None:
-        """The run has made progress, so it is not stuck in an endless loop."""
-        self._ops_at_progress = self.ops
 
     def stop(self, reason: str) -> NoReturn:
         self.stopped = self.stopped or reason

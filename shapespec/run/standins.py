@@ -19,7 +19,6 @@ import numpy as np
 from shapespec.core.dtypes import is_float
 from shapespec.core.errors import InconclusiveError
 from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
-from shapespec.run.isolation.patches import Patches
 from shapespec.run.session import Session, current_session
 from shapespec.run.source.branches import branch_at
 from shapespec.run.source.flow import flow_from, takes_from
@@ -88,15 +87,6 @@ def require_known_shape(value: Any) -> None:
     """For a framework that is given a host array."""
     if isinstance(value, StandInArray) and value.shape_is_guessed:
         cannot_know("this array's shape comes from stand-ins for unknown values")
-
-
-def let_yaml_write_stand_ins(patches: Patches, yaml: Any) -> None:
-    """PyYAML picks its writer by the exact type."""
-    for dumper in (yaml.SafeDumper, yaml.Dumper):
-        for cls in (StandInFloat, StandInInt):
-            patches.set_item(
-                dumper.yaml_representers, cls, lambda d, x: d.represent_data(_plain(x))
-            )
 
 
 def cannot_know(message: str, help: str | None = _SIZE_HELP) -> NoReturn:

@@ -1,4 +1,4 @@
-"""Stand-ins for modules that need a GPU to import, such as flash_attn."""
+"""Stand-ins for modules that need a GPU to import."""
 
 from __future__ import annotations
 
@@ -67,7 +67,7 @@ class _Stub(type):
         return _member(cls.stub_name, name)
 
     def __getitem__(cls, grid: Any) -> Any:
-        return cls  # a Triton kernel's launch
+        return cls  # a kernel's launch, as in `kernel[grid](...)`
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if rule := rules.find_rule(cls.stub_name):

@@ -8,10 +8,9 @@ import traceback
 
 from shapespec.core.errors import InconclusiveError, ShapeSpecError, UnsupportedError
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
-from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
-from shapespec.report.text import format_bytes, plural
-from shapespec.run.attribution import excuse_for
+from shapespec.report.text import plural
+from shapespec.run.attribution import outside_cause
 from shapespec.run.releases import unsupported_release
 from shapespec.run.session import Diagnosis, Session, StopRun, diagnosis_of
 
@@ -37,26 +36,15 @@ def record_error(session: Session, error: BaseException | None) -> None:
     )
 
 
-def check_memory(report: Report, limit: int | None) -> None:
-    if limit is not None and report.peak_bytes > limit:
-        memory = report.details.get("memory", {})
-        message = f"the peak of {format_bytes(report.peak_bytes)} exceeds {format_bytes(limit)}"
-        help = (
-            "use a smaller batch, activation checkpointing or lower precision, or shard the model"
-        )
-        where = memory.get("file"), memory.get("line")
-        report.findings.append(Finding("error", "out-of-memory", message, *where, help=help))
-
-
 def summary_of(session: Session, seconds: float) -> str:
     failed = any(f.severity == "error" or f.code in INCONCLUSIVE for f in session.report.findings)
     ending = session.stopped or ("ended early" if failed and session.raised else "ran to the end")
-    if not (session.ops or session.steps):
+    if not (session.budget.ops or session.budget.steps):
         return f"{ending} in {seconds:.1f} s; no abstract operation was traced"
-    counts = [plural(session.steps, "optimizer step")]
-    if session.backwards:
-        counts.append(plural(session.backwards, "backward pass", "backward passes"))
-    counts.append(plural(session.ops, "operation"))
+    counts = [plural(session.budget.steps, "optimizer step")]
+    if session.budget.backwards:
+        counts.append(plural(session.budget.backwards, "backward pass", "backward passes"))
+    counts.append(plural(session.budget.ops, "operation"))
     return f"{ending}; traced {', '.join(counts)} in {seconds:.1f} s"
 
 
@@ -76,13 +64,13 @@ def _diagnose(session: Session, error: BaseException) -> Diagnosis:
         if isinstance(link, InconclusiveError):
             code = "unsupported" if isinstance(link, UnsupportedError) else "unknown-value"
             return diagnosis_of(link) or Diagnosis(code, str(link))
-    if excuse := excuse_for(session, error):
-        return excuse
+    if cause := outside_cause(session, error):
+        return cause
     answers = [answer for explain in session.explainers if (answer := explain(error))]
     answers += filter(None, [diagnosis_of(error)])
     if isinstance(error, ShapeSpecError) and (code := getattr(error, "code", "")) in ERRORS:
         answers.insert(0, Diagnosis(code))
-    # An excuse counts first, then whoever knows most.
+    # A cause outside the code counts first, then whoever knows most.
     answers.sort(
         key=lambda a: (a.code not in INCONCLUSIVE, a.location is None, a.code == "exception")
     )

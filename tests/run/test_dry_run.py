@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from shapespec import ShapeSpecError, dry_run, register_rule
-from shapespec.run import session
+from shapespec.run import budget
 from tests.run.torch.helpers import clean, computed, only_finding
 
 
@@ -53,7 +53,7 @@ def test_a_bare_except_cannot_keep_the_loop_going():
 
 @pytest.mark.parametrize("backward", [False, True])
 def test_loops_without_an_optimizer_are_bounded(backward, monkeypatch):
-    monkeypatch.setattr(session, "OPS_PER_STEP", 2000)
+    monkeypatch.setattr(budget, "OPS_PER_STEP", 2000)
 
     def job():
         while True:

@@ -47,10 +47,12 @@ class AbstractArray(_Base):  # type: ignore[misc]
         self.dtype = aval.dtype
         self.committed = self._committed = committed
         self.sharding_is_guessed = False
-        self.release: Callable[[], None] | None = None  # tells the memory ledger
+        self.release: Callable[[], None] | None = None  # tells `DeviceMemory`
+        self.is_counted = True
         self._deleted = False
 
     def stop_counting(self) -> None:
+        self.is_counted = False
         if self.release is not None:
             self.release()
             self.release = None

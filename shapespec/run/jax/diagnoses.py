@@ -1,4 +1,4 @@
-"""Giving the errors that JAX and flax raise a code."""
+"""Giving the errors that JAX and its libraries raise a code."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import re
 import traceback
 
 from shapespec.core.errors import ShapeSpecError
+from shapespec.integrations import catalog
 from shapespec.report.locations import error_location
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import StaticValueError
 from shapespec.run.session import Diagnosis, Session, diagnosis_of
 
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("flax", "optax", "chex"))
+_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in catalog.BUILT_ON_JAX)
 _TOO_FEW_DEVICES = re.compile(
     r"Number of devices \d+ must|requires \d+ (logical )?devices|only \d+ (XLA )?devices"
     r"|must be <= the number of (local )?devices|Sharding .* implies .* number of devices",

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from shapespec.report.locations import Location
+from shapespec.run.events import Lookup, Pending
 from shapespec.run.jax import control_flow, private, spans
 from shapespec.run.jax.health import likely_result
-from shapespec.run.jax.index_checks import find_bad_index, index_operands, is_one_hot
 from shapespec.run.jax.kernels import IDENTITIES, KERNELS
-from shapespec.run.jax.pairing import Pairings, makes_pairs
-from shapespec.run.jax.plans import CALLS, Flags, plan, survey_of
+from shapespec.run.jax.lookups import index_operands, is_one_hot, lookups_in
+from shapespec.run.jax.pending import PendingFindings, follow, is_cast_mask, marked
+from shapespec.run.jax.plans import CALLS, Flags, makes_pairs, plan, survey_of
 from shapespec.run.jax.sites import site_of
-from shapespec.run.jax.suspicions import Suspicions, follow, is_cast_mask, marked
 from shapespec.run.jax.values import (
     MAX_KNOWN_INTEGERS,
-    Suspicion,
+    Data,
+    Followed,
     Value,
     may_be_known,
     span_of,
@@ -30,7 +33,7 @@ Values = list[Value | None]
 
 
 class _LookCloser(Exception):
-    """Something is suspect, so the call starts again and this time skips no equation."""
+    """A finding is pending, so the call starts again and this time skips no equation."""
 
 
 class Interpreter:
@@ -39,20 +42,20 @@ class Interpreter:
     def __init__(
         self,
         session: Session,
-        suspicions: Suspicions,
-        pairings: Pairings,
+        findings: PendingFindings,
+        by_line: Mapping[Location, Pending],
         value_of: Callable[[Any], Value | None],
     ) -> None:
         self.session = session
         self.work = 0  # equations evaluated, which bounds loops
         self.path: list[Any] = []
         self.position: dict[Any, int] = {}  # on the axes of the mesh, inside a shard_map
-        self._suspicions, self._pairings, self._value_of = suspicions, pairings, value_of
+        self._findings, self._by_line, self._value_of = findings, by_line, value_of
         self._thorough = False
         self._checking = not private.is_backward(private.current_scopes())
 
     def call(self, params: dict[str, Any], args: Values) -> Values:
-        self._thorough = any(arg is not None and arg.suspicions for arg in args)
+        self._thorough = any(arg is not None and arg.followed for arg in args)
         checking = self._checking
         with np.errstate(all="ignore"):
             try:
@@ -112,23 +115,29 @@ class Interpreter:
             results[0] = marked(results[0], eqn.outvars[0].aval, raised[:1], raised[1])
         return results
 
-    def _check(self, eqn: Any, operands: Values) -> tuple[Suspicion, Any] | None:
-        """A suspicion to follow, and the elements of the result that it is about."""
-        suspicion = None
-        elements: Any = None
-        if makes_pairs(eqn) and self._pairings:
-            suspicion, elements = self._pairings.suspicion(eqn, site_of(self.path).location), True
-        elif index_operands(eqn) and (bad := find_bad_index(eqn, operands)) is not None:
-            site = site_of(self.path)
-            if site.is_plain_indexing or is_one_hot(eqn):
-                suspicion = Suspicion(bad.finding(site.location), True, gives_nan=bad.gives_nan)
-                elements = bad.spoiled
-        if suspicion is None or self._suspicions.is_settled(suspicion.finding):
+    def _check(self, eqn: Any, operands: Values) -> tuple[Followed, Any] | None:
+        """A finding to follow, and the elements of the result that it is about."""
+        item, elements = None, None
+        if makes_pairs(eqn) and self._by_line:
+            if pending := self._by_line.get(site_of(self.path).location):
+                item, elements = Followed(pending.finding, False, is_index=False), np.asarray(True)
+        elif index_operands(eqn) and self.session.events.wants(Lookup):
+            item, elements = self._emit_lookups(eqn, operands)
+        if item is None or self._findings.is_settled(item.finding):
             return None
         if not self._thorough:
             raise _LookCloser
-        self._suspicions.add(suspicion)
-        return None if elements is None else (suspicion, elements)
+        self._findings.add(item)
+        return None if elements is None else (item, elements)
+
+    def _emit_lookups(self, eqn: Any, operands: Values) -> tuple[Followed | None, Data | None]:
+        for indexing in lookups_in(eqn, operands):
+            if (pending := self.session.events.emit(indexing.lookup)) is not None:
+                site = site_of(self.path)
+                if site.is_plain_indexing or is_one_hot(eqn):
+                    finding = replace(pending.finding, **site.location._asdict())
+                    return Followed(finding, True, gives_nan=indexing.gives_nan), indexing.spoiled()
+        return None, None
 
 
 def _evaluate(eqn: Any, operands: Values) -> Values:

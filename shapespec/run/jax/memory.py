@@ -1,86 +1,106 @@
-"""The bytes of the arrays that are alive between calls, for each device."""
+"""Telling the analyses of the arrays that are alive between calls, on each device."""
 
 from __future__ import annotations
 
 import math
-from collections import Counter
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
-from shapespec.report.locations import Location, user_location
-from shapespec.report.text import format_bytes
+import jax
+
+from shapespec.run.events import Allocation, Events, Release
 from shapespec.run.jax.arrays import AbstractArray
-from shapespec.run.session import Session
 
 _MAX_SHARDINGS = 1024
 _LEFT_OUT = "activations and other temporaries inside jitted calls, which XLA decides"
 
+Devices = frozenset[jax.Device]
 
-class Ledger:
-    def __init__(self) -> None:
-        self.peak = 0
-        self._where = Location()
-        self._guessed = False
-        self._live: Counter[frozenset[Any]] = Counter()  # bytes on each device of a set
-        self._sets: dict[Any, frozenset[Any]] = {}
 
-    def charge(self, array: AbstractArray, split_evenly: bool = False) -> None:
+@dataclass(eq=False)
+class _Shards:
+    """One array's memory."""
+
+    devices: Devices
+    nbytes: int  # on each
+    is_guessed: bool
+    allocations: list[Allocation] = field(default_factory=list)
+
+
+class DeviceMemory:
+    """Devices of a set hold the same, so only the first of each set that occurs is reported."""
+
+    def __init__(self, events: Events) -> None:
+        self._events = events
+        self._sets: dict[jax.sharding.Sharding, Devices] = {}
+        self._reported: set[jax.Device] = set()
+        self._live: set[_Shards] = set()
+        self._new: list[tuple[weakref.ref[AbstractArray], bool]] = []
+        self._deferring = 0
+
+    def add(self, array: AbstractArray, split_evenly: bool = False) -> None:
+        """It counts from the next `settle`, by when what its call has consumed is gone."""
+        self._new.append((weakref.ref(array), split_evenly))
+
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """What is made and dropped meanwhile would not exist in a real run."""
+        self._deferring += 1
+        try:
+            yield
+        finally:
+            self._deferring -= 1
+        self.settle()
+
+    def settle(self) -> None:
+        if not self._deferring:
+            new, self._new = self._new, []
+            for reference, split_evenly in new:
+                if (array := reference()) is not None and array.is_counted:
+                    self._count(array, split_evenly)
+
+    def _count(self, array: AbstractArray, split_evenly: bool) -> None:
         sharding = array.sharding
-        devices = self._sets.get(sharding)
-        if devices is None:
-            if len(self._sets) >= _MAX_SHARDINGS:
-                self._sets.clear()
-            devices = self._sets[sharding] = frozenset(sharding.device_set)
+        if sharding.memory_kind in ("pinned_host", "unpinned_host"):
+            return
+        devices = self._devices_of(sharding)
         elements = math.prod(array.shape)
         if split_evenly:
             elements //= len(devices)
         elif len(devices) > 1:
             elements = math.prod(sharding.shard_shape(array.shape))
-        if sharding.memory_kind not in ("pinned_host", "unpinned_host"):
-            size = elements * array.dtype.itemsize
-            self._guessed |= array.sharding_is_guessed and len(devices) > 1
-            self._live[devices] += size
-            array.release = partial(self._release, devices, size)
+        is_guessed = array.sharding_is_guessed and len(devices) > 1
+        shards = _Shards(devices, elements * array.dtype.itemsize, is_guessed)
+        for device in self._reported & devices:
+            self._allocate(shards, device)
+        self._live.add(shards)
+        array.release = partial(self._release, shards)
 
-    def _release(self, devices: frozenset[Any], size: int) -> None:
-        self._live[devices] -= size
+    def _devices_of(self, sharding: jax.sharding.Sharding) -> Devices:
+        devices = self._sets.get(sharding)
+        if devices is None:
+            if len(self._sets) >= _MAX_SHARDINGS:
+                self._sets.clear()
+            devices = self._sets[sharding] = frozenset(sharding.device_set)
+            first = min(devices, key=lambda device: device.id)
+            if first not in self._reported:
+                self._reported.add(first)
+                for shards in list(self._live):
+                    if first in shards.devices:
+                        self._allocate(shards, first)
+        return devices
 
-    @contextmanager
-    def passing(self) -> Iterator[None]:
-        """What is made and dropped meanwhile would not exist in a real run."""
-        before = self.peak, self._where
-        yield
-        self.peak, self._where = before
-        self.note_peak()
+    def _allocate(self, shards: _Shards, device: jax.Device) -> None:
+        allocation = Allocation(
+            f"jax:{device.id}", shards.nbytes, "activations", _LEFT_OUT, shards.is_guessed
+        )
+        shards.allocations.append(allocation)
+        self._events.emit(allocation)
 
-    def note_peak(self) -> None:
-        live = list(self._live.items())
-        fullest = 0
-        for devices, _ in live:
-            device = next(iter(devices))
-            fullest = max(fullest, sum(size for others, size in live if device in others))
-        if fullest > self.peak:
-            self.peak, self._where = fullest, user_location()
-
-    def report(self, session: Session) -> None:
-        report = session.report
-        if not self._live or (self.peak <= report.peak_bytes and "memory" in report.details):
-            return
-        report.peak_bytes = max(report.peak_bytes, self.peak)
-        report.details["memory"] = {
-            "framework": "jax",
-            "peak_bytes": self.peak,
-            "lower_bound": True,
-            "file": self._where.file,
-            "line": self._where.line,
-            "left_out": _LEFT_OUT,
-            "shardings_guessed": self._guessed,
-        }
-        report.sections["memory"] = lines = [
-            f"at least {format_bytes(self.peak)} of JAX arrays on one device, at {self._where}",
-            f"a lower bound: it leaves out {_LEFT_OUT}",
-        ]
-        if self._guessed:
-            lines.append("results without out_shardings were taken to be split like their inputs")
+    def _release(self, shards: _Shards) -> None:
+        self._live.discard(shards)
+        for allocation in shards.allocations:
+            self._events.emit(Release(allocation))

@@ -11,11 +11,11 @@ from jax.sharding import Mesh
 
 from shapespec.run.jax import private
 from shapespec.run.jax.health import tests_health
-from shapespec.run.jax.index_checks import index_operands
 from shapespec.run.jax.kernels import IDENTITIES, has_kernel
-from shapespec.run.jax.pairing import makes_pairs
+from shapespec.run.jax.lookups import index_operands
 from shapespec.run.jax.values import may_be_known
 
+_COMPARING = frozenset({"sub", "mul", "eq", "ne"})
 UPDATE_SCOPE = "shapespec_optimizer_update"
 # Primitives that run a jaxpr once on their operands, and the parameter that holds it.
 CALLS = {
@@ -50,6 +50,14 @@ class Survey:
 
 
 _surveys: WeakKeyDictionary[Any, Survey] = WeakKeyDictionary()
+
+
+def makes_pairs(eqn: Any) -> bool:
+    """Whether a row meets a column, as after `[B]` has met `[B, 1]`."""
+    if eqn.primitive.name not in _COMPARING:
+        return False
+    left, right = (var.aval.shape for var in eqn.invars)
+    return bool(len(left) == 2 and left == right[::-1] and min(left) == 1 and max(left) > 1)
 
 
 def survey_of(jaxpr: Any) -> Survey:
@@ -90,7 +98,7 @@ def plan(jaxpr: Any, given: Flags, wanted: Flags, thorough: bool) -> Sequence[tu
     """The equations to run, each with which of its results are wanted.
 
     `given` says of each constant and argument whether anything is known of it. A `thorough`
-    plan visits every equation, to follow suspect elements, and computes the masks that they meet.
+    plan visits every equation, to follow affected elements, and computes the masks that they meet.
     """
     survey = survey_of(jaxpr)
     key = given, wanted, thorough

@@ -1,4 +1,4 @@
-"""Every use of private API of JAX and its libraries. `test_private.py` pins each of them."""
+"""Every use of private API of JAX. `test_private.py` pins each of them."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ HOOKS = {
     "put_shards": ("interpreters.pxla", "batched_device_put"),
     "join_shards": ("array", "make_array_from_single_device_arrays"),
     "stage": ("lax.lax", "stage"),
+    "reshape": ("lax.lax", "reshape"),
     "full": ("lax.lax", "full"),
     "gradient": ("api", "vjp"),
     "get_item": ("numpy.indexing", "rewriting_take"),
@@ -45,7 +46,6 @@ PLAIN_READERS = ("_device_get", "_assert_numpy_allclose")  # they want values, b
 CHECKIFY_FILE = INTERNALS + "checkify.py"  # whose branches ask whether a check has failed
 TRACING_ENTRY = "trace_to_jaxpr"
 ONE_HOT = "_one_hot"
-ORBAX_V1_SAVING = "orbax.checkpoint.experimental.v1._src.saving.execution"
 
 
 def _internal(name: str) -> Any:
@@ -291,13 +291,3 @@ def answer_for_every_platform(patches: Patches, on_use: Callable[[str], None]) -
     patches.wrap(_bridge, "get_backend", get_backend)
     patches.callback(_bridge.local_devices.cache_clear)
     patches.callback(_bridge.process_count.cache_clear)
-
-
-def remember_checkpoint(manager: Any, step: int, metrics: Any, time: Any) -> None:
-    """Make an orbax `CheckpointManager` count a step as saved."""
-    info = import_module("orbax.checkpoint._src.metadata.checkpoint_info").CheckpointInfo
-    manager._checkpoints.append(info(step=step, time=time, metrics=metrics))
-
-
-def forget_checkpoint(manager: Any, step: int) -> None:
-    manager._checkpoints.delete_if(lambda info: info.step == step)

@@ -7,7 +7,7 @@ that is the one place where we step in: the results are abstract arrays of the j
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -16,19 +16,18 @@ import jax
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import is_user_file
 from shapespec.run import standins
-from shapespec.run.jax import devices, diagnoses, private, saving, threefry
+from shapespec.run.events import Batch
+from shapespec.run.jax import devices, diagnoses, private, saving, steps, threefry
 from shapespec.run.jax.ahead_of_time import Uncompiled
 from shapespec.run.jax.arrays import AbstractArray, StaticValueError
+from shapespec.run.jax.calls import Calls
 from shapespec.run.jax.intake import Intake
 from shapespec.run.jax.interpreter import Interpreter
-from shapespec.run.jax.memory import Ledger
-from shapespec.run.jax.pairing import Pairings
+from shapespec.run.jax.memory import DeviceMemory
+from shapespec.run.jax.pending import PendingFindings
 from shapespec.run.jax.placement import Placement, result_placements
 from shapespec.run.jax.plans import survey_of
-from shapespec.run.jax.recompiles import Recompiles
 from shapespec.run.jax.sites import with_chosen_mode
-from shapespec.run.jax.steps import Steps
-from shapespec.run.jax.suspicions import Suspicions
 from shapespec.run.jax.transfers import Transfers
 from shapespec.run.jax.values import Value, data_of, is_key
 from shapespec.run.session import Session
@@ -37,9 +36,8 @@ from shapespec.run.session import Session
 class Runtime:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._intake, self._ledger = Intake(session), Ledger()
-        self._steps, self._recompiles = Steps(session), Recompiles(session)
-        self._suspicions, self._pairings = Suspicions(), Pairings()
+        self._intake, self._memory = Intake(session), DeviceMemory(session.events)
+        self._findings, self._calls = PendingFindings(), Calls(session.events)
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches
@@ -55,20 +53,18 @@ class Runtime:
         private.hook(patches, "lower", lambda _, traced, **__: Uncompiled(session, traced))
         private.hook(patches, "size", _size)
         private.hook(patches, "get_item", _get_item)
+        private.hook(patches, "get_item", self._reshape)
+        private.hook(patches, "reshape", self._reshape)
+        patches.wrap(jax.numpy, "expand_dims", self._reshape)
         private.hook(patches, "take", partial(_indexing, 4))
         private.hook(patches, "set_item", partial(_indexing, 6))
         patches.wrap(jax.numpy, "take_along_axis", partial(_indexing, 3))
-        Transfers(self._intake, self._ledger, self.make_array).install(patches)
-        self._steps.install()
+        Transfers(self._intake, self._memory, self.make_array).install(patches)
+        steps.install(session)
         saving.install(session)
-        session.on_batch.append(self._intake.tag_batch)
+        session.events.on(Batch, lambda event: self._intake.tag_batch(*event))
         session.explainers.append(partial(diagnoses.explain, session, started_before))
-        session.on_finish.append(self._finish)
-
-    def _finish(self) -> None:
-        self._suspicions.report(self._session)
-        self._recompiles.report()
-        self._ledger.report(self._session)
+        session.on_finish.append(partial(self._findings.report, session))
 
     def make_array(self, aval: Any, placement: Placement, value: Value | None) -> Any:
         if is_key(aval.dtype):
@@ -81,27 +77,29 @@ class Runtime:
             return private.keys_around(words, aval.dtype)
         array = AbstractArray(aval, placement.sharding, value, placement.committed)
         array.sharding_is_guessed = placement.guessed
-        self._ledger.charge(array, placement.split_evenly)
+        self._memory.add(array, placement.split_evenly)
         return array
 
     def _call(self, run: Any, call: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
-        self._pairings.note_call(call.params["name"], call.in_avals)
+        self._calls.before(call, flat)
         result = run(call, flat, function, args, kwargs)
-        if private.is_top_level():
-            self._recompiles.note_call(call, function, args, kwargs)
+        self._calls.after(call, function, args, kwargs)
         return result
+
+    def _reshape(self, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        return self._calls.note_reshape(args[0] if args else None, original(*args, **kwargs))
 
     def _execute(self, _: Any, /, *args: Any, **params: Any) -> tuple[Any, ...]:
         closed = params["jaxpr"]
         survey = survey_of(closed.jaxpr)
-        self._steps.note_call(survey)
+        steps.note_call(self._session, survey)
         if survey.has_callback:
             self._session.assume("callbacks such as jax.debug.print were not run")
         names = _argument_names(closed.jaxpr)
         values = [*map(self._intake.value_of, args, names)]
         placements = result_placements(args, params)
         session, value_of = self._session, self._intake.value_of
-        known = Interpreter(session, self._suspicions, self._pairings, value_of).call(
+        known = Interpreter(session, self._findings, self._calls.pending, value_of).call(
             params, values
         )
         if any(params["donated_invars"]):
@@ -112,7 +110,7 @@ class Runtime:
             else self._unsupported(f"a result of type {aval}")
             for aval, placement, value in zip(closed.out_avals, placements, known, strict=True)
         ]
-        self._ledger.note_peak()
+        self._memory.settle()
         return results, None, None, []
 
     def _refuse_to_compile(self, *args: Any, **kwargs: Any) -> NoReturn:

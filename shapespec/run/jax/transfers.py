@@ -14,16 +14,19 @@ from shapespec.run.isolation.patches import Patches
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray
 from shapespec.run.jax.intake import Intake
-from shapespec.run.jax.memory import Ledger
+from shapespec.run.jax.memory import DeviceMemory
 from shapespec.run.jax.placement import Placement, default_placement, placement_of
 from shapespec.run.jax.values import Value, data_of, may_be_known
 
 
 class Transfers:
     def __init__(
-        self, intake: Intake, ledger: Ledger, make: Callable[[Any, Placement, Value | None], Any]
+        self,
+        intake: Intake,
+        memory: DeviceMemory,
+        make: Callable[[Any, Placement, Value | None], Any],
     ) -> None:
-        self._intake, self._ledger, self._make = intake, ledger, make
+        self._intake, self._memory, self._make = intake, memory, make
 
     def install(self, patches: Patches) -> None:
         private.hook(patches, "device_put", self._device_put)
@@ -37,7 +40,7 @@ class Transfers:
         self, _: Any, /, *operands: Any, devices: Any, copy_semantics: Any, **unused: Any
     ) -> list[Any]:
         results = [*map(self._put, operands, devices, copy_semantics)]
-        self._ledger.note_peak()
+        self._memory.settle()
         return results
 
     def _put(self, operand: Any, target: Any, copying: Any) -> Any:
@@ -78,7 +81,7 @@ class Transfers:
                     whole[indices[device]] = piece
                 value = Value(whole, origin=first.origin)
         array = self._make(aval, Placement(sharding, committed), value)
-        self._ledger.note_peak()
+        self._memory.settle()
         return array
 
     def _join_shards(
@@ -104,7 +107,7 @@ class Transfers:
         """JAX honours the sharding only for a real fill value."""
         if sharding is None or private.devices_of(sharding) is None or not private.is_top_level():
             return full(*args, sharding=sharding, **kwargs)
-        with self._ledger.passing():
+        with self._memory.deferring():
             whole = full(*args, **kwargs)
             placed = jax.device_put(whole, sharding)
             del whole

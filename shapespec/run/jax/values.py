@@ -20,15 +20,15 @@ MAX_KNOWN_FLOATS = 1 << 18
 
 
 @dataclass(eq=False, slots=True)
-class Suspicion:
-    """A finding that depends on what the code goes on to do with some elements.
+class Followed:
+    """A pending finding, with what the code has done to the affected elements so far.
 
-    A clamped index is `proven` unless its result is masked out. All pairs of two vectors are
+    A clamped index `stands` unless its result is masked out. All pairs of two vectors are
     no fault until they are summed into a loss.
     """
 
     finding: Finding
-    proven: bool
+    stands: bool
     is_index: bool = True
     gives_nan: bool = False
 
@@ -38,8 +38,8 @@ class Value:
     data: Data | None = None
     span: Span | None = None  # in place of data: a least and a greatest element that do occur
     origin: str | None = None  # the host array that it was computed from
-    suspicions: tuple[Suspicion, ...] = ()
-    suspect: Data | None = None  # which elements the suspicions are about
+    followed: tuple[Followed, ...] = ()
+    affected: Data | None = None  # which elements those findings are about
     is_cast_mask: bool = False  # booleans, cast to numbers
     likely: bool | None = None  # of unknown booleans: what they are in a healthy run
 

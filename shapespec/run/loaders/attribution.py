@@ -11,7 +11,7 @@ from types import FrameType
 from shapespec.report.locations import user_frames_of
 from shapespec.run.loaders import frames, loops
 from shapespec.run.loaders.dependence import Dependents, goes_by_count, read_on
-from shapespec.run.loaders.records import Cut, Ledger
+from shapespec.run.loaders.records import Cut, Records
 from shapespec.run.session import Diagnosis, diagnosis_of
 
 _MAY_COME_FROM_A_COUNT = (None, "exception", "shape-mismatch", "index-range", "contract")
@@ -27,13 +27,13 @@ _RESHAPES = (
 )
 
 
-def cut_short(ledger: Ledger, error: BaseException) -> Diagnosis | None:
+def cut_short(records: Records, error: BaseException) -> Diagnosis | None:
     known = diagnosis_of(error)
     if (known and known.code) not in _MAY_COME_FROM_A_COUNT:
         return None
     text = f"{error} {known.message if known and known.message else ''}"
-    for cut in reversed(ledger.cuts):
-        if _is_suspect(cut, ledger, error, text):
+    for cut in reversed(records.cuts):
+        if _is_suspect(cut, records, error, text):
             record = cut.record
             extent = "its batches" if record.length is None else f"its {record.length:,} batches"
             return Diagnosis(
@@ -45,7 +45,7 @@ def cut_short(ledger: Ledger, error: BaseException) -> Diagnosis | None:
     return None
 
 
-def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bool:
+def _is_suspect(cut: Cut, records: Records, error: BaseException, text: str) -> bool:
     if isinstance(error, StopIteration) or isinstance(error.__cause__, StopIteration):
         return cut.ended
     if _shows_both_counts(cut, {int(digits) for digits in re.findall(r"\d{1,18}", text)}):
@@ -63,7 +63,7 @@ def _is_suspect(cut: Cut, ledger: Ledger, error: BaseException, text: str) -> bo
     for frame, at in stack:
         if cut.site is not None and cut.site.holds(frame, at):
             return goes_by_count(cut.site.loop, frame, at)
-    if not rare and ledger.current and any(ledger.current.holds(*entry) for entry in stack):
+    if not rare and records.current and any(records.current.holds(*entry) for entry in stack):
         # A later loop fails on a batch of its own, unless it reads what the cut one gathered.
         return bool(_TOO_FEW.search(text)) and _holds_a_count({cut.rows}, *stack[-1])
     if isinstance(error, FileNotFoundError):

@@ -11,6 +11,7 @@ from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any
 
+from shapespec import integrations
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file
 from shapespec.run.session import current_session
 
@@ -76,10 +77,7 @@ def _attributes(owner: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _holds(value: Any, loader: Any) -> bool:
-    if value is loader:
-        return True
-    in_accelerate = type(value).__module__ == "accelerate.data_loader"
-    return in_accelerate and vars(value).get("base_dataloader") is loader
+    return value is loader or integrations.first_answer("wrapped_loader", value) is loader
 
 
 def asking_frame() -> FrameType | None:

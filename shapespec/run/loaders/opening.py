@@ -14,7 +14,7 @@ from shapespec.run.loaders.readers import (
     Item,
     Reader,
     StreamReader,
-    grain_batches,
+    batches_of,
     is_indexed,
     is_instance_of,
     length_of,
@@ -26,7 +26,7 @@ from shapespec.run.session import diagnosis_of
 
 def open_for_trace(loader: Any, undo: Patches, fail: Callable[[Exception, int], None]) -> Reader:
     """`fail` hears of each batch that fails without ending the pass; `undo` closes the reader."""
-    loader = grain_batches(loader)
+    loader = batches_of(loader)
     if is_indexed(loader):
         return IndexReader(loader)
     reader = _OuterReader(loader, undo, fail)

@@ -1,4 +1,11 @@
-"""A dry run's pass over a loader: its first batches, the unusual ones, and its last."""
+"""A dry run's pass over a loader: its first batches, the unusual ones, and its last.
+
+A `Pass` moves through phases, each a method that gives the next batch. `_next_leading` hands on
+the first batches in order, for most of the step budget. `_next_scanned` then reads ahead for
+batches unlike those seen, and `_next_chosen` hands on what it found, and the last batch. Code that
+calls `next()` with no guard counts on the loader's true length, so it gets `_next_refilled` or
+`_next_in_order`, which cut nothing.
+"""
 
 from __future__ import annotations
 
@@ -7,14 +14,16 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+from shapespec import integrations
 from shapespec.report.locations import is_user_file, user_location
+from shapespec.run.budget import BACKWARDS_PER_STEP
+from shapespec.run.events import Batch, BatchOrigin
 from shapespec.run.loaders import batch_checks, frames, loops
 from shapespec.run.loaders.readers import Item, Reader, take
-from shapespec.run.loaders.records import Cut, Ledger, Record
+from shapespec.run.loaders.records import Cut, Record, Records
 from shapespec.run.loaders.scan import Scan
 from shapespec.run.loaders.selection import RANK_PERIOD, Selection, longest_whole_pass, rank_count
 from shapespec.run.loaders.summary import Novelty, batch_leaves
-from shapespec.run.session import BACKWARDS_PER_STEP, BatchOrigin
 
 _SCAN_SECONDS = 8.0
 _MAX_RESERVE = 7  # steps left for the last batch and for later epochs
@@ -25,15 +34,17 @@ _ENDLESS_BATCHES = 10**7
 
 class Pass:
     def __init__(
-        self, ledger: Ledger, record: Record, reader: Reader, reopen: Callable[[], Reader]
+        self, records: Records, record: Record, reader: Reader, reopen: Callable[[], Reader]
     ) -> None:
         self.reader = reader
         self.over = False
-        self._ledger, self._record, self._reopen = ledger, record, reopen
-        self._session = session = ledger.session
+        self._records, self._record, self._reopen = records, record, reopen
+        self._session = session = records.session
         self._first = not record.scanned
-        self._whole = longest_whole_pass(session.max_steps, session.world_size)
-        self._lead = max(1, session.max_steps - max(1, min(session.max_steps // 3, _MAX_RESERVE)))
+        self._whole = longest_whole_pass(session.budget.max_steps, session.world_size)
+        self._lead = max(
+            1, session.budget.max_steps - max(1, min(session.budget.max_steps // 3, _MAX_RESERVE))
+        )
         # Not a bound method: without a cycle, workers end as soon as the loop is left.
         self._phase: Callable[[Pass], Item] = Pass._next_leading
         self._queue: deque[Item] = deque()
@@ -43,7 +54,7 @@ class Pass:
         self._site: loops.Site | None = None
         self._limit: int | None = None  # of the batches that the loop would really take
         self._location = user_location()
-        self._start = self._latest = (session.steps, session.backwards)
+        self._start = self._latest = (session.budget.steps, session.budget.backwards)
         self._steps_per_batch = 1
         self._may_overrun = self._prefetched = self._trained = self._endless = False
         self._warn_if_read = self._in_step = False
@@ -58,55 +69,56 @@ class Pass:
         if self.over:
             self._check_reuse()
             raise StopIteration
-        self._take_stock()
+        self._note_training()
         try:
             item = self._phase(self)
         except StopIteration:
             self._end()
             raise
         self._count(item)
-        for callback in self._session.on_batch:
-            callback(_payload(item.batch), BatchOrigin(self._record.name, item.position))
+        origin = BatchOrigin(self._record.name, item.position)
+        self._session.events.emit(Batch(_payload(item.batch), origin))
         return item.batch
 
-    def _take_stock(self) -> None:
-        """See what the loop has done since its previous batch."""
-        ledger, session = self._ledger, self._session
-        now = (session.steps, session.backwards)
+    def _note_training(self) -> None:
+        """Note whether the loop trained on the previous batch, and how many steps it took."""
+        records, session = self._records, self._session
+        now = (session.budget.steps, session.budget.backwards)
         if not self._stack:
             self._stack, self._location, self._start = frames.current_stack(), user_location(), now
             self._site = loops.reading_site()
-            ledger.running.add(self)
-            if self._record.trained or self._stack in ledger.trained_from:
-                ledger.allowance = 0
+            records.running.add(self)
+            if self._record.trained or self._stack in records.trained_from:
+                session.budget.allowance = 0
             else:
-                self._may_overrun = session.steps < session.max_steps
+                self._may_overrun = session.budget.steps < session.budget.max_steps
         elif now != self._latest:
             self._trained = self._record.trained = True
-            ledger.trained_from.add(self._stack)
+            records.trained_from.add(self._stack)
             self._steps_per_batch = max(self._steps_per_batch, now[0] - self._latest[0])
         elif self._given == 1:
             self._prefetched = True
         self._latest = now
 
     def _count(self, item: Item) -> None:
-        ledger, rows = self._ledger, item.rows or _leading_size(item.batch)
+        records, rows = self._records, item.rows or _leading_size(item.batch)
         self._given, self._rows = self._given + 1, self._rows + rows
         self._record.given += 1
         self._record.given_rows += rows
-        ledger.current = self._site
+        records.current = self._site
         if self._cut is not None:
             self._cut.given, self._cut.rows = self._given, self._rows
         if not self._endless:
-            self._session.extend_op_limit()
+            self._session.budget.note_progress()
             if self._may_overrun and self._trained:
                 steps = self._steps_per_batch * (2 if self._prefetched else 1)
-                ledger.allowance = max(ledger.allowance, self._session.steps + steps)
+                budget = self._session.budget
+                budget.allowance = max(budget.allowance, budget.steps + steps)
 
     def _end(self) -> None:
         self.over = True
-        self._ledger.current = None
-        self._ledger.running.discard(self)
+        self._records.current = None
+        self._records.running.discard(self)
         self._queue.clear()
         if self._cut is not None:
             self._cut.ended = True
@@ -115,17 +127,17 @@ class Pass:
             return
         record, reader = self._record, self.reader
         if record.given and reader.length != 0:
-            self._ledger.warn(
+            self._records.warn(
                 batch_checks.used_up(f"the data behind {record.name}"), self._location
             )
-        elif not any(cut.rows == reader.samples for cut in self._ledger.cuts):  # built on a cut
-            self._ledger.warn(batch_checks.empty_epoch(record.name, reader), self._location)
+        elif not any(cut.rows == reader.samples for cut in self._records.cuts):  # built on a cut
+            self._records.warn(batch_checks.empty_epoch(record.name, reader), self._location)
 
     def _check_reuse(self) -> None:
         site = self._site
         again = self._warn_if_read and site == loops.reading_site()
         if again and site is not None and not site.by_next and loops.runs_through(site.loop):
-            self._ledger.warn(
+            self._records.warn(
                 batch_checks.used_up(f"the iterator of {self._record.name}"), self._location
             )
 
@@ -141,7 +153,7 @@ class Pass:
                 record.remarked.add((remark.code, path))
                 handled = loops.is_turned_back(where.file or "", where.line or 0, key)
                 if remark.code != "transposed-list" or not handled:
-                    self._ledger.warn(remark, where)
+                    self._records.warn(remark, where)
         if item.position + 1 == self.reader.length and record.last_batch != "read":
             record.last_batch = "inferred" if item.inferred else "read"
         return novelty
@@ -180,17 +192,21 @@ class Pass:
             return True
         if session.world_size > 1:
             return given < self._whole - RANK_PERIOD
-        steps = session.steps - self._start[0]
-        accumulating = session.backwards > self._start[1] and self._ledger.has_optimizer
+        steps = session.budget.steps - self._start[0]
+        accumulating = session.budget.backwards > self._start[1] and session.budget.has_optimizer
         wanted = min(2, self._lead) if self._first else 1
-        if accumulating and steps < wanted and session.steps < session.max_steps:
+        if accumulating and steps < wanted and session.budget.steps < session.budget.max_steps:
             return given < _MAX_ACCUMULATED
-        return self._first and given < self._lead and not (steps and session.steps >= self._lead)
+        return (
+            self._first
+            and given < self._lead
+            and not (steps and session.budget.steps >= self._lead)
+        )
 
     def _partners(self) -> list[Pass]:
         """The passes that the same loop reads side by side with this one, as through `zip`."""
         mine = (self._site and self._site[:2]) or self._stack
-        others = (other for other in self._ledger.running if other is not self)
+        others = (other for other in self._records.running if other is not self)
         return [
             other for other in others if mine == ((other._site and other._site[:2]) or other._stack)
         ]
@@ -217,7 +233,7 @@ class Pass:
         if not self._queue:
             for item in self._scan:
                 self._selection.offer(item, self._observe(item))
-                self._session.extend_op_limit()
+                self._session.budget.note_progress()
                 if early := self._selection.overflow():
                     self._note_cut()
                     self._queue.extend(early)
@@ -251,12 +267,12 @@ class Pass:
             self._cut = Cut(
                 self._record, stack, self._site, self.reader.samples, self._given, self._rows
             )
-            self._ledger.cuts.append(self._cut)
+            self._records.cuts.append(self._cut)
 
     def _next_chosen(self) -> Item:
         session = self._session
         # Where no end was found, the budget is better spent on more batches than left over.
-        spending = self._endless and session.steps > self._start[0] and self._limit is None
+        spending = self._endless and session.budget.steps > self._start[0] and self._limit is None
         spending &= session.world_size == 1
         if self._queue:
             item = self._queue.popleft()
@@ -264,14 +280,14 @@ class Pass:
             raise StopIteration
         elif not frames.expects_an_end():
             return self._begin_refill()
-        elif spending and session.steps < session.max_steps:
+        elif spending and session.budget.steps < session.budget.max_steps:
             item = self._next_in_order()
         else:
             raise StopIteration
-        has_more = self._queue or (spending and session.steps + 1 < session.max_steps)
+        has_more = self._queue or (spending and session.budget.steps + 1 < session.budget.max_steps)
         if self._cut is not None and not has_more:
             self._cut.ended = True
-            self._ledger.final_batches += 1
+            self._records.final_batches += 1
         return item
 
     def _begin_refill(self) -> Item:
@@ -285,15 +301,16 @@ class Pass:
 
     def _next_refilled(self) -> Item:
         if self._record.length is not None and self._given >= self._record.length:
-            if self._cut is not None and self._cut in self._ledger.cuts:
-                self._ledger.cuts.remove(self._cut)
+            if self._cut is not None and self._cut in self._records.cuts:
+                self._records.cuts.remove(self._cut)
             raise StopIteration
         return take(self.reader)
 
 
-def _payload(batch: Any) -> Any:
-    """What the loop will see of a batch: litdata wraps those of its combined datasets."""
-    return batch.get("__SAMPLES__", batch) if type(batch) is dict else batch
+def _payload(batch: object) -> object:
+    """What the loop will see of a batch that a library has wrapped."""
+    inner = integrations.first_answer("unwrap_batch", batch) if type(batch) is dict else None
+    return batch if inner is None else inner
 
 
 def _leading_size(batch: Any) -> int:

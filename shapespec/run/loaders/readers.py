@@ -8,10 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
+from shapespec import integrations
 from shapespec.core.trees import Path
 from shapespec.run.session import Diagnosis
 
-_ENDLESS_LENGTH = 2**48  # grain gives a repeated dataset the length `sys.maxsize`, less batching
+_ENDLESS_LENGTH = 2**48  # a repeated dataset may have the length `sys.maxsize`, less batching
 _thread = threading.local()
 
 
@@ -84,21 +85,14 @@ def is_indexed(loader: Any) -> bool:
     return (
         isinstance(loader, Sequence)
         or not hasattr(loader, "__iter__")
-        or is_instance_of(loader, "grain", "MapDataset")
-        or is_instance_of(loader, "datasets", "Dataset")
+        or bool(integrations.first_answer("iterates_by_index", loader))
     )
 
 
-def grain_batches(loader: Any) -> Any:
-    """The dataset that `to_iter_dataset()` was called on, if that was a pipeline's last step."""
-    in_grain = is_instance_of(loader, "grain", "IterDataset")
-    if (
-        in_grain
-        and type(loader).__name__ == "PrefetchIterDataset"
-        and is_indexed(loader.parents[0])
-    ):
-        return loader.parents[0]
-    return loader
+def batches_of(loader: object) -> Any:
+    """What to read in place of a loader that only iterates an indexed dataset of batches."""
+    source = integrations.first_answer("indexed_source", loader)
+    return loader if source is None else source
 
 
 class StreamReader:
@@ -132,7 +126,7 @@ class IndexReader(StreamReader):
         super().__init__(iter(()), len(batches))
         self.seekable = True
         self._batches = batches
-        self._filtered = is_instance_of(batches, "grain", "MapDataset")  # leaves None in its gaps
+        self._filtered = bool(integrations.first_answer("marks_gaps_with_none", batches))
 
     def __next__(self) -> Any:
         while (position := self.choose(self.position + 1)) < (self.length or 0):

@@ -56,12 +56,10 @@ class Cut:
 
 
 @dataclass
-class Ledger:
+class Records:
     session: Session
     cuts: deque[Cut] = field(default_factory=lambda: deque(maxlen=_MAX_CUTS))
     trained_from: set[Stack] = field(default_factory=set)
-    has_optimizer: bool = False
-    allowance: int = 0  # the count of steps up to which a first pass may run over the budget
     final_batches: int = 0  # how often a shortened pass has given its last batch
     current: Site | None = None  # of the pass that gave the latest batch, until that pass ends
     running: WeakSet[Any] = field(default_factory=WeakSet)  # the passes that have not ended

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 import random
 import sys
@@ -14,21 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from shapespec import integrations
 from shapespec.report.locations import is_user_file
 from shapespec.run.loaders.readers import is_instance_of
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 5000, 10, 64
 _ATOMS = (int, float, str, bytes, type(None), type, ModuleType)
 # The classes of these packages hold a loader's position. Others may hold anything at all.
-_STATEFUL_PACKAGES = (
-    "torch.utils.data",
-    "accelerate.data_loader",
-    "litdata.streaming",
-    "datasets.iterable_dataset",
-    "transformers.data",
-    "transformers.trainer_pt_utils",
-    "torchdata",
-)
+_STATEFUL_PACKAGES = ("torch.utils.data", *integrations.catalog.HOLD_LOADER_POSITIONS)
 
 
 def seed_globals(undo: ExitStack[Any]) -> None:
@@ -52,16 +44,16 @@ def save_state(loader: Any, undo: ExitStack[Any]) -> list[str]:
             undo.callback(restore)
             continue
         if _is_iterator(value) and not _is_own_iterator(value):
-            if not hasattr(value, "fileno") and not name.startswith("`_worker_idx"):  # litdata's
+            if not hasattr(value, "fileno") and not integrations.first_answer(
+                "is_rebuilt_each_pass", name
+            ):
                 one_shot.append(name)
             continue
         # What an indexed dataset keeps, such as a cache, has no bearing on the order.
         rewind = rewind and not _is_indexed_dataset(value)
         if rewind and (restore := _contents(value)):
             undo.callback(restore)
-            if is_instance_of(value, "litdata", "StreamingDataset"):
-                # A pass unmaps the files that it has read, so it gets maps of its own.
-                value.cache, value.item_loader = None, copy.deepcopy(value.item_loader)
+            integrations.first_answer("before_trial_pass", value)
         for key, child, is_state in _children(value) if depth < _MAX_DEPTH else ():
             if id(child) not in seen and not isinstance(child, _ATOMS):
                 seen.add(id(child))
@@ -80,7 +72,7 @@ def _random_state(value: Any) -> Callable[[], object] | None:
 
 
 def _position(value: Any) -> Callable[[], object] | None:
-    """For iterators that can be checkpointed, as grain's."""
+    """For iterators that can be checkpointed."""
     if _is_iterator(value):
         for getter, setter in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
             if hasattr(value, getter) and hasattr(value, setter):
@@ -93,7 +85,7 @@ def _is_array(value: Any) -> bool:
 
 
 def _is_iterator(value: Any) -> bool:
-    """litdata's datasets have a `__next__`, but start afresh in `__iter__`."""
+    """A dataset may have a `__next__`, but it starts afresh in `__iter__`."""
     is_dataset = is_instance_of(value, "torch.utils.data", "IterableDataset")
     return isinstance(value, Iterator) and not is_dataset
 

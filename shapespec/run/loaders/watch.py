@@ -11,14 +11,15 @@ from functools import partial
 from typing import Any
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.loaders import batch_checks, frames, grain_hooks
+from shapespec.run.events import Backward, Batch, Step
+from shapespec.run.loaders import batch_checks, frames
 from shapespec.run.loaders.attribution import cut_short
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
 from shapespec.run.loaders.iterators import PassIterator
 from shapespec.run.loaders.passes import Pass
 from shapespec.run.loaders.readers import Reader, is_reading, length_of, reading
-from shapespec.run.loaders.records import Ledger, Record
+from shapespec.run.loaders.records import Record, Records
 from shapespec.run.loaders.reuse import ReuseWatch
 from shapespec.run.session import Diagnosis, Session
 
@@ -27,17 +28,14 @@ _MAKER = re.compile(r"(?:get_)?((?:train|val|eval|test|predict)_dataloader)")
 
 
 def install(session: Session) -> None:
-    watch, patches = _Watch(session), session.patches
+    watch, patches = LoaderWatch(session), session.patches
     patches.when_imported("torch", watch.hook_torch)
-    patches.when_imported(
-        "grain", lambda grain: grain_hooks.on_iteration(patches, grain, watch.open)
-    )
-    patches.wrap(session, "begin_step", watch.begin_step)
-    patches.wrap(session, "begin_backward", watch.begin_backward)
+    session.loaders = watch
+    for event in (Batch, Backward, Step):
+        session.events.on(event, lambda _: watch.reuse.look())
     patches.callback(watch.close)
-    # Ahead of the backends', which would put any failed operation down to the user.
-    session.explainers[:0] = [worker_error, partial(cut_short, watch.ledger)]
-    session.on_batch.append(lambda *_: watch.reuse.look())
+    # Ahead of the engines', which would put any failed operation down to the user.
+    session.explainers[:0] = [worker_error, partial(cut_short, watch.records)]
     session.on_finish.append(watch.finish)
 
 
@@ -54,38 +52,25 @@ class _Known:
     latest_pass: int = 0
 
 
-class _Watch:
+class LoaderWatch:
+    """Takes over each pass of a loader: an integration hands it one through `open`."""
+
     def __init__(self, session: Session) -> None:
-        self.ledger = Ledger(session)
+        self.records = Records(session)
         self._session = session
         self._known: dict[int, _Known] = {}
-        self._records: dict[tuple[Any, ...], Record] = {}
+        self._by_key: dict[tuple[Any, ...], Record] = {}
         self._persistent: dict[Record, _Known] = {}
         self._readers: weakref.WeakKeyDictionary[Reader, int] = weakref.WeakKeyDictionary()
         self.reuse = ReuseWatch()
         self._passes = 0
 
     def hook_torch(self, _: Any) -> None:
-        from shapespec.run.loaders.torch import hooks, private
+        from shapespec.run.loaders.torch import hooks
 
-        patches, ledger = self._session.patches, self.ledger
+        patches = self._session.patches
         hooks.on_iteration(patches, self.open)
         hooks.on_loader_built(patches, self._remember)
-        hooks.on_optimizer_built(patches, lambda _: setattr(ledger, "has_optimizer", True))
-        private.end_lightning_epochs(patches, lambda: ledger.final_batches)
-
-    def begin_step(self, count_step: Callable[[], None]) -> None:
-        self.reuse.look()
-        overtime = self._session.steps < self.ledger.allowance
-        self._session.overtime += overtime
-        try:
-            count_step()
-        finally:
-            self._session.overtime -= overtime
-
-    def begin_backward(self, count_backward: Callable[[], None]) -> None:
-        self.reuse.look()
-        count_backward()
 
     def _remember(self, loader: Any) -> _Known:
         key, everything = id(loader), self._known
@@ -111,7 +96,7 @@ class _Watch:
         known.passes, known.latest_pass = known.passes + 1, self._passes
         if getattr(loader, "persistent_workers", False) and known.passes == 1:
             self._check_rebuilt(known, record)
-        return PassIterator(Pass(self.ledger, record, reader, tracked))
+        return PassIterator(Pass(self.records, record, reader, tracked))
 
     def _record_for(self, loader: Any, known: _Known, reader: Reader) -> Record:
         makers = (_MAKER.fullmatch(code.co_name) for code, _ in known.stack)
@@ -121,15 +106,15 @@ class _Watch:
             name = f"the loader at {os.path.basename(file)}:{line}" if file else "a loader"
         dataset = getattr(loader, "dataset", None)
         key = (known.stack, name, reader.length, type(dataset), length_of(dataset))
-        if key not in self._records:
-            namesakes = sum(other[1] == name for other in self._records)
+        if key not in self._by_key:
+            namesakes = sum(other[1] == name for other in self._by_key)
             label = f"{name} #{namesakes + 1}" if namesakes else name
             record = Record(label, user_location(), reader.length, reader.batch_size)
-            if len(self._records) == _MAX_RECORDS:
+            if len(self._by_key) == _MAX_RECORDS:
                 record.scanned = True
                 return record
-            self._records[key] = record
-        return self._records[key]
+            self._by_key[key] = record
+        return self._by_key[key]
 
     def _check_rebuilt(self, known: _Known, record: Record) -> None:
         before, self._persistent[record] = self._persistent.get(record), known
@@ -140,16 +125,16 @@ class _Watch:
                 "start again every time",
                 help="build the loader once, before the epoch loop",
             )
-            self.ledger.warn(found, known.location)
+            self.records.warn(found, known.location)
 
     def finish(self) -> None:
         self.close()
-        records, report = list(self._records.values()), self._session.report
+        records, report = list(self._by_key.values()), self._session.report
         for name, where in self.reuse.used_up():
-            self.ledger.warn(batch_checks.used_up(name), where)
+            self.records.warn(batch_checks.used_up(name), where)
         for record in records:
             for found in record.signs.token_widths():
-                self.ledger.warn(found, record.location)
+                self.records.warn(found, record.location)
             if record.after_training and not record.trained:
                 self._compare(record, [other for other in records if other.trained])
         listed = [
@@ -180,7 +165,7 @@ class _Watch:
                     tuple(differences[1:4]),
                     "prepare both in the same way, apart from augmentation",
                 )
-                self.ledger.warn(found, other.location)
+                self.records.warn(found, other.location)
 
     def close(self) -> None:
         for reader, owner in list(self._readers.items()):

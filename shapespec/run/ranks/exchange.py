@@ -1,4 +1,4 @@
-"""What one rank records of its communication, and the little that it can learn from others."""
+"""What one rank can learn from the others while they run."""
 
 from __future__ import annotations
 
@@ -6,39 +6,14 @@ import os
 import pickle
 import time
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-from shapespec.report.locations import Location
 from shapespec.run.isolation import real_paths
 
 ENDED = "ended"
 _WAITING = "waiting"
 _POLL_SECONDS = 0.01
 _open, _replace = open, os.replace  # bound before the overlay patches them
-
-
-class Group(NamedTuple):
-    ranks: tuple[int, ...]
-    serial: int = 0  # tells apart groups of the same ranks
-
-
-class Event(NamedTuple):
-    """One collective, send or receive."""
-
-    name: str
-    group: Group
-    signature: tuple[Any, ...]  # what the other side must agree on
-    text: str  # the same for people
-    location: Location
-    step: int
-    blocks: bool = True
-    peer: int | None = None  # of a send or receive; None receives from any rank
-    tag: int = 0
-    gpu: int | None = None  # the one that NCCL would use
-    splits: tuple[tuple[int, ...], ...] = ()  # all-to-all: elements sent to and due from each rank
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.text}".strip()
 
 
 class Mailbox:

@@ -15,8 +15,9 @@ from typing import Any
 
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Finding, Report
+from shapespec.run.events import Collective
 from shapespec.run.isolation.file_hooks import overlay_of
-from shapespec.run.ranks.exchange import ENDED, Event, Mailbox
+from shapespec.run.ranks.exchange import ENDED, Mailbox
 from shapespec.run.session import GPUS_PER_NODE, Session
 
 _MAX_PROCESSES = 64  # at once, with those that wait for another rank
@@ -27,7 +28,7 @@ _POLL_SECONDS = 0.05
 class Outcome:
     rank: int
     report: Report
-    events: list[Event] = field(default_factory=list)
+    collectives: list[Collective] = field(default_factory=list)
     steps: int = 0
     stopped: bool = False  # by us, at the budget
     ended_early: bool = False  # by an error, or by something that we can't follow
@@ -154,5 +155,10 @@ def _outcome_of(
         return error
     finally:
         sys.stdout.flush()
-    ending = session.steps, session.stopped is not None, session.raised, session.guessed_objects
-    return Outcome(session.rank, report, session.events, *ending, overlay.changes())
+    ending = (
+        session.budget.steps,
+        session.stopped is not None,
+        session.raised,
+        session.guessed_objects,
+    )
+    return Outcome(session.rank, report, session.collectives, *ending, overlay.changes())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from shapespec.report.findings import Finding
 from shapespec.report.text import plural
-from shapespec.run.ranks.exchange import Event
+from shapespec.run.events import Collective
 from shapespec.run.ranks.launch import Outcome
 from shapespec.run.ranks.selection import format_ranks, name_ranks
 from shapespec.run.session import GPUS_PER_NODE
@@ -45,11 +45,11 @@ class _Replay:
         self._open_inboxes = {
             (event.group, outcome.rank, event.tag)
             for outcome in outcomes
-            for event in outcome.events
+            for event in outcome.collectives
             if event.name == "recv" and event.peer is None
         }
         self._scripts = {outcome.rank: list(self._slots(outcome)) for outcome in outcomes}
-        self._posted: dict[_Slot, dict[int, Event]] = defaultdict(dict)
+        self._posted: dict[_Slot, dict[int, Collective]] = defaultdict(dict)
         self._position = dict.fromkeys(self._ranks, 0)
 
     def findings(self) -> Iterator[Finding]:
@@ -67,9 +67,9 @@ class _Replay:
                 abandoned.setdefault((finding.file, finding.line), finding)
         yield from abandoned.values() or self._deadlock()
 
-    def _slots(self, outcome: Outcome) -> Iterator[tuple[_Slot, Event]]:
+    def _slots(self, outcome: Outcome) -> Iterator[tuple[_Slot, Collective]]:
         turns: dict[tuple[Any, ...], int] = defaultdict(int)
-        for event in outcome.events:
+        for event in outcome.collectives:
             channel: tuple[Any, ...] = (event.group,)
             members = event.group.ranks
             if event.name in ("send", "recv"):
@@ -94,7 +94,7 @@ class _Replay:
             moved = True
         return moved
 
-    def _waiting_at(self, rank: int) -> tuple[_Slot, Event] | None:
+    def _waiting_at(self, rank: int) -> tuple[_Slot, Collective] | None:
         script, position = self._scripts[rank], self._position[rank]
         return script[position] if position < len(script) else None
 
@@ -192,7 +192,7 @@ class _Replay:
             )
 
 
-def _uneven_splits(events: dict[int, Event]) -> str | None:
+def _uneven_splits(events: dict[int, Collective]) -> str | None:
     for sender, sent in events.items():
         for receiver, due in events.items():
             if sent.splits and due.splits:
@@ -203,7 +203,7 @@ def _uneven_splits(events: dict[int, Event]) -> str | None:
     return None
 
 
-def _alike(events: dict[int, Event]) -> dict[str, list[int]]:
+def _alike(events: dict[int, Collective]) -> dict[str, list[int]]:
     sides: dict[str, list[int]] = defaultdict(list)
     for rank, event in sorted(events.items()):
         peer = "" if event.peer is None else f" with rank {event.peer}"
@@ -214,12 +214,12 @@ def _alike(events: dict[int, Event]) -> dict[str, list[int]]:
     return sides
 
 
-def _sides(events: dict[int, Event]) -> tuple[str, ...]:
+def _sides(events: dict[int, Collective]) -> tuple[str, ...]:
     return tuple(f"{name_ranks(ranks)}: {text}" for text, ranks in list(_alike(events).items())[:6])
 
 
 def _finding(
-    message: str, events: dict[int, Event], help: str, code: str = "collective-mismatch"
+    message: str, events: dict[int, Collective], help: str, code: str = "collective-mismatch"
 ) -> Finding:
     """On the line of the odd one out: the smallest side, or the one that is furthest behind."""
     odd = min(_alike(events).values(), key=lambda ranks: (len(ranks), events[ranks[0]].step))

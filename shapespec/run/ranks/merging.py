@@ -44,7 +44,7 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
         "memory": fullest.sections.get("memory", []),
     }
     messages = plural(
-        sum(len(outcome.events) for outcome in outcomes),
+        sum(len(outcome.collectives) for outcome in outcomes),
         "collective or transfer",
         "collectives and transfers",
     )
@@ -114,7 +114,9 @@ def _uneven_loaders(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
     """Shortened epochs can be equally long where the real ones are not."""
     lengths: dict[tuple[Any, ...], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for outcome in outcomes:
-        reduction = next((e for e in outcome.events if e.name.startswith("DDP's gradient")), None)
+        reduction = next(
+            (e for e in outcome.collectives if e.name.startswith("DDP's gradient")), None
+        )
         for loader in _loaders(outcome)[:1]:
             coverage = loader["coverage"]
             length, is_training = (

@@ -8,9 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapespec.run.torch import label_shift, private, suspicions
+from shapespec.run.events import Kind
+from shapespec.run.torch import private
 from shapespec.run.torch.autocast import to_lower_precision
 from shapespec.run.torch.calls import call
+from shapespec.run.torch.emitting import emit_call
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.placement import mixed_devices
 from shapespec.run.torch.strictness import dtype_error, shape_error
@@ -28,8 +30,7 @@ def attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return call(func, args, kwargs)
     assert query is not None and key is not None and value is not None
     causal, grouped = bool(given.get("is_causal")), bool(given.get("enable_gqa"))
-    label_shift.notice_mixing(causal=causal)
-    suspicions.check_attention_mask(mask)
+    emit_call(Kind.ATTENTION, [mask], causal=causal)
     device = device_of(query)
     for other in tensors[1:]:
         if other is not None and device_of(other) != device:

@@ -12,25 +12,11 @@ import torch
 
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
-from shapespec.run.torch.operators import Args, Kwargs, describe
+from shapespec.run.torch.operators import Args, Kwargs, declare, describe
+from shapespec.run.torch.private import Overload, aten
 from shapespec.run.torch.runtime import current
 from shapespec.run.torch.strictness import dtype_error
 from shapespec.run.torch.tensor import device_of, map_tensors, tensors_in
-
-_LOWER_PRECISION = {
-    *("_convolution", "convolution", "conv1d", "conv2d", "conv3d", "conv_tbc", "prelu"),
-    *("conv_transpose1d", "conv_transpose2d", "conv_transpose3d"),
-    *("cudnn_convolution", "cudnn_convolution_transpose"),
-    *("addmm", "addmv", "addr", "addbmm", "baddbmm", "bmm", "mm", "mv", "matmul", "linear"),
-    *("einsum", "chain_matmul", "linalg_multi_dot", "linalg_vecdot"),
-    *("lstm_cell", "gru_cell", "rnn_tanh_cell", "rnn_relu_cell"),
-    *("_thnn_fused_lstm_cell", "_thnn_fused_gru_cell"),
-    *("scaled_dot_product_attention", "_scaled_dot_product_flash_attention"),
-}
-_FLOAT32_RESULT = {"sum", "prod", "cumsum", "cumprod", "softmax", "log_softmax"}
-_FLOAT32_RESULT |= {"linalg_vector_norm", "linalg_matrix_norm"}
-_WIDEST = {"addcdiv", "addcmul", "atan2", "bilinear", "cross", "dot", "vdot", "grid_sampler"}
-_WIDEST |= {"index_put", "tensordot", "scatter_add"}
 
 
 class _WeightCasts(dict[int, tuple[torch.Tensor, torch.Tensor]]):
@@ -83,27 +69,27 @@ def _cast_all(arguments: Any, dtype: torch.dtype) -> Any:
     return map_tensors(cast, arguments)
 
 
-def _lower_precision(op: Any, args: Args, kwargs: Kwargs) -> Any:
+def _lower_precision(op: Overload, args: Args, kwargs: Kwargs) -> Any:
     return op(*to_lower_precision(args), **kwargs)
 
 
-def _float32(op: Any, args: Args, kwargs: Kwargs) -> Any:
+def _float32(op: Overload, args: Args, kwargs: Kwargs) -> Any:
     return op(*_cast_all(args, torch.float32), **kwargs)
 
 
-def _float32_result(op: Any, args: Args, kwargs: Kwargs) -> Any:
+def _float32_result(op: Overload, args: Args, kwargs: Kwargs) -> Any:
     arguments = describe(op).bind(args, kwargs)
     if arguments.get("dtype") is None and _is_eligible(args[0]):
         arguments["dtype"] = torch.float32
     return op(**arguments)
 
 
-def _widest(op: Any, args: Args, kwargs: Kwargs) -> Any:
+def _widest(op: Overload, args: Args, kwargs: Kwargs) -> Any:
     dtypes = {tensor.dtype for tensor in tensors_in(args) if _is_eligible(tensor)}
     return _float32(op, args, kwargs) if torch.float32 in dtypes else op(*args, **kwargs)
 
 
-def _banned(op: Any, args: Args, kwargs: Kwargs) -> Any:
+def _banned(op: Overload, args: Args, kwargs: Kwargs) -> Any:
     if device_of(args[0]).type != "cuda":
         return op(*args, **kwargs)
     raise dtype_error(
@@ -112,15 +98,31 @@ def _banned(op: Any, args: Args, kwargs: Kwargs) -> Any:
     )
 
 
-def _policy(name: str) -> Callable[[Any, Args, Kwargs], Any]:
-    tables = (_LOWER_PRECISION, _lower_precision), (_FLOAT32_RESULT, _float32_result)
-    for names, policy in (*tables, (_WIDEST, _widest), ({"binary_cross_entropy"}, _banned)):
-        if name in names:
-            return policy
-    return _float32
+declare(
+    *(aten._convolution, aten.convolution, aten.conv1d, aten.conv2d, aten.conv3d, aten.conv_tbc),
+    *(aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d, aten.prelu),
+    *(aten.cudnn_convolution, aten.cudnn_convolution_transpose),
+    *(aten.addmm, aten.addmv, aten.addr, aten.addbmm, aten.baddbmm, aten.bmm, aten.mm, aten.mv),
+    *(aten.matmul, aten.linear, aten.einsum, aten.chain_matmul, aten.linalg_multi_dot),
+    *(aten.linalg_vecdot, aten.lstm_cell, aten.gru_cell, aten.rnn_tanh_cell, aten.rnn_relu_cell),
+    *(aten._thnn_fused_lstm_cell, aten._thnn_fused_gru_cell),
+    *(aten.scaled_dot_product_attention, aten._scaled_dot_product_flash_attention),
+    autocast=_lower_precision,
+)
+declare(
+    *(aten.sum, aten.prod, aten.cumsum, aten.cumprod, aten.softmax, aten.log_softmax),
+    *(aten.linalg_vector_norm, aten.linalg_matrix_norm),
+    autocast=_float32_result,
+)
+declare(
+    *(aten.addcdiv, aten.addcmul, aten.atan2, aten.bilinear, aten.cross, aten.dot, aten.vdot),
+    *(aten.grid_sampler, aten.index_put, aten.tensordot, aten.scatter_add),
+    autocast=_widest,
+)
+declare(aten.binary_cross_entropy, autocast=_banned)
 
 
-def _kernel(op: Any, policy: Callable[[Any, Args, Kwargs], Any]) -> Callable[..., Any]:
+def _kernel(op: Overload, policy: Callable[[Overload, Args, Kwargs], Any]) -> Callable[..., Any]:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         with private.without_spare_kernels(), private.DisableTorchFunction():
             if torch.is_autocast_enabled("cuda"):
@@ -134,7 +136,7 @@ def _kernels() -> dict[Any, Callable[..., Any]]:
     kernels = {}
     for qualified in private.cuda_autocast_ops():
         name, _, overload = qualified.partition(".")
-        if name not in ("_cudnn_rnn", "miopen_rnn"):  # `recurrent` stands in for them
-            op = getattr(getattr(private.aten, name), overload or "default")
-            kernels[op] = _kernel(op, _policy(name))
+        op = getattr(getattr(aten, name), overload or "default")
+        if op.overloadpacket not in (aten._cudnn_rnn, aten.miopen_rnn):  # see `recurrent`
+            kernels[op] = _kernel(op, describe(op).rules.autocast or _float32)
     return kernels

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import itertools
-from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
 
-from shapespec.run.memory import Allocation
-from shapespec.run.session import BatchOrigin
+from shapespec.run.events import Allocation, BatchOrigin, Bounds, Pending, Role
 from shapespec.run.torch import private
 from shapespec.run.torch.runtime import current
 
@@ -22,20 +20,6 @@ LARGE_HOST_INTEGERS = 1 << 28
 
 _ANNOTATION = "_shapespec_block"
 _addresses = itertools.count(1 << 56, 1 << 40)  # far from any address that is really mapped
-
-
-class Evidence(IntEnum):
-    POSSIBLE = 0  # no value is outside the bounds
-    IN_SOURCE = 1  # both bounds occur in the data that this is a part of
-    PRESENT = 2  # both bounds occur
-
-
-class Bounds(NamedTuple):
-    low: int
-    high: int
-    evidence: Evidence = Evidence.POSSIBLE
-    likely: bool | None = None  # of a bool: its value in a healthy run
-    witnesses: tuple[int, ...] = ()  # values that do occur, as a known id joined to unknown ones
 
 
 class Origin(NamedTuple):
@@ -55,9 +39,10 @@ class Block:
         "hint",
         "is_weight",
         "known",
-        "mark",
+        "memory",
         "nbytes",
         "origin",
+        "pending",
         "values",
     )
 
@@ -71,14 +56,18 @@ class Block:
         self.bounds: Bounds | None = None
         self.hint: int | None = None  # the stand-in to prefer for a single unknown value
         self.origin: Origin | None = None
-        self.mark: Any = None  # a suspicion that travels with the data; see `suspicions`
+        self.pending: Pending | None = None
         self.allocation: Allocation | None = None
         if device is not None:
-            self.allocation = current.run.ledger(device).allocate(nbytes)
+            self.count_on(device)
+
+    def count_on(self, device: torch.device) -> None:
+        self.memory = current.run.memory(device)
+        self.allocation = self.memory.allocate(self.nbytes)
 
     def __del__(self) -> None:
         if self.allocation is not None:
-            self.allocation.ledger.free(self.allocation)
+            self.memory.free(self.allocation)
 
     @property
     def address(self) -> int:
@@ -92,11 +81,11 @@ class Block:
     def resize(self, nbytes: int) -> None:
         self.nbytes = nbytes
         if (old := self.allocation) is not None:
-            old.ledger.free(old)
-            self.allocation = old.ledger.allocate(nbytes)
+            self.memory.free(old)
+            self.allocation = self.memory.allocate(nbytes)
             self.allocation.role = old.role
 
-    def assign_role(self, role: str) -> None:
+    def assign_role(self, role: Role) -> None:
         if self.allocation is not None:
             self.allocation.role = role
 

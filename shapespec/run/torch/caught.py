@@ -35,6 +35,8 @@ class CaughtErrors:
             if is_device_assert:
                 note = "the script catches this, but after a device-side assert no CUDA call works"
                 session.add("error", code, message, notes=(note,), location=where)
-            elif self._counts[where] >= _REPEATS and not (session.steps or session.backwards):
+            elif self._counts[where] >= _REPEATS and not (
+                session.budget.steps or session.budget.backwards
+            ):
                 note = f"the script caught this {self._counts[where]:,} times, and never trained"
                 session.add("warning", code, message, notes=(note,), location=where)

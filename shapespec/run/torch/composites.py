@@ -7,11 +7,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+from shapespec.run.events import Bounds
 from shapespec.run.standins import cannot_know
 from shapespec.run.torch import private
-from shapespec.run.torch.blocks import Bounds
 from shapespec.run.torch.calls import call
-from shapespec.run.torch.indexing import check_range
+from shapespec.run.torch.lookups import emit_lookup
 from shapespec.run.torch.operators import Args, Kwargs
 from shapespec.run.torch.reads import Handler
 from shapespec.run.torch.strictness import dtype_error
@@ -39,8 +39,7 @@ def _one_hot(func: Any, args: Args, kwargs: Kwargs) -> Any:
         cannot_know("one_hot takes its width from unknown values", "pass num_classes")
     bounds = bounds_of(ids)
     width = bounds.high + 1 if classes == -1 and bounds is not None else classes
-    wording = f"class {{}} is outside one_hot's {width} classes"
-    check_range(bounds, range(width), wording, cls=RuntimeError)
+    emit_lookup("one_hot", bounds, range(width), RuntimeError)
     return call(func, args, kwargs)
 
 

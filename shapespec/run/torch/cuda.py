@@ -190,11 +190,11 @@ def _total_memory() -> int:
 
 
 def _live_bytes(device: Any = None) -> int:
-    return current.run.ledger(_resolve(device)).live
+    return current.run.memory(_resolve(device)).live
 
 
 def _peak_bytes(device: Any = None) -> int:
-    return current.run.ledger(_resolve(device)).peak
+    return current.run.memory(_resolve(device)).peak
 
 
 def _memory_stats(device: Any = None) -> dict[str, int]:

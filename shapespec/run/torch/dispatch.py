@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from shapespec.run.torch import label_shift, private, results, suspicions
+from shapespec.run.events import Kind
+from shapespec.run.torch import emitting, lookups, private, results  # noqa: F401  # lookups declares rules
 from shapespec.run.torch.blocks import Block, annotate, annotation_of, is_large_on_host
-from shapespec.run.torch.indexing import INDEX_CHECKS
 from shapespec.run.torch.layouts import CPU, layout_like
-from shapespec.run.torch.operators import Operator, describe
+from shapespec.run.torch.operators import Operator, declare, describe
 from shapespec.run.torch.parameters import notice_trainable
 from shapespec.run.torch.planning import Plan, View, make_plan, unsupported
+from shapespec.run.torch.private import Overload, aten
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.tensor import (
     AbstractTensor,
@@ -24,11 +25,9 @@ from shapespec.run.torch.tensor import (
     tensors_in,
     view_of,
 )
-from shapespec.run.torch.value_dependent import VALUE_DEPENDENT, run_dynamic
+from shapespec.run.torch.value_dependent import run_dynamic
 
 _PLAN_LIMIT = 20_000
-# They can make a huge result out of small host tensors.
-_MAY_GROW = {"mm", "bmm", "addmm", "baddbmm", "convolution", "repeat"}
 _Tensor = torch.Tensor
 _OPAQUE = torch.Generator, torch.ScriptObject
 
@@ -36,13 +35,22 @@ _OPAQUE = torch.Generator, torch.ScriptObject
 NAMESPACE_HANDLERS: dict[str, Callable[..., Any]] = {}
 _plans: dict[tuple[Any, ...], Plan] = {}
 
+declare(aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten.repeat, may_grow=True)
+
 
 class AbstractDispatch(private.DispatchMode):
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: Overload, types: Sequence[type[torch.Tensor]], args: Any = (), kwargs: Any = None
+    ) -> Any:
         return run_op(op, types, args, kwargs)
 
 
-def run_op(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | None) -> Any:
+def run_op(
+    op: Overload,
+    types: Sequence[type[torch.Tensor]],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any] | None,
+) -> Any:
     has_abstract = has_foreign = False
     for cls in types:
         if cls is AbstractTensor or issubclass(cls, AbstractTensor):
@@ -73,7 +81,7 @@ def run_op(op: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any] | 
                 target = _device_of_internal_tensor(kwargs.get("device"))
             if _stays_on_host(operator, tensors, args, kwargs, target):
                 return _run_on_host(operator, tensors, args, kwargs)
-        if special := VALUE_DEPENDENT.get(operator.family):
+        if special := operator.rules.run:
             return special(run_planned, operator, args, kwargs)
         if operator.shape_needs_values:
             return run_dynamic(run_planned, operator, args, kwargs)
@@ -90,7 +98,7 @@ def run_planned(
     target: torch.device | None = None,
 ) -> Any:
     run = current.run
-    run.session.count_op(run.has_optimizer)
+    run.session.budget.count_ops()
     in_autograd = thread.in_autograd
     tensors: list[torch.Tensor] = []
     key: list[Any] = [operator, target, in_autograd]
@@ -105,9 +113,9 @@ def run_planned(
     if plan is None:
         given = {**dict(zip(operator.arguments, args, strict=False)), **kwargs}
         plan = make_plan(operator, given, target, strict=not in_autograd)
-        plan.watch = suspicions.watch_for(operator, tensors)
         if len(_plans) >= _PLAN_LIMIT:
             _plans.clear()
+            run.listeners.clear()
         if operator.is_aten:  # a rule may be replaced, and a group's name reused
             _plans[frozen] = plan
     if in_autograd:
@@ -117,8 +125,8 @@ def run_planned(
         _, block, offset = source.abstract_state
         start = 0 if operator.offset_matters else offset
         return view_of(source, recipe.layout, block, start + recipe.offset)
-    if not in_autograd and (check := INDEX_CHECKS.get(operator.family)):
-        check(operator.bind(args, kwargs))
+    if not in_autograd and (emit_lookups := operator.rules.lookups):
+        emit_lookups(operator.bind(args, kwargs))
     return results.produce(operator, plan, tensors, args, kwargs)
 
 
@@ -180,7 +188,7 @@ def _stays_on_host(
             notice_trainable(tensor)
             if not operator.is_view:
                 return False
-    if operator.is_view or operator.reshapes_in_place or operator.family == "set":
+    if operator.is_view or operator.reshapes_in_place or operator.base is aten.set:
         return True
     if thread.guessed or not all(map(is_known, tensors)):
         return False
@@ -190,9 +198,10 @@ def _stays_on_host(
 def _is_large(
     operator: Operator, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> bool:
-    if operator.family in _MAY_GROW:
+    if operator.rules.may_grow:
         small = (
-            math.prod(tensor.numel() for tensor in tensors) < 1 << 24 and operator.name != "repeat"
+            math.prod(tensor.numel() for tensor in tensors) < 1 << 24
+            and operator.base is not aten.repeat
         )
         if small or kwargs.get("out") is not None or any(x.is_sparse for x in tensors):
             return False
@@ -202,13 +211,13 @@ def _is_large(
         except Exception:  # the real kernel will say what is wrong
             return False
         return is_large_on_host(result.numel(), result.dtype)
-    if not operator.takes_device or operator.family == "_to_copy":
+    if not operator.takes_device or operator.base is aten._to_copy:
         return False
     arguments = operator.bind(args, kwargs)
     if (arguments.get("device") or CPU).type == "meta":
         return False
     size = arguments.get("size", tensors[0].shape if tensors else ())
-    integral = operator.family == "randint" or isinstance(arguments.get("fill_value"), int)
+    integral = operator.base is aten.randint or isinstance(arguments.get("fill_value"), int)
     default = tensors[0].dtype if tensors else torch.int64 if integral else torch.float32
     return is_large_on_host(math.prod(size), arguments.get("dtype") or default)
 
@@ -217,8 +226,8 @@ def _run_on_host(
     operator: Operator, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
     result = operator.op(*args, **kwargs)
-    if operator.family in ("tril", "triu"):
-        label_shift.notice_causal_mask()
+    if operator.rules.kind is Kind.TRIANGLE:  # masks are often built on the host
+        emitting.emit_call(Kind.TRIANGLE, tensors)
     if operator.is_view:
         return result
     sources: list[Block] = [block for x in tensors if (block := annotation_of(x)) is not None]

@@ -9,10 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from shapespec.run.torch import private, suspicions
+from shapespec.run.events import Kind
+from shapespec.run.torch import private
 from shapespec.run.torch.attention import attention
 from shapespec.run.torch.calls import call, note_operands
 from shapespec.run.torch.composites import COMPOSITES
+from shapespec.run.torch.emitting import emit_call
 from shapespec.run.torch.moves import MOVES, call_placed
 from shapespec.run.torch.parameters import assign_data
 from shapespec.run.torch.reads import READS, Handler
@@ -47,22 +49,25 @@ class AbstractFunctions(TorchFunctionMode):
 
     def _enter(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run a function that torch wrote in Python with the mode still on, to see its calls."""
-        if func in _BROADCASTING_LOSSES:
-            suspicions.check_loss_shapes(*args[:2])
-        elif func is F.multi_head_attention_forward:
-            suspicions.check_attention_mask(kwargs.get("key_padding_mask"))
-            suspicions.check_attention_mask(kwargs.get("attn_mask"))
+        if func is F.multi_head_attention_forward:
+            masks = kwargs.get("key_padding_mask"), kwargs.get("attn_mask")
+            emit_call(Kind.ATTENTION, masks, causal=kwargs.get("is_causal"))
+        elif func in _BROADCASTING_LOSSES and kwargs.get("reduction") != "none":
+            emit_call(Kind.ELEMENTWISE_LOSS, args[:2], reduces=True)
         # A method that calls its C++ namesake comes back here under the same name.
         outer, thread.entered = thread.entered, func
         private.push_function_mode(self)
         try:
-            return private.redispatch(func, types, args, kwargs)
+            result = private.redispatch(func, types, args, kwargs)
         except Exception as error:
             note_operands(error, args, kwargs)
             raise
         finally:
             private.pop_function_mode()
             thread.entered = outer
+        if func in _BROADCASTING_LOSSES and kwargs.get("reduction") == "none":
+            emit_call(Kind.ELEMENTWISE_LOSS, args[:2], result, reduces=False)
+        return result
 
 
 def _all_plain(types: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Switching the backend on for one run, in every thread that the run starts."""
+"""Switching the engine on for one run, in every thread that the run starts."""
 
 from __future__ import annotations
 
@@ -11,11 +11,11 @@ import torch
 
 from shapespec.core.dtypes import to_torch_dtype
 from shapespec.report.locations import Location
-from shapespec.run.memory import memory_lines
+from shapespec.run.events import Batch
 from shapespec.run.ranks.torch import install_distributed
 from shapespec.run.session import Session
 from shapespec.run.standins import is_made_up, require_known_shape
-from shapespec.run.torch import label_shift, private
+from shapespec.run.torch import private
 from shapespec.run.torch.autocast import install_autocast
 from shapespec.run.torch.blocks import drop_annotations
 from shapespec.run.torch.caught import CaughtErrors
@@ -31,7 +31,6 @@ from shapespec.run.torch.parameters import install_parameters
 from shapespec.run.torch.reads import hide_values
 from shapespec.run.torch.runtime import Run, current
 from shapespec.run.torch.settings import keep_global_settings
-from shapespec.run.torch.stacks import install_stacks
 from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
 from shapespec.run.torch.training import install_training, start_autograd_without_threads
 from shapespec.shapes.rules import recognise_abstract
@@ -50,18 +49,15 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
             install(patches)
         install_checkpoints(patches)
         install_exports(patches)
-        install_stacks(patches)
         install_distributed(patches)
         patches.wrap(torch.Tensor, "as_subclass", _as_subclass)
         patches.wrap(torch, "from_numpy", _from_numpy)
         patches.wrap(threading.Thread, "start", _start_thread)
         patches.enter_context(_modes())
-    session.on_batch.append(tag_batch)
+    session.events.on(Batch, lambda event: tag_batch(*event))
     session.explainers.append(explain)
-    session.on_finish.append(lambda: label_shift.evidence().report(session))
     session.on_finish.append(lambda: run.extension(CaughtErrors).report(session))
     session.on_finish.append(lambda: _report_early_exit(run))
-    session.on_finish.append(lambda: _report_memory(run))
     return run
 
 
@@ -104,7 +100,7 @@ def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
 
 
 def _report_early_exit(run: Run) -> None:
-    if run.session.exited and run.counted_gpus and not run.session.ops:
+    if run.session.exited and run.counted_gpus and not run.session.budget.ops:
         message = "the script counted the GPUs and exited before it used any"
         run.session.add(
             "warning",
@@ -113,17 +109,6 @@ def _report_early_exit(run: Run) -> None:
             help="--ranks N gives it N GPUs",
             location=Location(),
         )
-
-
-def _report_memory(run: Run) -> None:
-    used = [ledger for ledger in run.ledgers.values() if ledger.peak]
-    accelerators = [ledger for ledger in used if ledger.device not in ("cpu", "meta")]
-    fullest = max(accelerators or used, key=lambda ledger: ledger.peak, default=None)
-    report = run.session.report
-    if fullest is not None and fullest.peak > report.peak_bytes:
-        report.peak_bytes = fullest.peak
-        report.details["memory"] = fullest.summary()
-        report.sections["memory"] = memory_lines(report.details["memory"])
 
 
 def _maker_like(leaf: Any) -> Any:

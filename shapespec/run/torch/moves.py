@@ -52,7 +52,7 @@ def use_device(device: torch.device) -> torch.device:
                 "multiprocessing, you must use the 'spawn' start method",
                 "return host tensors from datasets and collators, and move them in the loop",
             )
-        if device.index >= run.device_count and device not in run.ledgers:
+        if device.index >= run.device_count and device not in run.memories:
             run.session.assume(f"the machine has at least {device.index + 1} GPUs")
     return CPU
 

@@ -10,9 +10,9 @@ import torch
 from shapespec.core.errors import ShapeSpecError
 from shapespec.core.trees import format_path, leaves_with_paths
 from shapespec.report.locations import user_frame
-from shapespec.run.session import BatchOrigin
+from shapespec.run.events import BatchOrigin, Evidence
 from shapespec.run.torch import private
-from shapespec.run.torch.blocks import Evidence, Origin
+from shapespec.run.torch.blocks import Origin
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.tensor import (
     AbstractTensor,

@@ -8,10 +8,13 @@ import torch
 
 from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.layouts import CPU, Layout
-from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.operators import Operator, declare
+from shapespec.run.torch.private import aten
 
-_MAY_MIX = {"copy", "_to_copy", "is_same_size", "bernoulli", "_ctc_loss", "resize_as", "set"}
-_INDEXING = {"index", "index_put", "_index_put_impl", "_unsafe_index", "_unsafe_index_put"}
+declare(aten.copy, aten._to_copy, aten.is_same_size, aten.bernoulli, may_mix_devices=True)
+declare(aten._ctc_loss, aten.resize_as, aten.set, may_mix_devices=True)
+declare(aten.index, aten.index_put, aten._index_put_impl, takes_host_indices=True)
+declare(aten._unsafe_index, aten._unsafe_index_put, takes_host_indices=True)
 
 
 def device_error(message: str, help: str | None = None, cls: type = RuntimeError) -> Exception:
@@ -35,15 +38,19 @@ def device_for(operator: Operator, arguments: dict[str, Any], *, strict: bool) -
     if not operands:
         return CPU
     first = operands[0][1].device
-    if operator.family == "copy" and first.type != "meta" and operands[-1][1].device.type == "meta":
+    if (
+        operator.base is aten.copy
+        and first.type != "meta"
+        and operands[-1][1].device.type == "meta"
+    ):
         raise NotImplementedError("Cannot copy out of meta tensor; no data!")
-    if operator.family in _MAY_MIX or not operator.is_aten:
+    if operator.rules.may_mix_devices or not operator.is_aten:
         return first
     if not strict:
         return next((x.device for _, x in operands if not x.on_host), CPU)
     if operator.is_multi_tensor:
         return _device_of_columns(operator, arguments)
-    if operator.family in _INDEXING:
+    if operator.rules.takes_host_indices:
         for name, index in operands:
             if name == "indices" and not index.on_host and index.device != first:
                 raise device_error(

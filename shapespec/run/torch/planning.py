@@ -15,6 +15,7 @@ from shapespec.run.torch.blocks import may_be_known
 from shapespec.run.torch.layouts import META, Layout, contiguous, layout_like
 from shapespec.run.torch.operators import Operator
 from shapespec.run.torch.placement import device_for
+from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import current
 from shapespec.run.torch.strictness import check_call
 from shapespec.run.torch.tensor import AbstractTensor, map_tensors, state_of, tensors_in
@@ -46,14 +47,13 @@ class Same:
     position: int
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Plan:
     device: torch.device
     results: Any  # shaped like the operator's result, with a recipe in place of each tensor
     written: tuple[int, ...] = ()  # positions among the tensor arguments
     resized: tuple[tuple[int, Layout, int], ...] = ()  # position, new layout, new offset
     computable: bool = False  # small enough to run for real when the arguments are known
-    watch: Any = None
 
 
 def make_plan(
@@ -86,7 +86,7 @@ def make_plan(
 
     plan = Plan(device, map_tensors(recipe, result))
     names = list(operator.written)
-    if operator.updates_statistics and bound["training"]:
+    if operator.rules.updates_statistics and bound["training"]:
         names += ["running_mean", "running_var"]
     changed = list(tensors_in([inputs.get(name) for name in names]))
     plan.written = tuple(positions[id(tensor)] for tensor in changed)
@@ -102,7 +102,7 @@ def make_plan(
         operator.is_aten
         and (bool(fresh) or not operator.is_view)
         and all(
-            may_be_known(x.numel, x.dtype) or (on_host and operator.family in ("cat", "stack"))
+            may_be_known(x.numel, x.dtype) or (on_host and operator.base in (aten.cat, aten.stack))
             for x in fresh
         )
     )

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from importlib import import_module
 from types import FunctionType
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.optim import optimizer as _optimizer
@@ -17,6 +17,8 @@ from torch.utils._device import DeviceContext, _device_constructors
 from shapespec.run.isolation.patches import Patches
 
 _C: Any = torch._C
+Overload: TypeAlias = "torch._ops.OpOverload[..., Any]"  # such as `aten.add.Tensor`
+Packet: TypeAlias = "torch._ops.OpOverloadPacket[..., Any]"  # such as `aten.add`
 
 aten: Any = torch.ops.aten
 TensorBase: Any = _C.TensorBase
@@ -277,31 +279,6 @@ def wrap_tensor_rebuilding(patches: Patches, place: Callable[[torch.Tensor], Any
     patches.wrap(torch._utils, "_rebuild_tensor", lambda original, *args: place(original(*args)))
 
 
-def wrap_safetensors_flattening(
-    patches: Patches, module: Any, is_abstract: Callable[[Any], bool], hold: Callable[[Any], Any]
-) -> None:
-    """Stop safetensors from reading an abstract tensor's memory, but let it make its checks."""
-
-    def around(original: Any, tensors: Any, *args: Any) -> Any:
-        if not isinstance(tensors, dict) or not any(map(is_abstract, tensors.values())):
-            return original(tensors, *args)
-        getattr(module, "_evaluate_tensors_for_save", len)(tensors)
-        for name, tensor in tensors.items():
-            if not tensor.is_contiguous():
-                raise ValueError(f"You are trying to save a non contiguous tensor: `{name}`")
-        return hold(tensors)
-
-    for name in ("_flatten_as_ptr", "_flatten"):
-        if hasattr(module, name):
-            patches.wrap(module, name, around)
-
-
-def isolate_shared_state(patches: Patches, cls: Any) -> None:
-    """accelerate keeps its device and precision in one dict for the whole process."""
-    if isinstance(cls._shared_state, dict):
-        patches.set(cls, "_shared_state", {})
-
-
 def import_lazy_modules() -> None:
     """What torch imports on the first optimizer, meta kernel or process group: seconds of work."""
     for name in (
@@ -331,9 +308,3 @@ def is_composite(op: Any) -> bool:
 def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with DisableTorchFunction():
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def keep_torch_layers(patches: Patches, hub_kernels: Any) -> None:
-    """transformers would download GPU binaries to replace layers that have the same shapes."""
-    if hasattr(hub_kernels, "_kernels_kernelize"):
-        patches.replace(hub_kernels, "_kernels_kernelize", lambda model, **_: model)

@@ -19,11 +19,6 @@ from shapespec.run.torch.tensor import map_tensors
 
 _SHRUNK_SIZE = 4
 _CACHE_LIMIT = 4096
-# Their kernels trust the values of some arguments, or exist to check values.
-_UNSAFE = re.compile(
-    "(?<!mse_loss_)(?<!huber_loss_)(?<!smooth_l1_loss_)backward"
-    "|assert|segment|ctc|lu_solve|ldl_solve|lu_unpack|_check_|nested"
-)
 _INDEX_ARGUMENT = re.compile("ind|target|offsets|sorter|info")
 _NO_CPU_KERNEL = re.compile(r"Could not run|only supported on CUDA|CUDA (is )?not")
 _CPU_LACKS_DTYPE = re.compile(
@@ -39,7 +34,7 @@ class NoAnswer(Exception):
 
 
 def can_probe(operator: Operator) -> bool:
-    return operator.is_aten and not operator.is_view and not _UNSAFE.search(operator.name)
+    return operator.is_aten and not operator.is_view and not operator.trusts_values
 
 
 def says_nothing_about(device: torch.device, error: BaseException) -> bool:

@@ -8,26 +8,22 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch.blocks import Bounds, Evidence
+from shapespec.run.events import Bounds, Evidence
 from shapespec.run.torch.layouts import is_integral
-from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.operators import Operator, declare
+from shapespec.run.torch.private import aten
 from shapespec.run.torch.tensor import bounds_of
 
 Arguments = dict[str, Any]
 Rule = Callable[[Arguments], Bounds | None]
 
 
-def has_range_rule(operator: Operator) -> bool:
-    return not operator.is_multi_tensor and (operator.family in _RULES or operator.family in _PAIRS)
-
-
 def ranges_for(operator: Operator, arguments: Arguments) -> tuple[Bounds | None, ...]:
     """One entry for each result."""
-    if operator.family in _PAIRS and "other" not in arguments and "dim" in arguments:
-        return _part_of(arguments), _positions(arguments)
-    if operator.family in ("max", "min"):
-        return (_extreme(operator.family)(arguments),)
-    return (_RULES[operator.family](arguments) if operator.family in _RULES else None,)
+    if operator.is_multi_tensor or operator.rules.ranges is None:
+        return ()
+    found = operator.rules.ranges(arguments)
+    return (found,) if found is None or isinstance(found, Bounds) else found
 
 
 def fitted(bounds: Bounds | None, dtype: torch.dtype) -> Bounds | None:
@@ -208,40 +204,52 @@ def _counted(arguments: Arguments) -> Bounds | None:
     return Bounds(min(ends), max(ends), Evidence.PRESENT) if ends else None
 
 
-_PAIRS = {"max", "min", "topk", "sort", "kthvalue", "median", "mode"}
-_RULES: dict[str, Rule] = {
-    **dict.fromkeys(("_to_copy", "clone", "copy", "repeat", "flip", "roll"), _same),
-    **dict.fromkeys(("index", "index_select", "gather", "take"), _part_of),
-    **dict.fromkeys(("cat", "stack"), _joined),
-    **dict.fromkeys(("argmax", "argmin", "multinomial"), _positions),
-    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _clamped),
-    **dict.fromkeys(("isnan", "isinf"), lambda _: Bounds(0, 1, likely=False)),
-    **dict.fromkeys(
-        ("any", "all", "_is_any_true", "_is_all_true"),
-        lambda a: _truth(a["self"]) if a["self"].numel() else None,
-    ),
-    **dict.fromkeys(("randint", "randint_like"), _drawn),
-    **dict.fromkeys(("arange", "randperm"), _counted),
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda _: _of(0)),
-    **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda _: _of(1)),
-    **dict.fromkeys(("full", "full_like", "new_full"), lambda a: _of(a["fill_value"])),
-    **{name: _monotonic(getattr(python, name)) for name in ("add", "sub", "mul")},
-    **{name: _compared(getattr(python, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-    "amax": _extreme("max"),
-    "amin": _extreme("min"),
-    "bitwise_and": _logical(min, bitwise=True),
-    "bitwise_not": lambda a: _negated(a) if a["self"].dtype == torch.bool else None,
-    "bitwise_or": _logical(max, bitwise=True),
-    "fill": lambda arguments: _of(arguments["value"]),
-    "floor_divide": _monotonic(python.floordiv),
-    "logical_and": _logical(min, bitwise=False),
-    "logical_not": _negated,
-    "logical_or": _logical(max, bitwise=False),
-    "masked_fill": _masked,
-    "constant_pad_nd": _padded,
-    "maximum": _extreme("max"),
-    "minimum": _extreme("min"),
-    "remainder": _remainder,
-    "sum": _summed,
-    "where": _either("self", "other"),
-}
+def _values_and_positions(arguments: Arguments) -> tuple[Bounds | None, Bounds]:
+    return _part_of(arguments), _positions(arguments)
+
+
+def _overall_or_along_axis(name: str) -> Callable[[Arguments], object]:
+    overall = _extreme(name)
+    return lambda a: _values_and_positions(a) if "dim" in a else overall(a)
+
+
+declare(aten.topk, aten.sort, aten.kthvalue, aten.mode, ranges=_values_and_positions)
+declare(aten.median, ranges=lambda a: _values_and_positions(a) if "dim" in a else None)
+declare(aten.max, ranges=_overall_or_along_axis("max"))
+declare(aten.min, ranges=_overall_or_along_axis("min"))
+declare(
+    *(aten.any, aten.all, aten._is_any_true, aten._is_all_true),
+    ranges=lambda a: _truth(a["self"]) if a["self"].numel() else None,
+)
+for _name in ("add", "sub", "mul"):
+    declare(getattr(aten, _name), ranges=_monotonic(getattr(python, _name)))
+for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
+    declare(getattr(aten, _name), ranges=_compared(getattr(python, _name)))
+declare(aten._to_copy, aten.clone, aten.copy, aten.repeat, aten.flip, aten.roll, ranges=_same)
+declare(aten.index, aten.index_select, aten.gather, aten.take, ranges=_part_of)
+declare(aten.cat, aten.stack, ranges=_joined)
+declare(aten.argmax, aten.argmin, aten.multinomial, ranges=_positions)
+declare(aten.clamp, aten.clamp_min, aten.clamp_max, ranges=_clamped)
+declare(aten.isnan, aten.isinf, ranges=lambda _: Bounds(0, 1, likely=False))
+declare(aten.randint, aten.randint_like, ranges=_drawn)
+declare(aten.arange, aten.randperm, ranges=_counted)
+declare(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, ranges=lambda _: _of(0))
+declare(aten.ones, aten.ones_like, aten.new_ones, ranges=lambda _: _of(1))
+declare(aten.full, aten.full_like, aten.new_full, ranges=lambda a: _of(a["fill_value"]))
+declare(aten.amax, ranges=_extreme("max"))
+declare(aten.amin, ranges=_extreme("min"))
+declare(aten.bitwise_and, ranges=_logical(min, bitwise=True))
+declare(aten.bitwise_not, ranges=lambda a: _negated(a) if a["self"].dtype == torch.bool else None)
+declare(aten.bitwise_or, ranges=_logical(max, bitwise=True))
+declare(aten.fill, ranges=lambda arguments: _of(arguments["value"]))
+declare(aten.floor_divide, ranges=_monotonic(python.floordiv))
+declare(aten.logical_and, ranges=_logical(min, bitwise=False))
+declare(aten.logical_not, ranges=_negated)
+declare(aten.logical_or, ranges=_logical(max, bitwise=False))
+declare(aten.masked_fill, ranges=_masked)
+declare(aten.constant_pad_nd, ranges=_padded)
+declare(aten.maximum, ranges=_extreme("max"))
+declare(aten.minimum, ranges=_extreme("min"))
+declare(aten.remainder, ranges=_remainder)
+declare(aten.sum, ranges=_summed)
+declare(aten.where, ranges=_either("self", "other"))

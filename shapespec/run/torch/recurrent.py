@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import label_shift, private
+from shapespec.run.events import Kind
+from shapespec.run.torch import private
 from shapespec.run.torch.calls import call
+from shapespec.run.torch.emitting import emit_call
 from shapespec.run.torch.layouts import Layout, contiguous, dtype_text
 from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.reads import Handler
@@ -19,7 +21,7 @@ from shapespec.run.torch.tensor import block_of, device_of, unknown
 class _Recurrence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, results: list[Layout], reserve: Layout | None, *inputs: Any) -> Any:
-        current.run.session.count_op()
+        current.run.session.budget.count_ops()
         ctx.trains = reserve is not None
         ctx.inputs = [contiguous(tuple(x.shape), x.dtype, device_of(x)) for x in inputs]
         ctx.save_for_backward(*inputs, *([] if reserve is None else [unknown(reserve)]))
@@ -54,7 +56,7 @@ def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         source, batch_sizes, hidden, weights, _, layers, _, training, bidirectional = args
         steps, batch, batch_first = (len(source),), int(batch_sizes[0]), False
     states = list(hidden) if isinstance(hidden, (list, tuple)) else [hidden]
-    label_shift.notice_recurrence(bidirectional=bidirectional)
+    emit_call(Kind.RECURRENCE, (), bidirectional=bidirectional)
     device = device_of(source)
     dtype = _checked_dtype(source, states, weights)
     if not steps[0]:

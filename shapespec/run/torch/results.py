@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import private, probing, suspicions
-from shapespec.run.torch.blocks import Block, Bounds, annotate, may_be_known
+from shapespec.run.events import Bounds
+from shapespec.run.torch import emitting, private, probing
+from shapespec.run.torch.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, META, Layout, is_integral
-from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.operators import Operator, declare
 from shapespec.run.torch.planning import Fresh, Plan, Same, View
-from shapespec.run.torch.ranges import fitted, has_range_rule, hull, ranges_for
-from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.private import aten
+from shapespec.run.torch.ranges import fitted, hull, ranges_for
+from shapespec.run.torch.runtime import thread
 from shapespec.run.torch.strictness import shape_error
 from shapespec.run.torch.tensor import (
     AbstractTensor,
@@ -28,9 +30,25 @@ from shapespec.run.torch.tensor import (
     wrap,
 )
 
-_OVERWRITES = {"copy", "fill", "zero"}
-_FORBIDS_PARTIAL_OVERLAP = {"copy", "cat", "index_select", "gather", "take", "index_copy"}
-_FORBIDS_PARTIAL_OVERLAP |= {"index_add", "scatter", "scatter_add", "put", "masked_select"}
+declare(aten.copy, aten.fill, aten.zero, overwrites=True)
+declare(
+    aten.copy,
+    aten.cat,
+    aten.index_select,
+    aten.gather,
+    aten.take,
+    aten.index_copy,
+    forbids_overlap=True,
+)
+declare(
+    aten.index_add,
+    aten.scatter,
+    aten.scatter_add,
+    aten.put,
+    aten.masked_select,
+    forbids_overlap=True,
+)
+
 _MAX_CONSTANT_LIKE = 1 << 16  # larger float `zeros_like`s are buffers, not masks
 _NOT_COMPUTED = object()
 
@@ -57,19 +75,19 @@ def produce(
         result = _compute(operator, plan, tensors, blocks, args, kwargs)
     if result is _NOT_COMPUTED:
         result = _without_values(operator, plan, tensors, args, kwargs)
-    if plan.written and operator.name.startswith("_foreach_"):  # these kernels do it themselves
+    if plan.written and operator.is_foreach:  # these kernels do it themselves
         torch.autograd.graph.increment_version([tensors[position] for position in plan.written])
-    origin = mark = None
+    origin = pending = None
     for block in blocks:
-        origin, mark = origin or block.origin, mark or block.mark
+        origin, pending = origin or block.origin, pending or block.pending
     if origin is not None:
         for tensor in (result,) if type(result) is AbstractTensor else tensors_in(result):
             if not tensor.is_meta and not (block := ensure_block(tensor)).is_weight:
                 block.origin = origin
-    if mark is not None:
-        suspicions.follow(mark, operator, result)
-    if plan.watch is not None:
-        plan.watch(operator, tensors, result)
+    if pending is not None:
+        emitting.follow(pending, operator, result)
+    if (kind := operator.rules.kind) and not operator.is_multi_tensor and not thread.in_autograd:
+        emitting.emit_operation(kind, plan, tensors, result)
     return result
 
 
@@ -78,7 +96,7 @@ def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
     block = annotate(tensor)
     uncounted = block.allocation is None and plan.device.type == "cpu" and not tensor.is_meta
     if uncounted and block.nbytes <= 2 * tensor.nbytes:
-        block.allocation = current.run.ledger(CPU).allocate(block.nbytes)
+        block.count_on(CPU)
         block.assign_role("parameters" if block.is_weight else "activations")
     return block
 
@@ -93,13 +111,13 @@ def _has_all_values(
         if is_integral(geometry.dtype):
             return True
         # Optimizer state and the seed of a backward pass are made "like" a trained tensor.
-        if blocks[0].is_weight or (tensors[0].requires_grad and "like" in operator.name):
+        if blocks[0].is_weight or (tensors[0].requires_grad and operator.is_like):
             return False
-        is_mask = geometry.numel <= _MAX_CONSTANT_LIKE or "like" not in operator.name
+        is_mask = geometry.numel <= _MAX_CONSTANT_LIKE or not operator.is_like
         return blocks[0].known or (is_mask and not thread.in_autograd)
     if not blocks:
         return not thread.in_autograd or is_integral(plan.results.layout.dtype)
-    start = int(operator.family in _OVERWRITES and _covers_block(tensors[0], blocks[0]))
+    start = int(operator.rules.overwrites and _covers_block(tensors[0], blocks[0]))
     for position in range(start, len(blocks)):
         if not blocks[position].known or tensors[position].requires_grad:
             return False
@@ -141,7 +159,7 @@ def _compute(
         if probing.says_nothing_about(plan.device, error):
             return _NOT_COMPUTED
         raise
-    if "empty" in operator.name:
+    if operator.leaves_uninitialised:
         real.zero_()  # or what malloc left there would decide branches
     return _from_real(plan.results, real, plan.device, tensors)
 
@@ -168,7 +186,7 @@ def _without_values(
     if type(recipe) is Fresh and recipe.layout.dtype.is_floating_point and not plan.written:
         return _fresh(recipe.layout, None)
     ranges: tuple[Bounds | None, ...] = ()
-    if has_range_rule(operator) and not thread.guessed and _returns_integers(recipe, tensors):
+    if operator.rules.ranges and not thread.guessed and _returns_integers(recipe, tensors):
         ranges = ranges_for(operator, operator.bind(args, kwargs))
     written: dict[int, Bounds | None] = {}
     result = _build(recipe, tensors, iter(ranges), written)
@@ -262,8 +280,8 @@ def _check_overlap(
         for other, block in enumerate(blocks):
             if block is not blocks[position] or other == position:
                 continue
-            elementwise = operator.is_pointwise or operator.family == "copy"
-            if not elementwise and operator.family not in _FORBIDS_PARTIAL_OVERLAP:
+            elementwise = operator.is_pointwise or operator.base is aten.copy
+            if not elementwise and not operator.rules.forbids_overlap:
                 return
             (a, _, a_start), (b, _, b_start) = state_of(tensors[position]), state_of(tensors[other])
             if not (a.is_dense and b.is_dense and a.numel and b.numel):

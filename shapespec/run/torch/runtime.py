@@ -1,4 +1,4 @@
-"""What the parts of the torch backend share while a run is on."""
+"""What the parts of the torch engine share while a run is on."""
 
 from __future__ import annotations
 
@@ -8,14 +8,35 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
+from shapespec.run.events import Allocation, Events, OperationListener, Release
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.memory import Ledger
 from shapespec.run.session import GPUS_PER_NODE, Session
 from shapespec.run.torch.layouts import CPU
 
 T = TypeVar("T")
 
 _CUDA_GRANULARITY = 512  # the caching allocator rounds each block up to this
+
+
+class DeviceMemory:
+    """One device's allocator, with the counts that a job may ask it for."""
+
+    def __init__(self, device: torch.device, events: Events) -> None:
+        self.live = self.peak = 0
+        self._name, self._emit = str(device), events.emit
+        self._granularity = _CUDA_GRANULARITY if device.type == "cuda" else 1
+
+    def allocate(self, nbytes: int) -> Allocation:
+        allocation = Allocation(self._name, nbytes + -nbytes % self._granularity)
+        self.live += allocation.nbytes
+        if self.live > self.peak:
+            self.peak = self.live
+        self._emit(allocation)
+        return allocation
+
+    def free(self, allocation: Allocation) -> None:
+        self.live -= allocation.nbytes
+        self._emit(Release(allocation))
 
 
 class Run:
@@ -25,13 +46,14 @@ class Run:
         self.session = session or Session(max_steps=1 << 40)
         self.active = session is not None
         self.reads_values = self.active and reads_values
-        self.ledgers: dict[torch.device, Ledger] = {}
+        self.memories: dict[torch.device, DeviceMemory] = {}
+        self.listeners: dict[object, list[OperationListener]] = {}  # by plan
         self.annotated_storages: WeakSet[Any] = WeakSet()
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self.device_count = min(self.session.world_size, GPUS_PER_NODE)
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
-        self.has_optimizer = self.counted_gpus = False
+        self.counted_gpus = False
         self.skipped_saves = 0
         self.late_patches = Patches()  # those that are only worth making once they are needed
 
@@ -42,11 +64,10 @@ class Run:
         instance: T = self._extensions[cls]
         return instance
 
-    def ledger(self, device: torch.device) -> Ledger:
-        found = self.ledgers.get(device)
+    def memory(self, device: torch.device) -> DeviceMemory:
+        found = self.memories.get(device)
         if found is None:
-            granularity = _CUDA_GRANULARITY if device.type == "cuda" else 1
-            found = self.ledgers[device] = Ledger(str(device), granularity)
+            found = self.memories[device] = DeviceMemory(device, self.session.events)
         return found
 
 

@@ -2,29 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.layouts import Layout, dtype_text, is_integral
-from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.operators import Operator, declare, rule
+from shapespec.run.torch.private import aten
 
 Arguments = dict[str, Any]  # by name, with each tensor as its Layout
 
-_MATRIX_OPERANDS = {
-    "mm": ("self", "mat2"),
-    "addmm": ("mat1", "mat2"),
-    "bmm": ("self", "mat2"),
-    "baddbmm": ("batch1", "batch2"),
-    "addbmm": ("batch1", "batch2"),
-    "mv": ("self", "vec"),
-    "addmv": ("mat", "vec"),
-    "dot": ("self", "tensor"),
-}
-_MAY_WRITE_REPEATED_MEMORY = {"fill", "zero", "index_put", "masked_fill", "index_fill", "set"}
-_MAY_WRITE_REPEATED_MEMORY |= {"_index_put_impl", "record_stream"}
+declare(aten.fill, aten.zero, aten.masked_fill, aten.index_fill, aten.set, may_write_repeats=True)
+declare(aten.index_put, aten._index_put_impl, aten.record_stream, may_write_repeats=True)
 
 
 def check_call(operator: Operator, arguments: Arguments, device: torch.device) -> None:
@@ -34,10 +24,8 @@ def check_call(operator: Operator, arguments: Arguments, device: torch.device) -
     if operator.is_pointwise:
         _check_broadcast(operator, arguments)
     _check_written(operator, arguments)
-    if operator.family in _MATRIX_OPERANDS:
-        _check_matrix_product(operator, arguments, device)
-    elif rule := _RULES.get(operator.family):
-        rule(arguments, device)
+    if operator.rules.check is not None:
+        operator.rules.check(operator, arguments, device)
 
 
 def shape_error(message: str, help: str | None = None, cls: type = RuntimeError) -> Exception:
@@ -74,7 +62,7 @@ def _check_broadcast(operator: Operator, arguments: Arguments) -> None:
 
 
 def _check_written(operator: Operator, arguments: Arguments) -> None:
-    if operator.reshapes_in_place or operator.family in _MAY_WRITE_REPEATED_MEMORY:
+    if operator.reshapes_in_place or operator.rules.may_write_repeats:
         return
     for name in operator.written if operator.is_aten else ():
         if isinstance(arguments.get(name), Layout) and arguments[name].repeats_memory:
@@ -85,8 +73,11 @@ def _check_written(operator: Operator, arguments: Arguments) -> None:
             )
 
 
+@rule("check", aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.addbmm)
+@rule("check", aten.mv, aten.addmv, aten.dot)
 def _check_matrix_product(operator: Operator, arguments: Arguments, device: torch.device) -> None:
-    left, right = (arguments[name] for name in _MATRIX_OPERANDS[operator.family])
+    factors = (arguments.get(name) for name in operator.arguments if name != "out")
+    *_, left, right = (factor for factor in factors if isinstance(factor, Layout))
     if left.ndim == right.ndim == 2 and left.shape[1] != right.shape[0]:
         sizes = " and ".join("x".join(map(str, side.shape)) for side in (left, right))
         raise shape_error(
@@ -101,12 +92,13 @@ def _check_matrix_product(operator: Operator, arguments: Arguments, device: torc
         )
     if device.type == "cuda" and is_integral(left.dtype) and left.numel and right.numel:
         raise dtype_error(
-            f'"{operator.family}_cuda" not implemented for {dtype_text(left.dtype)}',
+            f'"{operator.name.rstrip("_")}_cuda" not implemented for {dtype_text(left.dtype)}',
             "CUDA multiplies only floating-point matrices",
         )
 
 
-def _check_convolution(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.convolution)
+def _check_convolution(_: Operator, arguments: Arguments, device: torch.device) -> None:
     source, weight, bias = arguments["input"], arguments["weight"], arguments["bias"]
     if source.ndim != weight.ndim or source.ndim < 3:
         return
@@ -135,7 +127,8 @@ def _check_convolution(arguments: Arguments, device: torch.device) -> None:
             )
 
 
-def _check_batch_norm(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.native_batch_norm)
+def _check_batch_norm(_: Operator, arguments: Arguments, device: torch.device) -> None:
     source = arguments["input"]
     for name in ("running_mean", "running_var", "weight", "bias"):
         given = arguments.get(name)
@@ -143,7 +136,8 @@ def _check_batch_norm(arguments: Arguments, device: torch.device) -> None:
             raise shape_error(f"{name} should contain {source.shape[1]} elements not {given.numel}")
 
 
-def _check_layer_norm(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.native_group_norm, aten.native_layer_norm)
+def _check_layer_norm(_: Operator, arguments: Arguments, device: torch.device) -> None:
     """The CPU takes a half input with float weights; CUDA does not."""
     source, weight = arguments["input"], arguments["weight"]
     if device.type == "cuda" and weight is not None and weight.dtype != source.dtype:
@@ -153,7 +147,8 @@ def _check_layer_norm(arguments: Arguments, device: torch.device) -> None:
         )
 
 
-def _check_copy(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.copy)
+def _check_copy(_: Operator, arguments: Arguments, device: torch.device) -> None:
     target, source = arguments["self"], arguments["src"]
     if isinstance(source, Layout):
         shape = broadcast(target.shape, source.shape)
@@ -164,7 +159,8 @@ def _check_copy(arguments: Arguments, device: torch.device) -> None:
             )
 
 
-def _check_index_put(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.index_put)
+def _check_index_put(_: Operator, arguments: Arguments, device: torch.device) -> None:
     target, values, indices = arguments["self"], arguments["values"], arguments["indices"]
     used = [axis for axis, index in enumerate(indices) if index is not None]
     if not used or len(indices) > target.ndim:
@@ -193,7 +189,8 @@ def _check_index_put(arguments: Arguments, device: torch.device) -> None:
         )
 
 
-def _check_index_source(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.index_add, aten.index_copy)
+def _check_index_source(_: Operator, arguments: Arguments, device: torch.device) -> None:
     target, index, source = arguments["self"], arguments["index"], arguments["source"]
     if target.ndim and -target.ndim <= arguments["dim"] < target.ndim:
         expected = list(target.shape)
@@ -205,12 +202,14 @@ def _check_index_source(arguments: Arguments, device: torch.device) -> None:
             )
 
 
-def _check_index_vector(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.index_select)
+def _check_index_vector(_: Operator, arguments: Arguments, device: torch.device) -> None:
     if arguments["index"].ndim > 1:
         raise shape_error("index_select(): Index is supposed to be a vector", cls=IndexError)
 
 
-def _check_class_loss(arguments: Arguments, device: torch.device) -> None:
+@rule("check", aten.nll_loss_forward, aten.nll_loss2d_forward)
+def _check_class_loss(_: Operator, arguments: Arguments, device: torch.device) -> None:
     scores, target, weight = arguments["self"], arguments["target"], arguments["weight"]
     if scores.ndim == 4 and target.shape != (scores.shape[0], *scores.shape[2:]):
         raise shape_error(f"size mismatch (got input: {list(scores.shape)}, target: {target})")
@@ -225,18 +224,3 @@ def _check_class_loss(arguments: Arguments, device: torch.device) -> None:
             f"weight tensor should be defined either for all {classes} classes or no classes "
             f"but got weight tensor of shape: {list(weight.shape)}"
         )
-
-
-_RULES: dict[str, Callable[[Arguments, torch.device], None]] = {
-    "convolution": _check_convolution,
-    "copy": _check_copy,
-    "index_add": _check_index_source,
-    "index_copy": _check_index_source,
-    "index_put": _check_index_put,
-    "index_select": _check_index_vector,
-    "native_batch_norm": _check_batch_norm,
-    "native_group_norm": _check_layer_norm,
-    "native_layer_norm": _check_layer_norm,
-    "nll_loss2d_forward": _check_class_loss,
-    "nll_loss_forward": _check_class_loss,
-}

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 import torch
 
+from shapespec.run.events import Bounds, Evidence
 from shapespec.run.torch import private
-from shapespec.run.torch.blocks import Block, Bounds, Evidence, annotate, annotation_of
+from shapespec.run.torch.blocks import Block, annotate, annotation_of
 from shapespec.run.torch.layouts import CPU, Layout, is_integral, layout, layout_like
 from shapespec.run.torch.runtime import current, thread
 

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from shapespec.core.trees import leaves_with_paths, map_with_paths
+from shapespec.run.events import Role, StepEnd
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.layouts import CPU
@@ -49,7 +50,7 @@ def start_autograd_without_threads() -> None:
 
 
 def install_training(patches: Patches) -> None:
-    steps = _StepCounter()
+    steps = _StepHooks()
     patches.callback(register_optimizer_step_pre_hook(steps.before).remove)
     patches.callback(register_optimizer_step_post_hook(steps.after).remove)
     patches.wrap(torch.optim.Optimizer, "__init__", _new_optimizer)
@@ -59,37 +60,32 @@ def install_training(patches: Patches) -> None:
     patches.replace(torch.nn.DataParallel, "forward", _data_parallel)
 
 
-class _StepCounter:
-    """Several optimizers that step in turn, as in a GAN, make one step of the budget."""
+class _StepHooks:
+    """Tells the budget of each call of an optimizer's `step`."""
 
     def __init__(self) -> None:
-        self._stepped: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._met: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._outermost: tuple[weakref.ref[torch.optim.Optimizer], int] | None = None
 
-    def before(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-        session = current.run.session
+    def before(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
+        budget = current.run.session.budget
         if optimizer not in self._met:
             self._met.add(optimizer)
-            current.run.has_optimizer = True
+            budget.has_optimizer = True
             _borrow_state(optimizer)
-        if self._outermost == (weakref.ref(optimizer), session.backwards):
-            return  # a subclass calls `super().step()`
-        self._outermost = weakref.ref(optimizer), session.backwards
-        if optimizer in self._stepped or not self._stepped:
-            self._stepped.clear()
-            session.begin_step()
-        self._stepped.add(optimizer)
+        call = weakref.ref(optimizer), budget.backwards
+        if self._outermost != call:  # or a subclass calls `super().step()`
+            self._outermost = call
+            budget.begin_step(optimizer)
 
-    def after(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    def after(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         self._outermost = None
         _assign_role(tensors_in(list(optimizer.state.values())), "optimizer_state")
-        for ledger in current.run.ledgers.values():
-            ledger.end_step()
+        current.run.session.events.emit(StepEnd(optimizer))
 
 
-def _new_optimizer(original: Any, /, *args: Any, **kwargs: Any) -> None:
-    current.run.has_optimizer = True
+def _new_optimizer(original: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+    current.run.session.budget.has_optimizer = True
     original(*args, **kwargs)
 
 
@@ -117,7 +113,7 @@ def _restore_state(
 def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     outer = thread.call, thread.backward_device, thread.entered
     if thread.backward_device is None:
-        current.run.session.begin_backward()
+        current.run.session.budget.begin_backward()
     with private.DisableTorchFunction():
         thread.backward_device = next(map(device_of, tensors_in(outputs)), CPU)
     thread.call = thread.entered = None
@@ -134,7 +130,7 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
                 _assign_role(tensors_in([leaf.grad for leaf in leaves]), "gradients")
 
 
-def _assign_role(tensors: Iterable[torch.Tensor], role: str) -> None:
+def _assign_role(tensors: Iterable[torch.Tensor], role: Role) -> None:
     with private.DisableTorchFunction():
         for tensor in tensors:
             if not isinstance(tensor, AbstractTensor) and not is_plain(tensor):

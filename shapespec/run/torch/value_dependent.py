@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from shapespec import integrations
 from shapespec.run.standins import cannot_know
 from shapespec.run.torch import private, reads
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout, layout_like
-from shapespec.run.torch.operators import Args, Kwargs, Operator
+from shapespec.run.torch.operators import Args, Kwargs, Operator, declare, rule
 from shapespec.run.torch.placement import device_error, device_for
 from shapespec.run.torch.planning import unsupported
+from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import current
 from shapespec.run.torch.strictness import broadcast, dtype_error, shape_error
 from shapespec.run.torch.tensor import (
@@ -35,14 +36,16 @@ Planned = Callable[..., Any]
 
 _MASK_DTYPES = (torch.bool, torch.uint8)
 _MASK_HELP = "keep the shape fixed, as torch.where(mask, x, 0) or a loss's ignore_index does"
-# Tagged as dynamic, although their shapes follow from their arguments' shapes or plain numbers.
-_STATIC = {"_ctc_loss", "linalg_lstsq"}
+
+# Their shapes follow from their arguments' shapes or plain numbers.
+declare(aten._ctc_loss, aten.linalg_lstsq, shape_is_static=True)
+declare(aten._linalg_check_errors, run=lambda *_: None)
 
 
 def run_dynamic(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """`nonzero`, `unique` and their like: exact on known values, inconclusive otherwise."""
     tensors = list(tensors_in([args, kwargs]))
-    if operator.name in _STATIC or kwargs.get("output_size") is not None:
+    if operator.rules.shape_is_static or kwargs.get("output_size") is not None:
         return planned(operator, args, kwargs)
     device = _device(operator, args, kwargs)
     exact = all(map(is_known, tensors))
@@ -69,12 +72,10 @@ def _device(operator: Operator, args: Args, kwargs: Kwargs) -> torch.device:
 
 def _require_metrics_only(message: str) -> None:
     """Inside a metrics library, a stand-in may decide a shape: it ends as a logged number."""
-    frame: Any = sys._getframe()
-    while frame is not None and not frame.f_globals.get("__name__", "").startswith("torchmetrics."):
-        frame = frame.f_back
-    if frame is None or not current.run.reads_values:
+    library = integrations.first_answer("computing_metrics")
+    if library is None or not current.run.reads_values:
         cannot_know(message, _MASK_HELP)
-    current.run.session.assume("torchmetrics computed its metrics from stand-ins")
+    current.run.session.assume(f"{library} computed its metrics from stand-ins")
 
 
 def _some_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,6 +88,7 @@ def _some_values(tensor: torch.Tensor) -> torch.Tensor:
     return torch.full(tensor.shape, value, dtype=tensor.dtype)
 
 
+@rule("run", aten.index, aten.index_put, aten._index_put_impl)
 def _subscript(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Replace each boolean mask by the positions that it selects."""
     source, indices = args[:2]
@@ -119,7 +121,7 @@ def _subscript(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs)
 
 def _count_is_irrelevant(operator: Operator, args: Args, axis: int, mask: torch.Tensor) -> bool:
     """Whether this is an assignment that broadcasts over however many elements are selected."""
-    if "put" not in operator.name:
+    if operator.base is aten.index:
         return False
     source, indices, values = args[:3]
     others = [index for index in indices if index is not None and index is not mask]
@@ -128,6 +130,7 @@ def _count_is_irrelevant(operator: Operator, args: Args, axis: int, mask: torch.
     return not spans and all(index.numel() == 1 for index in others)
 
 
+@rule("run", aten.masked_select)
 def _masked_select(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     source, mask = args
     if mask.dtype != torch.bool:
@@ -139,6 +142,7 @@ def _masked_select(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
     return unknown(contiguous((count,), source.dtype, _device(operator, args, kwargs)))
 
 
+@rule("run", aten.bincount)
 def _bincount(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     arguments = operator.bind(args, kwargs)
     source, weights, length = arguments["self"], arguments["weights"], arguments["minlength"]
@@ -153,6 +157,7 @@ def _bincount(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) 
     return unknown(contiguous((max(length, bounds.high + 1),), dtype, source.device))
 
 
+@rule("run", aten._pack_padded_sequence)
 def _pack_sequence(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     source, lengths, batch_first = args
     if lengths.device != CPU:
@@ -172,33 +177,38 @@ def _pack_sequence(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
     ), batch_sizes
 
 
+@rule("run", aten.equal, aten.allclose)
 def _compare_all(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> bool:
     first, second = args[:2]
     _device(operator, args, kwargs)
     if is_known(first) and is_known(second):
         return bool(operator.op(*map_tensors(values_of, args), **kwargs))
-    if operator.name == "allclose":
+    if operator.base is aten.allclose:
         broadcast(tuple(first.shape), tuple(second.shape))
     elif first.shape != second.shape:
         return False
     return state_of(first) == state_of(second) or reads.guess_truth(f"torch.{operator.name}")
 
 
+@rule("run", aten._local_scalar_dense)
 def _scalar(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     return reads.read_from_cpp(args[0])
 
 
+@rule("run", aten._amp_foreach_non_finite_check_and_unscale)
 def _assume_finite(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> None:
     """GradScaler looks for overflow; leaving `found_inf` at zero lets the step go ahead."""
     current.run.session.assume("gradients were taken to be finite")
 
 
+@rule("run", aten._ctc_loss_backward, aten.multilabel_margin_loss_backward)
 def _loss_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """For the losses whose backward has no meta kernel."""
     scores = args[1]
     return unknown(contiguous(tuple(scores.shape), scores.dtype, scores.device))
 
 
+@rule("run", aten.set)
 def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
     if not isinstance(tensor, AbstractTensor):
@@ -223,17 +233,3 @@ def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> An
 def _point_at(tensor: AbstractTensor, source: AbstractTensor) -> None:
     geometry, block, offset = tensor.abstract_state = source.abstract_state
     private.set_geometry(tensor, geometry.shape, geometry.strides, offset, block.nbytes)
-
-
-VALUE_DEPENDENT: dict[str, Callable[[Planned, Operator, Args, Kwargs], Any]] = {
-    **dict.fromkeys(("index", "index_put", "_index_put_impl"), _subscript),
-    **dict.fromkeys(("equal", "allclose"), _compare_all),
-    "_linalg_check_errors": lambda *_: None,
-    "_amp_foreach_non_finite_check_and_unscale": _assume_finite,
-    **dict.fromkeys(("_ctc_loss_backward", "multilabel_margin_loss_backward"), _loss_gradient),
-    "_local_scalar_dense": _scalar,
-    "_pack_padded_sequence": _pack_sequence,
-    "bincount": _bincount,
-    "masked_select": _masked_select,
-    "set": _set,
-}

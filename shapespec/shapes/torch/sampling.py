@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from shapespec import analyses, integrations
 from shapespec.core.dims import Dim, substitute, variables
 from shapespec.core.dtypes import to_torch_dtype
 from shapespec.core.errors import InconclusiveError, as_ours
@@ -32,8 +33,10 @@ def eval_at_sampled_sizes(
     axes = [Axis(dim, position) for position, dim in enumerate(named.values())]
     session = Session(max_steps=1 << 30)
     with ONE_AT_A_TIME, session.patches:
+        analyses.install(session)
         with reaching_into("torch"):
             install_run(session, reads_values=False)
+        integrations.install(session)
         trials = _Trials(fn, args, kwargs, session)
         result = _generalise(trials, axes, sizes) if axes else trials.run({})
         findings = list(session.report.findings)  # not those of the degenerate sizes below
@@ -67,7 +70,7 @@ class _Trials:
             if earlier == point:
                 return result
         args, kwargs = map_leaves(lambda leaf: self._concrete(leaf, point), self._arguments)
-        before = self._session.ops
+        before = self._session.budget.ops
         try:
             result = spec_of(self._fn(*args, **kwargs))
         except StopRun as stop:
@@ -78,7 +81,7 @@ class _Trials:
             if isinstance(error, (RuntimeError, IndexError)) or operand_notes(error) is not None:
                 raise _as_ours(error) from None
             raise
-        self.op_counts.add(self._session.ops - before)
+        self.op_counts.add(self._session.budget.ops - before)
         if self.done and _outline(result) != _outline(self.done[0][1]):
             raise InconclusiveError(
                 f"the result is {self.done[0][1]} at {_text(self.done[0][0])} and {result} at "

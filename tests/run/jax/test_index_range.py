@@ -8,7 +8,8 @@ import optax
 import pytest
 from jax import lax, random
 
-from shapespec.run.session import BatchOrigin, current_session
+from shapespec.run.events import Batch, BatchOrigin
+from shapespec.run.session import current_session
 from tests.run.jax.running import clean, only_finding, run
 
 GOOD, BAD = np.array([[0, 9], [-10, 3]]), np.array([[0, 9], [10, 3]])
@@ -85,8 +86,7 @@ def test_a_cached_library_function_is_blamed_on_its_current_caller():
 def test_the_finding_names_the_batch(move):
     def script():
         batch = {"ids": BAD.copy()}
-        for listener in current_session().on_batch:
-            listener(batch, BatchOrigin("loader", 7))
+        current_session().events.emit(Batch(batch, BatchOrigin("loader", 7)))
         jax.jit(lookup)(table(), move(batch["ids"]))
 
     (note,) = only_finding(script, "index-range").notes

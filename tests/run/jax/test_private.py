@@ -22,6 +22,7 @@ LEADING_PARAMETERS = {
     "put_shards": "aval sharding xs devices committed enable_x64",
     "join_shards": "shape sharding arrays dtype",
     "stage": "x",
+    "reshape": "operand new_sizes",
     "full": "shape fill_value dtype sharding",
     "gradient": "fun primals",
     "get_item": "arr idx indices_are_sorted unique_indices mode fill_value",

@@ -39,7 +39,7 @@ def completed(step, steps=3):
         advance = step()
         while True:
             advance()
-            done.append(current_session().steps)
+            done.append(current_session().budget.steps)
 
     clean(script, steps=steps)
     return len(done)
@@ -114,7 +114,7 @@ def test_nnx_with_a_model_made_before_the_run():
 
 
 def test_a_loop_with_no_step_ends(monkeypatch):
-    monkeypatch.setattr("shapespec.run.jax.steps._CALLS_PER_STEP", 1)
+    monkeypatch.setattr("shapespec.run.budget.OPS_PER_STEP", 200)
     assert completed(lambda: lambda: jnp.negative(X)) > 100
 
 

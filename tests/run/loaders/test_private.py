@@ -9,10 +9,10 @@ from torch.utils.data import DataLoader
 from shapespec.run.loaders.torch import private
 
 
-def test_a_shadow_has_its_own_indices_and_workers():
+def test_a_copy_has_its_own_indices_and_workers():
     loader = DataLoader(range(8), 2, num_workers=1, persistent_workers=True)
     before = set(multiprocessing.active_children())
-    batches = iter(private.shadow_of(loader, [[7, 1]] * 9, sum))
+    batches = iter(private.copy_of(loader, [[7, 1]] * 9, sum))
     assert next(batches) == 8 and loader._iterator is None
     private.stop_workers(batches)
     assert set(multiprocessing.active_children()) <= before

@@ -16,7 +16,7 @@ import torch
 from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shapespec import InconclusiveError
+from shapespec import InconclusiveError, analyses
 from shapespec.run.session import Session, activate
 from shapespec.run.torch import dispatch, planning, private
 from shapespec.run.torch.blocks import Block
@@ -48,6 +48,7 @@ def abstract():
     session = Session()
     with session.patches:
         activate(session)
+        analyses.install(session)
         install_run(session)
         yield convert, blocks.clear
 

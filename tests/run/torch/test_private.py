@@ -64,6 +64,6 @@ def test_private_names_are_used_only_in_the_files_for_them():
         and node.attr.startswith("_")
         and not node.attr.endswith("__")
         and node.attr not in NAMEDTUPLE_API
-        and ast.unparse(node.value) not in ("self", "end", "sys")
+        and ast.unparse(node.value) not in ("self", "end", "sys", "aten")
     ]
     assert uses == []

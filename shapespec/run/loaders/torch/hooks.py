@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-import torch
 from torch.utils.data import DataLoader, get_worker_info
 
 from shapespec.run.isolation.patches import Patches
@@ -28,17 +27,9 @@ def on_iteration(
     patches.wrap(DataLoader, "__iter__", iterate)
 
 
-def on_loader_built(patches: Patches, hear: Callable[[Any], object]) -> None:
-    _after_init(patches, DataLoader, hear)
-
-
-def on_optimizer_built(patches: Patches, hear: Callable[[Any], object]) -> None:
-    _after_init(patches, torch.optim.Optimizer, hear)
-
-
-def _after_init(patches: Patches, cls: type, hear: Callable[[Any], object]) -> None:
+def on_loader_built(patches: Patches, hear: Callable[[DataLoader[Any]], object]) -> None:
     def init(original: Callable[..., None], built: Any, /, *args: Any, **kwargs: Any) -> None:
         original(built, *args, **kwargs)
         hear(built)
 
-    patches.wrap(cls, "__init__", init)
+    patches.wrap(DataLoader, "__init__", init)

@@ -10,6 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils import data
 
+from shapespec import integrations
+from shapespec.run.loaders.readers import length_of
+
 # Up to here, running through a sampler takes a few seconds at most.
 _MAX_WALKED_INDICES = 50_000_000
 _MAX_WALKED_DRAWS = 200_000  # with replacement, torch draws only 32 indices a call
@@ -31,13 +34,6 @@ class Ticket(NamedTuple):
     inferred: bool = False
 
 
-def length_of(sized: Any) -> int | None:
-    try:
-        return len(sized)
-    except (TypeError, NotImplementedError, OverflowError, AttributeError):
-        return None
-
-
 class IndexFeed:
     """Stands in for a loader's sampler. `choose(p)` is the position to read when `p` is next."""
 
@@ -53,9 +49,11 @@ class IndexFeed:
         if self._plain:
             self.samples = length_of(loader.dataset if self.is_stream else self._source.sampler)
         self.seekable = not self.is_stream and self._is_walkable()
-        # Each worker ends a stream with a short batch of its own, but litdata's share them out.
+        # Each worker ends a stream with a short batch, unless they share the samples out.
         one_tail = (
-            not self.is_stream or loader.num_workers <= 1 or hasattr(loader.dataset, "get_len")
+            not self.is_stream
+            or loader.num_workers <= 1
+            or bool(integrations.first_answer("balances_workers", loader.dataset))
         )
         self.can_infer_last = not self.seekable and bool(self.samples) and one_tail
         if not self.is_stream and not self.seekable and (self.samples or 0) >= _ENDLESS_SAMPLES:

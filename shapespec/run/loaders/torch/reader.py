@@ -12,9 +12,10 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.trees import Path
 from shapespec.report.locations import error_location
+from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.torch import private
 from shapespec.run.loaders.torch.collation import Remark, explain_failure, surprises
-from shapespec.run.loaders.torch.indices import IndexFeed, Ticket, length_of
+from shapespec.run.loaders.torch.indices import IndexFeed, Ticket
 from shapespec.run.session import Diagnosis, current_session, diagnosed, diagnosis_of
 
 
@@ -45,7 +46,7 @@ class _Collator:
         listed = list(samples) if self.batched and isinstance(samples, list) else []
         label = _Label(len(listed) or None)
         if get_worker_info() is not None and (session := current_session()):
-            session.extend_op_limit()  # of the worker's own copy, which never sees a step
+            session.budget.note_progress()  # of the worker's own copy, which never sees a step
         try:
             batch = self.collate(samples)
         except (StopIteration, InconclusiveError):
@@ -85,7 +86,7 @@ class DataLoaderReader:
         collator = loader.collate_fn
         if private.hands_on_batches(loader):
             collator = _Collator(collator, loader.batch_sampler is not None)
-        self.iterator = start(private.shadow_of(loader, feed, collator))
+        self.iterator = start(private.copy_of(loader, feed, collator))
 
     def __next__(self) -> Any:
         try:

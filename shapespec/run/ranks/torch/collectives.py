@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shapespec.run.events import Group
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.ranks.exchange import Group
 from shapespec.run.ranks.torch import private
 from shapespec.run.ranks.torch.groups import find_group, nccl_gpu, record, require_supported_device
 from shapespec.run.ranks.torch.objects import meet_first_rank

@@ -17,8 +17,8 @@ import torch.distributed as dist
 
 from shapespec.core.errors import UsageError
 from shapespec.report.locations import Location, user_location
+from shapespec.run.events import Collective, Group
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.ranks.exchange import Event, Group
 from shapespec.run.ranks.torch import private
 from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.runtime import current
@@ -74,9 +74,11 @@ def record(
     **details: Any,
 ) -> None:
     session = current.run.session
-    if session.mailbox is not None and len(group.ranks) > 1:
+    if session.events.wants(Collective) and len(group.ranks) > 1:
         where = location or user_location()
-        session.events.append(Event(name, group, signature, text, where, session.steps, **details))
+        session.events.emit(
+            Collective(name, group, signature, text, where, session.budget.steps, **details)
+        )
 
 
 def install_groups(patches: Patches) -> None:

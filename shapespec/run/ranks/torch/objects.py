@@ -9,8 +9,8 @@ from typing import Any
 import torch.distributed as dist
 
 from shapespec.core.trees import map_leaves
+from shapespec.run.events import Group
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.ranks.exchange import Group
 from shapespec.run.ranks.torch import private
 from shapespec.run.ranks.torch.groups import find_group, record
 from shapespec.run.standins import StandInFloat, StandInInt, cannot_know

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import os
-import sys
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 from shapespec.core.struct import ShapeDtypeStruct
-from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_location
-from shapespec.run.jax import private
+from shapespec.report.locations import Location, user_location
+from shapespec.run.events import JitCall
 from shapespec.run.session import Session
 
 # A short last batch, an evaluation size and a weak type in step one each cost one honest compile.
@@ -19,15 +17,19 @@ _TOO_MANY_IN_A_ROW = 4
 _MAX_KEPT = 17
 _BUCKET = 8  # recurring multiples of this, like powers of two, were padded on purpose
 _MAX_SITES = 4096
-_FORWARDING = (PACKAGE_ROOT, private.JAX_ROOT)
-_NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
+
+
+def listen(session: Session) -> None:
+    recompiles = _Recompiles(session)
+    session.events.on(JitCall, recompiles.note_call)
+    session.on_finish.append(recompiles.report)
 
 
 @dataclass
 class _Compile:
-    jaxpr: Any
-    tree: Any
-    arrays: dict[str, Any]
+    program: object
+    tree: Hashable
+    arrays: Mapping[str, Any]
     statics: dict[str, str]
 
 
@@ -39,35 +41,31 @@ class _CallSite:
     in_training: bool = False
 
 
-class Recompiles:
+class _Recompiles:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._sites: dict[tuple[str, Location], _CallSite] = {}
 
-    def note_call(self, call: Any, function: Any, args: Any, kwargs: Any) -> None:
-        """Hear of a finished call of a jitted function from outside any transformation."""
-        source = private.function_source(function)
-        if not _is_the_users(source):
-            return
-        key = source, user_location()
+    def note_call(self, call: JitCall) -> None:
+        key = call.source, user_location()
         if key not in self._sites and len(self._sites) >= _MAX_SITES:
             return
-        site = self._sites.setdefault(key, _CallSite(call.params["name"]))
+        site = self._sites.setdefault(key, _CallSite(call.name))
         site.calls += 1
-        site.in_training |= self._session.steps > 0
-        jaxpr = call.params["jaxpr"]
-        if len(site.compiles) < _MAX_KEPT and all(c.jaxpr is not jaxpr for c in site.compiles):
-            arrays = dict(zip(call.arg_names, call.in_avals, strict=False))
-            statics = private.static_arguments(call, function, args, kwargs)
-            shown = {name: _short(value) for name, value in statics.items()}
-            site.compiles.append(_Compile(jaxpr, call.in_tree, arrays, shown))
+        site.in_training |= self._session.budget.steps > 0
+        is_new = all(earlier.program is not call.program for earlier in site.compiles)
+        if is_new and len(site.compiles) < _MAX_KEPT:
+            statics = {name: _short(value) for name, value in call.statics().items()}
+            site.compiles.append(_Compile(call.program, call.structure, call.arrays(), statics))
 
     def report(self) -> None:
         for (_, where), site in self._sites.items():
             count = len(site.compiles)
             if count < (_TOO_MANY_IN_A_ROW if count == site.calls else _TOO_MANY):
                 continue
-            if self._session.steps and not site.in_training:  # such as one initialiser a layer
+            if (
+                self._session.budget.steps and not site.in_training
+            ):  # such as one initialiser a layer
                 continue
             cause = _cause(site.compiles, site.calls)
             if cause is not None:
@@ -76,31 +74,12 @@ class Recompiles:
                 self._session.add("warning", "recompile", message, help=cause[1], location=where)
 
 
-def _is_the_users(source: str) -> bool:
-    """Whether the user wrote the function or calls it, and not once for each leaf of a tree."""
-    file = source.partition(" at ")[2].rpartition(":")[0]
-    if file.startswith(private.JAX_ROOT) and not file.endswith("pmap.py"):
-        return False
-    frame: FrameType | None = sys._getframe(1)
-    caller = None
-    for _ in range(16):
-        if frame is None:
-            break
-        name = frame.f_code.co_filename
-        if name.startswith(private.JAX_ROOT) and name.endswith("tree_util.py"):
-            return False
-        if caller is None and not name.startswith(_FORWARDING) and _NNX_TRANSFORMS not in name:
-            caller = name
-        frame = frame.f_back
-    return (bool(file) and is_user_file(file)) or (caller is not None and is_user_file(caller))
-
-
-def _short(value: Any) -> str:
+def _short(value: object) -> str:
     plain = isinstance(value, (int, float, str, tuple, type(None)))
     return repr(value)[:40] if plain else f"<{type(value).__name__} at {id(value):#x}>"
 
 
-def _listed(values: list[Any]) -> str:
+def _listed(values: Sequence[object]) -> str:
     return ", ".join(map(str, values[:4])) + (", ..." if len(values) > 4 else "")
 
 

@@ -1,29 +1,46 @@
-"""Hearing of each grain dataset or loader that the user's code iterates."""
+"""grain: its datasets are loaders, and a `MapDataset` can be read at any position."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shapespec.run.isolation.patches import Patches
 from shapespec.run.loaders.frames import outside_frames
 from shapespec.run.loaders.readers import (
     IndexReader,
     Reader,
     StreamReader,
-    grain_batches,
+    batches_of,
     is_indexed,
+    is_instance_of,
 )
+from shapespec.run.session import Session
 
 
-def on_iteration(
-    patches: Patches, grain: Any, take_over: Callable[[Any, Callable[[], Reader]], Any]
-) -> None:
-    """`iter(dataset)` gives `take_over(dataset, open_reader)`, unless that is None."""
+def iterates_by_index(loader: object) -> bool | None:
+    return is_instance_of(loader, "grain", "MapDataset") or None
+
+
+marks_gaps_with_none = iterates_by_index  # as `filter` does
+
+
+def indexed_source(loader: Any) -> object:
+    """The dataset that `to_iter_dataset()` was called on, if that was a pipeline's last step."""
+    prefetches = type(loader).__name__ == "PrefetchIterDataset"
+    if prefetches and is_instance_of(loader, "grain", "IterDataset"):
+        return loader.parents[0] if is_indexed(loader.parents[0]) else None
+    return None
+
+
+def install(session: Session) -> None:
+    grain, patches, loaders = sys.modules["grain"], session.patches, session.loaders
+    if loaders is None:
+        return
 
     def iterate(original: Callable[[Any], Iterator[Any]], dataset: Any) -> Any:
         def open_reader() -> Reader:
-            batches = grain_batches(dataset)
+            batches = batches_of(dataset)
             reader = IndexReader(batches) if is_indexed(batches) else StreamReader(iter(()), None)
             reader.iterator = original(dataset)
             return reader
@@ -32,7 +49,7 @@ def on_iteration(
         caller = next(outside_frames(), None)
         if caller is None or caller.f_globals.get("__name__", "").startswith("grain."):
             return original(dataset)
-        iterator = take_over(dataset, open_reader)
+        iterator = loaders.open(dataset, open_reader)
         return original(dataset) if iterator is None else iterator
 
     classes = [grain.IterDataset]

@@ -1,4 +1,4 @@
-"""Following suspect elements through a computation, to see whether they do harm."""
+"""Following the elements that a finding is pending on, to see whether they do harm."""
 
 from __future__ import annotations
 
@@ -13,77 +13,71 @@ from shapespec.report.findings import Finding
 from shapespec.report.locations import Location
 from shapespec.run.jax import gathering
 from shapespec.run.jax.kernels import ELEMENTWISE, KERNELS, MOVING, REARRANGING, REDUCING, select
-from shapespec.run.jax.values import Data, Suspicion, Value, data_of
+from shapespec.run.jax.values import Data, Followed, Value, data_of
 from shapespec.run.session import Session
 
 _MAX_FOLLOWED = 1 << 20  # distinct elements of a mask
 _VIEWS = frozenset({"broadcast_in_dim", "rev", "slice", "split", "squeeze", "transpose", "unstack"})
-_SETTLED = 4  # proven suspicions of one line, after which more are not looked into
+_SETTLED = 4  # standing findings of one line, after which more are not looked into
 _MAX_PER_LINE = 64
 
 
-class Suspicions:
-    """Those raised so far. The proven ones become findings when the run ends."""
+class PendingFindings:
+    """Those raised so far. Those that stand are reported when the run ends."""
 
     def __init__(self) -> None:
-        self._by_line: dict[tuple[str, Location], list[Suspicion]] = {}
+        self._by_line: dict[tuple[str, Location], list[Followed]] = {}
 
-    def add(self, suspicion: Suspicion) -> None:
-        finding = suspicion.finding
+    def add(self, item: Followed) -> None:
+        finding = item.finding
         raised = self._by_line.setdefault((finding.code, Location(finding.file, finding.line)), [])
         if len(raised) >= _MAX_PER_LINE:
-            raised[:] = [earlier for earlier in raised if earlier.proven][:1]
-        raised.append(suspicion)
+            raised[:] = [earlier for earlier in raised if earlier.stands][:1]
+        raised.append(item)
 
     def is_settled(self, finding: Finding) -> bool:
         raised = self._by_line.get((finding.code, Location(finding.file, finding.line)), ())
-        return sum(suspicion.proven for suspicion in raised) >= _SETTLED
+        return sum(item.stands for item in raised) >= _SETTLED
 
     def report(self, session: Session) -> None:
-        for (code, where), raised in self._by_line.items():
-            for found in (suspicion.finding for suspicion in raised if suspicion.proven):
-                session.add(
-                    found.severity,
-                    code,
-                    found.message,
-                    notes=found.notes,
-                    help=found.help,
-                    location=where,
-                )
+        for raised in self._by_line.values():
+            for item in raised:
+                if item.stands:
+                    session.add_finding(item.finding)
 
 
 def marked(
-    value: Value | None, aval: Any, suspicions: tuple[Suspicion, ...], suspect: Any
+    value: Value | None, aval: Any, followed: tuple[Followed, ...], affected: Any
 ) -> Value | None:
     plain = value or Value()
-    mask = np.broadcast_to(np.asarray(suspect, bool), aval.shape)
-    return Value(plain.data, plain.span, plain.origin, suspicions, mask)
+    mask = np.broadcast_to(np.asarray(affected, bool), aval.shape)
+    return Value(plain.data, plain.span, plain.origin, followed, mask)
 
 
 def follow(eqn: Any, operands: Sequence[Value | None], results: list[Value | None]) -> None:
-    """Carry the suspicions about the operands over to `results`, or settle them."""
-    held = (operand.suspicions for operand in operands if operand is not None)
-    suspicions = tuple(dict.fromkeys(each for group in held for each in group))[:_MAX_PER_LINE]
+    """Carry the findings pending on the operands over to `results`, or settle them."""
+    held = (operand.followed for operand in operands if operand is not None)
+    followed = tuple(dict.fromkeys(each for group in held for each in group))[:_MAX_PER_LINE]
     name = eqn.primitive.name
-    if not suspicions or name not in KERNELS:
+    if not followed or name not in KERNELS:
         return
     if name == "reduce_sum" and eqn.outvars[0].aval.size == 1:
-        for suspicion in suspicions:
-            suspicion.proven |= not suspicion.is_index
-        suspicions = tuple(suspicion for suspicion in suspicions if suspicion.is_index)
+        for item in followed:
+            item.stands |= not item.is_index
+        followed = tuple(item for item in followed if item.is_index)
     masks = [_mask(var.aval, operand) for var, operand in zip(eqn.invars, operands, strict=True)]
     # XLA turns a product with cast booleans into a select, which also gets rid of NaN.
     selects = any(operand is not None and operand.is_cast_mask for operand in operands)
-    gives_nan = not selects and any(suspicion.gives_nan for suspicion in suspicions)
+    gives_nan = not selects and any(item.gives_nan for item in followed)
     spread = _spread(eqn, masks, [*map(data_of, operands)], gives_nan)
-    if spread is None or not suspicions:
+    if spread is None or not followed:
         return
     for number, mask in enumerate(spread if eqn.primitive.multiple_results else [spread]):
         if _compact(np.asarray(mask)).any():
-            results[number] = marked(results[number], eqn.outvars[number].aval, suspicions, mask)
+            results[number] = marked(results[number], eqn.outvars[number].aval, followed, mask)
         elif name in ("select_n", "mul", "and", "slice"):
-            for suspicion in suspicions:
-                suspicion.proven &= not suspicion.is_index
+            for item in followed:
+                item.stands &= not item.is_index
 
 
 def is_cast_mask(eqn: Any, operands: Sequence[Value | None]) -> bool:
@@ -95,9 +89,9 @@ def is_cast_mask(eqn: Any, operands: Sequence[Value | None]) -> bool:
 
 
 def _mask(aval: Any, value: Value | None) -> Data:
-    if value is None or value.suspect is None:
+    if value is None or value.affected is None:
         return np.broadcast_to(False, getattr(aval, "shape", ()))
-    return value.suspect
+    return value.affected
 
 
 def _compact(array: Data) -> Data:

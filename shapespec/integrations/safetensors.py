@@ -4,31 +4,32 @@ from __future__ import annotations
 
 import json
 import math
+import os
 import struct
-from typing import Any
-
-import torch
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
 
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.torch import private
-from shapespec.run.torch.checkpoints import give_skeleton, is_unread_weight, path_for, skip_save
-from shapespec.run.torch.layouts import contiguous
-from shapespec.run.torch.runtime import as_device
-from shapespec.run.torch.tensor import is_known, is_plain, unknown
+from shapespec.run.session import Session, current_session
 
-_DTYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-    "BOOL": torch.bool,
-    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+# The library also serves jobs without torch or without JAX, so the engines are imported late.
+if TYPE_CHECKING:
+    import torch
+
+_DTYPE_NAMES = {
+    "F64": "float64",
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E5M2": "float8_e5m2",
+    "C64": "complex64",
+    "BOOL": "bool",
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_NAMES = {dtype: name for name, dtype in _DTYPES.items()}
+_CODES = {f"torch.{name}": code for code, name in _DTYPE_NAMES.items()}
 _STAND_IN = "shapespec_stand_in"
 # They bind `safe_open` when they are imported, which may be before the run.
 _READERS = (
@@ -39,26 +40,66 @@ _READERS = (
 )
 
 
-class _Abstract(dict[str, torch.Tensor]):
+class _Abstract(dict[str, "torch.Tensor"]):
     """Tensors on their way from safetensors' Python half to its Rust half."""
 
 
-def install_safetensors(patches: Patches) -> None:
-    def patch_reader(module: Any) -> None:
+def install(session: Session) -> None:
+    patches = session.patches
+
+    def patch_reader(module: ModuleType) -> None:
         if hasattr(module, "safe_open") and not hasattr(module.safe_open, "__wrapped__"):
             patches.wrap(module, "safe_open", _open)
 
-    def patch_writer(module: Any) -> None:
-        private.wrap_safetensors_flattening(patches, module, _is_abstract, _Abstract)
+    def patch_writer(module: ModuleType) -> None:
+        _skip_flattening(patches, module)
         patches.wrap(module, "serialize_file", _serialize_file)
         patches.wrap(module, "serialize", _serialize)
 
     patches.when_imported("safetensors.torch", patch_writer)
+    patches.when_imported("safetensors.flax", partial(_watch_flax, session))
     for name in _READERS:
         patches.when_imported(name, patch_reader)
 
 
-def _is_abstract(value: Any) -> bool:
+def _watch_flax(session: Session, safetensors: ModuleType) -> None:
+    from shapespec.run.jax.saving import Saves
+
+    saves = session.extension(Saves)
+
+    def save_file(tensors: Any, filename: Any, *_: Any, **__: Any) -> None:
+        saves.skip("safetensors' save_file", filename, dict(tensors))
+
+    def load_file(real: Any, /, filename: Any, *args: Any, **kwargs: Any) -> Any:
+        saved = saves.saved.get(os.path.abspath(filename))
+        return real(filename, *args, **kwargs) if saved is None else saves.snapshot(saved)
+
+    saves.session.patches.replace(safetensors, "save_file", save_file)
+    saves.session.patches.wrap(safetensors, "load_file", load_file)
+
+
+def _skip_flattening(patches: Patches, module: ModuleType) -> None:
+    """Stop safetensors from reading an abstract tensor's memory, but let it make its checks."""
+
+    def around(original: Any, tensors: Any, *args: Any) -> Any:
+        if not isinstance(tensors, dict) or not any(map(_is_abstract, tensors.values())):
+            return original(tensors, *args)
+        getattr(module, "_evaluate_tensors_for_save", len)(tensors)
+        for name, tensor in tensors.items():
+            if not tensor.is_contiguous():
+                raise ValueError(f"You are trying to save a non contiguous tensor: `{name}`")
+        return _Abstract(tensors)
+
+    for name in ("_flatten_as_ptr", "_flatten"):
+        if hasattr(module, name):
+            patches.wrap(module, name, around)
+
+
+def _is_abstract(value: object) -> bool:
+    import torch
+
+    from shapespec.run.torch.tensor import is_known, is_plain
+
     return isinstance(value, torch.Tensor) and not (is_plain(value) and is_known(value))
 
 
@@ -69,7 +110,7 @@ def _header(tensors: _Abstract, metadata: dict[str, str] | None) -> tuple[bytes,
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
         start, end = end, end + tensor.numel() * tensor.element_size()
         entries[name] = {
-            "dtype": _NAMES[tensor.dtype],
+            "dtype": _CODES[str(tensor.dtype)],
             "shape": list(tensor.shape),
             "data_offsets": [start, end],
         }
@@ -79,6 +120,8 @@ def _header(tensors: _Abstract, metadata: dict[str, str] | None) -> tuple[bytes,
 
 
 def _serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+    from shapespec.run.torch.checkpoints import path_for, skip_save
+
     if not isinstance(tensors, _Abstract):
         original(tensors, path_for(filename, writing=True), metadata=metadata)
         return
@@ -89,6 +132,8 @@ def _serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = 
 
 
 def _serialize(original: Any, tensors: Any, metadata: Any = None) -> Any:
+    from shapespec.run.torch.checkpoints import give_skeleton
+
     if not isinstance(tensors, _Abstract):
         return original(tensors, metadata=metadata)
     header, _ = _header(tensors, metadata)
@@ -97,9 +142,12 @@ def _serialize(original: Any, tensors: Any, metadata: Any = None) -> Any:
 
 
 def _open(original: Any, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
-    path = path_for(filename, writing=False)
+    session = current_session()
+    path = session.overlay.for_reading(filename) if session and session.overlay else filename
     if framework not in ("pt", "torch", "pytorch"):
         return original(path, framework, device, **kwargs)
+    from shapespec.run.torch.runtime import as_device
+
     return _File(original(path, framework, "cpu", **kwargs), as_device(device or "cpu"))
 
 
@@ -124,8 +172,15 @@ class _File:
         return {name: self.get_tensor(name) for name in self._file.offset_keys()}
 
     def get_tensor(self, name: str) -> Any:
+        import torch
+
+        from shapespec.run.torch.checkpoints import is_unread_weight
+        from shapespec.run.torch.layouts import contiguous
+        from shapespec.run.torch.tensor import unknown
+
         entry = self._file.get_slice(name)
-        shape, dtype = tuple(entry.get_shape()), _DTYPES.get(entry.get_dtype())
+        shape = tuple(entry.get_shape())
+        dtype = getattr(torch, _DTYPE_NAMES.get(entry.get_dtype(), ""), None)
         if dtype is not None and (self._is_stand_in or is_unread_weight(math.prod(shape), dtype)):
             return unknown(contiguous(shape, dtype, self._device))
         return self._file.get_tensor(name).to(self._device)

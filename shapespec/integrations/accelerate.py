@@ -1,0 +1,32 @@
+"""accelerate."""
+
+from __future__ import annotations
+
+from types import ModuleType
+
+from shapespec.integrations._hardware import forget_hardware
+from shapespec.run.session import Session
+
+
+def install(session: Session) -> None:
+    patches = session.patches
+
+    def isolate_state(state: ModuleType) -> None:
+        """It keeps its device and precision in one dict for the whole process."""
+        for cls in (state.PartialState, state.AcceleratorState, state.GradientState):
+            if isinstance(cls._shared_state, dict):
+                patches.set(cls, "_shared_state", {})
+
+    def skip_seed_exchange(random: ModuleType) -> None:
+        """It would seed a generator with a tensor from another rank, which is unknown."""
+        patches.replace(random, "synchronize_rng_state", lambda *_, **__: None)
+
+    forget_hardware(patches, "accelerate.utils.imports")
+    forget_hardware(patches, "accelerate.utils.environment")
+    patches.when_imported("accelerate.state", isolate_state)
+    patches.when_imported("accelerate.utils.random", skip_seed_exchange)
+
+
+def wrapped_loader(value: object) -> object:
+    is_wrapper = type(value).__module__ == "accelerate.data_loader"
+    return vars(value).get("base_dataloader") if is_wrapper else None

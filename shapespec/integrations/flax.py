@@ -1,0 +1,77 @@
+"""flax: its checkpoints are not written, and a restore gets abstract arrays."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import sys
+from functools import partial
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from shapespec.run.session import Session
+
+if TYPE_CHECKING:
+    from shapespec.run.jax.saving import Saves
+
+_PLACEHOLDER = b"written by a shapespec dry run; holds no values: "
+_NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
+
+
+def install(session: Session) -> None:
+    from shapespec.run.jax.saving import Saves
+
+    saves, when_imported = session.extension(Saves), session.patches.when_imported
+    when_imported("flax.training.checkpoints", partial(_watch_flax_checkpoints, saves))
+    when_imported("flax.serialization", partial(_watch_flax_serialization, saves))
+
+
+def forwards_jit(file: str) -> bool | None:
+    """`nnx.jit` calls `jax.jit` on the user's behalf."""
+    return _NNX_TRANSFORMS in file or None
+
+
+def _watch_flax_checkpoints(saves: Saves, checkpoints: ModuleType) -> None:
+    latest: dict[str, str] = {}  # a folder or a checkpoint -> the checkpoint
+
+    def save(
+        ckpt_dir: Any, target: Any, step: Any, prefix: str = "checkpoint_", *_: Any, **__: Any
+    ) -> str:
+        path = os.path.join(ckpt_dir, f"{prefix}{step}")
+        saves.skip("flax's save_checkpoint", path, target)
+        if len(latest) >= saves.MAX_REMEMBERED:
+            latest.clear()
+        latest[os.path.abspath(ckpt_dir)] = latest[os.path.abspath(path)] = os.path.abspath(path)
+        return path
+
+    def restore(real: Any, /, ckpt_dir: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+        path = latest.get(os.path.abspath(ckpt_dir), "")
+        if path in saves.saved:
+            return saves.restored(saves.saved[path], target)
+        return real(ckpt_dir, target, *args, **kwargs)
+
+    for name in ("save_checkpoint", "save_checkpoint_multiprocess"):
+        saves.session.patches.replace(checkpoints, name, save)
+    saves.session.patches.wrap(checkpoints, "restore_checkpoint", restore)
+
+
+def _watch_flax_serialization(saves: Saves, serialization: ModuleType) -> None:
+    trees: dict[bytes, Any] = {}
+    numbers = itertools.count(1)
+
+    def serialize(real: Any, /, pytree: Any, *args: Any, **kwargs: Any) -> Any:
+        if not any(map(saves.is_unknown, sys.modules["jax"].tree.leaves(pytree))):
+            return real(pytree, *args, **kwargs)
+        saves.session.assume("flax's to_bytes gave a short placeholder in place of the weights")
+        placeholder = _PLACEHOLDER + str(next(numbers)).encode()
+        if len(trees) >= saves.MAX_REMEMBERED:
+            del trees[next(iter(trees))]
+        trees[placeholder] = saves.snapshot(pytree)
+        return placeholder
+
+    def restore(real: Any, /, encoded_pytree: Any) -> Any:
+        head = bytes(encoded_pytree[: 2 * len(_PLACEHOLDER)])
+        return saves.snapshot(trees[head]) if head in trees else real(encoded_pytree)
+
+    saves.session.patches.wrap(serialization, "msgpack_serialize", serialize)
+    saves.session.patches.wrap(serialization, "msgpack_restore", restore)

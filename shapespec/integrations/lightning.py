@@ -1,0 +1,46 @@
+"""Lightning finds an epoch's end by counting batches, so it is told of a shortened one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from shapespec.run.session import Session
+
+
+def install(session: Session, package: str = "lightning.pytorch") -> None:
+    if session.loaders is None:
+        return
+    patches, records = session.patches, session.loaders.records
+    ended: set[int] = set()
+
+    def fetch(original: Callable[[Any], Any], fetcher: Any) -> Any:
+        before = records.final_batches
+        batch = original(fetcher)
+        ended.discard(id(fetcher))
+        # Evaluation reads its loaders in sequence, and moves on by itself.
+        if (
+            records.final_batches > before
+            and fetcher.length
+            and fetcher.combined_loader._mode != "sequential"
+        ):
+            fetcher.done = True
+            ended.add(id(fetcher))
+        return batch
+
+    def should_validate(original: Callable[..., bool], loop: Any, data_fetcher: Any) -> bool:
+        at_end = id(data_fetcher) in ended and loop._should_check_val_epoch()
+        return bool(original(loop, data_fetcher) or at_end)
+
+    def patch(owner: str, name: str, around: Callable[..., Any], module: Any) -> None:
+        if hasattr(getattr(module, owner, None), name):
+            patches.wrap(getattr(module, owner), name, around)
+
+    patches.when_imported(
+        f"{package}.loops.fetchers", partial(patch, "_DataFetcher", "__next__", fetch)
+    )
+    patches.when_imported(
+        f"{package}.loops.training_epoch_loop",
+        partial(patch, "_TrainingEpochLoop", "_should_check_val_fx", should_validate),
+    )

@@ -1,0 +1,8 @@
+"""Lightning under its other name."""
+
+from shapespec.integrations import lightning
+from shapespec.run.session import Session
+
+
+def install(session: Session) -> None:
+    lightning.install(session, "pytorch_lightning")

@@ -1,0 +1,69 @@
+"""Counting a run's steps, backward passes and operations, and ending it when it has had enough."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NoReturn
+from weakref import WeakSet
+
+from shapespec.report.text import plural
+from shapespec.run.events import Backward, Events, Step
+
+# Bounds on loops that never step an optimizer, for each step of the budget.
+BACKWARDS_PER_STEP = 64
+OPS_PER_STEP = 100_000
+_MIN_IDLE_STEPS = 20
+
+
+class Budget:
+    """Engines call the `begin_` and `count_` methods; everything else only reads the counts."""
+
+    def __init__(self, max_steps: int, events: Events, stop: Callable[[str], NoReturn]) -> None:
+        self.max_steps = max_steps
+        self.steps = self.backwards = self.ops = 0
+        self.has_optimizer = False
+        # Steps up to this count may pass `max_steps`, so that a first epoch can reach its end.
+        self.allowance = 0
+        self._events, self._stop = events, stop
+        self._in_this_step: WeakSet[object] = WeakSet()
+        self._backwards_at_step = self._idle = 0
+        self._idle_limit = OPS_PER_STEP * max(max_steps, _MIN_IDLE_STEPS)
+
+    def begin_step(self, optimizer: object = None) -> None:
+        """Count an update, or stop in place of the first one past the budget.
+
+        Several optimizers that step in turn, as in a GAN, make one step.
+        """
+        self._events.emit(Step(optimizer))
+        if optimizer is None or optimizer in self._in_this_step or not self._in_this_step:
+            if self.steps >= max(self.max_steps, self.allowance):
+                self._stop("stopped at the step budget")
+            self.steps += 1
+            self._in_this_step.clear()
+            self._backwards_at_step = self.backwards
+            self.note_progress()
+        if optimizer is not None:
+            self._in_this_step.add(optimizer)
+
+    def begin_backward(self) -> None:
+        self._events.emit(Backward())
+        in_a_row = self.backwards - self._backwards_at_step
+        if in_a_row >= BACKWARDS_PER_STEP * max(self.max_steps, 4):
+            passes = plural(in_a_row, "backward pass", "backward passes")
+            self._stop(f"stopped after {passes} in a row")
+        self.backwards += 1
+
+    def count_ops(self, count: int = 1, effort: int = 1) -> None:
+        """`effort` is what they cost us, in torch operations. It bounds a loop without steps.
+
+        A job that has built an optimizer gets ten times as long to reach its next step.
+        """
+        self.ops += count
+        self._idle += effort
+        limit = self._idle_limit if self.has_optimizer else self._idle_limit // 10
+        if self._idle > limit:
+            self._stop(f"stopped after {limit:,} operations without an optimizer step")
+
+    def note_progress(self) -> None:
+        """The run has got further, so it is not stuck in an endless loop."""
+        self._idle = 0

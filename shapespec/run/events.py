@@ -1,0 +1,243 @@
+"""What the engines tell the analyses.
+
+An engine emits an event and knows nothing of who listens. The events are the same for torch and
+JAX, so one analysis serves both. An engine asks `wants` or `listeners_for` before it builds an
+event, so one that nobody listens to costs nothing.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.report.findings import Finding
+from shapespec.report.locations import Location
+
+E = TypeVar("E")
+Shape = tuple[int, ...]
+Role = Literal["parameters", "gradients", "optimizer_state", "activations"]
+
+
+class Kind(Enum):
+    """What an operation does, in words that hold for any framework."""
+
+    ADD = auto()
+    SUBTRACT = auto()
+    MULTIPLY = auto()
+    DIVIDE = auto()
+    COMPARE = auto()
+    SUM = auto()  # or a mean
+    SOFTMAX = auto()
+    TRIANGLE = auto()  # `tril` and `triu`
+    BATCHED_MATMUL = auto()
+    CONVOLUTION = auto()
+    EMBEDDING = auto()  # operands: the table, the ids
+    CLASS_LOSS = auto()  # operands: the scores with classes on axis 1, the labels
+    ELEMENTWISE_LOSS = auto()  # operands: the prediction, the target; option: `reduces`
+    ATTENTION = auto()  # operands: its masks; option: `causal`
+    RECURRENCE = auto()  # option: `bidirectional`
+
+
+class Operand(Protocol):
+    """An array in an event. It is valid only while the listener runs."""
+
+    @property
+    def shape(self) -> Shape: ...
+
+    @property
+    def is_float(self) -> bool: ...
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether it was computed from real data alone, so that its values are the real run's."""
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether a gradient may flow through it."""
+
+    @property
+    def has_added_axis(self) -> bool:
+        """Whether its last axis, of size 1, comes from a reshape and not from a computation."""
+
+    def shares_memory(self, other: Operand) -> bool: ...
+
+    def values(self, *, repeats: bool = True, limit: int | None = None) -> NDArray[Any] | None:
+        """A copy of its exact values, if it has at most `limit`.
+
+        Without `repeats`, each axis that was broadcast has the size 1.
+        """
+
+    def describe(self) -> tuple[str, ...]:
+        """Notes for a finding: its name, its spec, and the batch that it came from."""
+
+
+class Operation(NamedTuple):
+    """An operation of the forward pass has run."""
+
+    kind: Kind
+    operands: Sequence[Operand] = ()
+    options: Mapping[str, object] = {}
+
+
+@dataclass(eq=False, slots=True)
+class Pending:
+    """A finding that depends on what the job goes on to do with an operation's result.
+
+    A listener returns it, and the engine carries it along with the data. With `confirmed_by` it
+    is reported once the data reaches an operation of that kind; a `SUM` counts only if it leaves
+    one number. Without, it is reported unless the affected elements are masked out.
+    """
+
+    finding: Finding
+    confirmed_by: Kind | None = None
+
+
+class Evidence(IntEnum):
+    POSSIBLE = 0  # no value is outside the bounds
+    IN_SOURCE = 1  # both bounds occur in the data that this is a part of
+    PRESENT = 2  # both bounds occur
+
+
+class Bounds(NamedTuple):
+    """The range of an integer array."""
+
+    low: int
+    high: int
+    evidence: Evidence = Evidence.POSSIBLE
+    likely: bool | None = None  # of a bool: its value in a healthy run
+    witnesses: tuple[int, ...] = ()  # values that do occur, as a known id joined to unknown ones
+
+
+class Lookup(NamedTuple):
+    """Integers are about to pick rows of an embedding, classes, or places on an axis."""
+
+    into: Literal["embedding", "classes", "one_hot", "axis"]
+    indices: Bounds
+    allowed: range
+    # What the framework does with a bad index: it raises this, or goes on as the text says.
+    outcome: type[Exception] | str
+    axis: int = 0
+    window: int = 1  # how many elements each index takes
+    array: ShapeDtypeStruct | None = None
+    origin: str | None = None  # of the indices
+
+
+@dataclass(eq=False, slots=True)
+class Allocation:
+    """Device memory is taken. Its role may be learnt later, as a gradient's when backward ends."""
+
+    device: str
+    nbytes: int
+    role: Role = "activations"
+    # Why the allocations on this device are not all that a real run makes.
+    left_out: str | None = None
+    sharding_is_guessed: bool = False
+
+
+class Release(NamedTuple):
+    allocation: Allocation
+
+
+class BatchOrigin(NamedTuple):
+    loader: str
+    position: int
+
+    def __str__(self) -> str:
+        return f"batch {self.position} of {self.loader}"
+
+
+class Batch(NamedTuple):
+    """A loader is about to hand a batch to the loop."""
+
+    batch: object
+    origin: BatchOrigin
+
+
+class Backward(NamedTuple):
+    """A backward pass begins."""
+
+
+class Step(NamedTuple):
+    """An optimizer is about to update weights. JAX's have no object."""
+
+    optimizer: object = None
+
+
+class StepEnd(NamedTuple):
+    optimizer: object = None
+
+
+class JitCall(NamedTuple):
+    """The user's jitted function was called from outside any transformation."""
+
+    name: str
+    source: str  # such as "step at train.py:12"
+    program: object  # the same object for as long as nothing is compiled anew
+    structure: Hashable  # of its arguments
+    arrays: Callable[[], Mapping[str, Any]]  # by argument; each has a shape and a dtype
+    statics: Callable[[], Mapping[str, object]]
+
+
+class Group(NamedTuple):
+    ranks: tuple[int, ...]
+    serial: int = 0  # tells apart groups of the same ranks
+
+
+class Collective(NamedTuple):
+    """One collective, send or receive."""
+
+    name: str
+    group: Group
+    signature: tuple[Hashable, ...]  # what the other side must agree on
+    text: str  # the same for people
+    location: Location
+    step: int
+    blocks: bool = True
+    peer: int | None = None  # of a send or receive; None receives from any rank
+    tag: int = 0
+    gpu: int | None = None  # the one that NCCL would use
+    splits: tuple[tuple[int, ...], ...] = ()  # all-to-all: elements sent to and due from each rank
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.text}".strip()
+
+
+OperationListener = Callable[[Operation], Pending | None]
+ShapeFilter = Callable[[Sequence[Shape]], bool]
+
+
+class Events:
+    """The listeners of one run."""
+
+    def __init__(self) -> None:
+        self._listeners: dict[type, list[Callable[[Any], Pending | None]]] = defaultdict(list)
+        self._by_kind: dict[Kind, list[tuple[OperationListener, ShapeFilter | None]]] = {}
+
+    def on(self, event: type[E], listener: Callable[[E], Pending | None]) -> None:
+        self._listeners[event].append(listener)
+
+    def wants(self, event: type) -> bool:
+        return event in self._listeners
+
+    def emit(self, event: object) -> Pending | None:
+        pending = None
+        for listener in self._listeners.get(type(event), ()):
+            pending = listener(event) or pending
+        return pending
+
+    def on_operation(
+        self, kinds: Collection[Kind], listener: OperationListener, when: ShapeFilter | None = None
+    ) -> None:
+        """`when` gets the operands' shapes. An engine may remember its answer for those shapes."""
+        for kind in kinds:
+            self._by_kind.setdefault(kind, []).append((listener, when))
+
+    def listeners_for(self, kind: Kind, shapes: Sequence[Shape]) -> list[OperationListener]:
+        entries = self._by_kind.get(kind, ())
+        return [listener for listener, when in entries if when is None or when(shapes)]
