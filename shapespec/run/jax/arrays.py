@@ -35,7 +35,7 @@ class StaticValueError(InconclusiveError, TypeError):
 
 class AbstractArray(_Base):  # type: ignore[misc]
     # As slots, these also hide the read-only properties of the base class.
-    __slots__ = ("__dict__", "aval", "committed", "dtype", "shape", "sharding")
+    __slots__ = ("__dict__", "__weakref__", "aval", "committed", "dtype", "shape", "sharding")
     __array_priority__ = 100
     __hash__ = None  # type: ignore[assignment]
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shapespec.run.events import Kind
-from shapespec.run.torch import emitting, lookups, private, results  # noqa: F401  # lookups declares rules
+from shapespec.run.torch import emitting, private, results
 from shapespec.run.torch.blocks import Block, annotate, annotation_of, is_large_on_host
 from shapespec.run.torch.layouts import CPU, layout_like
 from shapespec.run.torch.operators import Operator, declare, describe
