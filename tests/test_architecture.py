@@ -3,6 +3,7 @@
 import ast
 import inspect
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -15,23 +16,70 @@ import shapespec.tokens
 from shapespec.cli.main import build_parser
 
 PACKAGE = Path(shapespec.__file__).parent
-LAYERS = ["core", "report", "contracts", "run", "shapes", "static", "tokens", "cli"]
-# Any layer may ask the integrations, and the engines look up the rules that users register.
-ANYWHERE = ("shapespec.integrations", "shapespec.shapes.rules")
+LAYERS = ["core", "report", "contracts", "run", "analyses", "shapes", "static", "tokens", "cli"]
+# Any layer may use these registries, though not the modules that they find.
+REGISTRIES = {"shapespec.analyses", "shapespec.integrations", "shapespec.integrations.catalog"}
+USER_RULES = "shapespec.shapes.rules"
+
+
+def sources(package):
+    return {path: ast.parse(path.read_text()) for path in (PACKAGE / package).rglob("*.py")}
+
+
+def imports_of(package):
+    imported = set()
+    for node in (node for tree in sources(package).values() for node in ast.walk(tree)):
+        if isinstance(node, ast.ImportFrom):
+            imported |= {f"{node.module}.{alias.name}" for alias in node.names}
+        elif isinstance(node, ast.Import):
+            imported |= {alias.name for alias in node.names}
+    return imported
 
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_up_the_layers(layer):
-    imported = set()
-    for path in (PACKAGE / layer).rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom):
-                imported |= {f"{node.module}.{alias.name}" for alias in node.names}
-            elif isinstance(node, ast.Import):
-                imported |= {alias.name for alias in node.names}
-    imported = {name for name in imported if not name.startswith(ANYWHERE)}
+    """So an engine knows no analysis, and nothing knows an integration."""
+    imported = {name for name in imports_of(layer) - REGISTRIES if not name.startswith(USER_RULES)}
     ours = {name.split(".")[1] for name in imported if name.startswith("shapespec.")}
-    assert layer in ours and ours <= {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+    assert ours and ours <= {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+
+
+def test_no_module_imports_an_analysis():
+    imported = imports_of("")
+    assert [name for name in imported if name.startswith("shapespec.analyses.")] == []
+
+
+def test_only_the_budget_counts_steps():
+    counters = {"steps", "backwards", "ops"}
+    counting = {
+        path.name
+        for package in ("run", "analyses", "integrations")
+        for path, tree in sources(package).items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.AugAssign) and getattr(node.target, "attr", None) in counters
+    }
+    assert counting == {"budget.py"}
+
+
+def test_no_table_is_keyed_by_a_torch_operator_s_name():
+    by_name = re.compile(r"operator\.(name|overload) (==|!=|in|not in) |[\[(]operator\.name[\])]")
+    files = sources("run/torch")
+    assert [path.name for path in files if by_name.search(path.read_text())] == []
+
+
+def test_deleting_an_analysis_removes_only_its_warning(tmp_path):
+    shutil.copytree(PACKAGE, tmp_path / "shapespec")
+    (tmp_path / "shapespec" / "analyses" / "float_mask.py").unlink()
+    (tmp_path / "job.py").write_text(
+        "import shapespec, torch, torch.nn.functional as F\n"
+        "def job():\n"
+        "    x = torch.nn.Linear(4, 4)(torch.ones(1, 1, 4, 4))\n"
+        "    F.scaled_dot_product_attention(x, x, x, torch.ones(4, 4).tril())\n"
+        "    (x[0, 0, :, :1] - torch.ones(4)).mean()\n"
+        "print(*(finding.code for finding in shapespec.dry_run(job).findings))"
+    )
+    done = subprocess.run([sys.executable, "job.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.stdout.split() == ["loss-broadcast"], done.stderr
 
 
 @pytest.mark.parametrize(
