@@ -197,7 +197,7 @@ class ArrayNode(Node):
             if not pattern.dtypes.allows_scalar(value):
                 reasons.append(f"it is not {pattern.dtypes!s}")
         else:
-            reasons += self._judge_class_and_dtype(value)
+            reasons += list(self._judge_class_and_dtype(value))  # older compilers need a list
         if pattern.fits_rank(len(shape)):
             matcher.claim_shape(leaf, shape)
         else:

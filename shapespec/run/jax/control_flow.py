@@ -136,7 +136,7 @@ def _block(aval: Any, spec: Any, sizes: dict[Any, int], position: dict[Any, int]
 
 def _shard_map(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -> Values:
     p, outside = eqn.params, interpreter.position
-    sizes = {name: n for name, n in p["mesh"].shape.items() if name in p["newly_manual_axes"]}
+    sizes = {name: n for name, n in p["mesh"].shape.items() if name in private.manual_axes(p)}
     inputs = list(zip(operands, eqn.invars, p["in_specs"], strict=True))
     if math.prod(sizes.values()) > _MAX_SHARDS:
         summary = [only_span(x) if any(map(_names, spec)) else x for x, _, spec in inputs]

@@ -41,7 +41,8 @@ HOOKS = {
 INDEXING_FILES = ("numpy/indexing.py", "lax/slicing.py", "numpy/array_methods.py")
 SCATTER_FUNCTIONS = ("_scatter_update", "_scatter_impl")
 DYNAMIC_SLICE_FUNCTIONS = ("dynamic_slice", "dynamic_update_slice")
-LIBRARY_FOLDERS = ("numpy", "scipy", "nn", "ops", "random", "image", "third_party", "cudnn")
+_RANDOM = "random" if os.path.isdir(INTERNALS + "random") else "random.py"  # a file up to 0.10.1
+LIBRARY_FOLDERS = ("numpy", "scipy", "nn", "ops", _RANDOM, "image", "third_party", "cudnn")
 PLAIN_READERS = ("_device_get", "_assert_numpy_allclose")  # they want values, but for no shape
 CHECKIFY_FILE = INTERNALS + "checkify.py"  # whose branches ask whether a check has failed
 TRACING_ENTRY = "trace_to_jaxpr"
@@ -56,12 +57,14 @@ _core, _pjit, _dtypes = _internal("core"), _internal("pjit"), _internal("dtypes"
 _config, _bridge = _internal("config"), _internal("xla_bridge")
 _pxla, _source_info = _internal("interpreters.pxla"), _internal("source_info_util")
 
-# Up to 0.10.1 `random` is a plain module, with `prng` beside it.
-_prng = _internal("random.prng" if hasattr(_internal("random"), "__path__") else "prng")
+_prng = _internal("random.prng" if _RANDOM == "random" else "prng")
 if not hasattr(_internal("lax.lax"), "stage"):  # 0.10.0, where `device_put` does its work
     del HOOKS["stage"]
+if hasattr(_internal("api"), "_vjp"):  # up to 0.10.1, `grad` calls this and not `vjp`
+    HOOKS["gradient"] = ("api", "_vjp")
 
 KeyArray: Any = _prng.PRNGKeyArray
+InconclusiveSize: type[Exception] = _core.InconclusiveDimensionOperation
 Literal: Any = _core.Literal
 SymbolicSize: Any = _internal("export.shape_poly")._DimExpr
 UNSPECIFIED: Any = _internal("sharding_impls").UNSPECIFIED
@@ -100,6 +103,8 @@ def register_array_type(
     adders = _internal("ad_util").raw_jaxval_adders
     adders[cls] = adders[float]
     register_conversion(cls, canonical)
+    mlir = _internal("interpreters.mlir")  # 0.10.0 lowers a constant without converting it first
+    mlir.register_constant_handler(cls, lambda x, aval: mlir.ir_constant(canonical(x), aval=aval))
     handlers = _pxla.shard_arg_handlers
     handlers[cls] = lambda arrays, *rest: _pxla.shard_args(*rest, [*map(canonical, arrays)])
 
@@ -200,6 +205,12 @@ def scan_counts(params: dict[str, Any]) -> tuple[int, int]:
         return params["num_consts"], params["num_carry"]
     consts, carry, _ = params["ft_in"].unpack()
     return len(consts), len(carry)
+
+
+def manual_axes(params: dict[str, Any]) -> frozenset[str]:
+    """The mesh axes that a `shard_map` splits over."""
+    name = "newly_manual_axes" if "newly_manual_axes" in params else "manual_axes"  # in 0.10.0
+    return frozenset(params[name])
 
 
 def current_scopes() -> tuple[Any, ...]:

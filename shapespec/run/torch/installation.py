@@ -50,6 +50,8 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_checkpoints(patches)
         install_exports(patches)
         install_distributed(patches)
+        private.keep_wrappers_off_the_gpu(patches)
+        private.add_missing_meta_kernels(patches)
         patches.wrap(torch.Tensor, "as_subclass", _as_subclass)
         patches.wrap(torch, "from_numpy", _from_numpy)
         patches.wrap(threading.Thread, "start", _start_thread)

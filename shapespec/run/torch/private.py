@@ -107,6 +107,11 @@ def inner_tensors(tensor: Any) -> list[Any]:
     return [value for value in inner if isinstance(value, torch.Tensor)]
 
 
+def relays_cpp_device(func: object, kwargs: dict[str, object]) -> bool:
+    """C++ says "cpu" for "the input's device", and a wrapper such as DTensor passes that on."""
+    return isinstance(func, torch._ops.OpOverload) and str(kwargs.get("device")) == "cpu"
+
+
 def default_device() -> torch.device | None:
     """What `with torch.device(...)` or `set_default_device` has chosen."""
     for position in reversed(range(_C._len_torch_function_stack())):
@@ -120,8 +125,8 @@ def default_device() -> torch.device | None:
 @contextmanager
 def function_mode_entered(mode: Any) -> Iterator[None]:
     """Put a mode on this thread's stack, and leave the stack and default device as they were."""
-    holder = torch._GLOBAL_DEVICE_CONTEXT
-    context = getattr(holder, "device_context", None)
+    holder = vars(torch._GLOBAL_DEVICE_CONTEXT)
+    held = dict(holder)  # torch 2.9 tells an absent `device_context` from one that is None
     before = [_C._get_function_stack_at(i) for i in range(_C._len_torch_function_stack())]
     current = torch.utils._device.CURRENT_DEVICE
     push_function_mode(mode)
@@ -132,7 +137,8 @@ def function_mode_entered(mode: Any) -> Iterator[None]:
             pop_function_mode()
         for earlier in before:
             push_function_mode(earlier)
-        holder.device_context = context
+        holder.clear()
+        holder.update(held)
         torch.utils._device.CURRENT_DEVICE = current
 
 
@@ -244,6 +250,27 @@ def wrap_make_subclass(patches: Patches, around: Callable[..., Any]) -> None:
     patches.set(
         torch.Tensor, "_make_subclass", staticmethod(lambda *a, **k: around(original, *a, **k))
     )
+
+
+def keep_wrappers_off_the_gpu(patches: Patches) -> None:
+    """A wrapper of our tensors is a CPU tensor to C++ too, or autograd would call the driver."""
+
+    def make(cls: type, *args: Any, **kwargs: Any) -> Any:
+        device = kwargs.get("device")
+        if hasattr(cls, "__tensor_flatten__") and str(device).startswith("cuda"):
+            kwargs["device"] = "cpu"
+        return make_wrapper(cls, *args, **kwargs)
+
+    patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make))
+
+
+def add_missing_meta_kernels(patches: Patches) -> None:
+    """Those that older releases lack, and for which the real kernel can't stand in."""
+    op = aten._weight_norm_interface_backward.default
+    if not _C._dispatch_has_kernel_for_dispatch_key(op.name(), "Meta"):
+        library = torch.library.Library("aten", "IMPL")
+        patches.callback(library._destroy)
+        library.impl(op, lambda _, v, g, *__: (torch.empty_like(v), torch.empty_like(g)), "Meta")
 
 
 def stay_eager(patches: Patches) -> None:

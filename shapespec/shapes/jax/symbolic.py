@@ -82,7 +82,7 @@ def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     sample = {
         name: _sample(dim, 24 * (n + 2) + n + 1) for n, (name, dim) in enumerate(named.items())
     }
-    if not isinstance(failure, jax.errors.InconclusiveDimensionOperation):
+    if not isinstance(failure, private.InconclusiveSize):
         try:
             _trace(fn, arguments, lambda size: substitute(size, sample), int)
         except Exception as error:

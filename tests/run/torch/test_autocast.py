@@ -40,7 +40,8 @@ def test_dtypes_are_cudas(dtype):
     seen = {}
     clean(lambda: seen.update(dtypes()))
     gpu = {"is_available": lambda: True, "is_bf16_supported": lambda: True}
-    with FakeTensorMode(), mock.patch.multiple(torch.cuda, **gpu):
+    no_driver = mock.patch("torch._subclasses.fake_tensor.init_gpu_context", create=True)
+    with FakeTensorMode(), mock.patch.multiple(torch.cuda, **gpu), no_driver:
         expected = dtypes()
     assert seen == expected and len(set(seen.values())) == 3
 

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import sys
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -86,9 +88,17 @@ def ignored_by_ddp(module: torch.nn.Module) -> set[str]:
 
 def reduction_name(reduction: Any) -> str | None:
     """Such as "sum". In-place collectives get it boxed, functional ones as a string."""
-    if isinstance(reduction, torch.ScriptObject):
-        return str(_C.ReduceOp.RedOpType(reduction.op()).name.lower())  # type: ignore[attr-defined]
-    return reduction and str(reduction).lower()
+    if not isinstance(reduction, torch.ScriptObject):
+        return reduction and str(reduction).lower()
+    if hasattr(reduction, "op"):
+        return str(_C.ReduceOp.RedOpType(reduction.op()).name.lower())
+    # Older releases can't open the box, but torch's function that made it still has the options.
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals is vars(c10d):
+            for value in frame.f_locals.values():
+                if type(value).__name__.endswith("Options") and hasattr(value, "reduceOp"):
+                    return str(value.reduceOp.op.name.lower())
+    return None
 
 
 def skip_dtensor_seeding(patches: Patches, tensor_package: Any) -> None:
@@ -108,3 +118,5 @@ def infer_pipeline_shapes(patches: Patches, stage: Any) -> None:
             "_warmup_backward_result",
             lambda original, *args, **kwargs: torch.zeros_like(original(*args, **kwargs)),
         )
+    else:  # older stages warm NCCL up by sending an int64 to where a float32 is due
+        patches.replace(stage.PipelineStage, "_get_init_p2p_neighbors_ops", lambda _: [])
