@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Annotated, Any
 
 from shapespec.contracts.spec import Spec
+from shapespec.core.code import original_code
 from shapespec.core.errors import ShapeSpecError
 
 _TYPE_MODULES = ("typing", "typing_extensions", "types")
@@ -92,8 +93,8 @@ def enclosing_names(frame: types.FrameType | None) -> dict[str, Any]:
     names: dict[str, Any] = {}
     while frame is not None and frame.f_code.co_name != "<module>":
         names = type_names(frame.f_locals) | names
-        outer = frame.f_back
-        if outer is None or not any(frame.f_code is const for const in outer.f_code.co_consts):
+        outer, code = frame.f_back, original_code(frame.f_code)
+        if outer is None or not any(code is const for const in outer.f_code.co_consts):
             break
         frame = outer
     return names

@@ -19,6 +19,7 @@ from shapespec.contracts.errors import ContractError
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
+from shapespec.core.code import original_code
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.report.locations import Location, is_user_file
@@ -58,6 +59,7 @@ class Watcher:
             return None
         if frame.f_trace is not None:  # a generator goes on
             return frame.f_trace
+        code = original_code(code)
         if code not in self._contracts:
             self._contracts[code] = _contract_of(frame)
         contract = self._contracts[code]
@@ -78,7 +80,7 @@ class Watcher:
 
     def on_exit(self, frame: FrameType) -> contextlib.AbstractContextManager[None]:
         location = Location(frame.f_code.co_filename, frame.f_lineno)
-        if frame.f_code is self._code:
+        if original_code(frame.f_code) is self._code:
             self.last_exit = location
         return self._blaming(location)
 
@@ -135,9 +137,10 @@ def _is_called_by_user(frame: FrameType) -> bool:
 
 
 def _contract_of(frame: FrameType) -> Contract | None:
+    code = original_code(frame.f_code)
     for candidate, owner in _candidates(frame):
         function = layers_of(candidate)[-1]
-        if isinstance(function, FunctionType) and function.__code__ is frame.f_code:
+        if isinstance(function, FunctionType) and original_code(function.__code__) is code:
             try:
                 contract = contract_in(function, owner)
             except ShapeSpecError:  # reported where that function is evaluated itself

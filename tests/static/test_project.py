@@ -348,3 +348,19 @@ def test_an_int_that_a_jaxtyping_result_names_is_a_size(tmp_path):
     """
     report = check_rows(tmp_path, source, "torch")
     assert [check["status"] for check in report.checks] == ["checked", "failed", "skipped"]
+
+
+def test_a_real_table_is_followed_and_its_helpers_are_checked(tmp_path):
+    report = check_rows(
+        tmp_path,
+        """
+        import numpy
+        TABLE = numpy.ones(9, "float32")
+        def good(x: Rows) -> Rows: return TABLE[x.argsort() % 9]
+        def outer(x: Rows) -> Rows:
+            def inner(y: Rows) -> Rows: return TABLE[y.argmax(0) % 9]
+            return x + inner(x)
+        """,
+    )
+    assert [check["status"] for check in report.checks if "good" in check["name"]] == ["checked"]
+    assert [finding.code for finding in report.findings] == ["contract"]

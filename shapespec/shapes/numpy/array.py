@@ -29,7 +29,7 @@ class Calls(dict[Any, Callable[..., Any]]):
 
 
 CALLS = Calls()
-NDARRAY = dict(vars(np.ndarray))  # as it is outside eval_shape
+NDARRAY = dict(vars(np.ndarray))
 UFUNC_METHODS = vars(np.ufunc)
 
 

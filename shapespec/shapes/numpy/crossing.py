@@ -17,7 +17,7 @@ from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import map_leaves
 from shapespec.shapes.backends import load_backend
 from shapespec.shapes.evaluation import evaluating, note_sampled, note_warning
-from shapespec.shapes.numpy import private
+from shapespec.shapes.numpy import call_sites
 from shapespec.shapes.numpy.array import AbstractArray, AbstractNumber, Array, is_abstract
 from shapespec.shapes.numpy.errors import NUMPY_ERRORS, needs_values
 from shapespec.shapes.numpy.operands import as_array, map_arrays, parts_of, tiny
@@ -222,7 +222,7 @@ class CrossedTensor(CrossedArray):
     @property  # type: ignore[misc]
     def __class__(self) -> Any:
         """For `isinstance(x, torch.Tensor)`. torch's C++ asks too, and must not be misled."""
-        asked = private.calls_isinstance(sys._getframe(1))
+        asked = call_sites.calls_isinstance(sys._getframe(1))
         return sys.modules["torch"].Tensor if asked else CrossedTensor
 
     @property

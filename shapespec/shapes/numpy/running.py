@@ -15,7 +15,7 @@ from shapespec.core.errors import InconclusiveError, ShapeSpecError, Unsupported
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import is_array, map_leaves
 from shapespec.shapes.namespaces import MISSING, substituted
-from shapespec.shapes.numpy import families  # noqa: F401  # fills the table before `scope` reads it
+from shapespec.shapes.numpy import families, following  # noqa: F401  # `families` fills the table
 from shapespec.shapes.numpy.array import AbstractArray, AbstractNumber
 from shapespec.shapes.numpy.builtins import BUILTINS, MATH
 from shapespec.shapes.numpy.crossing import CrossedArray
@@ -24,6 +24,7 @@ from shapespec.shapes.numpy.operands import has_unknown, holding
 from shapespec.shapes.numpy.scope import stand_in_for, watching_numpy
 from shapespec.shapes.numpy.table import from_spec
 from shapespec.shapes.numpy.trace import TRACE, Trace
+from shapespec.shapes.numpy.tracebacks import with_original_code
 
 _OUR_TYPES = re.compile(
     r"Abstract(Array|Scalar|Number)|Crossed(Tensor|JaxArray)|'Dim'|(dims\.|not |got |type )Dim\b"
@@ -36,15 +37,19 @@ def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     trace = Trace({_package_of(fn)} - {"numpy"})
     if trace.evaluation is not None:
         trace.evaluation.make_abstract = from_spec
-    with watching_numpy(), substituted(fn, _replacement):
+    with watching_numpy(following.restore), substituted(fn, _replacement):
         token = TRACE.set(trace)
         try:
             with deciding(trace):
-                found = (stand_in_for(fn) or fn)(*args, **kwargs)
-        except InconclusiveError:
+                for argument in (*args, *kwargs.values()):
+                    following.follow(argument)
+                found = (stand_in_for(fn) or following.follow(fn))(*args, **kwargs)
+        except InconclusiveError as error:
+            error.with_traceback(with_original_code(error.__traceback__))
             raise
         except Exception as error:
             cause = trace.swallowed() or trace.reworded_as(error) or _not_the_users_fault(error)
+            error.with_traceback(with_original_code(error.__traceback__))
             if cause is None:
                 raise
             raise cause from error

@@ -10,7 +10,7 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType, MethodType, ModuleType
 from typing import Any
@@ -20,16 +20,14 @@ import numpy as np
 from shapespec.core.dims import Dim
 from shapespec.report.locations import is_user_file
 from shapespec.run.isolation.patches import Patches
-from shapespec.shapes.numpy import crossing, private
-from shapespec.shapes.numpy.array import CALLS, NDARRAY, AbstractArray, is_abstract
+from shapespec.shapes.numpy import call_sites, crossing
+from shapespec.shapes.numpy.array import CALLS, AbstractArray, is_abstract
 from shapespec.shapes.numpy.families.conversion import cast
 from shapespec.shapes.numpy.operands import has_unknown, map_arrays, parts_of
 from shapespec.shapes.numpy.table import FAMILIES, Call
 from shapespec.shapes.numpy.trace import TRACE, Trace, current_trace
 
 _INSIDERS = ("numpy.", "jax.", "torch._", "shapespec.shapes.", "shapespec.run.", "shapespec.core.")
-_REAL_ARRAY_METHODS = ("astype", "copy", "dot", "repeat", "reshape", "searchsorted", "take")
-_GETITEM, _SETITEM = NDARRAY["__getitem__"], NDARRAY["__setitem__"]
 
 _lock = threading.RLock()
 _running: list[Patches] = []  # one entry for each eval_shape in any thread, all the same
@@ -52,7 +50,7 @@ class StandIns:
 
         def for_library(*args: Any, **kwargs: Any) -> Any:
             if current_trace() is not None:
-                if has_unknown([args, kwargs]) or (eager and _is_ours([args, kwargs])):
+                if has_unknown([args, kwargs]) or (eager and is_ours([args, kwargs])):
                     return call(*args, **kwargs)
                 args, kwargs = map_arrays(lambda array: array.value, (args, kwargs))
             return direct(*args, **kwargs)
@@ -61,11 +59,13 @@ class StandIns:
         self.for_user = _disguised(for_user, real) if eager else self.for_library
 
     def for_reader(self, frame: FrameType, trace: Trace) -> Any:
-        code = frame.f_code
-        if code is trace.last_reader:
-            return self.for_user if private.reads_attribute(frame) else self.real
-        module = frame.f_globals.get("__name__") or ""
-        if _gets_real_numpy(module) or not private.reads_attribute(frame):
+        if not call_sites.reads_attribute(frame):
+            return self.real
+        return self.for_user if frame.f_code is trace.last_reader else self.for_caller(frame, trace)
+
+    def for_caller(self, frame: FrameType, trace: Trace) -> Any:
+        code, module = frame.f_code, frame.f_globals.get("__name__") or ""
+        if _gets_real_numpy(module):
             return self.real
         if code.co_name == "<module>":  # what an import makes outlives this call
             return self.for_library
@@ -85,7 +85,7 @@ class _WhenCalled(StandIns):
 
     def for_reader(self, frame: FrameType, trace: Trace) -> Any:
         found = super().for_reader(frame, trace)
-        return found if found is self.real or private.calls_what_it_reads(frame) else self.real
+        return found if found is self.real or call_sites.calls_what_it_reads(frame) else self.real
 
 
 def _disguised(call: Call, real: Any) -> Any:
@@ -100,18 +100,6 @@ def _disguised(call: Call, real: Any) -> Any:
     functools.update_wrapper(call, real, updated=())
     vars(call)["__shapespec_target__"] = real
     return call
-
-
-class _Method:
-    """Takes the place of a method of a C type."""
-
-    def __init__(self, stand_ins: StandIns) -> None:
-        self.stand_ins = stand_ins
-
-    def __get__(self, instance: Any, owner: Any = None) -> Any:
-        trace, stand_ins = TRACE.get(), self.stand_ins
-        found = stand_ins.real if trace is None else stand_ins.for_reader(sys._getframe(1), trace)
-        return found.__get__(instance, owner)
 
 
 class _Attribute:
@@ -192,33 +180,9 @@ def _numpy_stand_ins(name: str, real: Any) -> StandIns:
     return found or StandIns(real, real)  # the user has mocked it
 
 
-def _is_ours(index: Any) -> bool:
+def is_ours(index: object) -> bool:
+    """Whether an index or a list of arguments holds a dim or an abstract array."""
     return any(type(part) is Dim or is_abstract(part) for part in parts_of((index,)))
-
-
-def _real_getitem(array: Any, index: Any) -> Any:
-    if type(index) is not int and TRACE.get() is not None and _is_ours(index):
-        return CALLS[_GETITEM](array, index)
-    return _GETITEM(array, index)
-
-
-def _real_setitem(array: Any, index: Any, value: Any) -> None:
-    ours = TRACE.get() is not None and array.dtype.kind != "O" and _is_ours((index, value))
-    (CALLS[_SETITEM] if ours else _SETITEM)(array, index, value)
-
-
-def _methods(kind: type, names: Iterable[str]) -> dict[str, Any]:
-    members = vars(kind)
-    ruled = {n: members[n] if members[n] in FAMILIES else getattr(np, n) for n in names}
-    return {n: _Method(StandIns(members[n], CALLS[func])) for n, func in ruled.items()}
-
-
-_LENT: dict[type, dict[str, Any]] = {
-    kind: _methods(kind, [n for n, m in vars(kind).items() if callable(m) and m in FAMILIES])
-    for kind in (np.random.Generator, np.random.RandomState)
-}
-_LENT[np.ndarray] = _methods(np.ndarray, _REAL_ARRAY_METHODS)
-_LENT[np.ndarray] |= {"__getitem__": _real_getitem, "__setitem__": _real_setitem}
 
 
 @functools.lru_cache(maxsize=32)
@@ -232,7 +196,10 @@ def _watching_class(module: ModuleType, base: type) -> type:
             return kind(real, *crossing.call_for(module.__name__, name, real))
 
         members = {name: _Attribute(name, stand_ins_for) for name in crossing.entrances(module)}
-    return type("module", (base,), {**members, "__slots__": ()})
+    special: dict[str, object] = {"__slots__": ()}
+    if sys.version_info >= (3, 14):  # without this, hot code reads the module's dict directly
+        special["__getattr__"] = getattr(base, "__getattr__", base.__getattribute__)
+    return type("module", (base,), {**members, **special})
 
 
 def _install() -> Patches:
@@ -246,8 +213,6 @@ def _install() -> Patches:
     try:
         for module in _MODULES:
             watch(module)
-        for kind, methods in _LENT.items():
-            patches.callback(private.lend_methods(kind, methods))
         for name in crossing.MODULES:
             patches.when_imported(name, watch)
     except BaseException:
@@ -257,7 +222,8 @@ def _install() -> Patches:
 
 
 @contextmanager
-def watching_numpy() -> Iterator[None]:
+def watching_numpy(after_the_last: Callable[[], None]) -> Iterator[None]:
+    """Calls may overlap. The last to end puts the modules back, and runs `after_the_last`."""
     with _lock:
         _running.append(_running[0] if _running else _install())
     try:
@@ -267,3 +233,4 @@ def watching_numpy() -> Iterator[None]:
             patches = _running.pop()
             if not _running:
                 patches.close()
+                after_the_last()

@@ -34,11 +34,17 @@ def given(*args, **kwargs):
     return args, kwargs
 
 
+def _is_in_this_numpy(name):
+    if name in ("matvec", "vecmat"):  # since 2.2
+        return hasattr(np, name)
+    return name != "ndarray.ptp"  # until 2.3 it is there, but only to raise an error
+
+
 def case(names, through=None):
     """Register `draw_arguments(d, name)` for each of the names."""
 
     def register(draw_arguments):
-        for name in names.split():
+        for name in filter(_is_in_this_numpy, names.split()):
             func = through or Function(name)
 
             def draw(d, name=name, func=func):

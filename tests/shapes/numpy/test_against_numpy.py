@@ -42,6 +42,7 @@ def test_every_rule_is_compared_on_valid_calls_and_with_named_dims():
         assert any(compare_one(name, source) == wanted for _ in range(200)), name
 
 
+@pytest.mark.skipif(not hasattr(np, "matvec"), reason="the page lists functions of NumPy 2.2")
 def test_the_docs_list_the_table():
     written = (Path(__file__).parents[3] / "docs" / "numpy-functions.md").read_text("utf-8")
     assert written == page(), "run: python -m shapespec.shapes.numpy.coverage"

@@ -230,7 +230,7 @@ class TestSizesFromData:
         (lambda x: x.tobytes(), "numpy.ndarray.tobytes has no shape rule"),
         (lambda x: memoryview(x), "needs real arrays"),
         (lambda x: x.__array_interface__, "converts int32"),
-        (lambda x: np.mgrid[: len(x), :3], "needs real arrays"),
+        (lambda x: np.mgrid[: len(x), :3], "needs real arrays|a plain int is needed"),
         (lambda x: np.zeros(3).flat.__setitem__(0, x.sum()), "depends on values"),
         (lambda x: TABLE.__setitem__(0, x.sum()), "made outside the function"),
         (lambda x: np.add(TABLE, x.sum(), out=TABLE), "made outside the function"),

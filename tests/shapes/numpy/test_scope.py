@@ -10,7 +10,6 @@ from numpy import zeros
 
 from shapespec import InconclusiveError, eval_shape
 from shapespec import ShapeDtypeStruct as S
-from shapespec.shapes.numpy import private
 
 X = S(("B", 3), "float32")
 
@@ -32,12 +31,6 @@ def test_everything_is_put_back_also_after_an_error():
     with pytest.raises(KeyboardInterrupt):
         eval_shape(failing, X)
     assert state() == before and type(np) is ModuleType
-
-
-def test_this_python_has_the_layout_that_indexing_a_real_array_needs():
-    assert private.SUPPORTED and private._indexing_switch() is not None
-    field, own, _ = private._indexing_switch()
-    assert eval_shape(lambda: field.value != own) and field.value == own
 
 
 def test_another_thread_gets_real_numpy():

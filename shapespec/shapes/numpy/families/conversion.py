@@ -163,6 +163,8 @@ def tolist(a: Array) -> Any:
 
 @rule(NDARRAY["__bool__"])
 def truth(a: Array) -> bool:
+    if decide_equal(a.size, 0):
+        return bool(np.empty(0))  # an error since NumPy 2.2
     if decide_equal(a.size, 1) is False:
         raise ValueError(f"The truth value of an array {a!r} is ambiguous. Use a.any() or a.all()")
     symbol = a.symbol if isinstance(a, AbstractScalar) else None

@@ -6,7 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapespec.core.dims import Dim, ceil_div, fresh_dim, max_dim, min_dim, size_bounds
+from shapespec.core.dims import (
+    Dim,
+    ceil_div,
+    decide_equal,
+    fresh_dim,
+    max_dim,
+    min_dim,
+    size_bounds,
+)
 from shapespec.shapes.numpy.array import (
     NDARRAY,
     AbstractArray,
@@ -288,6 +296,9 @@ def setitem(array: Target, index: Any, value: Any) -> None:
     source = as_array(value)
     if type(source) is AbstractNumber:
         np.empty(1, dtype)[0] = tiny(source)
+    if kind == "element" and source.shape and decide_equal(source.size, 0):
+        np.empty(1, dtype)[0] = np.empty(0, source.dtype)  # NumPy 2.1 takes it for False
+        return
     if kind == "element" and source.shape:
         np.empty(1, dtype)[0] = tiny(source)  # whether one element will do depends on the version
     if kind == "mask" and source.ndim > 1:

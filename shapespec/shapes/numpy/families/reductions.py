@@ -8,7 +8,7 @@ import numpy as np
 
 from shapespec.core.dims import decide_equal, max_dim
 from shapespec.shapes.numpy.array import CALLS, AbstractArray, Array, Shape, Size, is_abstract
-from shapespec.shapes.numpy.operands import as_array
+from shapespec.shapes.numpy.operands import as_array, probe
 from shapespec.shapes.numpy.sizes import (
     as_count,
     at_least,
@@ -140,6 +140,7 @@ def quantile(
     keepdims: Any = False,
     *,
     weights: Array | None = None,
+    interpolation: str | None = None,  # before NumPy 2.4
 ) -> Any:
     if not func.__name__.startswith("nan"):
         require_elements(a, axis, func.__name__, IndexError)
@@ -266,8 +267,12 @@ def covariance(
 
 
 @rule(np.corrcoef)
-def correlation(x: Array, y: Array | None = None, rowvar: bool = True, **options: Any) -> Array:
-    return covariance(x, y, rowvar, **options)
+def correlation(
+    x: Array, y: Array | None = None, rowvar: bool = True, *unused: Any, **options: Any
+) -> Array:
+    if unused or options.keys() - {"dtype"}:  # `bias` and `ddof`, which NumPy 2.4 removed
+        probe(np.corrcoef, np.eye(2), None, rowvar, *unused, **options)
+    return covariance(x, y, rowvar, dtype=options.get("dtype"))
 
 
 @rule(np.apply_along_axis)

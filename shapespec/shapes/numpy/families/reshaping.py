@@ -37,7 +37,16 @@ def _view_or_copy(a: Array, shape: Shape) -> Array:
 
 
 @rule(np.reshape)
-def reshape(a: Array, shape: Any, order: Any = "C", *, copy: Any = None) -> Array:
+def reshape_function(
+    a: Array, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None
+) -> Array:
+    if newshape is not None or shape is None:  # NumPy 2.4 removed `newshape`
+        given = {"shape": shape, "newshape": newshape}
+        probe(np.reshape, a, **{name: -1 for name, sizes in given.items() if sizes is not None})
+    return reshape(a, newshape if shape is None else shape)
+
+
+def reshape(a: Array, shape: Any) -> Array:
     sizes, free = listed(shape), None
     for axis, size in enumerate(sizes):
         if type(size) is not int and type(size) is not Dim:

@@ -20,6 +20,7 @@ from shapespec.shapes.numpy.sizes import (
     is_int,
     known_size,
     listed,
+    product,
     replaced,
     require_shape,
     size_from_data,
@@ -151,6 +152,11 @@ def difference(func: Any, ar1: Array, ar2: Array, assume_unique: bool = False) -
 
 @shape_rule(np.trim_zeros)
 def trim_zeros(filt: Array, trim: str = "fb", axis: Any = None) -> Shape:
+    if filt.ndim > 1 and np.lib.NumpyVersion(np.__version__) < "2.2.0":
+        row = product(filt.shape[1:])  # it takes each row for one number
+        if at_least(filt.shape[0], 1) and at_least(row, 2):
+            raise ValueError("The truth value of an array with more than one element is ambiguous")
+        return (fresh_dim("n", 0, filt.shape[0]), *filt.shape[1:])
     axes = range(filt.ndim) if axis is None else axis_tuple(axis, filt.ndim)
     return tuple(fresh_dim("n", 0, n) if i in axes else n for i, n in enumerate(filt.shape))
 
