@@ -111,11 +111,11 @@ class Builder:
 
     def _either(self, node: Either, path: str) -> Any:
         options = sorted(node.options, key=lambda option: not array_nodes(option))
-        # jaxtyping's `PRNGKeyArray` also lists raw keys, of which only one kind is in use.
+        # A library's type for random keys may also list raw keys; we try only typed ones.
         keys = [
             o for o in options if isinstance(o, ArrayNode) and o.pattern.dtypes.members == ("key",)
         ]
-        if keys and keys[0].foreign:
+        if keys and keys[0].strict:
             options = [keys[0]]
         first = self._pick(path, [f"{path} as {option}" for option in options])
         for option in options[first:-1] if path not in self.picks else ():
@@ -211,7 +211,7 @@ def _defaults(cls: Any) -> dict[str, Callable[[], Any]]:
 
 
 def instance_with(cls: Any, fields: dict[str, Any]) -> Any:
-    """Without the constructor, whose checks expect real values."""
+    """An instance with these fields, made without its constructor, which expects real values."""
     if cls is object:
         cls = dataclasses.make_dataclass("Example", fields)
     if issubclass(cls, tuple):

@@ -1,4 +1,4 @@
-"""Living under `torch.compile`, which traces our checks along with the user's code."""
+"""Support for `torch.compile`, which traces our checks along with the user's code."""
 
 from __future__ import annotations
 

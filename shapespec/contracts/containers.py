@@ -155,7 +155,7 @@ class Each(Node):
 
 
 class Leaves(Node):
-    """jaxtyping's `PyTree[leaf]`: containers of any kind and depth."""
+    """Containers of any kind and depth, whose leaves all fit one node."""
 
     def __init__(self, item: Node) -> None:
         self.item = item

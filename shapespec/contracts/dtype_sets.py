@@ -39,10 +39,10 @@ _PYTHON_SCALARS = (bool, int, float, complex)
 
 @dataclass(frozen=True)
 class DTypeSet:
-    """`members` are names of dtypes or families; jaxtyping may also give patterns."""
+    """`members` are names of dtypes or families, or patterns from another library."""
 
     members: tuple[str | re.Pattern[str], ...]
-    label: str | None = None  # jaxtyping's name for a long list
+    label: str | None = None  # another library's name for a long list
 
     def __str__(self) -> str:
         return self.label or "|".join(map(str, self.members))

@@ -12,18 +12,17 @@ from typing import Annotated, Any, ForwardRef, Literal, TypeVar, Union, get_args
 
 import numpy as np
 
+from shapespec import integrations
 from shapespec.contracts import arrays
 from shapespec.contracts.containers import (
     Each,
     Either,
     Fields,
     Items,
-    Leaves,
     Record,
     Reference,
     Stream,
 )
-from shapespec.contracts.foreign import is_jaxtyping_array, is_jaxtyping_tree, jaxtyping_node
 from shapespec.contracts.nodes import ANYTHING, ArrayNode, Instance, Node, OneOf
 from shapespec.contracts.scopes import Scope, Unknown
 from shapespec.contracts.spec import Spec, patterns_of
@@ -77,10 +76,12 @@ class _Reader:
             return ANYTHING
         if isinstance(hint, Spec):
             return spec_node(hint)
-        if is_jaxtyping_array(hint):
-            return jaxtyping_node(hint)
-        if is_jaxtyping_tree(hint):
-            return Leaves(self.read(hint.leaftype, scope, variables))
+        if isinstance(hint, type) and type(hint) is not type:  # a library's metaclass made it
+            node: Node | None = integrations.first_answer(
+                "annotation_node", hint, lambda inner: self.read(inner, scope, variables)
+            )
+            if node is not None:
+                return node
         if isinstance(hint, TypeVar):
             if hint in variables:
                 return self.read(variables[hint], scope, {})

@@ -1,7 +1,7 @@
 """The thorough check: binds dims in any order and explains every mismatch.
 
-Nodes walk a value and leave claims here, such as "this axis is T+1". `settle` then works
-through them, plain names first, so the order of the leaves never decides whether a value fits.
+Nodes walk a value and record constraints here, such as "this axis is T+1". The matcher then
+solves them, plain names first, so the order of the leaves never decides whether a value fits.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ class Leaf(NamedTuple):
         return Mismatch(self.path, f"expected {self.pattern.text}, got {self.found}: {reason}")
 
 
-class _Claim(NamedTuple):
+class _AxisConstraint(NamedTuple):
     leaf: Leaf
     position: int
     axis: Axis
@@ -54,15 +54,15 @@ class Matcher:
         self.origins: dict[str, str] = {}
         self.mismatches: list[Mismatch] = []
         # What can't be judged until more names are bound, by its text, so that it stays few.
-        self._open: dict[str, _Claim] = {}
+        self._open: dict[str, _AxisConstraint] = {}
         self._open_conditions: dict[str, tuple[Leaf, Expression]] = {}
-        self._claims: list[_Claim] = []
+        self._constraints: list[_AxisConstraint] = []
         self._values: list[tuple[Leaf, Any]] = []
         self._choices: list[Sequence[Walk]] = []
 
     @property
     def is_plain(self) -> bool:
-        """Whether `sizes` says it all, in plain ints, so that the quick check may go on from it."""
+        """Whether all is solved and bound to ints, so that the fast check can continue."""
         known = (type(size) in (int, tuple) for size in self.sizes.values())
         return not self._open and not self._open_conditions and all(known)
 
@@ -72,26 +72,26 @@ class Matcher:
     def bind(self, name: str, size: Any, origin: str) -> None:
         self.sizes[name], self.origins[name] = size, origin
 
-    def claim_shape(self, leaf: Leaf, shape: tuple[Any, ...]) -> None:
+    def require_shape(self, leaf: Leaf, shape: tuple[Any, ...]) -> None:
         axes, star = leaf.pattern.axes, leaf.pattern.variadic_index
         shape, extra = own_size(shape), len(shape) - len(axes)
         for position, axis in enumerate(axes):
             index = position + extra if star is not None and position > star else position
             size = shape[index : index + extra + 1] if axis.variadic else shape[index]
             if (axis.size or axis.run) and not (axis.broadcast and _is_one(size)):
-                self._claims.append(_Claim(leaf, index, axis, size))
+                self._constraints.append(_AxisConstraint(leaf, index, axis, size))
         for condition in leaf.pattern.conditions:
             self._open_conditions.setdefault(condition.text, (leaf, condition))
 
-    def claim_values(self, leaf: Leaf, array: Any) -> None:
+    def require_range(self, leaf: Leaf, array: Any) -> None:
         self._values.append((leaf, array))
 
     def choose(self, walks: Sequence[Walk]) -> None:
-        """One of these must fit, and only the dims can tell which."""
+        """Require one of a union's members to fit; which one is decided by the dims."""
         self._choices.append(walks)
 
     def run(self, walk: Walk, headline: str) -> None:
-        """Walk some values, and raise if anything is amiss."""
+        """Walk some values, and raise if any of them doesn't fit."""
         self.try_out(walk)
         if self.mismatches:
             mismatches, self.mismatches = self.mismatches, []
@@ -103,29 +103,31 @@ class Matcher:
         except RecursionError:
             raise SpecValueError("the value contains itself, or is nested too deep") from None
         with comparing_sizes():
-            self._settle_claims()
-            self._settle_choices()
+            self._solve_constraints()
+            self._solve_unions()
             for leaf, array in self._values:
                 self._check_values(leaf, array)
         self._values = []
 
-    def _settle_claims(self) -> None:
-        claims, self._claims = [*self._open.values(), *self._claims], []
+    def _solve_constraints(self) -> None:
+        constraints, self._constraints = [*self._open.values(), *self._constraints], []
         self._open = {}
-        claims.sort(key=_lateness)
-        while claims:
+        constraints.sort(key=_solving_order)
+        while constraints:
             known = len(self.sizes)
-            claims = [claim for claim in claims if not self._settled(claim)]
-            if len(self.sizes) == known and not self._narrow(claims):
+            constraints = [
+                constraint for constraint in constraints if not self._try_to_solve(constraint)
+            ]
+            if len(self.sizes) == known and not self._narrow(constraints):
                 break
-        for claim in claims:
-            self._keep_open(claim)
+        for constraint in constraints:
+            self._keep_open(constraint)
         for text, (leaf, condition) in list(self._open_conditions.items()):
             if all(name in self.sizes for name in condition.names):
                 del self._open_conditions[text]
                 self._check_condition(leaf, condition)
 
-    def _settle_choices(self) -> None:
+    def _solve_unions(self) -> None:
         """Depth first, going back to an earlier union when a later one can't fit."""
         if not self._choices:
             return
@@ -142,7 +144,7 @@ class Matcher:
             attempt = state._copy()
             attempt._choices = rest
             walks[option](attempt)
-            attempt._settle_claims()
+            attempt._solve_constraints()
             if len(attempt.mismatches) == len(state.mismatches):
                 for leaf, array in attempt._values[len(state._values) :]:
                     attempt._check_values(leaf, array)
@@ -162,88 +164,93 @@ class Matcher:
         vars(twin).update({name: copy.copy(part) for name, part in vars(self).items()})
         return twin
 
-    def _settled(self, claim: _Claim) -> bool:
-        axis, size = claim.axis, claim.size
+    def _try_to_solve(self, constraint: _AxisConstraint) -> bool:
+        axis, size = constraint.axis, constraint.size
         name = axis.run or (axis.size and axis.size.name)
         if name and name not in self.sizes:
             if axis.variadic and axis.broadcast:
                 return False
-            self.bind(name, size, claim.place)
+            self.bind(name, size, constraint.place)
         elif axis.run:
             bound = self.sizes[axis.run]
             fits = _broadcasts_to(size, bound) if axis.broadcast else _same_run(size, bound)
             if not fits:
-                self._reject(claim, f"but {self._explain([axis.run])}")
+                self._reject(constraint, f"but {self._explain([axis.run])}")
         else:
             assert axis.size is not None
             if any(name not in self.sizes for name in axis.size.names):
                 offset = axis.size.offset
                 if offset is None or not isinstance(size, int) or size < offset:
                     return False
-                self.bind(axis.size.names[0], size - offset, f"{claim.place}, which is {axis}")
-            self._compare(claim, axis.size)
+                self.bind(axis.size.names[0], size - offset, f"{constraint.place}, which is {axis}")
+            self._compare(constraint, axis.size)
         return True
 
-    def _compare(self, claim: _Claim, expression: Expression) -> None:
+    def _compare(self, constraint: _AxisConstraint, expression: Expression) -> None:
         because = self._explain(expression.names)
         try:
             expected = expression.evaluate(self.sizes)
         except InconclusiveError:
             return
         except ArithmeticError as error:
-            self._reject(claim, f"but {expression} has no value: {error}, as {because}")
+            self._reject(constraint, f"but {expression} has no value: {error}, as {because}")
             return
-        if _same(claim.size, expected):
+        if _same(constraint.size, expected):
             return
         if not expression.names:
-            self._reject(claim, f"not {expected}")
+            self._reject(constraint, f"not {expected}")
         elif expression.name:
-            self._reject(claim, f"but {because}")
+            self._reject(constraint, f"but {because}")
         else:
-            self._reject(claim, f"but {expression} is {expected}, as {because}")
+            self._reject(constraint, f"but {expression} is {expected}, as {because}")
 
-    def _narrow(self, claims: list[_Claim]) -> bool:
-        """Bind a name that only one size can have; drop a claim that no size can meet."""
-        spans: dict[str, tuple[range, _Claim]] = {}
-        for claim in claims:
-            expression = claim.axis.size
+    def _narrow(self, constraints: list[_AxisConstraint]) -> bool:
+        """Bind a name that only one size can have; drop a constraint that no size can meet."""
+        spans: dict[str, tuple[range, _AxisConstraint]] = {}
+        for constraint in constraints:
+            expression = constraint.axis.size
             unknown = [n for n in expression.names if n not in self.sizes] if expression else []
             if expression is None or len(unknown) != 1:
                 continue
             name = unknown[0]
-            if isinstance(claim.size, Dim):
-                if self._solve_symbolic(claim, expression, name):
+            if isinstance(constraint.size, Dim):
+                if self._solve_symbolic(constraint, expression, name):
                     return True
-            elif (span := solutions(expression, name, claim.size, self.sizes)) is not None:
-                before, first = spans.get(name, (span, claim))
+            elif (span := solutions(expression, name, constraint.size, self.sizes)) is not None:
+                before, first = spans.get(name, (span, constraint))
                 shared = range(max(span.start, before.start), min(span.stop, before.stop))
                 spans[name] = shared, first
                 if len(shared) == 1:
-                    self.bind(name, shared.start, f"{claim.place}, which is {expression}")
+                    self.bind(name, shared.start, f"{constraint.place}, which is {expression}")
                 elif not shared:
                     also = f" and {first.axis} at {first.place} is {first.size}" if span else ""
-                    self._reject(claim, f"but for no {name} is {expression} that{also}")
-                    claims.remove(claim)
+                    self._reject(constraint, f"but for no {name} is {expression} that{also}")
+                    constraints.remove(constraint)
                 if len(shared) <= 1:
                     return True
         return False
 
-    def _solve_symbolic(self, claim: _Claim, expression: Expression, name: str) -> bool:
+    def _solve_symbolic(
+        self, constraint: _AxisConstraint, expression: Expression, name: str
+    ) -> bool:
         try:
-            size = symbolic_solution(expression, name, claim.size, self.sizes)
-            if expression.evaluate({**self.sizes, name: size}) != claim.size:
+            size = symbolic_solution(expression, name, constraint.size, self.sizes)
+            if expression.evaluate({**self.sizes, name: size}) != constraint.size:
                 return False
         except (ArithmeticError, InconclusiveError, SpecValueError):
             return False
-        self.bind(name, size, f"{claim.place}, which is {expression}")
+        self.bind(name, size, f"{constraint.place}, which is {expression}")
         return True
 
-    def _keep_open(self, claim: _Claim) -> None:
-        first = self._open.setdefault(str(claim.axis), claim)
-        if claim.axis.variadic and (joint := _broadcast(first.size, claim.size)) is not None:
-            self._open[str(claim.axis)] = first._replace(size=joint)
-        elif claim.axis.variadic or not _same(first.size, claim.size):
-            self._reject(claim, f"but {claim.axis} is {first.size} (from {first.place})")
+    def _keep_open(self, constraint: _AxisConstraint) -> None:
+        first = self._open.setdefault(str(constraint.axis), constraint)
+        if (
+            constraint.axis.variadic
+            and (joint := _broadcast(first.size, constraint.size)) is not None
+        ):
+            self._open[str(constraint.axis)] = first._replace(size=joint)
+        elif constraint.axis.variadic or not _same(first.size, constraint.size):
+            self._reject(constraint, f"but {constraint.axis} is {first.size} (from {first.place})")
 
     def _check_condition(self, leaf: Leaf, condition: Expression) -> None:
         try:
@@ -283,11 +290,15 @@ class Matcher:
             return None
         return value if isinstance(value, (int, float)) else None
 
-    def _reject(self, claim: _Claim, reason: str) -> None:
-        subject = f"{claim.axis} is" if claim.axis.variadic else f"axis {claim.position} is"
-        varies = isinstance(claim.size, Dim) and depends_on_data(claim.size)
-        size = "a size that depends on data" if varies else claim.size
-        self.mismatches.append(claim.leaf.mismatch(f"{subject} {size}, {reason}"))
+    def _reject(self, constraint: _AxisConstraint, reason: str) -> None:
+        subject = (
+            f"{constraint.axis} is"
+            if constraint.axis.variadic
+            else f"axis {constraint.position} is"
+        )
+        varies = isinstance(constraint.size, Dim) and depends_on_data(constraint.size)
+        size = "a size that depends on data" if varies else constraint.size
+        self.mismatches.append(constraint.leaf.mismatch(f"{subject} {size}, {reason}"))
 
     def _explain(self, names: Sequence[str]) -> str:
         return " and ".join(
@@ -296,8 +307,8 @@ class Matcher:
         )
 
 
-def _lateness(claim: _Claim) -> tuple[bool, bool]:
-    axis = claim.axis
+def _solving_order(constraint: _AxisConstraint) -> tuple[bool, bool]:
+    axis = constraint.axis
     simple = axis.size is None or axis.size.name or axis.size.offset is not None
     return not simple, axis.broadcast
 
@@ -307,7 +318,7 @@ def _is_one(size: Any) -> bool:
 
 
 def _same(a: Any, b: Any) -> bool:
-    """Equal for every size. Two sizes that both depend on data get the benefit of the doubt."""
+    """Equal for every size. Two sizes that both depend on data count as equal."""
     try:
         return bool(a == b)
     except InconclusiveError:

@@ -104,15 +104,16 @@ class OneOf(Node):
 
 
 class ArrayNode(Node):
-    """`foreign` marks jaxtyping's annotations, which keep to jaxtyping's rules."""
+    """One array. Another library's annotation may be `strict`: only its exact array class fits,
+    no Python number does, and a name refers to an argument only in braces."""
 
-    def __init__(self, pattern: Pattern, cls: type | None = None, *, foreign: bool = False) -> None:
-        self.pattern, self.cls, self.foreign = pattern, cls, foreign
+    def __init__(self, pattern: Pattern, cls: type | None = None, *, strict: bool = False) -> None:
+        self.pattern, self.cls, self.strict = pattern, cls, strict
         self.framework = None if cls is None else arrays.framework_of(cls)
         # The classes and dtypes that are known to fit; `walk` adds to them.
         self._classes: set[type] = set()
         self._dtypes: set[Any] = set()
-        self._seed()
+        self._add_torch_types()
         axes = pattern.axes
         self._rank, self._star = len(axes), pattern.variadic_index
         names = [axis.size.name if axis.size and not axis.broadcast else None for axis in axes]
@@ -122,8 +123,8 @@ class ArrayNode(Node):
         self._only_names &= not self._thorough and not pattern.device
         self._offsets = [axis.size and axis.size.offset for axis in axes]
 
-    def _seed(self) -> None:
-        """`torch.compile` can trace `fits` but not `walk`, so torch's are known beforehand."""
+    def _add_torch_types(self) -> None:
+        """Accept torch's classes and dtypes up front: `torch.compile` can't trace `walk`."""
         torch = sys.modules.get("torch")
         if not hasattr(torch, "nn") or torch is None:
             return
@@ -188,7 +189,7 @@ class ArrayNode(Node):
     def walk(self, value: Any, path: str, matcher: Matcher) -> None:
         pattern = self.pattern
         number = isinstance(value, (*_SCALARS, Dim)) and not isinstance(value, np.generic)
-        number = number and self.cls in (None, *_SCALARS) and not self.foreign
+        number = number and self.cls in (None, *_SCALARS) and not self.strict
         if not number and not is_array(value):
             return self.reject(value, path, matcher)
         leaf, reasons = Leaf(path, pattern, describe(value)), []
@@ -197,9 +198,9 @@ class ArrayNode(Node):
             if not pattern.dtypes.allows_scalar(value):
                 reasons.append(f"it is not {pattern.dtypes!s}")
         else:
-            reasons += list(self._judge_class_and_dtype(value))  # older compilers need a list
+            reasons += list(self._class_and_dtype_problems(value))  # older compilers need a list
         if pattern.fits_rank(len(shape)):
-            matcher.claim_shape(leaf, shape)
+            matcher.require_shape(leaf, shape)
         else:
             least = "" if self._star is None else "at least "
             reasons.append(f"its rank is {len(shape)}, not {least}{self._rank - bool(least)}")
@@ -210,11 +211,11 @@ class ArrayNode(Node):
         if reasons:
             matcher.mismatches.append(leaf.mismatch("; ".join(reasons)))
         elif pattern.has_range:
-            matcher.claim_values(leaf, value)
+            matcher.require_range(leaf, value)
 
-    def _judge_class_and_dtype(self, value: Any) -> Iterator[str]:
+    def _class_and_dtype_problems(self, value: Any) -> Iterator[str]:
         cls = None if self.cls in _SCALARS else self.cls
-        if cls is not None and not arrays.fits_class(value, cls, exact=self.foreign):
+        if cls is not None and not arrays.fits_class(value, cls, exact=self.strict):
             yield f"it is a {arrays.class_name(type(value))}, not a {arrays.class_name(cls)}"
         # Comparing the dims of our own abstract arrays takes more care than `fits` has.
         elif not type(value).__module__.startswith(("shapespec.shapes.", "shapespec.run.")):
@@ -230,7 +231,7 @@ class ArrayNode(Node):
 
 
 def finish(sizes: Sizes) -> bool:
-    """End a round of `fits` that left `LATER` in `sizes`."""
+    """Check the expressions that `fits` put off until their names were bound."""
     later: tuple[tuple[Expression, Any], ...] = sizes.pop(LATER)
     return all([expression.evaluate(sizes) == size for expression, size in later])  # noqa: C419
 

@@ -19,7 +19,7 @@ _NEAR = 130  # how far from a bound we look for a size that meets the other cond
 
 
 class SizeSpace:
-    """The sizes that some patterns allow. `fixed` are not up to us."""
+    """The sizes that some patterns allow. `fixed` holds those that are already decided."""
 
     def __init__(self, patterns: Sequence[Pattern], fixed: Sizes, more: Iterable[str] = ()) -> None:
         self.fixed = dict(fixed)
@@ -46,7 +46,7 @@ class SizeSpace:
         return None if found is None else {name: found[name] for name in (*self.names, *found)}
 
     def edges(self) -> Iterator[Sizes]:
-        """What to pin: each name at 1 or its least size, and at each of its bounds."""
+        """The edge cases to try: each name at 1 or its least size, and at each of its bounds."""
         generic = self.choose() or {}
         for name in self.names:
             bounds = self._bounds(name, generic)

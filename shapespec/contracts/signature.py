@@ -80,8 +80,7 @@ class Contract:
         for array in (array for node in nodes for array in array_nodes(node)):
             for name in array.pattern.names:
                 parameter, *attributes = name.strip("*{}").split(".")
-                # In jaxtyping's spelling, only braces refer to an argument.
-                refers = name.startswith("{") or not array.foreign
+                refers = name.startswith("{") or not array.strict
                 known = parameter in self.plain or (attributes and parameter in self.parameters)
                 if refers and known:
                     yield SizeArgument(name, parameter, tuple(attributes))
@@ -114,7 +113,7 @@ class Contract:
 
 
 def as_size(value: Any) -> Any:
-    """An int, a dim or a tuple of them; None for anything else."""
+    """An argument as a size: an int, a dim or a tuple of them. None for anything else."""
     if isinstance(value, (tuple, list)):
         sizes = tuple(as_size(item) for item in value)
         return None if any(size is None or isinstance(size, tuple) for size in sizes) else sizes

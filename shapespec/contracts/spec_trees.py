@@ -28,7 +28,7 @@ from shapespec.core.trees import Attribute, is_array, split_node
 _CACHE_LIMIT = 1024
 
 KNOWN_NODES: dict[Any, Node] = {}
-_shelf = Node()
+_compiled_nodes = Node()
 
 
 class AnyClass:
@@ -107,19 +107,21 @@ def _node(spec: Any, depth: int) -> Node:
 
 def _leaf(spec: Any) -> Node:
     if is_compiling():
-        node: Node = getattr(_shelf, _shelve(str(spec) if isinstance(spec, Spec) else spec))
+        node: Node = getattr(
+            _compiled_nodes, _cache_contract(str(spec) if isinstance(spec, Spec) else spec)
+        )
         return node
     return _cached(spec)
 
 
 @run_when_compiling
-def _shelve(spec: Any) -> str:
+def _cache_contract(spec: Any) -> str:
     """`torch.compile` can't trace the reading of a spec, and takes only a constant back from a
-    function that it runs. So the node is left on a shelf, and its name comes back."""
-    if len(vars(_shelf)) >= _CACHE_LIMIT:
-        vars(_shelf).clear()
+    function that it runs. So the node is stored as an attribute, whose name is returned."""
+    if len(vars(_compiled_nodes)) >= _CACHE_LIMIT:
+        vars(_compiled_nodes).clear()
     node = _cached(spec)
-    setattr(_shelf, f"node{id(node)}", node)
+    setattr(_compiled_nodes, f"node{id(node)}", node)
     return f"node{id(node)}"
 
 

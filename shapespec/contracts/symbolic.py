@@ -12,8 +12,8 @@ from shapespec.core.errors import InconclusiveError
 
 
 class _QuietTracer:
-    """Takes the backend's place while sizes are compared: an open question of a contract's is
-    no reason to give up on the traced code."""
+    """The tracer while a contract compares sizes. Unlike a backend's, it doesn't make the whole
+    evaluation inconclusive when a comparison can't be decided."""
 
     def as_value(self, dim: Dim) -> Any:
         raise InconclusiveError(f"the value of {dim} is not known")

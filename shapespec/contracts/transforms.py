@@ -178,7 +178,7 @@ def _tree_of(node: Node, path: Path) -> Any:
 
 
 def _native(node: ArrayNode) -> Pattern:
-    """jaxtyping's names for sets of dtypes, such as `Inexact`, are not ours."""
+    """The pattern without another library's name for its dtypes, which `Spec` can't read."""
     return replace(node.pattern, dtypes=DTypeSet(node.pattern.dtypes.members))
 
 

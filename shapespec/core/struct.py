@@ -77,7 +77,7 @@ class ShapeDtypeStruct:
         return ShapeDtypeStruct(shape, self.dtype)
 
     def to_jax(self) -> Any:
-        """The same as a `jax.ShapeDtypeStruct`, which flax's `lazy_init` and orbax insist on."""
+        """The same as a `jax.ShapeDtypeStruct`, which some libraries insist on."""
         import jax
 
         return jax.ShapeDtypeStruct(self._concrete_shape("to_jax()"), self.dtype)

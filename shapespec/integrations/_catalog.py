@@ -24,3 +24,7 @@ HOLD_LOADER_POSITIONS = (
     "transformers.trainer_pt_utils",
     "torchdata",
 )
+# Their types annotate arrays, so a file that imports them may hold contracts.
+ANNOTATE_ARRAYS = ("jaxtyping",)
+# Their modules are to JAX what `torch.nn`'s are to torch: part of the framework, not user code.
+DEFINE_JAX_MODULES = ("flax",)

@@ -1,18 +1,18 @@
-"""flax: its checkpoints are not written, and a restore gets abstract arrays."""
+"""flax: how its modules are built and called. A dry run writes none of its checkpoints."""
 
 from __future__ import annotations
 
 import itertools
 import os
 import sys
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from shapespec.run.session import Session
-
 if TYPE_CHECKING:
     from shapespec.run.jax.saving import Saves
+    from shapespec.run.session import Session
 
 _PLACEHOLDER = b"written by a shapespec dry run; holds no values: "
 _NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
@@ -29,6 +29,43 @@ def install(session: Session) -> None:
 def forwards_jit(file: str) -> bool | None:
     """`nnx.jit` calls `jax.jit` on the user's behalf."""
     return _NNX_TRANSFORMS in file or None
+
+
+def backend_of(callee: object) -> str | None:
+    """`eval_shape`'s default backend for a module."""
+    return "jax" if _is_module("linen", callee) or _is_module("nnx", callee) else None
+
+
+def copy_for_tracing(value: object) -> object:
+    """An nnx module may change its state only in the trace that made it."""
+    return sys.modules["flax.nnx"].clone(value) if _is_module("nnx", value) else None
+
+
+def constructor_argument(name: str) -> object:
+    """nnx's modules take their random streams as `rngs`."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx.Rngs(0) if nnx is not None and name == "rngs" else None
+
+
+def weights_of(module: object) -> list[object] | None:
+    if not _is_module("nnx", module):
+        return None
+    return list(sys.modules["jax"].tree.leaves(sys.modules["flax.nnx"].state(module)))
+
+
+def bound_method(module: Any, method: Callable[..., object]) -> Callable[..., object] | None:
+    """A linen module's method can run only while the module is bound to its variables."""
+
+    def call(*args: object, **kwargs: object) -> object:
+        key = sys.modules["jax"].random.key(0)
+        streams = {"params": key, "dropout": key}
+        return module.init_with_output(streams, *args, method=method, **kwargs)[0]
+
+    return call if _is_module("linen", module) else None
+
+
+def _is_module(api: str, value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get(f"flax.{api}"), "Module", ()))
 
 
 def _watch_flax_checkpoints(saves: Saves, checkpoints: ModuleType) -> None:

@@ -6,8 +6,10 @@ import functools
 import sys
 import warnings
 from collections.abc import Callable
+from types import FunctionType
 from typing import Any
 
+from shapespec import integrations
 from shapespec.core.dims import Dim, deciding, pool_bounds
 from shapespec.core.errors import SpecTypeError
 from shapespec.core.struct import ShapeDtypeStruct
@@ -66,10 +68,14 @@ def default_backend(fn: Any) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     owner = getattr(fn, "__self__", fn)
-    for module, backend in (("torch.nn", "torch"), ("flax.linen", "jax"), ("flax.nnx", "jax")):
-        if isinstance(owner, getattr(sys.modules.get(module), "Module", ())):
-            return backend
-    return "jax" if type(fn).__name__ == "PjitFunction" else "numpy"
+    if isinstance(owner, getattr(sys.modules.get("torch.nn"), "Module", ())):
+        return "torch"
+    if type(fn).__name__ == "PjitFunction":
+        return "jax"
+    named: str | None = None
+    if type(owner) is not FunctionType:
+        named = integrations.first_answer("backend_of", owner)
+    return named or "numpy"
 
 
 def _with_pooled_bounds(arguments: Any) -> Any:

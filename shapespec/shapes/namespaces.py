@@ -10,10 +10,12 @@ from contextlib import contextmanager, suppress
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
 
 MISSING: Any = object()  # the value of a name that the module leaves to the builtins
 _MAX_VISITED = 1000
+_NOT_USER_CODE = ("numpy", "jax", "torch", "shapespec", *catalog.DEFINE_JAX_MODULES)
 
 Holder = dict[str, Any] | CellType | type
 Place = tuple[Holder, str]
@@ -83,7 +85,7 @@ def _places(fn: Any) -> Iterator[Place]:
     while isinstance(fn, functools.partial):
         fn = fn.func
     home = str(getattr(fn, "__module__", None)).partition(".")[0]
-    home = "" if home in ("numpy", "jax", "torch", "flax", "shapespec") else home
+    home = "" if home in _NOT_USER_CODE else home
     pending, seen = [fn], set[int]()
     while pending and len(seen) < _MAX_VISITED:
         value = pending.pop()

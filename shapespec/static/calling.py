@@ -11,6 +11,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from shapespec import integrations
 from shapespec.contracts.arrays import framework_of, is_spec
 from shapespec.contracts.building import Builder, CannotBuildError
 from shapespec.contracts.dtype_sets import integer_limits
@@ -22,7 +23,7 @@ from shapespec.core.dims.expressions import Sizes
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.shapes.eval_shape import evaluate
 from shapespec.shapes.evaluation import Evaluation
-from shapespec.static.subjects import built, is_factory, is_module_of
+from shapespec.static.subjects import built, is_factory, is_torch_module
 from shapespec.static.targets import Target
 from shapespec.static.watching import Watcher
 
@@ -76,7 +77,7 @@ class Caller:
         return "self" not in self.given and self.receiver not in self.contract.parameters
 
     def plan(self, case: Case) -> Builder:
-        """What a case leaves open. Raises if some argument can't be made."""
+        """List the choices of union members in a case. Raises if an argument can't be made."""
         builder = Builder(case.sizes, lambda *_: None, case.picks)
         self._arguments(builder, lambda *_: None)
         return builder
@@ -139,7 +140,7 @@ class Caller:
 
     @property
     def _device(self) -> str:
-        """Tensors and weights whose device is open go where the declared ones are."""
+        """The device for tensors and weights that declare none: that of the other arguments."""
         nodes = [a for node in self.contract.parameters.values() for a in array_nodes(node)]
         declared = [array.pattern.device for array in nodes if array.pattern.device]
         return next((device for device in declared if device != "cpu"), "cpu")
@@ -147,7 +148,7 @@ class Caller:
     def _object(self, sizes: Sizes) -> Callable[[str, Any], Any]:
         def make(name: str, factory: Any) -> Any:
             made = built(factory, {**sizes, **self.given}, name)
-            moves = self._device != "cpu" and is_module_of("torch.nn", made)
+            moves = self._device != "cpu" and is_torch_module(made)
             return made.to(self._device) if moves else made
 
         return make
@@ -182,7 +183,7 @@ class Caller:
         return owner if self.target.kind == "classmethod" else owner.__new__(owner)
 
     def _plain(self, builder: Builder, name: str, make: Callable[[str, Any], Any]) -> Any:
-        """Only what has few values, or can't decide a shape, is made up."""
+        """A value for a parameter without a spec, if it has few values or can't affect a shape."""
         node = self.contract.plain[name]
         cls = getattr(node, "cls", None)
         if hasattr(cls, "__dataclass_fields__"):
@@ -201,12 +202,9 @@ class Caller:
     def _invoke(self, arguments: dict[str, Any]) -> Any:
         bound = inspect.BoundArguments(self.contract.signature, arguments)
         layers = self.target.layers
-        receiver: Any = arguments.get(self.receiver or "")
-        if is_module_of("flax.linen", receiver):
-            key = sys.modules["jax"].random.key(0)
-            streams = {"params": key, "dropout": key}
-            call = receiver.init_with_output
-            return call(streams, *bound.args[1:], method=layers[0], **bound.kwargs)[0]
+        receiver = arguments.get(self.receiver or "")
+        if method := integrations.first_answer("bound_method", receiver, layers[0]):
+            return method(*bound.args[1:], **bound.kwargs)
         kept = (f for f in layers if getattr(f, "__code__", None) and _is_kept(f))
         return next(kept, layers[-1])(*bound.args, **bound.kwargs)
 
@@ -240,7 +238,7 @@ async def _read_async(items: AsyncIterable[Any], watch: Watch) -> None:
 def _sized_parameters(contract: Contract) -> dict[str, str]:
     """The dim that each plain parameter stands for.
 
-    jaxtyping binds none without braces, but in `(n: int) -> Bool[Array, "n n"]` it is a size.
+    A strict annotation binds none without braces, but a name that only the result has is a size.
     """
 
     def names(nodes: Iterable[Any]) -> set[str]:
@@ -263,7 +261,9 @@ def _is_kept(wrapper: Any) -> bool:
 def _backend_of(target: Target, contract: Contract) -> str:
     """The framework of the arguments, or else of the result, the class, the body or the module."""
     owner = target.owner.__mro__ if target.owner else ()
-    packages = {base.__module__.partition(".")[0].replace("flax", "jax") for base in owner}
+    packages = {base.__module__.partition(".")[0] for base in owner}
+    if not packages.isdisjoint(integrations.catalog.DEFINE_JAX_MODULES):
+        packages.add("jax")
     names = contract.function.__globals__.items()
     modules = {name: v.__name__.partition(".")[0] for name, v in names if inspect.ismodule(v)}
     for found in (

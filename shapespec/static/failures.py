@@ -12,7 +12,7 @@ from shapespec.run.verdict import record_error
 
 
 def finding_for(error: BaseException, fallback: Location) -> Finding:
-    """What a dry run would make of the error. `fallback` stands in for a line of the user's."""
+    """The error as a dry run would report it; at `fallback` if it has no line of the user's."""
     session = Session()
     record_error(session, error)
     exited = Finding("error", "exception", "the code exits", *error_location(error))

@@ -43,7 +43,7 @@ class Workspace:
             yield
 
     def load(self, file: Path) -> ModuleType:
-        """Import a file, while entered."""
+        """Import a file. Call this inside the workspace's `with` block."""
         linecache.checkcache(str(file))
         parts = file.relative_to(self.root).with_suffix("").parts
         name = ".".join(parts[:-1] if parts[-1] == "__init__" and len(parts) > 1 else parts)

@@ -19,7 +19,7 @@ Batches = dict[str, dict[str, str]]  # the name of a batch -> the path of a fiel
 
 
 def read_lock(file: Path) -> Batches:
-    """A missing file is an empty lock."""
+    """The entries of a lock file; none if the file is missing."""
     if not file.exists():
         return {}
     text = read_text(file)
@@ -48,7 +48,7 @@ def read_lock(file: Path) -> Batches:
 
 
 def write_lock(file: Path, batches: Batches) -> None:
-    """Whatever happens meanwhile, the file is the old one or the new one."""
+    """Write the lock file atomically."""
     ordered = {name: dict(sorted(fields.items())) for name, fields in sorted(batches.items())}
     text = json.dumps({"version": VERSION, "batches": ordered}, indent=2, ensure_ascii=False)
     file = file.resolve()  # a link stays a link

@@ -33,7 +33,7 @@ _UPDATE = "if the change is meant, run `shapespec check --update` and commit the
 
 
 class Pipelines:
-    """Reads the lock first, so that a damaged one stops everything and stays as it is."""
+    """Checks the configured pipelines. A damaged lock stops it first, and is left unchanged."""
 
     def __init__(self, settings: Settings, *, update: bool = False) -> None:
         self.settings, self.update = settings, update
@@ -76,7 +76,7 @@ class Pipelines:
         return outcome
 
     def check_leftovers(self) -> list[Finding]:
-        """The entries of pipelines that are no longer configured."""
+        """Check the lock for entries of pipelines that are no longer configured."""
         names = [key_of(pipeline) for pipeline in self.all]
         return self._compare({}, [k for k in self._locked if not any(_is_of(k, n) for n in names)])
 

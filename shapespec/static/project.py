@@ -58,7 +58,7 @@ class Project:
             yield _settled(Outcome("lock file", at, "failed", "stale entries", leftovers))
 
     def reportable(self, findings: Sequence[Finding]) -> list[Finding]:
-        """A fault in a function also fails its callers, but is one finding."""
+        """The findings without repeats: a fault in a function also fails its callers."""
         first: dict[object, Finding] = {}
         for finding in without_silenced(findings, self.settings.ignore):
             first.setdefault((finding.code, finding.file, finding.line or finding.message), finding)
@@ -146,7 +146,7 @@ def nothing_checked(*, skipped: bool) -> Finding:
 
 
 def _settings_for(paths: Sequence[Path]) -> Settings:
-    """The working directory's, unless the first path lies outside that project."""
+    """The working directory's settings, unless the first path lies outside that project."""
     own = load_settings()
     if not paths or (own.file and paths[0].resolve().is_relative_to(own.root)):
         return own

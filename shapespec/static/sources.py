@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from shapespec.core.errors import UsageError
+from shapespec.integrations import catalog
 
 _SKIPPED_FOLDERS = {"__pycache__", "build", "dist", "node_modules", "site-packages", "venv"}
-_LIBRARIES = ("shapespec", "jaxtyping")
-_MENTION = re.compile(rb"shapespec|jaxtyping|Spec\(")
+_LIBRARIES = ("shapespec", *catalog.ANNOTATE_ARRAYS)
+_MENTION = re.compile("|".join((*_LIBRARIES, r"Spec\(")).encode())
 _MAX_BYTES = 8 << 20
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -152,11 +153,18 @@ class Survey:
                         return
 
 
-_NEVER_FOLLOWED = {"numpy", "torch", "jax", "flax", "typing_extensions", *sys.stdlib_module_names}
+_NEVER_FOLLOWED = {
+    "numpy",
+    "torch",
+    "jax",
+    "typing_extensions",
+    *catalog.DEFINE_JAX_MODULES,
+    *sys.stdlib_module_names,
+}
 
 
 def _is_about_specs(parts: list[str]) -> bool:
-    return parts[0] == "jaxtyping" or parts[-1] in ("Spec", "ShapeDtypeStruct")
+    return parts[0] in catalog.ANNOTATE_ARRAYS or parts[-1] in ("Spec", "ShapeDtypeStruct")
 
 
 class _Names:

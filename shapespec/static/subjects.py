@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shapespec import integrations
 from shapespec.contracts.building import CannotBuildError
 from shapespec.core.dims.expressions import Sizes
 from shapespec.static.targets import Target
@@ -56,8 +57,8 @@ def built(factory: Callable[..., Any], known: Mapping[str, Any], what: str) -> A
             arguments[name] = built(value, _without(known, name), name) if nested else value
         elif parameter.default is not _Parameter.empty:
             continue
-        elif name == "rngs" and "flax.nnx" in sys.modules:
-            arguments[name] = sys.modules["flax.nnx"].Rngs(0)
+        elif (usual := integrations.first_answer("constructor_argument", name)) is not None:
+            arguments[name] = usual
         elif _has_only_defaults(parameter.annotation):
             arguments[name] = parameter.annotation()
         else:
@@ -69,8 +70,8 @@ def built(factory: Callable[..., Any], known: Mapping[str, Any], what: str) -> A
         raise CannotBuildError(f"building {what} raised {problem}") from error
 
 
-def is_module_of(library: str, subject: object) -> bool:
-    return isinstance(subject, getattr(sys.modules.get(library), "Module", ()))
+def is_torch_module(subject: object) -> bool:
+    return isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
 def sizes_in(subject: Any, dims: list[str]) -> Sizes:
@@ -83,10 +84,10 @@ def sizes_in(subject: Any, dims: list[str]) -> Sizes:
 def weight_sizes(subject: Any) -> list[int]:
     """The sizes of the axes of an object's weights, in the order in which they were made."""
     weights = list(getattr(subject, "__dict__", {}).values())
-    if is_module_of("torch.nn", subject):
+    if is_torch_module(subject):
         weights = list(subject.parameters())
-    elif is_module_of("flax.nnx", subject):
-        weights = sys.modules["jax"].tree.leaves(sys.modules["flax.nnx"].state(subject))
+    elif (held := integrations.first_answer("weights_of", subject)) is not None:
+        weights = held
     shapes = (getattr(weight, "shape", None) for weight in weights)
     sizes = (size for shape in shapes if isinstance(shape, tuple) for size in reversed(shape))
     return list(dict.fromkeys(size for size in sizes if type(size) is int and size > 1))
@@ -107,7 +108,7 @@ def _spells(name: str) -> Callable[[str], bool]:
 
 def _parameters(factory: Any) -> dict[str, _Parameter]:
     try:
-        # A metaclass's `__call__`, as flax has, hides the constructor's signature.
+        # A metaclass's `__call__` would hide the constructor's signature.
         own = isinstance(factory, type) and inspect.isfunction(factory.__init__)  # type: ignore[misc]
         function = factory.__init__ if own else factory
         parameters = list(inspect.signature(function).parameters.values())

@@ -20,6 +20,7 @@ from shapespec.contracts.nodes import array_nodes
 from shapespec.contracts.scopes import Scope, type_names
 from shapespec.contracts.signature import Contract
 from shapespec.core.errors import ShapeSpecError
+from shapespec.integrations import catalog
 from shapespec.report.locations import Location
 from shapespec.static import sources
 
@@ -132,7 +133,7 @@ def _names_a_spec(node: sources.Function, module: ModuleType) -> bool:
     for name in vars(module).keys() & re.findall(r"\w+", hints):
         named = vars(module)[name]
         with contextlib.suppress(Exception):  # many are no type alone, such as `Annotated`
-            if isinstance(named, type) and named.__module__.startswith("jaxtyping"):
+            if isinstance(named, type) and named.__module__.startswith(catalog.ANNOTATE_ARRAYS):
                 return True
             if array_nodes(annotation_node(named, scope)):
                 return True

@@ -103,7 +103,7 @@ class _Trials:
             self._try_all_sizes(base)
         if self.outcome.status == "checked" and self.outcome.detail != _PROVEN:
             with contextlib.suppress(CannotBuildError):
-                self._search_large_sizes(base, _past_its_constants(self.contract.function))
+                self._search_large_sizes(base, _sizes_above_constants(self.contract.function))
 
     def _space(self, fixed: Sizes) -> SizeSpace:
         sized = [source.name for source in self.contract.size_arguments if not source.attributes]
@@ -128,17 +128,17 @@ class _Trials:
                     raise CannotBuildError(f"{source.name} is not a size")
                 if source.attributes and size is not None:
                     fixed[source.name] = size
-            self._note_guesses(arguments.get(self.caller.receiver or ""), dims)
+            self._list_guesses(arguments.get(self.caller.receiver or ""), dims)
 
         draft = self._case(SizeSpace(patterns, fixed, dims).choose() or self._space(fixed).choose())
         if self.caller.factories() or any(source.attributes for source in contract.size_arguments):
             self.caller.inspect_objects(draft.sizes, look)
         else:
-            self._note_guesses(None, dims)
+            self._list_guesses(None, dims)
         return fixed
 
-    def _note_guesses(self, receiver: Any, dims: list[str]) -> None:
-        """A dim such as `d_model` may mean the one size that the code was built for."""
+    def _list_guesses(self, receiver: Any, dims: list[str]) -> None:
+        """List sizes to fall back on: code may work only at the `d_model` it was built for."""
         constants = self.contract.function.__globals__
         named = {dim: constants[dim] for dim in dims if type(constants.get(dim)) is int}
         named |= sizes_in(receiver, dims)
@@ -191,7 +191,7 @@ class _Trials:
             yield from self._alternatives(Case(base.sizes))
 
     def _range_ends(self, base: Case) -> Iterator[Case]:
-        """Real ids at each end of their range, unless we made that end up, as with a free `V`."""
+        """Cases with real ids at each end of their range, unless we chose that end."""
         axes = {name for p in self.patterns for a in p.axes if a.size for name in a.size.names}
         for end, word in _RANGE_ENDS.items():
             ends = [getattr(p, end) for p in self.patterns if getattr(p, end)]
@@ -252,7 +252,7 @@ class _Trials:
         )
 
     def _try_all_sizes(self, base: Case) -> None:
-        """With named dims a pass is a proof. A broken contract says that larger sizes fail."""
+        """Evaluate with named dims, where a pass holds for every size."""
         try:
             sizes = base.sizes | self.space.symbolic()
             if not self.caller.call(Case(sizes, base.picks)).sampled:
@@ -305,7 +305,7 @@ class _Trials:
             self.outcome.assumptions.append(line)
 
 
-def _past_its_constants(function: Any) -> list[int]:
+def _sizes_above_constants(function: Any) -> list[int]:
     """A size just above the greatest limit that a function names, as in `x[:, :512]`."""
     code, defaults = function.__code__, function.__defaults__ or ()
     named = (
@@ -317,19 +317,19 @@ def _past_its_constants(function: Any) -> list[int]:
 
 
 def _is_refusal(failure: Finding) -> bool:
-    """Whether the code turned the arguments down itself."""
+    """Whether the user's code rejected the arguments on purpose."""
     source = linecache.getline(failure.file or "", failure.line or 0).strip()
     return failure.code == "exception" and source.startswith(("raise ", "assert "))
 
 
 def _is_about_range(failure: Finding) -> bool:
-    """Arrays of one value may break the code in other ways, which real data would not."""
+    """Whether an error comes from the ids' range, and not from their all being equal."""
     words = ("IndexError", "it has values")
     return failure.code == "index-range" or any(word in failure.message for word in words)
 
 
 def _reads_our_tracer(error: BaseException) -> bool:
-    """JAX's complaint about a missing value is the user's fault only inside their own `jit`."""
+    """Whether JAX lacks a value only because we trace the code, outside the user's `jit`."""
     if type(error).__module__ != "jax.errors" or not re.search(
         "Concret|Conversion", repr(type(error))
     ):

@@ -29,7 +29,7 @@ MAX_SECONDS = 120  # for one call; an annotated function may be a whole training
 
 
 class Watcher:
-    """`failure` keeps the first broken contract, in case the code swallows its error."""
+    """Checks contracts during one call. `failure` keeps the first error, even if it is caught."""
 
     def __init__(self, contract: Contract, location: Location) -> None:
         self.failure: tuple[ContractError, Location] | None = None
@@ -65,7 +65,7 @@ class Watcher:
         contract = self._contracts[code]
         if contract is None:
             return None
-        with self._blaming(self._caller(frame)):
+        with self._recording_failure(self._caller(frame)):
             matcher = contract.check_arguments(frame.f_locals)
         if code is self._code and self.matcher is None:
             self.begin(matcher)
@@ -82,7 +82,7 @@ class Watcher:
         location = Location(frame.f_code.co_filename, frame.f_lineno)
         if original_code(frame.f_code) is self._code:
             self.last_exit = location
-        return self._blaming(location)
+        return self._recording_failure(location)
 
     def _caller(self, frame: FrameType) -> Location:
         caller = frame.f_back
@@ -93,7 +93,7 @@ class Watcher:
         return self._definition
 
     @contextlib.contextmanager
-    def _blaming(self, location: Location) -> Iterator[None]:
+    def _recording_failure(self, location: Location) -> Iterator[None]:
         try:
             yield
         except ContractError as error:
@@ -132,7 +132,7 @@ class _Exits:
 
 
 def _is_called_by_user(frame: FrameType) -> bool:
-    """There an error interrupts no library in the middle of its work."""
+    """Whether the user's code made this call, so that raising here interrupts no library."""
     return frame.f_back is not None and is_user_file(frame.f_back.f_code.co_filename)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from shapespec import integrations
 from shapespec.core.dims import Dim, decide_equal, parse_dim, substitute, undecided, variables
 from shapespec.core.dims.expressions import ON_SIZES, evaluator
 from shapespec.core.dims.parser import parse
@@ -144,11 +145,11 @@ def _trace(
 
 
 def _inside_the_trace(fn: Any) -> Any:
-    """An nnx module may change its state only in the trace that made it, so it gets a copy."""
-    nnx, owner = sys.modules.get("flax.nnx"), getattr(fn, "__self__", fn)
-    if nnx is None or not isinstance(owner, nnx.Module):
+    """Some modules may change their state only in the trace that made them, and need a copy."""
+    owner = getattr(fn, "__self__", fn)
+    copy = integrations.first_answer("copy_for_tracing", owner)
+    if copy is None:
         return fn
-    copy = nnx.clone(owner)
     return copy if owner is fn else getattr(copy, fn.__name__)
 
 

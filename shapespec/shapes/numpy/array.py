@@ -40,7 +40,7 @@ class Storage:
     lost = False  # unknown values were written over the known ones
     read_only = False
     borrowed = False  # the values belong to the caller and must not change
-    foreign = False  # a real array that is still read directly, so it can't become unknown
+    external = False  # a real array that is still read directly, so it can't become unknown
 
 
 def _method(func: Any) -> Callable[..., Any]:
@@ -387,7 +387,7 @@ def overwrite(target: Array) -> None:
     storage = target.shared_storage()
     if storage.read_only:
         raise ValueError("assignment destination is read-only")
-    if storage.foreign:
+    if storage.external:
         give_up(
             InconclusiveError(
                 f"unknown values are written into a real {target!r} that was made outside the "

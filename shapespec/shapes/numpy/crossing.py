@@ -20,7 +20,7 @@ from shapespec.shapes.evaluation import evaluating, note_sampled, note_warning
 from shapespec.shapes.numpy import call_sites
 from shapespec.shapes.numpy.array import AbstractArray, AbstractNumber, Array, is_abstract
 from shapespec.shapes.numpy.errors import NUMPY_ERRORS, needs_values
-from shapespec.shapes.numpy.operands import as_array, map_arrays, parts_of, tiny
+from shapespec.shapes.numpy.operands import as_array, map_arrays, one_element, parts_of
 from shapespec.shapes.numpy.sizes import axis_index, product
 from shapespec.shapes.numpy.symbols import symbol_of
 
@@ -37,7 +37,7 @@ _TORCH_COPIES = frozenset(
 )
 
 
-def entrances(module: ModuleType) -> list[str]:
+def intercepted_names(module: ModuleType) -> list[str]:
     """The functions of a module that must notice our arrays and dims."""
     if module.__name__ == "torch":
         return [*_TORCH_CONVERSIONS, *_TORCH_CLASSES, *_TORCH_BUFFERS, *_TORCH_SIZED]
@@ -50,7 +50,7 @@ def entrances(module: ModuleType) -> list[str]:
 
 
 def call_for(module: str, name: str, real: Any) -> tuple[Callable[..., Any], bool]:
-    """What runs in place of an entrance, and whether it does so also for known arguments."""
+    """What runs in place of such a function, and whether it does so also for known arguments."""
     if module != "torch":
         return functools.partial(delegate, "jax", real), False
     if name in _TORCH_CONVERSIONS:
@@ -78,11 +78,11 @@ def _to_torch(convert: Any, data: Any, *args: Any, **options: Any) -> CrossedTen
         if isinstance(data, CrossedTensor):
             example = sys.modules["torch"].ones(1, dtype=data.dtype)
         elif is_abstract(data):
-            example = tiny(data)
+            example = one_element(data)
         elif all(type(part) in (AbstractNumber, Dim) for part in parts_of([data])):
-            example = [tiny(source).item() if source.shape else tiny(source)]
+            example = [one_element(source).item() if source.shape else one_element(source)]
         else:
-            example = tiny(source)
+            example = one_element(source)
         dtype = convert(example, *args, **options).dtype
     except NUMPY_ERRORS as error:
         raise as_ours(error).with_traceback(None) from None
@@ -124,7 +124,7 @@ def _is_plain(value: Any) -> bool:
 
 
 def _plain(value: Array) -> Any:
-    return tiny(value) if value.value is None else value.value
+    return one_element(value) if value.value is None else value.value
 
 
 def _spec_for(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Turning arguments into abstract arrays, and into the tiny real ones that NumPy is asked about."""
+"""Turning arguments into abstract arrays, and into small real ones to try NumPy on."""
 
 from __future__ import annotations
 
@@ -54,7 +54,7 @@ def as_array(value: Any, depth: int = 0) -> Array:
     array = holding(real, AbstractScalar if isinstance(value, np.generic) else AbstractArray)
     if isinstance(value, np.ndarray):
         storage = array.shared_storage()
-        storage.foreign, storage.read_only = True, not real.flags.writeable
+        storage.external, storage.read_only = True, not real.flags.writeable
     return array
 
 
@@ -132,7 +132,7 @@ def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
     return convert(value) if ours else value
 
 
-def tiny(array: Any) -> Any:
+def one_element(array: Any) -> Any:
     """A real stand-in with the same rank and dtype, and one element."""
     if type(array) is Dim:
         return 1
@@ -155,7 +155,7 @@ def _signature(value: Any) -> Any:
 
 
 def probe(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """What NumPy returns for tiny stand-ins: it knows the dtype, and rejects bad arguments."""
+    """What NumPy returns for one-element arrays, which shows the dtype and any bad argument."""
     parts: list[Any] = [func, *kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:
         kind = type(value)
@@ -171,7 +171,7 @@ def probe(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     except TypeError:  # an argument is not hashable
         key = None
     with np.errstate(all="ignore"):
-        found = func(*map_arrays(tiny, args), **map_arrays(tiny, kwargs))
+        found = func(*map_arrays(one_element, args), **map_arrays(one_element, kwargs))
     if key is not None:
         if len(_probes) >= _PROBE_LIMIT:
             _probes.clear()

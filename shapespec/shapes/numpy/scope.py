@@ -1,6 +1,6 @@
-"""Reaching the calls that `__array_function__` misses, such as `np.zeros((B, T))`.
+"""Intercepting the calls that `__array_function__` misses, such as `np.zeros((B, T))`.
 
-While any eval_shape runs, NumPy's modules have a class whose attributes ask who is reading them.
+While any eval_shape runs, NumPy's modules get a class whose attributes check who reads them.
 Other threads, NumPy itself and compiled code get the real function.
 """
 
@@ -27,14 +27,21 @@ from shapespec.shapes.numpy.operands import has_unknown, map_arrays, parts_of
 from shapespec.shapes.numpy.table import FAMILIES, Call
 from shapespec.shapes.numpy.trace import TRACE, Trace, current_trace
 
-_INSIDERS = ("numpy.", "jax.", "torch._", "shapespec.shapes.", "shapespec.run.", "shapespec.core.")
+_GET_REAL_NUMPY = (
+    "numpy.",
+    "jax.",
+    "torch._",
+    "shapespec.shapes.",
+    "shapespec.run.",
+    "shapespec.core.",
+)
 
 _lock = threading.RLock()
 _running: list[Patches] = []  # one entry for each eval_shape in any thread, all the same
 
 
 class StandIns:
-    """What the user's code gets for a function, and what a library gets.
+    """The two wrappers of a NumPy function: one for the user's code and one for libraries.
 
     The user's call always goes to the table, so that a new array can take unknown values later.
     A library may need real arrays for itself, so its call does only with an unknown argument.
@@ -55,8 +62,8 @@ class StandIns:
                 args, kwargs = map_arrays(lambda array: array.value, (args, kwargs))
             return direct(*args, **kwargs)
 
-        self.real, self.for_library = real, _disguised(for_library, real)
-        self.for_user = _disguised(for_user, real) if eager else self.for_library
+        self.real, self.for_library = real, _wrapped_like(for_library, real)
+        self.for_user = _wrapped_like(for_user, real) if eager else self.for_library
 
     def for_reader(self, frame: FrameType, trace: Trace) -> Any:
         if not call_sites.reads_attribute(frame):
@@ -77,7 +84,7 @@ class StandIns:
 
 
 def _gets_real_numpy(module: str) -> bool:
-    return module.startswith(_INSIDERS) and module != "shapespec.core.frameworks"
+    return module.startswith(_GET_REAL_NUMPY) and module != "shapespec.core.frameworks"
 
 
 class _WhenCalled(StandIns):
@@ -88,7 +95,7 @@ class _WhenCalled(StandIns):
         return found if found is self.real or call_sites.calls_what_it_reads(frame) else self.real
 
 
-def _disguised(call: Call, real: Any) -> Any:
+def _wrapped_like(call: Call, real: Any) -> Any:
     if isinstance(real, type):
         members = {
             "__call__": staticmethod(call),
@@ -103,7 +110,7 @@ def _disguised(call: Call, real: Any) -> Any:
 
 
 class _Attribute:
-    """Stands before a function in a module, and leaves the module's own dict alone."""
+    """A descriptor that intercepts reads of a module's function without changing its dict."""
 
     def __init__(self, name: str, stand_ins_for: Callable[[str, Any], StandIns]) -> None:
         self.name, self.stand_ins_for = name, stand_ins_for
@@ -195,7 +202,9 @@ def _watching_class(module: ModuleType, base: type) -> type:
             kind = _WhenCalled if isinstance(real, type) else StandIns
             return kind(real, *crossing.call_for(module.__name__, name, real))
 
-        members = {name: _Attribute(name, stand_ins_for) for name in crossing.entrances(module)}
+        members = {
+            name: _Attribute(name, stand_ins_for) for name in crossing.intercepted_names(module)
+        }
     special: dict[str, object] = {"__slots__": ()}
     if sys.version_info >= (3, 14):  # without this, hot code reads the module's dict directly
         special["__getattr__"] = getattr(base, "__getattr__", base.__getattribute__)

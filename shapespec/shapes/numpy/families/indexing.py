@@ -27,7 +27,7 @@ from shapespec.shapes.numpy.array import (
     scalar_of,
 )
 from shapespec.shapes.numpy.errors import needs_values
-from shapespec.shapes.numpy.operands import as_array, tiny
+from shapespec.shapes.numpy.operands import as_array, one_element
 from shapespec.shapes.numpy.sizes import (
     at_least,
     broadcast,
@@ -295,12 +295,14 @@ def setitem(array: Target, index: Any, value: Any) -> None:
         value = np.array(value, dtype)
     source = as_array(value)
     if type(source) is AbstractNumber:
-        np.empty(1, dtype)[0] = tiny(source)
+        np.empty(1, dtype)[0] = one_element(source)
     if kind == "element" and source.shape and decide_equal(source.size, 0):
         np.empty(1, dtype)[0] = np.empty(0, source.dtype)  # NumPy 2.1 takes it for False
         return
     if kind == "element" and source.shape:
-        np.empty(1, dtype)[0] = tiny(source)  # whether one element will do depends on the version
+        np.empty(1, dtype)[0] = one_element(
+            source
+        )  # whether one element will do depends on the version
     if kind == "mask" and source.ndim > 1:
         raise TypeError(
             "NumPy boolean array indexing assignment requires a 0 or 1-dimensional input, "

@@ -19,7 +19,7 @@ from shapespec.shapes.numpy.array import (
     result,
 )
 from shapespec.shapes.numpy.families.indexing import scalar_between
-from shapespec.shapes.numpy.operands import as_array, like, tiny
+from shapespec.shapes.numpy.operands import as_array, like, one_element
 from shapespec.shapes.numpy.sizes import (
     as_count,
     as_shape,
@@ -108,7 +108,7 @@ def distribution(name: str, rng: Any, /, *args: Any, out: Any = None, **kwargs: 
 def _plausible(name: str, parameter: Array) -> Any:
     if parameter.value is not None and not parameter.shape:
         return parameter.value
-    return 0.5 if name == "p" else np.ravel(tiny(parameter))[0]
+    return 0.5 if name == "p" else np.ravel(one_element(parameter))[0]
 
 
 def from_sizes(rng: Any, /, *sizes: Any) -> Any:

@@ -24,7 +24,7 @@ from shapespec.shapes.numpy.array import (
 from shapespec.shapes.numpy.errors import unsupported
 from shapespec.shapes.numpy.families.indexing import check_indices, select
 from shapespec.shapes.numpy.families.reductions import reduced, require_elements
-from shapespec.shapes.numpy.operands import as_array, like, probe, tiny
+from shapespec.shapes.numpy.operands import as_array, like, one_element, probe
 from shapespec.shapes.numpy.sizes import (
     axis_index,
     broadcast,
@@ -257,7 +257,7 @@ def outer(ufunc: np.ufunc, a: Array, b: Array, *, out: Array | None = None, **_:
 
 @rule(UFUNC_METHODS["at"])
 def at(ufunc: np.ufunc, a: Target, indices: Any, b: Array | None = None) -> None:
-    operands = () if b is None else (np.ravel(tiny(b)),)
+    operands = () if b is None else (np.ravel(one_element(b)),)
     ufunc.at(np.ones(1, a.dtype), [0], *operands)
     shape = select(a, indices).shape
     if b is not None:

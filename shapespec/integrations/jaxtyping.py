@@ -1,29 +1,31 @@
-"""Reading jaxtyping's annotations, without importing jaxtyping."""
+"""jaxtyping: its annotations are contracts, and keep to its rules."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
+from shapespec.contracts.containers import Leaves
 from shapespec.contracts.dtype_sets import DTypeSet
-from shapespec.contracts.nodes import ArrayNode
+from shapespec.contracts.nodes import ArrayNode, Node
 from shapespec.contracts.patterns import Axis, Pattern
+from shapespec.core.dims import parser
 from shapespec.core.dims.expressions import Expression, parse_expression
-from shapespec.core.dims.parser import DimSyntaxError, Node
+from shapespec.core.dims.parser import DimSyntaxError
 
 _DTYPE_NAMES = {"bool_": "bool", "prng_key": "key"}
 
 
-def is_jaxtyping_array(annotation: Any) -> bool:
-    return isinstance(annotation, type) and all(
-        hasattr(annotation, name) for name in ("dim_str", "dtypes", "array_type")
-    )
+def annotation_node(annotation: type, read: Callable[[object], Node]) -> Node | None:
+    """The contract of `Float[Array, "b t"]` or `PyTree[leaf]`. `read` reads any other type."""
+    if all(hasattr(annotation, name) for name in ("dim_str", "dtypes", "array_type")):
+        return _array_node(annotation)
+    if type(annotation).__module__.startswith("jaxtyping") and hasattr(annotation, "leaftype"):
+        return Leaves(read(annotation.leaftype))
+    return None
 
 
-def is_jaxtyping_tree(annotation: Any) -> bool:
-    return type(annotation).__module__.startswith("jaxtyping") and hasattr(annotation, "leaftype")
-
-
-def jaxtyping_node(annotation: Any) -> ArrayNode:
+def _array_node(annotation: Any) -> ArrayNode:
     if isinstance(annotation.dtypes, (tuple, list)):
         names = dict.fromkeys(_DTYPE_NAMES.get(name) or name for name in annotation.dtypes)
         label = annotation.dtype.__name__ if len(names) > 1 else None
@@ -32,7 +34,7 @@ def jaxtyping_node(annotation: Any) -> ArrayNode:
         dtypes = DTypeSet(("any",))
     pattern = Pattern(dtypes, tuple(map(_axis, annotation.dim_str.split())))
     cls = None if annotation.array_type is Any else annotation.array_type
-    return ArrayNode(pattern, cls, foreign=True)
+    return ArrayNode(pattern, cls, strict=True)
 
 
 def _axis(word: str) -> Axis:
@@ -48,7 +50,7 @@ def _axis(word: str) -> Axis:
     if anonymous:
         return Axis()
     try:
-        size = parse_expression(word) if word else Expression(Node("name", name="#"))
+        size = parse_expression(word) if word else Expression(parser.Node("name", name="#"))
     except DimSyntaxError:  # jaxtyping runs any Python here, such as `{len(xs)}`; we run none
         return Axis()
     return Axis(size, broadcast="#" in marks)
