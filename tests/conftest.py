@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 from hypothesis import HealthCheck, settings
 
@@ -8,3 +9,46 @@ settings.register_profile(
 settings.load_profile("ci")
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+# `pytest -m quick`: under a minute, and some of every package (test_quick_tier.py).
+QUICK = (
+    "analyses/test_broadcasts.py",
+    "analyses/test_label_shift.py",
+    "cli/test_check.py",
+    "cli/test_inspect.py",
+    "contracts/test_checked.py",
+    "contracts/test_checking.py",
+    "contracts/test_spec.py",
+    "core/test_dims.py",
+    "core/test_struct.py",
+    "core/test_trees.py",
+    "integrations/test_jax_checkpoints.py",
+    "report/*.py",
+    "run/isolation/test_patches.py",
+    "run/jax/test_devices.py",
+    "run/loaders/test_spec_dataset.py",
+    "run/loaders/test_trace.py",
+    "run/ranks/test_ranks.py",
+    "run/test_cases.py",
+    "run/test_dry_run.py",
+    "run/torch/test_checkpoints.py",
+    "run/torch/test_isolation.py",
+    "shapes/numpy/test_pipelines.py",
+    "shapes/test_*.py",
+    "static/test_lock.py",
+    "static/test_pipelines.py",
+    "tokens/test_formats.py",
+)
+QUICK_FILES = {path for pattern in QUICK for path in Path(__file__).parent.glob(pattern)}
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Importing the other files, and their libraries, would take much of the minute."""
+    if config.option.markexpr == "quick" and collection_path.is_file():
+        return collection_path not in QUICK_FILES or None
+    return None
+
+
+def pytest_itemcollected(item):
+    if item.path in QUICK_FILES:
+        item.add_marker("quick")

@@ -48,6 +48,7 @@ def test_a_mismatch_is_raised_after_a_good_call():
         compiled(*arguments(4, rows=2))
 
 
+@pytest.mark.xfail(torch.__version__ < "2.13", reason="its compiler can't trace our message")
 def test_the_compilers_error_carries_the_mismatch():
     compiled = torch.compile(step, fullgraph=True, backend="eager")
     with pytest.raises(Exception, match="its dtype is int64, not float"):
