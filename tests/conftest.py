@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 from pathlib import Path
 
@@ -9,6 +10,8 @@ settings.register_profile(
 settings.load_profile("ci")
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+# Python 3.14 starts workers from a fork server, and each would take seconds to import torch.
+multiprocessing.set_forkserver_preload(["torch", "shapespec"])
 
 # `pytest -m quick`: under a minute, and some of every package (test_quick_tier.py).
 QUICK = (
