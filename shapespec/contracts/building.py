@@ -109,7 +109,7 @@ class Builder:
             shape += (1,) * len(sizes) if axis.broadcast and ones else sizes
         return tuple(shape)
 
-    def _either(self, node: Either, path: str) -> Any:
+    def _either(self, node: Either, path: str) -> object:
         options = sorted(node.options, key=lambda option: not array_nodes(option))
         # A library's type for random keys may also list raw keys; we try only typed ones.
         keys = [
@@ -142,12 +142,12 @@ class Builder:
             for name, field in node.fields.items()
         }
 
-    def _field(self, node: Node, name: Any, path: str) -> Any:
+    def _field(self, node: Node, name: object, path: str) -> object:
         if isinstance(node, Instance) and node.cls is int and name in self.sizes:
             return self.sizes[name]
         return self.build(node, path)
 
-    def _many(self, node: Each | Leaves | Stream, path: str) -> Any:
+    def _many(self, node: Each | Leaves | Stream, path: str) -> object:
         if isinstance(node, Stream) and not issubclass(node.cls, (abc.Iterable, abc.AsyncIterable)):
             raise CannotBuildError(f"{path} is {node}")
         count = 2 - self._pick(f"[]{path}", [f"two items in {path}", f"one item in {path}"])
@@ -176,7 +176,7 @@ class Builder:
             raise CannotBuildError(f"{path} is a {node.cls.__name__}")
         return node.cls(items)
 
-    def _plain(self, node: Node, path: str) -> Any:
+    def _plain(self, node: Node, path: str) -> object:
         cls = node.cls if isinstance(node, Instance) else None
         options = node.values if isinstance(node, OneOf) else (False, True) if cls is bool else ()
         if cls is not None and issubclass(cls, enum.Enum):
@@ -190,16 +190,16 @@ class Builder:
         return _PLAIN[cls]
 
 
-def _generator(items: list[Any]) -> Any:
+def _generator(items: list[Any]) -> object:
     yield from items
 
 
-async def _async_generator(items: list[Any]) -> Any:
+async def _async_generator(items: list[Any]) -> object:
     for item in items:
         yield item
 
 
-def _defaults(cls: Any) -> dict[str, Callable[[], Any]]:
+def _defaults(cls: type) -> dict[str, Callable[[], Any]]:
     values = dict(getattr(cls, "_field_defaults", {}))
     factories = {}
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
@@ -210,7 +210,7 @@ def _defaults(cls: Any) -> dict[str, Callable[[], Any]]:
     return factories | {name: (lambda value=value: value) for name, value in values.items()}
 
 
-def instance_with(cls: Any, fields: dict[str, Any]) -> Any:
+def instance_with(cls: type, fields: dict[str, Any]) -> Any:
     """An instance with these fields, made without its constructor, which expects real values."""
     if cls is object:
         cls = dataclasses.make_dataclass("Example", fields)

@@ -29,7 +29,7 @@ class _SizeNode(Node):
     def __init__(self, source: SizeArgument) -> None:
         self.source = source
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         size = self.source.read(value)
         if self.source.name[0] == "*" or type(size) is not int:
             return False
@@ -86,7 +86,7 @@ class Guard:
                 args, kwargs = bound.args, bound.kwargs
         return matcher, args, kwargs
 
-    def leave(self, result: Any, matcher: Matcher) -> Any:
+    def leave(self, result: object, matcher: Matcher) -> Any:
         self.contract.check(self.result, result, "return", matcher)
         stream = stream_in(self.result)
         return Watch(self.contract, stream, "yield", matcher).around(result) if stream else result
@@ -144,7 +144,7 @@ def _plain_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
     def prepare() -> None:
         guard.read_again()
 
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         if provisional:
             prepare()
         sizes: Sizes = {}
@@ -176,7 +176,7 @@ def _plain_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _generator_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
+    def wrapper(*args: object, **kwargs: object) -> Any:
         matcher, args, kwargs = guard.enter(args, kwargs)
         return (yield from guard.watch_yields(matcher).generator(fn(*args, **kwargs)))
 
@@ -184,7 +184,7 @@ def _generator_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., An
 
 
 def _async_generator_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+    async def wrapper(*args: object, **kwargs: object) -> Any:
         matcher, args, kwargs = guard.enter(args, kwargs)
         inner = guard.watch_yields(matcher).async_generator(fn(*args, **kwargs))
         resume: Any = inner.asend
@@ -203,7 +203,7 @@ def _async_generator_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[.
 
 
 def _coroutine_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
-    async def wrapper(*args: Any, **kwargs: Any) -> Any:
+    async def wrapper(*args: object, **kwargs: object) -> Any:
         matcher, args, kwargs = guard.enter(args, kwargs)
         return guard.leave(await fn(*args, **kwargs), matcher)
 

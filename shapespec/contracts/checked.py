@@ -41,7 +41,7 @@ def checked(
     *, enabled: bool = True, given: Mapping[str, Any] | None = None, skip: str | None = None
 ) -> Callable[[T], T]: ...
 def checked(
-    target: Any = None,
+    target: object = None,
     /,
     *,
     enabled: bool = True,
@@ -62,7 +62,7 @@ def checked(
     active = enabled and _switched_on()
     names = enclosing_names(sys._getframe(1)) if active else {}
 
-    def decorate(target: Any) -> Any:
+    def decorate(target: object) -> Any:
         if isinstance(target, (staticmethod, classmethod)):
             return type(target)(decorate(target.__func__))
         if isinstance(target, functools.cached_property):
@@ -92,7 +92,7 @@ def _switched_on() -> bool:
     return setting in _ON
 
 
-def _wrap(fn: Any, names: Mapping[str, Any], owner: type | None = None) -> Any:
+def _wrap(fn: Callable[..., object], names: Mapping[str, Any], owner: type | None = None) -> Any:
     if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__") and hasattr(fn, "forward"):
         raise SpecTypeError(f"put @checked on the class {type(fn).__name__} or on its forward()")
     existing = getattr(fn, _GUARD, None)
@@ -111,7 +111,7 @@ def _wrap(fn: Any, names: Mapping[str, Any], owner: type | None = None) -> Any:
     return wrapper
 
 
-def _checked_class(cls: Any, names: Mapping[str, Any]) -> Any:
+def _checked_class(cls: type, names: Mapping[str, Any]) -> object:
     if issubclass(cls, dict) and hasattr(cls, "__required_keys__"):
         return cls  # a TypedDict builds plain dicts, so there is nothing to wrap
     has_fields = dataclasses.is_dataclass(cls) or hasattr(cls, "_fields")
@@ -124,7 +124,7 @@ def _checked_class(cls: Any, names: Mapping[str, Any]) -> Any:
     return cls
 
 
-def _checked_member(member: Any, names: Mapping[str, Any], cls: type) -> Any:
+def _checked_member(member: object, names: Mapping[str, Any], cls: type) -> Any:
     if isinstance(member, (staticmethod, classmethod)) and inspect.isfunction(member.__func__):
         wrapped = _wrap(member.__func__, names, cls)
         return member if wrapped is member.__func__ else type(member)(wrapped)
@@ -147,7 +147,7 @@ class _FieldCheck:
         module = vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
         return annotation_node(cls, Scope(module, self._names, []))
 
-    def __call__(self, instance: Any) -> None:
+    def __call__(self, instance: object) -> None:
         if self._node is None:
             # `slots=True` replaces the class, so go by the instance's.
             name = self._cls.__name__
@@ -169,7 +169,7 @@ def _check_on_construction(cls: Any, check_fields: _FieldCheck) -> None:
         build = cls.__new__
 
         @functools.wraps(build)
-        def new(*args: Any, **kwargs: Any) -> Any:
+        def new(*args: Any, **kwargs: object) -> Any:
             instance = build(*args, **kwargs)
             check_fields(instance)
             return instance
@@ -181,14 +181,14 @@ def _check_on_construction(cls: Any, check_fields: _FieldCheck) -> None:
         _check_after(cls, "__post_init__", check_fields)  # `@dataclass` may come above us
 
 
-def _check_after(cls: Any, name: str, check_fields: _FieldCheck) -> None:
-    def nothing(self: Any, *args: Any) -> None:
+def _check_after(cls: type, name: str, check_fields: _FieldCheck) -> None:
+    def nothing(self: Any, *args: object) -> None:
         pass
 
     original = getattr(cls, name, nothing)
 
     @functools.wraps(original)
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> None:
+    def method(self: Any, /, *args: object, **kwargs: object) -> None:
         original(self, *args, **kwargs)
         check_fields(self)
 

@@ -18,7 +18,7 @@ from shapespec.core.errors import SpecTypeError
 
 
 def check(
-    value: Any, spec: Any, /, dims: Mapping[Any, Any] | None = None, **sizes: Any
+    value: object, spec: object, /, dims: Mapping[Any, Any] | None = None, **sizes: object
 ) -> dict[str, Any]:
     """Check a value against a spec, a tree of specs or an annotated type.
 
@@ -59,7 +59,7 @@ def known_sizes(dims: Mapping[Any, Any] | None, more: Mapping[str, Any]) -> Size
     return sizes
 
 
-def _check_thoroughly(value: Any, node: Node, given: Sizes) -> Sizes:
+def _check_thoroughly(value: object, node: Node, given: Sizes) -> Sizes:
     matcher = Matcher()
     for name, size in given.items():
         matcher.bind(name, size, "the caller")

@@ -28,7 +28,7 @@ class Record(Node):
     ) -> None:
         self.fields, self.optional, self.closed, self.name = fields, optional, closed, name
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         if type(value) is not dict and not isinstance(value, Mapping):
             return False
         absent = 0
@@ -42,7 +42,7 @@ class Record(Node):
                 return False
         return not self.closed or len(value) == len(self.fields) - absent
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not isinstance(value, Mapping):
             return self.reject(value, path, matcher)
         others = [key for key in value if key not in self.fields]
@@ -69,7 +69,7 @@ class Fields(Node):
     def __init__(self, cls: type, fields: dict[str, Node]) -> None:
         self.cls, self.fields = cls, fields
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         if not isinstance(value, self.cls):
             return False
         for name, node in self.fields.items():  # noqa: SIM110  # `all` costs twice as much
@@ -77,7 +77,7 @@ class Fields(Node):
                 return False
         return True
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not isinstance(value, self.cls):
             return self.reject(value, path, matcher)
         for name, node in self.fields.items():
@@ -100,7 +100,7 @@ class Items(Node):
     def __init__(self, items: Sequence[Node], cls: type = tuple) -> None:
         self.items, self.cls = items, cls
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         if not isinstance(value, (tuple, list)) or len(value) != len(self.items):
             return False
         for node, item in zip(self.items, value, strict=True):  # noqa: SIM110
@@ -108,7 +108,7 @@ class Items(Node):
                 return False
         return True
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not isinstance(value, (tuple, list)):
             return self.reject(value, path, matcher)
         if len(value) != len(self.items):
@@ -133,7 +133,7 @@ class Each(Node):
         if cls is dict:  # such as a tokenizer's output
             self._accepted = Mapping
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         if not isinstance(value, self._accepted):
             return False
         for item in value.values() if self.is_mapping else value:
@@ -141,7 +141,7 @@ class Each(Node):
                 return False
         return True
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not isinstance(value, self._accepted):
             return self.reject(value, path, matcher)
         for key, item in value.items() if self.is_mapping else enumerate(value):
@@ -160,11 +160,11 @@ class Leaves(Node):
     def __init__(self, item: Node) -> None:
         self.item = item
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         return False
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
-        def is_leaf(part: Any) -> bool:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
+        def is_leaf(part: object) -> bool:
             return is_array(part) or not _problems(self.item, part, path)
 
         for steps, leaf in leaves_with_paths(value, is_leaf):
@@ -186,7 +186,7 @@ class Stream(Node):
     ) -> None:
         self.cls, self.item, self.sent, self.result = cls, item, sent, result
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         return False
 
     def walk(self, value: Any, path: str, matcher: Matcher) -> None:
@@ -199,7 +199,7 @@ class Stream(Node):
                 self.item.walk(item, f"{path}[{index}]", matcher)
 
     @staticmethod
-    def holds_its_items(value: Any) -> bool:
+    def holds_its_items(value: object) -> bool:
         """Whether reading all items is cheap and changes nothing."""
         return isinstance(value, Collection) and not hasattr(value, "__next__")
 
@@ -217,7 +217,7 @@ class Either(Node):
         nested = (o.options if isinstance(o, Either) else (o,) for o in options)
         self.options: list[Node] = [option for group in nested for option in group]
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         for option in self.options:
             trial = dict(sizes)
             if option.fits(value, trial):
@@ -225,7 +225,7 @@ class Either(Node):
                 return True
         return False
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         tried = [(option, _problems(option, value, path)) for option in self.options]
         fitting = [option for option, problems in tried if not problems]
         # An option whose faults all lie deeper is the one that was meant.
@@ -253,10 +253,10 @@ class Reference(Node):
     def __init__(self, name: str) -> None:
         self.name, self.target = name, ANYTHING
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         return self.target.fits(value, sizes)
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         self.target.walk(value, path, matcher)
 
     def children(self) -> Sequence[Node]:
@@ -266,7 +266,7 @@ class Reference(Node):
         return self.name
 
 
-def _problems(node: Node, value: Any, path: str) -> list[str]:
+def _problems(node: Node, value: object, path: str) -> list[str]:
     """The paths at which a value's structure, classes, dtypes or ranks don't fit."""
     scratch = Matcher()
     node.walk(value, path, scratch)

@@ -24,7 +24,11 @@ _FRAMEWORKS = ("numpy", "jax", "torch")
 
 
 def example(
-    spec: Any, /, dims: Mapping[Any, Any] | None = None, backend: str | None = None, **sizes: Any
+    spec: object,
+    /,
+    dims: Mapping[Any, Any] | None = None,
+    backend: str | None = None,
+    **sizes: object,
 ) -> Any:
     """A value that passes `check(value, spec)`, filled with the allowed value nearest to 0.
 

@@ -41,11 +41,11 @@ def spec_node(spec: Spec, cls: type | None = None) -> Node:
     return options[0] if len(options) == 1 else Either(options)
 
 
-def annotation_node(annotation: Any, scope: Scope) -> Node:
+def annotation_node(annotation: object, scope: Scope) -> Node:
     return _Reader().read(annotation, scope, {})
 
 
-def is_annotation(value: Any) -> bool:
+def is_annotation(value: object) -> bool:
     kinds = (type, TypeVar, ForwardRef, typing.NewType)
     return isinstance(value, kinds) or get_origin(value) is not None or _is_alias(value)
 
@@ -55,7 +55,7 @@ class _Reader:
         self._references: dict[Any, Reference] = {}
         self._depth = 0
 
-    def read(self, hint: Any, scope: Scope, variables: dict[Any, Any]) -> Node:
+    def read(self, hint: object, scope: Scope, variables: dict[Any, Any]) -> Node:
         if self._depth >= MAX_DEPTH:
             raise SpecValueError(f"a type is nested too deep: the limit is {MAX_DEPTH} levels")
         self._depth += 1
@@ -108,7 +108,7 @@ class _Reader:
             return ANYTHING
         return self._container(origin, [self._lazily(a, scope, variables) for a in args], args)
 
-    def _lazily(self, hint: Any, scope: Scope, variables: dict[Any, Any]) -> Any:
+    def _lazily(self, hint: object, scope: Scope, variables: dict[Any, Any]) -> object:
         return lambda: self.read(hint, scope, variables)
 
     def _container(self, origin: type, parts: list[Any], args: tuple[Any, ...]) -> Node:
@@ -135,7 +135,7 @@ class _Reader:
         return options[0] if len(options) == 1 else Either(options)
 
     def _annotated(
-        self, base: Any, extras: tuple[Any, ...], scope: Scope, variables: dict[Any, Any]
+        self, base: object, extras: tuple[Any, ...], scope: Scope, variables: dict[Any, Any]
     ) -> Node:
         specs = [Spec(extra) for extra in extras if isinstance(extra, (Spec, ShapeDtypeStruct))]
         missing = len(scope.missing)
@@ -152,7 +152,7 @@ class _Reader:
             )
         return nodes[0] if len(nodes) == 1 else Either(nodes)
 
-    def _once(self, key: Any, name: str, build: abc.Callable[[], Node]) -> Node:
+    def _once(self, key: object, name: str, build: abc.Callable[[], Node]) -> Node:
         """Build a node that may turn up again inside itself."""
         try:
             known = self._references.get(key)
@@ -211,7 +211,7 @@ def _options(node: Node) -> list[Node]:
     return node.options if isinstance(node, Either) else [node]
 
 
-def _resolved(hint: Any, scope: Scope) -> Any:
+def _resolved(hint: object, scope: Scope) -> object:
     if isinstance(hint, ForwardRef):
         module = sys.modules.get(hint.__forward_module__ or "")  # an inherited key of a TypedDict
         if module is not None and module.__name__ != scope.module.get("__name__"):
@@ -231,13 +231,13 @@ def _inherited(cls: type, variables: dict[Any, Any]) -> dict[Any, Any]:
     return found
 
 
-def _qualifiers(hint: Any) -> list[str]:
+def _qualifiers(hint: object) -> list[str]:
     name = _special_name(get_origin(hint))
     wraps = name in _QUALIFIERS or get_origin(hint) is Annotated
     return [name, *_qualifiers(get_args(hint)[0])] if wraps else []
 
 
-def _special_name(form: Any) -> str:
+def _special_name(form: object) -> str:
     """The same for `typing` and for `typing_extensions`."""
     return getattr(form, "_name", None) or "" if type(form).__module__.startswith("typing") else ""
 
@@ -249,11 +249,11 @@ def _field_names(cls: type) -> abc.Collection[str]:
     return names
 
 
-def _is_alias(hint: Any) -> bool:
+def _is_alias(hint: object) -> bool:
     return type(hint).__name__ == "TypeAliasType"
 
 
-def _is_unpack(hint: Any) -> bool:
+def _is_unpack(hint: object) -> bool:
     return _special_name(get_origin(hint)) == "Unpack"
 
 
@@ -261,7 +261,7 @@ def _is_protocol(cls: type) -> bool:
     return bool(getattr(cls, "_is_protocol", False))
 
 
-def _is_structure(cls: Any) -> bool:
+def _is_structure(cls: type) -> bool:
     if not isinstance(cls, type) or cls is ShapeDtypeStruct:
         return False
     typed_dict = issubclass(cls, dict) and hasattr(cls, "__required_keys__")

@@ -69,7 +69,7 @@ class Matcher:
     def fail(self, path: str, problem: str) -> None:
         self.mismatches.append(Mismatch(path, problem))
 
-    def bind(self, name: str, size: Any, origin: str) -> None:
+    def bind(self, name: str, size: object, origin: str) -> None:
         self.sizes[name], self.origins[name] = size, origin
 
     def require_shape(self, leaf: Leaf, shape: tuple[Any, ...]) -> None:
@@ -83,7 +83,7 @@ class Matcher:
         for condition in leaf.pattern.conditions:
             self._open_conditions.setdefault(condition.text, (leaf, condition))
 
-    def require_range(self, leaf: Leaf, array: Any) -> None:
+    def require_range(self, leaf: Leaf, array: object) -> None:
         self._values.append((leaf, array))
 
     def choose(self, walks: Sequence[Walk]) -> None:
@@ -263,7 +263,7 @@ class Matcher:
             reason = f"{condition} is false, as {self._explain(condition.names)}"
             self.mismatches.append(leaf.mismatch(reason))
 
-    def _check_values(self, leaf: Leaf, array: Any) -> None:
+    def _check_values(self, leaf: Leaf, array: object) -> None:
         low, high = (self._number(end) for end in (leaf.pattern.low, leaf.pattern.high))
         span = "..".join("" if end is None else str(end) for end in (low, high))
         dtype = name_of_dtype(getattr(array, "dtype", ""))
@@ -313,7 +313,7 @@ def _solving_order(constraint: _AxisConstraint) -> tuple[bool, bool]:
     return not simple, axis.broadcast
 
 
-def _is_one(size: Any) -> bool:
+def _is_one(size: object) -> bool:
     return type(size) is int and size == 1
 
 

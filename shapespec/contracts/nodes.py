@@ -38,10 +38,10 @@ _MAX_REMEMBERED = 64
 class Node:
     """Fits anything; the base of the nodes that don't."""
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         return True
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         pass
 
     def children(self) -> Sequence[Node]:
@@ -50,7 +50,7 @@ class Node:
     def __str__(self) -> str:
         return "anything"
 
-    def reject(self, value: Any, path: str, matcher: Matcher) -> None:
+    def reject(self, value: object, path: str, matcher: Matcher) -> None:
         matcher.fail(path, f"expected {self}, got {describe(value)}")
 
 
@@ -78,7 +78,7 @@ class Instance(Node):
             and arrays.fits_class(value, self.cls, exact=False)
         )
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not self.fits(value, {}):
             self.reject(value, path, matcher)
 
@@ -92,10 +92,10 @@ class OneOf(Node):
     def __init__(self, values: Sequence[Any]) -> None:
         self.values = tuple(values)
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         return any(isinstance(value, type(option)) and value == option for option in self.values)
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not self.fits(value, {}):
             self.reject(value, path, matcher)
 
@@ -150,7 +150,7 @@ class ArrayNode(Node):
             index += 1  # noqa: SIM113
         return True
 
-    def _fits_further(self, value: Any, shape: Any, sizes: Sizes) -> bool:
+    def _fits_further(self, value: object, shape: Any, sizes: Sizes) -> bool:
         pattern, extra = self.pattern, len(shape) - self._rank
         if extra != 0 and (self._star is None or extra < -1):
             return False
@@ -261,6 +261,6 @@ def describe(value: Any) -> str:
     return f"a value of type {type(value).__name__}"
 
 
-def _remember(known: set[Any], item: Any) -> None:
+def _remember(known: set[Any], item: object) -> None:
     if len(known) < _MAX_REMEMBERED and type(item).__hash__ is not None:
         known.add(item)

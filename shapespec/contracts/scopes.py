@@ -24,10 +24,10 @@ class Unknown(type):
             raise AttributeError(name)
         return _unknown(f"{cls.__name__}.{name}")
 
-    def __getitem__(cls, item: Any) -> Any:
+    def __getitem__(cls, item: object) -> Any:
         return cls
 
-    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __call__(cls, *args: object, **kwargs: object) -> Any:
         return cls
 
 

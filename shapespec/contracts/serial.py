@@ -21,7 +21,7 @@ _PLAIN_CLASSES = (str, bytes, bool, int, float, list, dict, tuple, object)
 _KEYS = (str, int, float, bool, type(None))
 
 
-def spec_to_json(spec: Any, *, indent: int | None = None) -> str:
+def spec_to_json(spec: object, *, indent: int | None = None) -> str:
     """A spec tree or an annotated type as JSON text."""
     return json.dumps({"version": VERSION, "spec": _encoded(spec_tree(spec))}, indent=indent)
 
@@ -45,7 +45,7 @@ def spec_from_json(text: str | bytes) -> Any:
         raise SpecValueError(f"this is not the JSON of a spec tree: {problem}") from None
 
 
-def _encoded(tree: Any) -> Any:
+def _encoded(tree: object) -> object:
     if isinstance(tree, Spec):
         return str(tree)
     if isinstance(tree, ShapeDtypeStruct):
@@ -77,7 +77,7 @@ def _dim_text(size: Dim) -> str:
     return str(size) + "".join(f" + 0*(({a})/({b}))" for a, b in exact_divisions(size))
 
 
-def _decoded(data: Any) -> Any:
+def _decoded(data: Any) -> object:
     match data:
         case str():
             return Spec(data)

@@ -28,7 +28,7 @@ class SizeArgument(NamedTuple):
     parameter: str
     attributes: tuple[str, ...]
 
-    def read(self, argument: Any) -> Any:
+    def read(self, argument: object) -> Any:
         for attribute in self.attributes:
             argument = getattr(argument, attribute, None)
         return argument
@@ -105,14 +105,14 @@ class Contract:
         matcher.run(walk, f"the arguments of {self.name}() don't fit its contract")
         return matcher
 
-    def check(self, node: Node, value: Any, path: str, matcher: Matcher) -> None:
+    def check(self, node: Node, value: object, path: str, matcher: Matcher) -> None:
         """Check a result or an item of a stream, with the dims that the call has bound."""
         walk = functools.partial(node.walk, value, path)
         subject = "the result" if path == "return" else path
         matcher.run(walk, f"{subject} of {self.name}() does not fit its contract")
 
 
-def as_size(value: Any) -> Any:
+def as_size(value: object) -> Any:
     """An argument as a size: an int, a dim or a tuple of them. None for anything else."""
     if isinstance(value, (tuple, list)):
         sizes = tuple(as_size(item) for item in value)
@@ -136,7 +136,7 @@ def _gathered(node: Node, parameter: _Parameter) -> Node:
     return node
 
 
-def _globals_of(fn: Any) -> Mapping[str, Any]:
+def _globals_of(fn: Callable[..., object]) -> Mapping[str, Any]:
     while isinstance(fn, functools.partial):
         fn = inspect.unwrap(fn.func)
     call = fn if hasattr(fn, "__globals__") else type(fn).__call__

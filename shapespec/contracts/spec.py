@@ -65,7 +65,7 @@ def spec_from_patterns(patterns: Iterable[Pattern]) -> Spec:
 
 
 @run_when_compiling
-def _canonical(text: str, values: Any, device: object, where: Any) -> str:
+def _canonical(text: str, values: Any, device: object, where: object) -> str:
     patterns = parse_spec(text)
     if values is not None or device is not None or where:
         patterns = parse_spec(" | ".join(_extended(p, values, device, where) for p in patterns))
@@ -89,7 +89,7 @@ def _text_of(source: Any) -> str:
     return f"{text} where {', '.join(conditions)}" if conditions else text
 
 
-def _extended(pattern: Pattern, values: Any, device: object, where: Any) -> str:
+def _extended(pattern: Pattern, values: object, device: object, where: object) -> str:
     text = str(pattern)
     if where:
         conditions = ", ".join(map(str, where)) if isinstance(where, (list, tuple)) else where
@@ -99,7 +99,7 @@ def _extended(pattern: Pattern, values: Any, device: object, where: Any) -> str:
     return text if device is None else f"{text} on {device}"
 
 
-def _range_text(values: Any) -> str:
+def _range_text(values: object) -> str:
     if isinstance(values, range):
         if values.step != 1:
             raise SpecValueError(f"a range of values has the step 1, got {values}")

@@ -47,10 +47,10 @@ class Text(Node):
         except SpecSyntaxError as error:
             self._error = error.with_traceback(None)
 
-    def fits(self, value: Any, sizes: Sizes) -> bool:
+    def fits(self, value: object, sizes: Sizes) -> bool:
         return self.node.fits(value, sizes)
 
-    def walk(self, value: Any, path: str, matcher: Matcher) -> None:
+    def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if self._error is not None and is_array(value):
             raise SpecSyntaxError(f"{path}: {self._error}", self._error.offset)
         if self._error is None and (not isinstance(value, str) or self.text[:1] != "["):
@@ -68,7 +68,7 @@ class Text(Node):
 _text = lru_cache(maxsize=_CACHE_LIMIT)(Text)
 
 
-def contract_of(spec: Any) -> Node:
+def contract_of(spec: object) -> Node:
     """Types that are defined inside a function are looked up in the caller's frame."""
     if isinstance(spec, str):
         return _leaf(spec)
@@ -80,7 +80,7 @@ def contract_of(spec: Any) -> Node:
     return _node(spec, 0)
 
 
-def _node(spec: Any, depth: int) -> Node:
+def _node(spec: object, depth: int) -> Node:
     if type(spec) is dict and depth < MAX_DEPTH:
         return Record({key: _node(item, depth + 1) for key, item in spec.items()}, closed=True)
     if isinstance(spec, str):
@@ -105,7 +105,7 @@ def _node(spec: Any, depth: int) -> Node:
     raise SpecTypeError(f"a {type(spec).__name__} can't hold specs; use a dict or a dataclass")
 
 
-def _leaf(spec: Any) -> Node:
+def _leaf(spec: object) -> Node:
     if is_compiling():
         node: Node = getattr(
             _compiled_nodes, _cache_contract(str(spec) if isinstance(spec, Spec) else spec)
@@ -115,7 +115,7 @@ def _leaf(spec: Any) -> Node:
 
 
 @run_when_compiling
-def _cache_contract(spec: Any) -> str:
+def _cache_contract(spec: object) -> str:
     """`torch.compile` can't trace the reading of a spec, and takes only a constant back from a
     function that it runs. So the node is stored as an attribute, whose name is returned."""
     if len(vars(_compiled_nodes)) >= _CACHE_LIMIT:
@@ -125,7 +125,7 @@ def _cache_contract(spec: Any) -> str:
     return f"node{id(node)}"
 
 
-def _cached(spec: Any) -> Node:
+def _cached(spec: object) -> Node:
     try:
         return KNOWN_NODES[spec]
     except KeyError:
@@ -138,7 +138,7 @@ def _cached(spec: Any) -> Node:
     return node
 
 
-def _read(spec: Any) -> Node:
+def _read(spec: object) -> Node:
     if isinstance(spec, (str, Spec)):
         return spec_node(Spec(spec))
     frame: FrameType = sys._getframe()

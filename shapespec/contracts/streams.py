@@ -26,17 +26,17 @@ class Watch:
         self.contract, self.node, self.label, self.matcher = contract, node, label, matcher
         self.count = 0
 
-    def item(self, value: Any) -> Any:
+    def item(self, value: object) -> Any:
         self.count += 1
         return self._checked(self.node.item, value, f"{self.label}[{self.count - 1}]")
 
-    def sent(self, value: Any) -> Any:
+    def sent(self, value: object) -> Any:
         return value if value is None else self._checked(self.node.sent, value, "the sent value")
 
-    def result(self, value: Any) -> Any:
+    def result(self, value: object) -> Any:
         return self._checked(self.node.result, value, "return")
 
-    def _checked(self, node: Node, value: Any, path: str) -> Any:
+    def _checked(self, node: Node, value: object, path: str) -> object:
         sizes = dict(self.matcher.sizes)
         try:
             fits = self.matcher.is_plain and node.fits(value, sizes)
@@ -47,7 +47,7 @@ class Watch:
             self.contract.check(node, value, path, self.matcher)
         return value
 
-    def around(self, value: Any) -> Any:
+    def around(self, value: object) -> Any:
         """A stand-in that checks the items of `value` when they are read."""
         if self.node.holds_its_items(value) or not isinstance(value, self.node.cls):
             return value
@@ -103,7 +103,7 @@ class Watch:
         finally:
             await inner.aclose()
 
-    async def _awaited(self, inner: Awaitable[Any]) -> Any:
+    async def _awaited(self, inner: Awaitable[Any]) -> object:
         return self.result(await inner)
 
 
@@ -125,13 +125,13 @@ class _Proxy:
     def __getattr__(self, name: str) -> Any:
         return getattr(self.__wrapped__, name)
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         setattr(self.__wrapped__, name, value)
 
     def __repr__(self) -> str:
         return repr(self.__wrapped__)
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         return next, (iter([self.__wrapped__]),)
 
 
@@ -145,7 +145,7 @@ async def _aiter(self: _Proxy) -> AsyncIterator[Any]:
         yield self._shapespec_watch.item(item)
 
 
-async def _anext(self: _Proxy) -> Any:
+async def _anext(self: _Proxy) -> object:
     return self._shapespec_watch.item(await anext(self.__wrapped__))
 
 
@@ -171,5 +171,5 @@ def _proxy_class(cls: type) -> type:
     return _proxy_classes[names]
 
 
-def _forwarded(name: str) -> Any:
+def _forwarded(name: str) -> object:
     return lambda self, *args, **kwargs: getattr(self.__wrapped__, name)(*args, **kwargs)

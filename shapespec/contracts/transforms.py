@@ -24,7 +24,7 @@ from shapespec.core.trees import Path, format_path, is_array, leaves_with_paths,
 _ABSENT = "absent"
 
 
-def spec_tree(spec: Any) -> Any:
+def spec_tree(spec: object) -> Any:
     """Text, a tree or an annotated type as a tree whose specs are `Spec` or `ShapeDtypeStruct`.
 
     An optional key is there, and of a union only the arrays stay. Other leaves pass through.
@@ -32,7 +32,7 @@ def spec_tree(spec: Any) -> Any:
     return Spec(spec) if isinstance(spec, str) else map_with_paths(_normalised, spec)
 
 
-def batch_spec(spec: Any, size: Any = "B") -> Any:
+def batch_spec(spec: object, size: Any = "B") -> Any:
     """The tree with a leading axis of `size` on every array.
 
     >>> batch_spec({"ids": "int64[T]"})
@@ -40,7 +40,7 @@ def batch_spec(spec: Any, size: Any = "B") -> Any:
     """
     axes = patterns_of(Spec(f"[{size}]"))[0].axes
 
-    def add(path: Path, leaf: Any) -> Any:
+    def add(path: Path, leaf: object) -> Any:
         if isinstance(leaf, ShapeDtypeStruct):
             return ShapeDtypeStruct((size, *leaf.shape), leaf.dtype)
         return _edited(leaf, lambda pattern: replace(pattern, axes=axes + pattern.axes))
@@ -48,11 +48,11 @@ def batch_spec(spec: Any, size: Any = "B") -> Any:
     return map_with_paths(add, spec_tree(spec))
 
 
-def unbatch_spec(spec: Any) -> Any:
+def unbatch_spec(spec: object) -> Any:
     """The tree without the leading axis, which every array must share."""
     leading: dict[str, Path] = {}
 
-    def drop(path: Path, leaf: Any) -> Any:
+    def drop(path: Path, leaf: object) -> Any:
         for pattern in patterns_of(Spec(leaf)) if _is_spec(leaf) else ():
             if not pattern.axes or pattern.axes[0].variadic:
                 raise SpecValueError(f"{_label(path)} is {pattern}, which has no one leading axis")
@@ -68,7 +68,7 @@ def unbatch_spec(spec: Any) -> Any:
     return map_with_paths(drop, spec_tree(spec))
 
 
-def join_specs(first: Any, second: Any) -> Any:
+def join_specs(first: object, second: object) -> Any:
     """A tree of `Spec` that fits whatever fits either tree. Axes that differ alike share a name.
 
     >>> join_specs(["int32[8, 128]", "bool[8]"], ["int64[3, 128]", "bool[3]"])
@@ -81,7 +81,7 @@ def join_specs(first: Any, second: Any) -> Any:
     specs = [Spec(leaf) for leaf in (*ours.values(), *theirs.values()) if _is_spec(leaf)]
     joiner = _Joiner({name for spec in specs for p in patterns_of(spec) for name in p.names})
 
-    def join(path: Path, leaf: Any) -> Any:
+    def join(path: Path, leaf: object) -> Any:
         other = theirs[path]
         if _is_spec(leaf) and _is_spec(other):
             return joiner.join(Spec(leaf), Spec(other))
@@ -92,7 +92,7 @@ def join_specs(first: Any, second: Any) -> Any:
     return map_with_paths(join, first)
 
 
-def diff_specs(old: Any, new: Any) -> list[str]:
+def diff_specs(old: object, new: object) -> list[str]:
     """One line for each leaf that differs; none if the trees agree.
 
     >>> diff_specs({"position_ids": "int64[4, 32]"}, {"position_ids": "int64[4, 64]"})
@@ -139,14 +139,16 @@ class _Joiner:
         return Axis(parse_expression(self._names[key]))
 
 
-def _outer(a: Expression | None, b: Expression | None, pick: Any) -> Expression | None:
+def _outer(
+    a: Expression | None, b: Expression | None, pick: Callable[..., Any]
+) -> Expression | None:
     if a is None or b is None or (a.text != b.text and a.names + b.names):
         return None
     outer: Expression = a if a.text == b.text else pick(a, b, key=lambda end: end.evaluate({}))
     return outer
 
 
-def _normalised(path: Path, leaf: Any) -> Any:
+def _normalised(path: Path, leaf: object) -> object:
     if isinstance(leaf, str) and leaf.partition("[")[0].strip() and "[" in leaf:
         try:
             return Spec(leaf)
@@ -157,7 +159,7 @@ def _normalised(path: Path, leaf: Any) -> Any:
     return ShapeDtypeStruct.from_array(leaf) if is_array(leaf) else leaf
 
 
-def _tree_of(node: Node, path: Path) -> Any:
+def _tree_of(node: Node, path: Path) -> object:
     if isinstance(node, Either):
         options = [option for option in node.options if array_nodes(option)]
         if options and all(isinstance(option, ArrayNode) for option in options):
@@ -182,15 +184,15 @@ def _native(node: ArrayNode) -> Pattern:
     return replace(node.pattern, dtypes=DTypeSet(node.pattern.dtypes.members))
 
 
-def _edited(leaf: Any, edit: Callable[[Pattern], Pattern]) -> Any:
+def _edited(leaf: object, edit: Callable[[Pattern], Pattern]) -> object:
     return spec_from_patterns(map(edit, patterns_of(leaf))) if isinstance(leaf, Spec) else leaf
 
 
-def _is_spec(leaf: Any) -> bool:
+def _is_spec(leaf: object) -> bool:
     return isinstance(leaf, (Spec, ShapeDtypeStruct))
 
 
-def _texts(tree: Any) -> dict[str, str]:
+def _texts(tree: object) -> dict[str, str]:
     return {_label(path): _text(leaf) for path, leaf in leaves_with_paths(tree)}
 
 

@@ -53,7 +53,7 @@ def _also_ours(kind: Any) -> type[BaseException]:
     return type(kind.__name__, (kind, ShapeSpecError), members)
 
 
-def _unpickled(kind: Any, args: Any, state: Any = None) -> BaseException:
+def _unpickled(kind: type, args: Any, state: Any = None) -> BaseException:
     error = _also_ours(kind)(*args)
     vars(error).update(state or {})
     return error

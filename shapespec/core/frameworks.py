@@ -21,18 +21,18 @@ class NumPy:
     def xp(self) -> Any:
         return np
 
-    def has_values(self, array: Any) -> bool:
+    def has_values(self, array: object) -> bool:
         if isinstance(array, np.ndarray):  # an abstract array that was given as data has `value`
             return is_real(array) or getattr(array, "value", None) is not None
         return not is_spec(array) and not hasattr(array, "__array_function__")  # as a Series
 
-    def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
+    def to_numpy(self, array: object) -> np.ndarray[Any, Any]:
         if not isinstance(array, np.ndarray):
             return np.asarray(array)
         real: np.ndarray[Any, Any] = array if is_real(array) else getattr(array, "value", array)
         return real
 
-    def convert(self, array: Any, like: Any = None) -> Any:
+    def convert(self, array: object, like: object = None) -> Any:
         return array if framework_of(array) is NUMPY else framework_of(array).to_numpy(array)
 
     def copy_as_ids(self, array: Any) -> Any:
@@ -41,7 +41,7 @@ class NumPy:
             return np.array(array, dtype=np.int64, order="C")
         return array.astype(np.int64)
 
-    def contiguous(self, array: Any) -> Any:
+    def contiguous(self, array: object) -> Any:
         return (
             np.require(array, requirements=["C", "W"]) if isinstance(array, np.ndarray) else array
         )
@@ -75,10 +75,10 @@ class Jax(NumPy):
 
         return jax.numpy
 
-    def has_values(self, array: Any) -> bool:
+    def has_values(self, array: object) -> bool:
         return not isinstance(array, sys.modules["jax"].core.Tracer)
 
-    def convert(self, array: Any, like: Any = None) -> Any:
+    def convert(self, array: object, like: object = None) -> Any:
         return self.xp.asarray(array)
 
     def copy_as_ids(self, array: Any) -> Any:
@@ -108,7 +108,7 @@ class Torch(NumPy):
     def to_numpy(self, array: Any) -> np.ndarray[Any, Any]:
         return np.asarray(array.numpy(force=True))
 
-    def convert(self, array: Any, like: Any = None) -> Any:
+    def convert(self, array: object, like: Any = None) -> Any:
         if not isinstance(array, self.xp.Tensor):
             array = self.xp.from_numpy(np.array(array))
         return array if like is None else array.to(like.device)

@@ -71,7 +71,9 @@ class ShapeDtypeStruct:
     def nbytes(self) -> int | Dim:
         return self.size * self.dtype.itemsize
 
-    def subs(self, mapping: Mapping[Any, Any] | None = None, /, **sizes: Any) -> ShapeDtypeStruct:
+    def subs(
+        self, mapping: Mapping[Any, Any] | None = None, /, **sizes: object
+    ) -> ShapeDtypeStruct:
         """The spec with named dims replaced, as in `spec.subs(B=8)`. Other names stay."""
         shape = [n if isinstance(n, int) else n.subs(mapping, **sizes) for n in self.shape]
         return ShapeDtypeStruct(shape, self.dtype)
@@ -133,7 +135,7 @@ _set_shape = vars(ShapeDtypeStruct)["shape"].__set__
 _set_dtype = vars(ShapeDtypeStruct)["dtype"].__set__
 
 
-def spec_of(tree: Any) -> Any:
+def spec_of(tree: object) -> Any:
     """The same tree with each array replaced by its spec; other leaves pass through.
 
     >>> spec_of({"ids": np.zeros((2, 3), "int32"), "split": "train"})
@@ -142,7 +144,7 @@ def spec_of(tree: Any) -> Any:
     return map_leaves(_leaf_spec, tree)
 
 
-def _leaf_spec(leaf: Any) -> Any:
+def _leaf_spec(leaf: Any) -> object:
     if type(leaf) is ShapeDtypeStruct or not is_array(leaf):
         return leaf
     return ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)

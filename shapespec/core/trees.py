@@ -36,20 +36,20 @@ def format_path(path: Path, root: str = "") -> str:
     return root + "".join(map(_format_step, path))
 
 
-def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+def map_leaves(fn: Callable[[Any], Any], tree: object) -> Any:
     """The same tree with `fn` of each leaf. A container that occurs twice is mapped once."""
     return _walk(lambda _, leaf: fn(leaf), tree, (), set(), {}, None)
 
 
 def map_with_paths(
-    fn: Callable[[Path, Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+    fn: Callable[[Path, Any], Any], tree: object, is_leaf: Callable[[Any], bool] | None = None
 ) -> Any:
     """The same tree with `fn(path, leaf)` for each leaf, called in order."""
     return _walk(fn, tree, (), set(), None, is_leaf)
 
 
 def leaves_with_paths(
-    tree: Any, is_leaf: Callable[[Any], bool] | None = None
+    tree: object, is_leaf: Callable[[Any], bool] | None = None
 ) -> list[tuple[Path, Any]]:
     """Each leaf with its path, in order. None is a leaf."""
     found: list[tuple[Path, Any]] = []
@@ -59,13 +59,13 @@ def leaves_with_paths(
 
 def _walk(
     fn: Callable[[Path, Any], Any],
-    tree: Any,
+    tree: object,
     path: Path,
     ancestors: set[int],
     done: dict[int, tuple[Any, Any]] | None,
     is_leaf: Callable[[Any], bool] | None,
     rebuild: bool = True,
-) -> Any:
+) -> object:
     if done is not None and id(tree) in done:
         return done[id(tree)][1]
     node = None if is_leaf is not None and is_leaf(tree) else split_node(tree)
@@ -110,7 +110,7 @@ def split_node(tree: Any) -> _Node | None:
     return _split_jax_node(tree)
 
 
-def _split_jax_node(tree: Any) -> _Node | None:
+def _split_jax_node(tree: object) -> _Node | None:
     tree_util = sys.modules.get("jax.tree_util")
     if tree_util is None or not tree_util.is_tree_node(type(tree)):
         return None
@@ -120,13 +120,13 @@ def _split_jax_node(tree: Any) -> _Node | None:
     return keys, [child for _, child in entries], treedef.unflatten
 
 
-def _from_jax_key(key: Any) -> Any:
+def _from_jax_key(key: object) -> object:
     if hasattr(key, "name"):
         return Attribute(key.name)
     return getattr(key, "key", getattr(key, "idx", key))
 
 
-def _mapping_like(original: Any, keys: list[Any], values: list[Any]) -> Any:
+def _mapping_like(original: Any, keys: list[Any], values: list[Any]) -> object:
     items = dict(zip(keys, values, strict=True))
     if type(original) is dict:
         return items
@@ -142,21 +142,23 @@ def _mapping_like(original: Any, keys: list[Any], values: list[Any]) -> Any:
     return rebuilt
 
 
-def _sequence_like(original: Any, values: list[Any]) -> Any:
+def _sequence_like(original: Any, values: list[Any]) -> object:
     try:
         return type(original)(values)
     except Exception:
         return values if isinstance(original, list) else tuple(values)
 
 
-def _with_fields(original: Any, names: list[Attribute], values: list[Any]) -> Any:
+def _with_fields(
+    original: Callable[..., object], names: list[Attribute], values: list[Any]
+) -> object:
     rebuilt = copy.copy(original)  # not the constructor: `__post_init__` expects real arrays
     for name, value in zip(names, values, strict=True):
         object.__setattr__(rebuilt, str(name), value)
     return rebuilt
 
 
-def _format_step(step: Any) -> str:
+def _format_step(step: object) -> str:
     if isinstance(step, Attribute):
         return f".{step}"
     plain = isinstance(step, str) and step.isprintable() and not {'"', "\\"} & set(step)

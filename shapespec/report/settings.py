@@ -118,7 +118,7 @@ class _Table:
                 hint = did_you_mean(key, keys) or f"; the keys are {', '.join(sorted(keys))}"
                 self.fail(f"has the unknown key {key!r}{hint}")
 
-    def get(self, key: str, default: Any, kind: str) -> Any:
+    def get(self, key: str, default: object, kind: str) -> Any:
         value = self.entries.get(key, default)
         if type(value) is not type(default):
             self.fail(f"must be {kind}, got {value!r:.80}", key)

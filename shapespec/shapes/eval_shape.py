@@ -26,7 +26,7 @@ from shapespec.shapes.rules import rules_in_force
 
 
 def eval_shape(
-    fn: Callable[..., Any], /, *args: Any, backend: str | None = None, **kwargs: Any
+    fn: Callable[..., Any], /, *args: object, backend: str | None = None, **kwargs: object
 ) -> Any:
     """Call `fn` with each spec in the arguments made abstract, and return a tree of specs.
 
@@ -64,7 +64,7 @@ def evaluate(
     return evaluation
 
 
-def default_backend(fn: Any) -> str:
+def default_backend(fn: Callable[..., object]) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     owner = getattr(fn, "__self__", fn)
@@ -78,7 +78,7 @@ def default_backend(fn: Any) -> str:
     return named or "numpy"
 
 
-def _with_pooled_bounds(arguments: Any) -> Any:
+def _with_pooled_bounds(arguments: object) -> Any:
     """A bound declared on one `T` holds for every `T` of the call, also one in a string."""
     sizes: list[Any] = []
     for _, leaf in leaves_with_paths(arguments):
@@ -87,7 +87,7 @@ def _with_pooled_bounds(arguments: Any) -> Any:
     if informed is None:
         return arguments
 
-    def inform(leaf: Any) -> Any:
+    def inform(leaf: object) -> object:
         if isinstance(leaf, ShapeDtypeStruct):
             return ShapeDtypeStruct(map(informed, leaf.shape), leaf.dtype)
         return informed(leaf) if isinstance(leaf, Dim) else leaf

@@ -27,7 +27,7 @@ _changed: dict[tuple[int, str], list[Any]] = {}
 
 @contextmanager
 def substituted(
-    fn: Any, replacement: Callable[[str, Any], Any], also: Iterable[Place] = ()
+    fn: Callable[..., object], replacement: Callable[[str, Any], Any], also: Iterable[Place] = ()
 ) -> Iterator[None]:
     """Bind each name that `fn` can reach to `replacement(name, value)`, unless that is None.
 
@@ -59,7 +59,7 @@ def substituted(
                         _write(holder, name, entry[1])
 
 
-def _read(holder: Holder, name: str) -> Any:
+def _read(holder: Holder, name: str) -> object:
     if isinstance(holder, dict):
         return holder.get(name, MISSING)
     if isinstance(holder, type):
@@ -69,7 +69,7 @@ def _read(holder: Holder, name: str) -> Any:
     return None
 
 
-def _write(holder: Holder, name: str, value: Any) -> None:
+def _write(holder: Holder, name: str, value: object) -> None:
     if isinstance(holder, type):
         setattr(holder, name, value)
     elif not isinstance(holder, dict):
@@ -80,7 +80,7 @@ def _write(holder: Holder, name: str, value: Any) -> None:
         holder[name] = value
 
 
-def _places(fn: Any) -> Iterator[Place]:
+def _places(fn: Callable[..., object]) -> Iterator[Place]:
     """The globals, closure variables, module attributes and methods that the user's code names."""
     while isinstance(fn, functools.partial):
         fn = fn.func
@@ -109,7 +109,7 @@ def _is_from(namespace: Any, package: str) -> bool:
     return str(namespace.get("__name__")).partition(".")[0] == package
 
 
-def is_method(member: Any) -> bool:
+def is_method(member: object) -> bool:
     return type(member) in (FunctionType, staticmethod)
 
 
@@ -122,7 +122,7 @@ def _own_classes(value: Any, home: str) -> list[type]:
     return found
 
 
-def _members(value: Any, classes: list[type]) -> list[Any]:
+def _members(value: object, classes: list[type]) -> list[Any]:
     if type(value) is MethodType:
         return [value.__self__, value.__func__]
     if isinstance(value, functools.partial):

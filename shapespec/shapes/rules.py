@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from types import FunctionType, MethodType, ModuleType
@@ -28,7 +28,7 @@ _recognisers: list[Callable[[Any], Maker | None]] = []
 _in_a_rule = ContextVar("shapespec_in_a_rule", default=False)
 
 
-def register_rule(target: Any, rule: Rule | None = None) -> Any:
+def register_rule(target: object, rule: Rule | None = None) -> Any:
     """Say what `target` returns: `rule` gets its arguments with arrays as specs, and gives specs.
 
     `target` is a function or a dotted name. Inside `eval_shape` the rule runs in its place. For a
@@ -60,7 +60,7 @@ def register_rule(target: Any, rule: Rule | None = None) -> Any:
     return stand_in(target, rule)
 
 
-def find_rule(target: Any) -> Rule | None:
+def find_rule(target: object) -> Rule | None:
     """The rule registered for a function, under the function itself or any dotted name of it."""
     if isinstance(target, str):
         if target in _by_name:
@@ -71,7 +71,9 @@ def find_rule(target: Any) -> Rule | None:
     return None if entry is None else entry[1]
 
 
-def apply_rule(rule: Rule, args: Any, kwargs: Any, make: Maker) -> Any:
+def apply_rule(
+    rule: Rule, args: Sequence[object], kwargs: Mapping[str, object], make: Maker
+) -> Any:
     """Call a rule on the specs of the arguments, and make each spec that it returns abstract."""
     token = _in_a_rule.set(True)
     try:
@@ -89,7 +91,7 @@ def recognise_abstract(recogniser: Callable[[Any], Maker | None]) -> None:
 
 def stand_in(target: Any, rule: Rule) -> Callable[..., Any]:
     @functools.wraps(target, updated=())
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: object) -> Any:
         make = maker_for((args, kwargs))
         if make is None:
             return target(*args, **kwargs)
@@ -100,7 +102,7 @@ def stand_in(target: Any, rule: Rule) -> Callable[..., Any]:
 
 
 @contextmanager
-def rules_in_force(fn: Any) -> Iterator[Any]:
+def rules_in_force(fn: Callable[..., object]) -> Iterator[Any]:
     """Put stand-ins where `fn` would find functions that have a rule; yield what to call."""
     _resolve_names()
     if not REGISTERED:
@@ -118,7 +120,7 @@ def rules_in_force(fn: Any) -> Iterator[Any]:
         yield _replacement("", fn) or fn
 
 
-def _replacement(name: str, value: Any) -> Any:
+def _replacement(name: str, value: object) -> Any:
     """NumPy's functions and ufuncs find their rules through the abstract array."""
     if id(value) not in REGISTERED:
         return _rewrapped(value)
@@ -138,7 +140,7 @@ def _rewrapped(value: Any) -> Any:
     return None
 
 
-def _dotted_name(target: Any) -> str:
+def _dotted_name(target: object) -> str:
     module = getattr(target, "__module__", "")
     if type(target) is FunctionType and _loaded(f"{module}.{target.__qualname__}") is not None:
         return f"{module}.{target.__qualname__}"
@@ -154,7 +156,7 @@ def _resolve_names() -> None:
             REGISTERED[id(target)] = target, rule
 
 
-def maker_for(arguments: Any) -> Maker | None:
+def maker_for(arguments: object) -> Maker | None:
     evaluation = current_evaluation()
     if _in_a_rule.get():
         return None
@@ -165,7 +167,7 @@ def maker_for(arguments: Any) -> Maker | None:
     return next(filter(None, makers), None)
 
 
-def _loaded(name: str) -> Any:
+def _loaded(name: str) -> object:
     """What a dotted name stands for, without importing anything."""
     first, *rest = name.split(".")
     found: Any = sys.modules.get("numpy" if first == "np" else first)

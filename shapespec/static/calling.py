@@ -109,11 +109,11 @@ class Caller:
         self.watcher.failure = None
         return self._evaluate(run, list(filter(is_spec, listed)))
 
-    def _evaluate(self, fn: Callable[..., None], *args: Any) -> Evaluation:
+    def _evaluate(self, fn: Callable[..., None], *args: object) -> Evaluation:
         with warnings.catch_warnings(action="ignore"):
             return evaluate(fn, args, backend=self.backend)
 
-    def _array(self, case: Case, node: ArrayNode, shape: tuple[Any, ...], dtype: str) -> Any:
+    def _array(self, case: Case, node: ArrayNode, shape: tuple[Any, ...], dtype: str) -> object:
         """A spec, or a real array where the backend has no abstract one or values are wanted."""
         framework, fill = node.framework or self.backend, case.fill(node, dtype)
         if (
@@ -130,7 +130,7 @@ class Caller:
             anywhere, shape, dtype, case.sizes, framework, 1 if fill is None else fill
         )
 
-    def _placed(self, array: Any, node: ArrayNode) -> Any:
+    def _placed(self, array: Any, node: ArrayNode) -> object:
         if framework_of(type(array)) != "torch":
             return array
         nn = sys.modules["torch.nn"]
@@ -146,7 +146,7 @@ class Caller:
         return next((device for device in declared if device != "cpu"), "cpu")
 
     def _object(self, sizes: Sizes) -> Callable[[str, Any], Any]:
-        def make(name: str, factory: Any) -> Any:
+        def make(name: str, factory: Callable[..., object]) -> Any:
             made = built(factory, {**sizes, **self.given}, name)
             moves = self._device != "cpu" and is_torch_module(made)
             return made.to(self._device) if moves else made
@@ -176,13 +176,13 @@ class Caller:
                 arguments[name] = self._plain(builder, name, make)
         return arguments
 
-    def _receiver(self, make: Callable[[str, Any], Any]) -> Any:
+    def _receiver(self, make: Callable[[str, Any], Any]) -> object:
         owner: Any = self.target.owner
         if self._builds_receiver:
             return make("self", owner)
         return owner if self.target.kind == "classmethod" else owner.__new__(owner)
 
-    def _plain(self, builder: Builder, name: str, make: Callable[[str, Any], Any]) -> Any:
+    def _plain(self, builder: Builder, name: str, make: Callable[[str, Any], Any]) -> object:
         """A value for a parameter without a spec, if it has few values or can't affect a shape."""
         node = self.contract.plain[name]
         cls = getattr(node, "cls", None)
@@ -199,7 +199,7 @@ class Caller:
             pass
         raise CannotBuildError(f"the argument {name} has no spec or default, and is not given")
 
-    def _invoke(self, arguments: dict[str, Any]) -> Any:
+    def _invoke(self, arguments: dict[str, Any]) -> object:
         bound = inspect.BoundArguments(self.contract.signature, arguments)
         layers = self.target.layers
         receiver = arguments.get(self.receiver or "")

@@ -146,7 +146,7 @@ class Pipelines:
             batches[name] = _fields(data)
         return batches
 
-    def _import(self, name: str) -> Any:
+    def _import(self, name: str) -> object:
         try:
             return importlib.import_module(name)
         except (ModuleNotFoundError, TypeError) as error:
@@ -155,7 +155,7 @@ class Pipelines:
                 raise
             raise UsageError(f"{self.settings.file}: there is no module {name!r}") from None
 
-    def _attribute(self, holder: Any, name: str) -> Any:
+    def _attribute(self, holder: object, name: str) -> object:
         if not hasattr(holder, name):
             hint = did_you_mean(name, dir(holder))
             label = getattr(holder, "__name__", type(holder).__name__)

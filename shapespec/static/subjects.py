@@ -31,7 +31,7 @@ def given_for(target: Target, table: Mapping[str, Any]) -> dict[str, Any]:
     return given | target.given
 
 
-def is_factory(value: Any, hint: Any = None) -> bool:
+def is_factory(value: object, hint: object = None) -> bool:
     """A function or a class builds the value, unless the parameter takes a function itself."""
     builds = inspect.isroutine(value) or isinstance(value, (type, functools.partial))
     return builds and not any(word in str(hint).lower() for word in ("callable", "type"))
@@ -74,7 +74,7 @@ def is_torch_module(subject: object) -> bool:
     return isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
-def sizes_in(subject: Any, dims: list[str]) -> Sizes:
+def sizes_in(subject: object, dims: list[str]) -> Sizes:
     """The int attributes of an object, or of its config, that are named like a dim."""
     holders = [subject, *(getattr(subject, name, None) for name in ("config", "cfg", "args"))]
     found = ((dim, getattr(holder, dim, None)) for holder in reversed(holders) for dim in dims)
@@ -106,7 +106,7 @@ def _spells(name: str) -> Callable[[str], bool]:
     return lambda dim: dim.strip("{}").removeprefix("self.") == name
 
 
-def _parameters(factory: Any) -> dict[str, _Parameter]:
+def _parameters(factory: Callable[..., object]) -> dict[str, _Parameter]:
     try:
         # A metaclass's `__call__` would hide the constructor's signature.
         own = isinstance(factory, type) and inspect.isfunction(factory.__init__)  # type: ignore[misc]
@@ -121,9 +121,9 @@ def _parameters(factory: Any) -> dict[str, _Parameter]:
     return {p.name: p for p in parameters[own:] if p.kind not in _GATHERING}
 
 
-def _required(factory: Any) -> list[str]:
+def _required(factory: Callable[..., object]) -> list[str]:
     return [name for name, p in _parameters(factory).items() if p.default is _Parameter.empty]
 
 
-def _has_only_defaults(hint: Any) -> bool:
+def _has_only_defaults(hint: object) -> bool:
     return isinstance(hint, type) and dataclasses.is_dataclass(hint) and not _required(hint)

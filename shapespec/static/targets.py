@@ -8,7 +8,7 @@ import functools
 import inspect
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType, ModuleType
@@ -64,7 +64,7 @@ def find_targets(module: ModuleType, file: Path) -> list[Target]:
     return [target for _, target in sorted(targets.items()) if target is not None]
 
 
-def layers_of(member: Any) -> list[Any]:
+def layers_of(member: object) -> list[Any]:
     """What decorators made of a function, outermost first, and the function itself."""
     if isinstance(member, (property, functools.cached_property)):
         member = member.fget if isinstance(member, property) else member.func
@@ -78,7 +78,7 @@ def layers_of(member: Any) -> list[Any]:
     return layers
 
 
-def _forwarded_to(wrapper: Any) -> FunctionType | None:
+def _forwarded_to(wrapper: object) -> FunctionType | None:
     """The one function that a `wrapper(*args)` holds, if its decorator left out `wraps`."""
     if not isinstance(wrapper, FunctionType) or not wrapper.__code__.co_flags & inspect.CO_VARARGS:
         return None
@@ -90,11 +90,11 @@ def _forwarded_to(wrapper: Any) -> FunctionType | None:
     return functions[0] if len(functions) == 1 and not wrapper.__annotations__ else None
 
 
-def contract_in(function: Any, owner: type | None) -> Contract:
+def contract_in(function: Callable[..., object], owner: type | None) -> Contract:
     return Contract(function, type_names(vars(owner)) if owner else {}, owner)
 
 
-def _members(scope: Any, module: str, seen: set[type]) -> Iterator[tuple[Any, type | None]]:
+def _members(scope: object, module: str, seen: set[type]) -> Iterator[tuple[Any, type | None]]:
     for member in list(vars(scope).values()):
         if not issubclass(type(member), type):
             yield member, scope if isinstance(scope, type) else None
@@ -104,7 +104,7 @@ def _members(scope: Any, module: str, seen: set[type]) -> Iterator[tuple[Any, ty
 
 
 def _target(
-    member: Any, layers: list[Any], owner: type | None, node: sources.Function, file: Path
+    member: object, layers: list[Any], owner: type | None, node: sources.Function, file: Path
 ) -> Target | None:
     target = Target(layers[-1].__qualname__, Location(str(file), node.lineno), layers=layers)
     if owner is not None and not isinstance(member, staticmethod):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import linecache
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -137,7 +137,7 @@ class _Trials:
             self._list_guesses(None, dims)
         return fixed
 
-    def _list_guesses(self, receiver: Any, dims: list[str]) -> None:
+    def _list_guesses(self, receiver: object, dims: list[str]) -> None:
         """List sizes to fall back on: code may work only at the `d_model` it was built for."""
         constants = self.contract.function.__globals__
         named = {dim: constants[dim] for dim in dims if type(constants.get(dim)) is int}
@@ -305,7 +305,7 @@ class _Trials:
             self.outcome.assumptions.append(line)
 
 
-def _sizes_above_constants(function: Any) -> list[int]:
+def _sizes_above_constants(function: Callable[..., object]) -> list[int]:
     """A size just above the greatest limit that a function names, as in `x[:, :512]`."""
     code, defaults = function.__code__, function.__defaults__ or ()
     named = (

@@ -51,7 +51,7 @@ class Watcher:
         finally:
             sys.settrace(before)
 
-    def _on_call(self, frame: FrameType, event: str, arg: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         code = frame.f_code
         if time.monotonic() > self._deadline and _is_called_by_user(frame):
             raise InconclusiveError(f"it ran for more than {MAX_SECONDS} s")
@@ -110,7 +110,7 @@ class _Exits:
         self._yields = stream and Watch(contract, stream, "yield", matcher)
         self._raised_at: int | None = None
 
-    def __call__(self, frame: FrameType, event: str, value: Any) -> _Exits:
+    def __call__(self, frame: FrameType, event: str, value: object) -> _Exits:
         if event == "exception":
             self._raised_at = frame.f_lasti
         elif event == "return" and not (value is None and self._raised_at == frame.f_lasti):
@@ -118,7 +118,7 @@ class _Exits:
                 self._check(frame, value)
         return self
 
-    def _check(self, frame: FrameType, value: Any) -> None:
+    def _check(self, frame: FrameType, value: object) -> None:
         code = frame.f_code
         operation = dis.opname[code.co_code[frame.f_lasti]]
         returns = operation.startswith("RETURN_")

@@ -27,7 +27,7 @@ def whole_number(name: str, value: Any, least: int = 0, below: int = 2**63) -> i
     return number
 
 
-def as_array(name: str, value: Any) -> Any:
+def as_array(name: str, value: object) -> Any:
     """The frameworks' arrays and specs as they are, and anything else as a NumPy array."""
     if isinstance(value, np.ndarray) or framework_of(value) is not NUMPY:
         return value
@@ -45,7 +45,7 @@ def require_integers(name: str, array: Any) -> None:
         raise SpecTypeError(f"{name} must hold integers, got {dtype}")
 
 
-def sizes_differ(a: Any, b: Any) -> bool:
+def sizes_differ(a: object, b: object) -> bool:
     """Whether two sizes surely differ. Named dims that may be equal get the benefit of doubt."""
     if isinstance(a, int) and isinstance(b, int):
         return a != b

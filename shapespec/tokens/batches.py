@@ -50,11 +50,11 @@ class _Layout(NamedTuple):
 
 
 def causal_batch(
-    blocks: Any,
+    blocks: object,
     *,
     eos_token_id: int | None = None,
     bos_token_id: int | None = None,
-    positions: Any = None,
+    positions: object = None,
     cp_rank: int = 0,
     cp_size: int = 1,
     pp_rank: int = 0,
@@ -157,7 +157,7 @@ def _local_length(length: Any, cp_size: int) -> Any:
     return length // cp_size
 
 
-def _tokens_and_positions(blocks: Any, positions: Any) -> tuple[Any, Any]:
+def _tokens_and_positions(blocks: object, positions: object) -> tuple[Any, Any]:
     if isinstance(blocks, (list, tuple)) and blocks and all(isinstance(b, Mapping) for b in blocks):
         keys = [key for key in ("input_ids", "positions", "position_ids") if key in blocks[0]]
         if lacking := [key for key in keys if any(key not in block for block in blocks)]:
@@ -180,7 +180,7 @@ def _tokens_and_positions(blocks: Any, positions: Any) -> tuple[Any, Any]:
     return tokens, positions
 
 
-def _stacked(name: str, rows: Any) -> Any:
+def _stacked(name: str, rows: object) -> Any:
     if isinstance(rows, (list, tuple)):
         if not rows:
             raise SpecValueError(f"{name} is empty")
@@ -193,7 +193,7 @@ def _stacked(name: str, rows: Any) -> Any:
     return array
 
 
-def _stack_arrays(name: str, rows: Any) -> Any:
+def _stack_arrays(name: str, rows: Any) -> object:
     first = rows[0]
     for number, row in enumerate(rows):
         if shapes_differ(row.shape, first.shape) or row.dtype != first.dtype:
@@ -206,7 +206,7 @@ def _stack_arrays(name: str, rows: Any) -> Any:
 
 
 def _fields(
-    tokens: Any, positions: Any, eos: int | None, bos: int | None, local: slice | None
+    tokens: Any, positions: object, eos: int | None, bos: int | None, local: slice | None
 ) -> dict[str, Any]:
     framework = framework_of(tokens)
     xp, copy = framework.xp, framework.copy_as_ids

@@ -83,7 +83,7 @@ class TokenBlocks:
         self._mapped = dict([*self._mapped.items(), (number, rows)][-MAX_OPEN_FILES:])
         return rows
 
-    def _to_tensor(self, tokens: np.ndarray[Any, Any]) -> Any:
+    def _to_tensor(self, tokens: np.ndarray[Any, Any]) -> object:
         try:
             import torch
         except ImportError:

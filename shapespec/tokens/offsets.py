@@ -26,7 +26,12 @@ _FEW_SPECIALS = 8  # up to here, one comparison for each beats np.isin
 
 
 def token_to_char(
-    scores: Any, offsets: Any, length: int | Dim, *, tokens: Any = None, special: Iterable[Any] = ()
+    scores: object,
+    offsets: object,
+    length: int | Dim,
+    *,
+    tokens: object = None,
+    special: Iterable[Any] = (),
 ) -> Any:
     """Put each token's scores on its last character, and -inf on every other character.
 
@@ -64,7 +69,7 @@ def token_to_char(
     return framework.place(framework.as_float(scores), framework.convert(slots, scores), size)
 
 
-def _text_length(length: Any, on_specs: bool) -> Any:
+def _text_length(length: object, on_specs: bool) -> Any:
     if isinstance(length, str):
         if not on_specs:
             raise SpecTypeError("length is the number of characters: pass len(text)")
@@ -74,7 +79,7 @@ def _text_length(length: Any, on_specs: bool) -> Any:
     return whole_number("length", length)
 
 
-def _special_set(special: Any, tokens: Any) -> frozenset[Any]:
+def _special_set(special: Any, tokens: object) -> frozenset[Any]:
     if hasattr(special, "tolist"):
         special = special.tolist()
     try:
@@ -87,7 +92,7 @@ def _special_set(special: Any, tokens: Any) -> frozenset[Any]:
     return specials
 
 
-def _on_host(array: Any) -> Any:
+def _on_host(array: object) -> Any:
     framework = framework_of(array)
     return framework.to_numpy(array) if framework.has_values(array) else array
 
@@ -97,7 +102,7 @@ def _packed(numbers: list[Any]) -> np.ndarray[Any, Any]:
     return np.frombuffer(struct.Struct(f"{len(numbers)}q").pack(*numbers), np.int64)
 
 
-def _spans(offsets: Any, count: Any) -> tuple[Any, Any]:
+def _spans(offsets: Any, count: object) -> tuple[Any, Any]:
     """The starts and the ends: NumPy arrays if they have values, and None for a spec."""
     if hasattr(offsets, "shape"):
         offsets = _on_host(offsets)
@@ -126,7 +131,7 @@ def _spans_of_pairs(pairs: Sequence[Any]) -> tuple[Any, Any]:
     return starts, ends
 
 
-def _token_row(tokens: Any, count: Any) -> Any:
+def _token_row(tokens: object, count: object) -> Any:
     if tokens is None:
         return None
     if hasattr(tokens, "shape"):
@@ -155,7 +160,7 @@ def _require_shape(name: str, shape: tuple[Any, ...], expected: tuple[Any, ...])
 
 
 def _verified_slots(
-    starts: Any, ends: Any, length: Any, tokens: Any, specials: frozenset[Any]
+    starts: Any, ends: Any, length: object, tokens: object, specials: frozenset[Any]
 ) -> np.ndarray[Any, Any]:
     """Where each token's scores go: its end, or 0 if it writes nothing."""
     starts, ends = starts.astype(np.int64, copy=False), ends.astype(np.int64)
@@ -179,7 +184,7 @@ def _verified_slots(
     return np.asarray(ends)
 
 
-def _span_error(token: int, start: int, end: int, length: Any) -> SpecValueError:
+def _span_error(token: int, start: int, end: int, length: object) -> SpecValueError:
     if min(start, end) < 0:
         fault = f"are negative: ({start}, {end})"
     elif start > end:
@@ -224,7 +229,12 @@ def _of_type(specials: frozenset[Any], kind: Any, label: str) -> list[Any]:
 
 
 def _traced_slots(
-    framework: NumPy, scores: Any, starts: Any, ends: Any, tokens: Any, specials: frozenset[Any]
+    framework: NumPy,
+    scores: object,
+    starts: object,
+    ends: object,
+    tokens: object,
+    specials: frozenset[Any],
 ) -> Any:
     starts, ends = (framework.copy_as_ids(framework.convert(x, scores)) for x in (starts, ends))
     writes = starts < ends

@@ -25,7 +25,7 @@ _results: dict[tuple[str, int | str, int | str], int | Dim] = {}
 
 
 def _arithmetic(op: str, name: str, reflected: bool = False) -> Callable[[Dim, Any], Any]:
-    def method(self: Dim, other: Any) -> Any:
+    def method(self: Dim, other: object) -> Any:
         size = other if type(other) is int or type(other) is Dim else _as_size(other)
         if size is None:
             return self._with_number(name, other)
@@ -100,7 +100,7 @@ class Dim:
         """Whether it is free of `//`, `%`, `min`, `max` and powers such as `2**N`."""
         return all(atom.op == "name" for atom in terms.atoms_of(self._poly))
 
-    def subs(self, mapping: Mapping[Any, Any] | None = None, /, **sizes: Any) -> int | Dim:
+    def subs(self, mapping: Mapping[Any, Any] | None = None, /, **sizes: object) -> int | Dim:
         """The size with some names replaced by ints or dims. Other names stay."""
         return self._replaced({**(mapping or {}), **sizes}, exact=True)
 
@@ -145,24 +145,24 @@ class Dim:
     __ge__, __gt__ = _order(">=", "ge", 1, 0), _order(">", "gt", 1, 1)
     __le__, __lt__ = _order("<=", "le", -1, 0), _order("<", "lt", -1, 1)
 
-    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+    def __divmod__(self, other: object) -> tuple[Any, Any]:
         return self // other, self % other
 
-    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+    def __rdivmod__(self, other: object) -> tuple[Any, Any]:
         return other // self, other % self
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: object) -> Any:
         return self._with_number("__truediv__", other)
 
-    def __rtruediv__(self, other: Any) -> Any:
+    def __rtruediv__(self, other: object) -> Any:
         return self._with_number("__rtruediv__", other)
 
-    def __pow__(self, power: Any) -> Any:
+    def __pow__(self, power: object) -> Any:
         if type(power) is int and 0 <= int(power) <= terms.MAX_DEGREE:
             return math.prod(itertools.repeat(self, power))
         return self._with_number("__pow__", power)
 
-    def __rpow__(self, base: Any) -> Any:
+    def __rpow__(self, base: object) -> Any:
         return self._with_number("__rpow__", base)
 
     def __neg__(self) -> Any:
@@ -176,20 +176,22 @@ class Dim:
 
     __ceil__ = __floor__ = __trunc__ = __round__ = __pos__
 
-    def _with_number(self, method: str, other: Any) -> Any:
+    def _with_number(self, method: str, other: object) -> object:
         if isinstance(other, (list, tuple, str)) and method in ("__mul__", "__rmul__"):
             return other * int(self)
         if not issubclass(type(other), (int, float, complex, Dim, np.number)):
             return NotImplemented
         return getattr(self._as_value(), method)(other)
 
-    def _as_value(self) -> Any:
+    def _as_value(self) -> object:
         tracer = TRACER.get()
         if tracer is None:
             raise SpecTypeError(f"the dim {self} has only integer arithmetic: + - * // %")
         return tracer.as_value(self)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **options: object
+    ) -> Any:
         sizes = [_as_size(value) for value in inputs]
         exact = _UFUNCS.get(ufunc.__name__) if method == "__call__" and not options else None
         if exact is not None and TRACER.get() is None and None not in sizes:
@@ -342,7 +344,7 @@ def _as_size(value: Any) -> int | Dim | None:
     return int(value) if issubclass(type(value), (int, np.integer)) else None
 
 
-def _required_size(value: Any) -> int | Dim:
+def _required_size(value: object) -> int | Dim:
     size = parse_dim(value) if isinstance(value, str) else _as_size(value)
     if size is None or isinstance(value, bool):
         raise SpecTypeError(f"a size is an int or a dim, got {type(value).__name__}")

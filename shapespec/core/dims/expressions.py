@@ -28,7 +28,7 @@ class IndivisibleError(ArithmeticError):
     """`a / b` is exact division."""
 
 
-def _exact_quotient(a: Any, b: Any) -> Any:
+def _exact_quotient(a: object, b: Any) -> object:
     if isinstance(a, (Fraction, float)):
         return a / b
     if a % b != 0:
@@ -36,11 +36,11 @@ def _exact_quotient(a: Any, b: Any) -> Any:
     return a // b
 
 
-def _ceiling_quotient(a: Any, b: Any) -> Any:
+def _ceiling_quotient(a: Any, b: object) -> object:
     return -(-a // b) if isinstance(b, _NUMBERS) and b < 0 else (a + b - 1) // b
 
 
-def _power(base: Any, exponent: Any) -> Any:
+def _power(base: object, exponent: Any) -> object:
     """`base**exponent`, unless that is a fraction or would take long to compute."""
     bits = max(int(base).bit_length() - 1, 1) if isinstance(base, _NUMBERS) else 1
     if not 0 <= bits * exponent <= MAX_BITS:

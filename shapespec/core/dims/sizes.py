@@ -87,7 +87,7 @@ def exact_divisions(size: int | Dim) -> list[tuple[int | Dim, int | Dim]]:
     return [(_build(p, {}), _build(q, {})) for p, q in divisions_in(_facts_of(size))]
 
 
-def own_size(size: Any) -> Any:
+def own_size(size: object) -> Any:
     """JAX's symbolic sizes become our dims, which decide more. A shape is converted whole."""
     if isinstance(size, tuple):
         return tuple(map(own_size, size))

@@ -14,19 +14,21 @@ from shapespec.run.jax.private import SymbolicSize
 from shapespec.shapes.namespaces import MISSING
 
 
-def replacement_for(name: str, value: Any) -> Any:
+def replacement_for(name: str, value: object) -> Any:
     """What stands for a name in the evaluated code, or None."""
     return _BUILTINS.get(name) if value is MISSING else _MATH.get(id(value))
 
 
-def _length(value: Any, /) -> Any:
+def _length(value: Any, /) -> object:
     if isinstance(value, jax.core.Tracer) and value.shape:
         return value.shape[0]
     return len(value)
 
 
-def _extreme(builtin: Any, of_sizes: Callable[[Any, Any], Any]) -> Callable[..., Any]:
-    def extreme(*args: Any, **options: Any) -> Any:
+def _extreme(
+    builtin: Callable[..., Any], of_sizes: Callable[[Any, Any], Any]
+) -> Callable[..., Any]:
+    def extreme(*args: Any, **options: object) -> object:
         if not args or options:
             return builtin(*args, **options)
         items = list(args[0]) if len(args) == 1 else list(args)
@@ -40,7 +42,7 @@ def _extreme(builtin: Any, of_sizes: Callable[[Any, Any], Any]) -> Callable[...,
 
 def _of_a_size(real: Callable[..., float], traced: Callable[[Any], Any]) -> Callable[..., Any]:
     @wraps(real)
-    def function(*args: Any) -> Any:
+    def function(*args: object) -> Any:
         if len(args) == 1 and isinstance(args[0], SymbolicSize):
             return traced(args[0] * 1.0)  # weakly typed, so it promotes as a Python float does
         return real(*args)

@@ -58,7 +58,7 @@ class _Symbols:
             raise InconclusiveError(f"JAX has no size such as {size}; give the exponent a value")
         return evaluator(tree, _OPERATIONS, int)(self._theirs)
 
-    def from_jax(self, size: Any) -> int | Dim:
+    def from_jax(self, size: object) -> int | Dim:
         return substitute(parse_dim(str(size)), self._ours)
 
 
@@ -92,11 +92,11 @@ def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     raise _inconclusive(failure, symbols) from failure
 
 
-def _is_spec(leaf: Any) -> bool:
+def _is_spec(leaf: object) -> bool:
     return isinstance(leaf, ShapeDtypeStruct)
 
 
-def _ours(leaf: Any) -> Any:
+def _ours(leaf: object) -> object:
     return spec_of(leaf) if isinstance(leaf, jax.ShapeDtypeStruct) else leaf
 
 
@@ -111,7 +111,7 @@ def _trace(
     arguments: Any,
     to_jax: Callable[[Any], Any],
     from_jax: Callable[[Any], Any],
-) -> Any:
+) -> object:
     def struct(spec: ShapeDtypeStruct) -> Any:
         dtype = jax.dtypes.canonicalize_dtype(spec.dtype, allow_extended_dtype=True)
         return jax.ShapeDtypeStruct(tuple(map(to_jax, spec.shape)), dtype)
@@ -126,10 +126,10 @@ def _trace(
     specs = {id(leaf): leaf for _, leaf in leaves_with_paths(arguments) if _is_spec(leaf)}
     results = []
 
-    def traced(*tracers: Any) -> None:
+    def traced(*tracers: object) -> None:
         abstract = dict(zip(specs, tracers, strict=True))
 
-        def argument(leaf: Any) -> Any:
+        def argument(leaf: object) -> Any:
             return to_jax(leaf) if isinstance(leaf, Dim) else abstract.get(id(leaf), leaf)
 
         args, kwargs = map_leaves(argument, arguments)
@@ -144,7 +144,7 @@ def _trace(
     return results[0]
 
 
-def _inside_the_trace(fn: Any) -> Any:
+def _inside_the_trace(fn: Callable[..., object]) -> Any:
     """Some modules may change their state only in the trace that made them, and need a copy."""
     owner = getattr(fn, "__self__", fn)
     copy = integrations.first_answer("copy_for_tracing", owner)
@@ -156,7 +156,7 @@ def _inside_the_trace(fn: Any) -> Any:
 def _deciding_equality(symbols: _Symbols) -> Callable[..., Any]:
     """JAX answers False to `T == 8`. In the user's code, that would pick a branch for all sizes."""
 
-    def equal(original: Any, size: Any, other: Any) -> Any:
+    def equal(original: Callable[..., object], size: object, other: object) -> object:
         answer = original(size, other)
         comparable = isinstance(other, (int, private.SymbolicSize))
         if answer is not False or not comparable or not _user_is_comparing():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,7 +24,7 @@ class Calls(dict[Any, Callable[..., Any]]):
 
     make_missing: Callable[[Any], Callable[..., Any]]
 
-    def __missing__(self, func: Any) -> Callable[..., Any]:
+    def __missing__(self, func: Callable[..., object]) -> Callable[..., Any]:
         return self.make_missing(func)
 
 
@@ -43,8 +43,8 @@ class Storage:
     external = False  # a real array that is still read directly, so it can't become unknown
 
 
-def _method(func: Any) -> Callable[..., Any]:
-    def method(*args: Any, **kwargs: Any) -> Any:
+def _method(func: Callable[..., object]) -> Callable[..., Any]:
+    def method(*args: object, **kwargs: object) -> Any:
         return CALLS[func](*args, **kwargs)
 
     vars(method)["rule_of"] = func
@@ -52,15 +52,15 @@ def _method(func: Any) -> Callable[..., Any]:
 
 
 def _operators(ufunc: np.ufunc) -> tuple[Callable[[Any, Any], Any], ...]:
-    def forward(self: Any, other: Any) -> Any:
+    def forward(self: Any, other: object) -> Any:
         if type(other) is not AbstractArray and getattr(other, "__array_ufunc__", True) is None:
             return NotImplemented
         return CALLS[ufunc](self, other)
 
-    def reflected(self: Any, other: Any) -> Any:
+    def reflected(self: Any, other: object) -> Any:
         return CALLS[ufunc](other, self)
 
-    def in_place(self: Any, other: Any) -> Any:
+    def in_place(self: Any, other: object) -> Any:
         return CALLS[ufunc](self, other, out=self) if self.mutable else NotImplemented
 
     return forward, reflected, in_place
@@ -96,7 +96,7 @@ class AbstractArray:
         return self._shape
 
     @shape.setter
-    def shape(self, shape: Any) -> None:
+    def shape(self, shape: object) -> None:
         reshaped = self.reshape(shape)
         self._shape, self.held, self.origin = reshaped.shape, reshaped.held, None
         self.sliced_from = None
@@ -201,17 +201,25 @@ class AbstractArray:
     __abs__, __invert__ = _method(np.absolute), _method(np.invert)
     __int__, __float__, __complex__ = _conversion(int), _conversion(float), _conversion(complex)
 
-    def __pow__(self, power: Any) -> Any:
+    def __pow__(self, power: object) -> Any:
         if type(power) is int and power == 2 and self.mutable and self.dtype.kind != "O":
             return CALLS[np.square](self)  # as NumPy does; it differs from `power` for bools
         return CALLS[np.power](self, power)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+    def __array_ufunc__(
+        self, ufunc: np.ufunc, method: str, *inputs: object, **kwargs: object
+    ) -> Any:
         if method == "__call__":
             return CALLS[ufunc](*inputs, **kwargs)
         return CALLS[UFUNC_METHODS[method]](ufunc, *inputs, **kwargs)
 
-    def __array_function__(self, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    def __array_function__(
+        self,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object],
+        kwargs: Mapping[str, object],
+    ) -> Any:
         return CALLS[func](*args, **kwargs)
 
     def __array_namespace__(self, *, api_version: str | None = None) -> Any:
@@ -228,7 +236,7 @@ class AbstractArray:
             needs_values(f"code that converts {self!r} to a real array")
         return self.value.__array_interface__
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: object) -> Any:
         return self.__array__().__dlpack__(**options)
 
     def __dlpack_device__(self) -> Any:
@@ -255,7 +263,7 @@ class AbstractArray:
             give_up(InconclusiveError(f"a loop over {self!r} needs a fixed size of its first axis"))
         return map(self.__getitem__, range(self._shape[0]))
 
-    def __contains__(self, element: Any) -> bool:
+    def __contains__(self, element: object) -> bool:
         return bool((self == element).any())
 
     def __bool__(self) -> bool:
@@ -266,12 +274,12 @@ class AbstractArray:
             raise SpecTypeError("only integer scalar arrays can be converted to a scalar index")
         return int(self)
 
-    def __copy__(self, memo: Any = None) -> Any:
+    def __copy__(self, memo: object = None) -> Any:
         return self.copy()
 
     __deepcopy__ = __copy__
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         if self.value is None:
             needs_values(f"pickling {self!r}")
         return self.value.__reduce_ex__(protocol)
@@ -315,7 +323,7 @@ class AbstractScalar(AbstractArray):
 
 
 def _as_in_python(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
-    def forward(*operands: Any) -> Any:
+    def forward(*operands: object) -> Any:
         if not all(type(x) in (AbstractNumber, Dim, *PYTHON_NUMBERS) for x in operands):
             return CALLS[ufunc](*operands)
         if ufunc in (np.add, np.subtract, np.multiply, np.negative):  # True + True is 2
@@ -325,7 +333,7 @@ def _as_in_python(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     return forward, lambda self, other: forward(other, self)
 
 
-def _without_bool(number: Any) -> Any:
+def _without_bool(number: object) -> object:
     if type(number) is bool:
         return int(number)
     return AbstractNumber((), np.dtype(int)) if isinstance(number, bool) else number
@@ -364,13 +372,15 @@ def result(shape: Shape, dtype: DType) -> Array:
     return AbstractArray(shape, dtype) if shape else AbstractScalar(shape, dtype)
 
 
-def scalar_of(symbol: Any, dtype: Any = int, kind: type[AbstractScalar] = AbstractScalar) -> Array:
+def scalar_of(
+    symbol: object, dtype: Any = int, kind: type[AbstractScalar] = AbstractScalar
+) -> Array:
     scalar = kind((), np.dtype(dtype))
     scalar.symbol = symbol
     return scalar
 
 
-def is_abstract(value: Any) -> bool:
+def is_abstract(value: object) -> bool:
     return issubclass(type(value), AbstractArray)
 
 

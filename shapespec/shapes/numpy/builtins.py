@@ -28,8 +28,13 @@ def length(value: Any, /) -> Any:
     return len(value)
 
 
-def _extreme(builtin: Any, of_sizes: Any, ufunc: np.ufunc, reduction: Any) -> Callable[..., Any]:
-    def extreme(*args: Any, **options: Any) -> Any:
+def _extreme(
+    builtin: Callable[..., Any],
+    of_sizes: Callable[..., object],
+    ufunc: np.ufunc,
+    reduction: Callable[..., object],
+) -> Callable[..., Any]:
+    def extreme(*args: Any, **options: object) -> object:
         if current_trace() is None or not args or options.get("key") is not None:
             return builtin(*args, **options)
         if len(args) == 1 and is_abstract(args[0]) and args[0].ndim == 1 and not options:
@@ -48,7 +53,7 @@ def _extreme(builtin: Any, of_sizes: Any, ufunc: np.ufunc, reduction: Any) -> Ca
 
 def _of_floats(real: Callable[..., float]) -> Callable[..., Any]:
     @wraps(real)
-    def function(*args: Any) -> Any:
+    def function(*args: object) -> Any:
         unknown = current_trace() is not None and has_unknown(args)
         if unknown and not any(getattr(arg, "shape", ()) for arg in args):
             return AbstractNumber((), np.dtype(float))

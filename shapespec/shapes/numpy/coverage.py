@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 
@@ -24,7 +24,7 @@ This page is the output of `python -m shapespec.shapes.numpy.coverage`.
 """
 
 
-def _short_names(func: Any) -> list[str]:
+def _short_names(func: Callable[..., object]) -> list[str]:
     if func is type(np.r_).__getitem__:
         return ["r_", "c_"]
     if getattr(func, "__qualname__", "").startswith(("Generator.", "RandomState.")):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -56,10 +56,10 @@ def call_for(module: str, name: str, real: Any) -> tuple[Callable[..., Any], boo
     if name in _TORCH_CONVERSIONS:
         return functools.partial(_to_torch, real), False
 
-    def construct(*args: Any, **kwargs: Any) -> Any:
+    def construct(*args: object, **kwargs: object) -> object:
         return getattr(sys.modules["torch"], name)(*args, **kwargs)
 
-    def from_data_or_sizes(first: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_data_or_sizes(first: Any, *args: object, **kwargs: object) -> object:
         if as_array(first).shape and not args:
             return _to_torch(real, first, **kwargs)
         return delegate("torch", construct, first, *args, **kwargs)
@@ -69,7 +69,9 @@ def call_for(module: str, name: str, real: Any) -> tuple[Callable[..., Any], boo
     return functools.partial(delegate, "torch", construct), name in _TORCH_BUFFERS
 
 
-def _to_torch(convert: Any, data: Any, *args: Any, **options: Any) -> CrossedTensor:
+def _to_torch(
+    convert: Callable[..., Any], data: object, *args: object, **options: object
+) -> CrossedTensor:
     """A conversion keeps the shape, so this holds for every size."""
     options.pop("device", None)
     options.pop("pin_memory", None)
@@ -89,17 +91,17 @@ def _to_torch(convert: Any, data: Any, *args: Any, **options: Any) -> CrossedTen
     return CrossedTensor(ShapeDtypeStruct(source.shape, canonical_dtype(dtype)))
 
 
-def delegate(backend: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def delegate(backend: str, func: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
     specs: list[Any] = []
 
-    def take(value: Any) -> Any:
+    def take(value: object) -> object:
         if not _is_plain(value):
             specs.append(_spec_for(value))
         return value
 
     map_arrays(take, (args, kwargs))
 
-    def call(*arrays: Any) -> Any:
+    def call(*arrays: object) -> Any:
         supply = iter(arrays)
         given = map_arrays(lambda x: _plain(x) if _is_plain(x) else next(supply), (args, kwargs))
         return func(*given[0], **given[1])
@@ -123,11 +125,11 @@ def _is_plain(value: Any) -> bool:
     return number or (is_abstract(value) and value.value is not None)
 
 
-def _plain(value: Array) -> Any:
+def _plain(value: Array) -> object:
     return one_element(value) if value.value is None else value.value
 
 
-def _spec_for(value: Any) -> Any:
+def _spec_for(value: Any) -> object:
     if type(value) is Dim:
         return value
     if not is_abstract(value):
@@ -137,7 +139,7 @@ def _spec_for(value: Any) -> Any:
 
 
 def _operators(apply: Callable[..., Any]) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    def forward(self: CrossedArray, *others: Any) -> Any:
+    def forward(self: CrossedArray, *others: object) -> object:
         return delegate(self.backend, apply, self, *others)
 
     return forward, lambda self, other: delegate(self.backend, apply, other, self)
@@ -153,16 +155,16 @@ class CrossedArray:
     def as_numpy_array(self) -> Array:
         return AbstractArray(self.shape, self.spec.dtype)
 
-    def _member(self, owner: Any, name: str) -> Any:
+    def _member(self, owner: Any, name: str) -> object:
         if name.startswith("_") or not hasattr(owner, name):
             raise AttributeError(f"{owner.__name__!r} object has no attribute {name!r}")
         if not callable(getattr(owner, name)):
             return delegate(self.backend, operator.attrgetter(name), self)
 
-        def method(array: Any, *args: Any, **kwargs: Any) -> Any:
+        def method(array: object, *args: object, **kwargs: object) -> Any:
             return getattr(array, name)(*args, **kwargs)
 
-        def in_place(*args: Any, **kwargs: Any) -> CrossedArray:
+        def in_place(*args: object, **kwargs: object) -> CrossedArray:
             spec = delegate(self.backend, method, self, *args, **kwargs).spec
             self.spec, self.shape, self.ndim = spec, spec.shape, spec.ndim
             return self
@@ -201,12 +203,12 @@ class CrossedArray:
     def __bool__(self) -> bool:
         needs_values(f"a branch on {self!r}")
 
-    def __array__(self, *_: Any, **__: Any) -> Any:
+    def __array__(self, *_: object, **__: object) -> Any:
         needs_values(f"converting {self!r}")
 
     __index__ = __int__ = __float__ = __array__
 
-    def item(self) -> Any:
+    def item(self) -> object:
         return self.as_numpy_array().item()
 
     def __repr__(self) -> str:
@@ -235,7 +237,7 @@ class CrossedTensor(CrossedArray):
     def dim(self) -> int:
         return self.ndim
 
-    def numel(self) -> Any:
+    def numel(self) -> object:
         return product(self.shape)
 
     def numpy(self, *, force: bool = False) -> Array:
@@ -251,7 +253,13 @@ class CrossedTensor(CrossedArray):
         return self._member(torch.Tensor, name)
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: Any = None,
+    ) -> Any:
         name = getattr(func, "__name__", "")
         writes = name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
         if writes and type(args[0]) is not cls:
@@ -286,11 +294,11 @@ class _Updater:
     def __init__(self, array: CrossedJaxArray, index: Any = None) -> None:
         self._array, self._index = array, index
 
-    def __getitem__(self, index: Any) -> _Updater:
+    def __getitem__(self, index: object) -> _Updater:
         return _Updater(self._array, index)
 
     def __getattr__(self, name: str) -> Any:
-        def update(array: Any, index: Any, *args: Any, **kwargs: Any) -> Any:
+        def update(array: Any, index: object, *args: object, **kwargs: object) -> object:
             return getattr(array.at[index], name)(*args, **kwargs)
 
         return functools.partial(delegate, "jax", update, self._array, self._index)

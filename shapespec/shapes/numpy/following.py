@@ -170,7 +170,7 @@ def _file_of(kind: type) -> str:
     return getattr(module, "__dict__", {}).get("__file__") or "<none>"
 
 
-def _follow_held(holder: Any) -> None:
+def _follow_held(holder: object) -> None:
     """What a callable that we can't follow may call, as a partial or `nn.Sequential` does."""
     if id(holder) in _holders:
         return
@@ -228,7 +228,7 @@ def _assign(container: object, index: object, value: object, /) -> None:
     _on_container(follow(container))[index] = value
 
 
-def _method_stand_in(method: Any, trace: Trace) -> Any:
+def _method_stand_in(method: Any, trace: Trace) -> object:
     """For a method of a real array or generator, bound or not; other methods stay as they are."""
     name, owner = method.__name__, getattr(method, "__self__", None)
     if method is operator.getitem or method is operator.setitem:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,13 @@ from shapespec.shapes.numpy.trace import current_trace
 MAX_KNOWN_SIZE = 1 << 16
 
 
-def call_known(func: Any, by_rule: Callable[..., Any], args: Any, kwargs: Any, target: Any) -> Any:
+def call_known(
+    func: Callable[..., object],
+    by_rule: Callable[..., Any],
+    args: Sequence[object],
+    kwargs: Mapping[str, object],
+    target: object,
+) -> Any:
     """`target` is what the call writes into, if anything."""
     if current_trace() is None:  # an array that outlived its eval_shape acts as the real one
         return run_real(func, args, kwargs)
@@ -35,18 +41,20 @@ def call_known(func: Any, by_rule: Callable[..., Any], args: Any, kwargs: Any, t
     return run_real(func, args, kwargs)
 
 
-def run_real(func: Any, args: Any, kwargs: Any) -> Any:
+def run_real(
+    func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]
+) -> Any:
     found = func(*map_arrays(_value, args), **map_arrays(_value, kwargs))
     if current_trace() is None:
         return found
     return _kept(found, list(parts_of([args, list(kwargs.values())])))
 
 
-def _value(array: Any) -> Any:
+def _value(array: Any) -> object:
     return array.value
 
 
-def _kept(found: Any, operands: list[Any]) -> Any:
+def _kept(found: Any, operands: list[Any]) -> object:
     """Real arrays become abstract ones with values, so that unknown values can be written in."""
     kind = type(found)
     if isinstance(found, (tuple, list)) and found and type(found[0]) is np.ndarray:

@@ -108,7 +108,7 @@ def parts_of(values: Any) -> Iterator[Any]:
                 pending.append(value.values() if kind is dict else value)
 
 
-def has_unknown(values: Any) -> bool:
+def has_unknown(values: object) -> bool:
     for part in parts_of(values):
         kind = type(part)
         if part.value is None if issubclass(kind, AbstractArray) else kind is Dim:
@@ -132,7 +132,7 @@ def map_arrays(convert: Callable[[Any], Any], value: Any) -> Any:
     return convert(value) if ours else value
 
 
-def one_element(array: Any) -> Any:
+def one_element(array: object) -> Any:
     """A real stand-in with the same rank and dtype, and one element."""
     if type(array) is Dim:
         return 1
@@ -143,7 +143,7 @@ def one_element(array: Any) -> Any:
     return ones if array.mutable else ones[()]
 
 
-def _signature(value: Any) -> Any:
+def _signature(value: Any) -> object:
     kind = type(value)
     if kind is AbstractArray or kind is AbstractScalar:
         return kind, len(value._shape), value.dtype
@@ -154,7 +154,7 @@ def _signature(value: Any) -> Any:
     return Dim if kind is Dim else (kind, value)
 
 
-def probe(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def probe(func: Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
     """What NumPy returns for one-element arrays, which shows the dtype and any bad argument."""
     parts: list[Any] = [func, *kwargs]
     for value in (*args, *kwargs.values()) if kwargs else args:

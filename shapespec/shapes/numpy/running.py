@@ -62,17 +62,17 @@ def evaluate(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, An
     return map_leaves(_result, found)
 
 
-def _package_of(fn: Any) -> str:
+def _package_of(fn: Callable[..., object]) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     return (getattr(fn, "__module__", None) or "").partition(".")[0]
 
 
-def _replacement(name: str, value: Any) -> Any:
+def _replacement(name: str, value: object) -> Any:
     return BUILTINS.get(name) if value is MISSING else MATH.get(id(value)) or stand_in_for(value)
 
 
-def _argument(leaf: Any) -> Any:
+def _argument(leaf: object) -> object:
     if type(leaf) is np.ndarray:  # the function may write unknown values into it
         small = leaf.size <= MAX_KNOWN_SIZE
         array = holding(leaf.copy("K") if small else leaf)
@@ -85,7 +85,7 @@ def _argument(leaf: Any) -> Any:
     return from_spec(leaf) if isinstance(leaf, ShapeDtypeStruct) else leaf
 
 
-def _result(leaf: Any) -> Any:
+def _result(leaf: Any) -> object:
     if isinstance(leaf, CrossedArray):
         return leaf.spec
     if type(leaf) is AbstractNumber and isinstance(leaf.symbol, Dim) and leaf.dtype.kind == "i":

@@ -50,12 +50,12 @@ class StandIns:
     def __init__(self, real: Any, call: Call, eager: bool = True) -> None:
         direct = real if callable(real) else real.__getitem__
 
-        def for_user(*args: Any, **kwargs: Any) -> Any:
+        def for_user(*args: object, **kwargs: object) -> object:
             if (args and type(args[0]) is AbstractArray) or current_trace() is not None:
                 return call(*args, **kwargs)
             return direct(*args, **kwargs)
 
-        def for_library(*args: Any, **kwargs: Any) -> Any:
+        def for_library(*args: object, **kwargs: object) -> object:
             if current_trace() is not None:
                 if has_unknown([args, kwargs]) or (eager and is_ours([args, kwargs])):
                     return call(*args, **kwargs)
@@ -65,7 +65,7 @@ class StandIns:
         self.real, self.for_library = real, _wrapped_like(for_library, real)
         self.for_user = _wrapped_like(for_user, real) if eager else self.for_library
 
-    def for_reader(self, frame: FrameType, trace: Trace) -> Any:
+    def for_reader(self, frame: FrameType, trace: Trace) -> object:
         if not call_sites.reads_attribute(frame):
             return self.real
         return self.for_user if frame.f_code is trace.last_reader else self.for_caller(frame, trace)
@@ -90,12 +90,12 @@ def _gets_real_numpy(module: str) -> bool:
 class _WhenCalled(StandIns):
     """For a class such as `np.float32`, which must stay itself wherever it is not being called."""
 
-    def for_reader(self, frame: FrameType, trace: Trace) -> Any:
+    def for_reader(self, frame: FrameType, trace: Trace) -> object:
         found = super().for_reader(frame, trace)
         return found if found is self.real or call_sites.calls_what_it_reads(frame) else self.real
 
 
-def _wrapped_like(call: Call, real: Any) -> Any:
+def _wrapped_like(call: Call, real: object) -> object:
     if isinstance(real, type):
         members = {
             "__call__": staticmethod(call),
@@ -116,7 +116,7 @@ class _Attribute:
         self.name, self.stand_ins_for = name, stand_ins_for
         self.stand_ins: StandIns | None = None
 
-    def __get__(self, module: Any, owner: Any = None) -> Any:
+    def __get__(self, module: object, owner: object = None) -> Any:
         try:
             real = module.__dict__[self.name]
         except (AttributeError, KeyError):
@@ -126,15 +126,15 @@ class _Attribute:
             return real
         return self.of(real).for_reader(sys._getframe(1), trace)
 
-    def of(self, real: Any) -> StandIns:
+    def of(self, real: object) -> StandIns:
         if self.stand_ins is None or self.stand_ins.real is not real:
             self.stand_ins = self.stand_ins_for(self.name, real)
         return self.stand_ins
 
-    def __set__(self, module: Any, value: Any) -> None:
+    def __set__(self, module: object, value: object) -> None:
         module.__dict__[self.name] = value
 
-    def __delete__(self, module: Any) -> None:
+    def __delete__(self, module: object) -> None:
         del module.__dict__[self.name]
 
 
@@ -171,7 +171,7 @@ _CASTS = {
 _MODULES[np] |= {name: _CASTS[id(kind)] for name, kind in vars(np).items() if id(kind) in _CASTS}
 
 
-def stand_in_for(real: Any) -> Any:
+def stand_in_for(real: object) -> Any:
     """What the user's code should call in place of a function that it holds, or None."""
     found = _BY_IDENTITY.get(id(real))
     name = getattr(real, "__name__", "") if found is None and inspect.isroutine(real) else ""
@@ -198,7 +198,7 @@ def _watching_class(module: ModuleType, base: type) -> type:
         members = {name: _Attribute(name, _numpy_stand_ins) for name in _MODULES[module]}
     else:
 
-        def stand_ins_for(name: str, real: Any) -> StandIns:
+        def stand_ins_for(name: str, real: object) -> StandIns:
             kind = _WhenCalled if isinstance(real, type) else StandIns
             return kind(real, *crossing.call_for(module.__name__, name, real))
 

@@ -153,7 +153,7 @@ def as_size(value: Any) -> Size:
     return size
 
 
-def as_count(value: Any, what: str = "dimensions") -> Size:
+def as_count(value: object, what: str = "dimensions") -> Size:
     size = as_size(value)
     if not at_least(size, 0):
         raise ValueError(f"negative {what} are not allowed")
@@ -169,7 +169,7 @@ def listed(value: Any) -> list[Any]:
     return [value]
 
 
-def as_shape(value: Any) -> Shape:
+def as_shape(value: object) -> Shape:
     sizes = listed(value)
     if len(sizes) > MAX_RANK:
         raise ValueError(f"maximum supported dimension for an ndarray is {MAX_RANK}")
@@ -203,7 +203,7 @@ def identity(array: Array) -> Any:
 
 
 @lru_cache(maxsize=4096)
-def token_for(*recipe: Any) -> object:
+def token_for(*recipe: object) -> object:
     return object()
 
 
@@ -226,7 +226,7 @@ def axis_index(axis: Any, ndim: int) -> int:
     return index % ndim
 
 
-def axis_tuple(axis: Any, ndim: int) -> tuple[int, ...]:
+def axis_tuple(axis: object, ndim: int) -> tuple[int, ...]:
     axes = tuple([axis_index(one, ndim) for one in listed(axis)])
     if len(set(axes)) != len(axes):
         raise ValueError("repeated axis")

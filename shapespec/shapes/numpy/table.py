@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,11 +38,11 @@ FAMILIES: dict[Any, str] = {}  # each function that has a rule, and the module t
 BODIES: dict[Any, Call] = {}
 
 
-def _as_optional_array(value: Any) -> Any:
+def _as_optional_array(value: object) -> object:
     return value if value is None or value is np._NoValue else as_array(value)
 
 
-def _as_target(value: Any) -> Array:
+def _as_target(value: object) -> Array:
     target = as_array(value)
     overwrite(target)
     return target
@@ -56,12 +56,12 @@ _CONVERTERS: dict[str, Call] = {
 }
 
 
-def rule(*funcs: Any) -> Callable[[F], F]:
+def rule(*funcs: object) -> Callable[[F], F]:
     """Register a function that returns the abstract result."""
     return functools.partial(_register, funcs, None)
 
 
-def shape_rule(*funcs: Any, view: bool = False, **harmless: Any) -> Callable[[F], F]:
+def shape_rule(*funcs: object, view: bool = False, **harmless: object) -> Callable[[F], F]:
     """Register a function that returns only the shape, or a list of shapes.
 
     The dtype and the checks of the other arguments come from NumPy, which is called first on
@@ -92,12 +92,12 @@ class _Parameters:
         starred = code.co_varnames[code.co_argcount + code.co_kwonlyargcount :][:1]
         self.starred = self.converters.get(starred[0]) if starred and code.co_flags & 4 else None
 
-    def argument(self, name: str, args: Any, kwargs: Any) -> Any:
+    def argument(self, name: str, args: Sequence[object], kwargs: Mapping[str, object]) -> Any:
         if name in self.names and self.names.index(name) < len(args):
             return args[self.names.index(name)]
         return kwargs.get(name)
 
-    def target_of(self, args: Any, kwargs: Any) -> Any:
+    def target_of(self, args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return self.argument(self.written, args, kwargs)
 
     def converting(self, inner: Call) -> Call:
@@ -110,7 +110,7 @@ class _Parameters:
         ready = min([place for place, f in by_place if place or f is not as_array] or [named])
         keywords = by_name.keys()
 
-        def call(*given: Any, **kwargs: Any) -> Any:
+        def call(*given: object, **kwargs: object) -> Any:
             simple = 0 < len(given) <= ready and type(given[0]) is AbstractArray
             if simple and keywords.isdisjoint(kwargs):
                 return inner(*given, **kwargs)
@@ -171,11 +171,11 @@ def into(out: Array, shape: Any) -> Array:
     return out
 
 
-def dispatcher(func: Any, by_rule: Call, target_of: Call) -> Call:
+def dispatcher(func: Callable[..., object], by_rule: Call, target_of: Call) -> Call:
     """What runs in place of `func`: the user's rule, else NumPy on known values, else ours."""
     key = id(func)
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         first = args[0] if args else None
         if type(first) is list and first:
             first = first[0]
@@ -198,7 +198,7 @@ def dispatcher(func: Any, by_rule: Call, target_of: Call) -> Call:
     return call
 
 
-def _takes(func: Any, keywords: Any) -> bool:
+def _takes(func: Callable[..., object], keywords: Any) -> bool:
     """Another version of NumPy may have a parameter that the rule lacks."""
     try:
         return set(keywords) <= set(inspect.signature(func).parameters)
@@ -210,8 +210,8 @@ def from_spec(spec: ShapeDtypeStruct) -> Array:
     return AbstractArray(spec.shape, spec.dtype)
 
 
-def without_rule(func: Any) -> Call:
-    def call(*args: Any, **kwargs: Any) -> Any:
+def without_rule(func: Callable[..., object]) -> Call:
+    def call(*args: object, **kwargs: object) -> Any:
         if not has_unknown([args, list(kwargs.values())]):
             return run_real(func, args, kwargs)
         if id(func) not in REGISTERED:
@@ -221,17 +221,17 @@ def without_rule(func: Any) -> Call:
     return call
 
 
-def name_of(func: Any) -> str:
+def name_of(func: Callable[..., object]) -> str:
     owner = getattr(func, "__objclass__", None)
     if owner is not None:
         return f"numpy.{owner.__name__}.{func.__name__}"
     return f"{getattr(func, '__module__', None) or 'numpy'}.{func.__name__}"
 
 
-def always_abstract(func: Any, body: Call) -> None:
+def always_abstract(func: Callable[..., object], body: Call) -> None:
     """Register a rule for a function whose values count as unknown whatever its arguments."""
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: object, **kwargs: object) -> Any:
         try:
             return body(*args, **kwargs)
         except NUMPY_ERRORS as error:

@@ -7,7 +7,6 @@ import traceback
 from collections import deque
 from contextvars import ContextVar
 from types import CodeType, FrameType
-from typing import Any
 
 from shapespec.core.dims import Dim
 from shapespec.core.errors import InconclusiveError
@@ -26,7 +25,7 @@ class Trace:
         self._latest: tuple[InconclusiveError, CodeType, int] | None = None
         self._errors: deque[InconclusiveError] = deque(maxlen=_WATCHED_ERRORS)
 
-    def as_value(self, dim: Dim) -> Any:
+    def as_value(self, dim: Dim) -> object:
         return scalar_of(dim, int, AbstractNumber)
 
     def gave_up(self, error: InconclusiveError) -> None:

@@ -65,7 +65,7 @@ class _Trials:
         weight = next(owner.parameters(), None) if isinstance(owner, torch.nn.Module) else None
         self._device = weight.device if weight is not None and weight.is_cuda else CPU
 
-    def run(self, point: Point) -> Any:
+    def run(self, point: Point) -> object:
         for earlier, result in self.done:
             if earlier == point:
                 return result
@@ -90,7 +90,7 @@ class _Trials:
         self.done.append((point, result))
         return result
 
-    def attempt(self, point: Point) -> Any:
+    def attempt(self, point: Point) -> object:
         """A size that we only picked to see a trend may be beyond what the model is meant for."""
         try:
             return self.run(point)
@@ -102,7 +102,7 @@ class _Trials:
             self.refusals.setdefault(place, f"it raises at {_text(point)} ({problem})")
             return None
 
-    def _concrete(self, leaf: Any, point: Point) -> Any:
+    def _concrete(self, leaf: object, point: Point) -> object:
         if isinstance(leaf, Dim):
             return substitute(leaf, point)
         if not isinstance(leaf, ShapeDtypeStruct):
@@ -113,8 +113,8 @@ class _Trials:
 
 
 def _down_to_the_least_sizes(
-    result: Any, trials: _Trials, axes: list[Axis], given: list[int | Dim]
-) -> Any:
+    result: object, trials: _Trials, axes: list[Axis], given: list[int | Dim]
+) -> object:
     """Slices are cut short there and `squeeze` drops axes."""
     base = next(small_points(axes))
     deviating = []
@@ -145,7 +145,7 @@ def _needing_a_bound(axis: Axis) -> InconclusiveError:
     )
 
 
-def _generalise(trials: _Trials, axes: list[Axis], given: list[int | Dim]) -> Any:
+def _generalise(trials: _Trials, axes: list[Axis], given: list[int | Dim]) -> object:
     points = list(itertools.islice(small_points(axes), len(axes) + 3))
     results = [trials.run(point) for point in points]
     loops_over_a_size = len(trials.op_counts) > 1
@@ -157,11 +157,11 @@ def _generalise(trials: _Trials, axes: list[Axis], given: list[int | Dim]) -> An
     candidates += [axis.dim for axis in axes]
     positions = itertools.count()
 
-    def generalise_leaf(path: Any, leaf: Any) -> Any:
+    def generalise_leaf(path: Any, leaf: object) -> object:
         position = next(positions)
 
         def fitted(index: int) -> int | Dim:
-            def read(result: Any) -> Any:
+            def read(result: object) -> Any:
                 return _sizes_of(leaves_with_paths(result)[position][1], ints=True)[index]
 
             def measure(point: Point) -> int | None:
@@ -194,18 +194,18 @@ def _as_ours(error: Exception) -> BaseException:
     return ours.with_traceback(error.__traceback__)
 
 
-def _sizes_of(leaf: Any, *, ints: bool = False) -> tuple[int | Dim, ...]:
+def _sizes_of(leaf: object, *, ints: bool = False) -> tuple[int | Dim, ...]:
     if isinstance(leaf, ShapeDtypeStruct):
         return leaf.shape
     return (leaf,) if isinstance(leaf, (Dim, int) if ints else Dim) else ()
 
 
-def _all_sizes(result: Any) -> list[int | Dim]:
+def _all_sizes(result: object) -> list[int | Dim]:
     leaves = (leaf for _, leaf in leaves_with_paths(result) if type(leaf) is not bool)
     return [size for leaf in leaves for size in _sizes_of(leaf, ints=True)]
 
 
-def _outline(result: Any) -> list[Any]:
+def _outline(result: object) -> list[Any]:
     """What must be the same at every size."""
     return [
         (path, (leaf.dtype, leaf.ndim) if isinstance(leaf, ShapeDtypeStruct) else type(leaf))

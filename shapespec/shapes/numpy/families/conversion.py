@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shapespec.core.dims import Dim, decide_equal
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import (
     CALLS,
     NDARRAY,
@@ -29,7 +32,7 @@ from shapespec.shapes.numpy.symbols import Comparison, elements_of, symbol_of
 from shapespec.shapes.numpy.table import rule
 
 
-def cast_dtype(source: Array, dtype: Any) -> DType:
+def cast_dtype(source: Array, dtype: DTypeLike) -> DType:
     if dtype is None:
         return source.dtype
     wanted: DType = np.dtype(dtype)
@@ -41,7 +44,7 @@ def cast_dtype(source: Array, dtype: Any) -> DType:
     return sized
 
 
-def _source(value: Any, dtype: Any) -> Array:
+def _source(value: object, dtype: DTypeLike) -> Array:
     try:
         return as_array(value)
     except ValueError:
@@ -51,7 +54,9 @@ def _source(value: Any, dtype: Any) -> Array:
 
 
 @rule(np.array)
-def array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0, **_: Any) -> Array:
+def array(
+    object: object, dtype: Any = None, *, copy: object = True, ndmin: int = 0, **_: object
+) -> Array:
     source = _source(object, dtype)
     copy = {"ALWAYS": True, "NEVER": False}.get(copy.name) if isinstance(copy, Enum) else copy
     shape, wanted = (1,) * (ndmin - source.ndim) + source.shape, cast_dtype(source, dtype)
@@ -65,34 +70,41 @@ def array(object: Any, dtype: Any = None, *, copy: Any = True, ndmin: int = 0, *
 
 
 @rule(np.asarray, np.asanyarray, np.asarray_chkfinite, np.require)
-def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None, **_: Any) -> Array:
+def asarray(
+    a: object,
+    dtype: DTypeLike | None = None,
+    order: object = None,
+    *,
+    copy: bool | None = None,
+    **_: object,
+) -> Array:
     return array(a, dtype, copy=copy)
 
 
 @rule(np.ascontiguousarray, np.asfortranarray)
-def contiguous(a: Array, dtype: Any = None, **_: Any) -> Array:
+def contiguous(a: Array, dtype: DTypeLike | None = None, **_: object) -> Array:
     return array(a, dtype, copy=a.shared_storage().read_only or None, ndmin=1)
 
 
 @rule(np.copy)
-def copy(a: Array, order: Any = "K", subok: bool = False) -> Array:
+def copy(a: Array, order: str = "K", subok: bool = False) -> Array:
     return AbstractArray(a.shape, a.dtype)
 
 
 @rule(NDARRAY["copy"])
-def copy_method(a: Array, order: Any = "C") -> Array:
+def copy_method(a: Array, order: str = "C") -> Array:
     return AbstractArray(a.shape, a.dtype) if a.mutable else a
 
 
 @rule(NDARRAY["astype"], np.astype)
 def astype(
     x: Array,
-    dtype: Any,
-    order: Any = "K",
+    dtype: DTypeLike,
+    order: str = "K",
     casting: Any = "unsafe",
     subok: bool = True,
     copy: bool = True,
-    device: Any = None,
+    device: str | None = None,
 ) -> Array:
     wanted = cast_dtype(x, float if dtype is None else dtype)
     if casting not in ("unsafe", "same_value") and not np.can_cast(x.dtype, wanted, casting):
@@ -105,7 +117,7 @@ def astype(
     return x if not copy and wanted == x.dtype else AbstractArray(x.shape, wanted)
 
 
-def cast(kind: type, value: Any) -> Any:
+def cast(kind: type, value: object) -> Any:
     """A call of a scalar type, such as `np.float32(x)`."""
     source = as_array(value)
     return CALLS[np.astype](
@@ -114,7 +126,7 @@ def cast(kind: type, value: Any) -> Any:
 
 
 @rule(NDARRAY["view"])
-def view(a: Array, dtype: Any = None, type: Any = None) -> Array:
+def view(a: Array, dtype: DTypeLike | None = None, type: object = None) -> Array:
     wanted = a.dtype if dtype is None or dtype is np.ndarray else np.dtype(dtype)
     if wanted.kind == "O" and a.dtype.kind != "O":
         unsupported("numpy.ndarray.view as another class")
@@ -133,7 +145,7 @@ def _has_one_element(a: Array) -> bool:
 
 
 @rule(NDARRAY["item"])
-def item(a: Array, *args: Any) -> Any:
+def item(a: Array, *args: object) -> object:
     index = args[0] if len(args) == 1 else args
     if not args and not _has_one_element(a):
         raise ValueError("can only convert an array of size 1 to a Python scalar")
@@ -176,20 +188,20 @@ def truth(a: Array) -> bool:
 
 
 @rule(np.shape, np.ndim)
-def attribute(func: Any, a: Array) -> Any:
+def attribute(func: Callable[..., object], a: Array) -> object:
     return getattr(a, func.__name__)
 
 
 @rule(np.size)
-def size(a: Array, axis: Any = None) -> Size:
+def size(a: Array, axis: Integers | None = None) -> Size:
     return a.size if axis is None else product(a.shape[i] for i in axis_tuple(axis, a.ndim))
 
 
 @rule(np.result_type, np.can_cast, np.iscomplexobj, np.isrealobj, np.common_type)
-def about_dtypes(func: Any, *args: Any, **kwargs: Any) -> Any:
+def about_dtypes(func: Callable[..., object], *args: object, **kwargs: object) -> object:
     return probe(func, *args, **kwargs)
 
 
 @rule(np.save, np.savez, np.savez_compressed, np.savetxt)
-def save(*_: Any, **__: Any) -> None:
+def save(*_: object, **__: object) -> None:
     """There are no values to save, so no file is touched."""

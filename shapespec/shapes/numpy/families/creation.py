@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shapespec.core.dims import Dim, ceil_div, fresh_dim, max_dim
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import AbstractArray, Array, DType, Shape, Size, read_only
 from shapespec.shapes.numpy.families.reshaping import diagonal
 from shapespec.shapes.numpy.operands import as_array, probe
@@ -27,18 +30,24 @@ from shapespec.shapes.numpy.symbols import symbol_of
 from shapespec.shapes.numpy.table import always_abstract, rule, shape_rule
 
 
-def _blank(shape: Shape, dtype: Any) -> Array:
+def _blank(shape: Shape, dtype: DTypeLike) -> Array:
     element = np.empty(0, dtype)
     return AbstractArray(shape + element.shape[1:], element.dtype)
 
 
 @rule(np.zeros, np.ones, np.empty)
-def blank(shape: Any, dtype: Any = None, order: Any = "C", **_: Any) -> Array:
+def blank(shape: Integers, dtype: Any = None, order: str = "C", **_: object) -> Array:
     return _blank(as_shape(shape), dtype)
 
 
 @rule(np.full)
-def full(shape: Any, fill_value: Array, dtype: Any = None, order: Any = "C", **_: Any) -> Array:
+def full(
+    shape: Integers,
+    fill_value: Array,
+    dtype: DTypeLike | None = None,
+    order: str = "C",
+    **_: object,
+) -> Array:
     sizes = as_shape(shape)
     require_assignable(fill_value.shape, sizes)
     return AbstractArray(sizes, probe(np.full, 1, fill_value, dtype).dtype)
@@ -46,7 +55,12 @@ def full(shape: Any, fill_value: Array, dtype: Any = None, order: Any = "C", **_
 
 @rule(np.zeros_like, np.ones_like, np.empty_like)
 def blank_like(
-    a: Array, dtype: Any = None, order: Any = "K", subok: bool = True, shape: Any = None, **_: Any
+    a: Array,
+    dtype: DTypeLike | None = None,
+    order: str = "K",
+    subok: bool = True,
+    shape: Integers | None = None,
+    **_: object,
 ) -> Array:
     return _blank(
         a.shape if shape is None else as_shape(shape), a.dtype if dtype is None else dtype
@@ -54,7 +68,9 @@ def blank_like(
 
 
 @rule(np.full_like)
-def full_like(a: Array, fill_value: Array, dtype: Any = None, *args: Any, **kwargs: Any) -> Array:
+def full_like(
+    a: Array, fill_value: Array, dtype: DTypeLike | None = None, *args: Any, **kwargs: Any
+) -> Array:
     model = blank_like(a, dtype, *args, **kwargs)
     return full(model.shape, fill_value, model.dtype)
 
@@ -64,8 +80,8 @@ def arange(
     start: Array | None = None,
     stop: Array | None = None,
     step: Array | None = None,
-    dtype: Any = None,
-    **_: Any,
+    dtype: DTypeLike | None = None,
+    **_: object,
 ) -> Array:
     if stop is None:
         start, stop = None, start
@@ -89,7 +105,7 @@ def arange(
     return AbstractArray((max_dim(length, 0),), np.dtype(dtype))
 
 
-def _spaced(start: Array, stop: Array, num: Any, axis: int) -> Shape:
+def _spaced(start: Array, stop: Array, num: SupportsIndex, axis: int) -> Shape:
     shape = broadcast(start.shape, stop.shape)
     axis = axis_index(axis, len(shape) + 1)
     return (*shape[:axis], as_count(num, "numbers of samples"), *shape[axis:])
@@ -99,13 +115,13 @@ def _spaced(start: Array, stop: Array, num: Any, axis: int) -> Shape:
 def linspace(
     start: Array,
     stop: Array,
-    num: Any = 50,
+    num: SupportsIndex = 50,
     endpoint: bool = True,
     retstep: bool = False,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     axis: int = 0,
-    **_: Any,
-) -> Any:
+    **_: object,
+) -> object:
     shape = _spaced(start, stop, num, axis)
     return [shape, broadcast(start.shape, stop.shape)] if retstep else shape
 
@@ -114,10 +130,10 @@ def linspace(
 def logspace(
     start: Array,
     stop: Array,
-    num: Any = 50,
+    num: SupportsIndex = 50,
     endpoint: bool = True,
-    base: Any = 10.0,
-    dtype: Any = None,
+    base: object = 10.0,
+    dtype: DTypeLike | None = None,
     axis: int = 0,
 ) -> Shape:
     return _spaced(start, stop, num, axis)
@@ -127,31 +143,44 @@ def logspace(
 def geomspace(
     start: Array,
     stop: Array,
-    num: Any = 50,
+    num: SupportsIndex = 50,
     endpoint: bool = True,
-    dtype: Any = None,
+    dtype: DTypeLike | None = None,
     axis: int = 0,
 ) -> Shape:
     return _spaced(start, stop, num, axis)
 
 
 @rule(np.eye)
-def eye(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, order: Any = "C", **_: Any) -> Array:
+def eye(
+    N: SupportsIndex,
+    M: SupportsIndex | None = None,
+    k: SupportsIndex = 0,
+    dtype: Any = float,
+    order: str = "C",
+    **_: object,
+) -> Array:
     return _blank(as_shape((N, N if M is None else M)), dtype)
 
 
 @rule(np.identity)
-def identity(n: Any, dtype: Any = None, **_: Any) -> Array:
+def identity(n: SupportsIndex, dtype: DTypeLike | None = None, **_: object) -> Array:
     return eye(n, dtype=dtype)
 
 
 @rule(np.tri)
-def tri(N: Any, M: Any = None, k: Any = 0, dtype: Any = float, **_: Any) -> Array:
+def tri(
+    N: SupportsIndex,
+    M: SupportsIndex | None = None,
+    k: SupportsIndex = 0,
+    dtype: DTypeLike = float,
+    **_: object,
+) -> Array:
     return _blank(tuple(max_dim(as_size(n), 0) for n in (N, N if M is None else M)), dtype)
 
 
 @rule(np.indices)
-def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
+def indices(dimensions: object, dtype: DTypeLike = int, sparse: bool = False) -> object:
     shape = as_shape(dimensions)
     if not sparse:
         return _blank((len(shape), *shape), dtype)
@@ -159,7 +188,7 @@ def indices(dimensions: Any, dtype: Any = int, sparse: bool = False) -> Any:
 
 
 @rule(np.meshgrid)
-def meshgrid(*xi: Array, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> Any:
+def meshgrid(*xi: Array, copy: bool = True, sparse: bool = False, indexing: str = "xy") -> object:
     if indexing not in ("xy", "ij"):
         raise ValueError("Valid values for `indexing` are 'xy' and 'ij'.")
     axes = [1, 0, *range(2, len(xi))] if indexing == "xy" and len(xi) > 1 else range(len(xi))
@@ -176,7 +205,9 @@ def _triangle(n: Size) -> Size:
 
 
 @rule(np.tril_indices, np.triu_indices)
-def triangle_indices(func: Any, n: Any, k: Any = 0, m: Any = None) -> tuple[Array, Array]:
+def triangle_indices(
+    func: Callable[..., object], n: SupportsIndex, k: SupportsIndex = 0, m: object = None
+) -> tuple[Array, Array]:
     rows, columns, shift = as_count(n), as_count(n if m is None else m), as_size(k)
     if func is np.triu_indices:
         rows, columns, shift = columns, rows, -shift
@@ -186,27 +217,27 @@ def triangle_indices(func: Any, n: Any, k: Any = 0, m: Any = None) -> tuple[Arra
 
 
 @rule(np.diag_indices)
-def diag_indices(n: Any, ndim: int = 2) -> tuple[Array, ...]:
+def diag_indices(n: SupportsIndex, ndim: int = 2) -> tuple[Array, ...]:
     return (_blank((max_dim(as_size(n), 0),), np.intp),) * ndim
 
 
 @rule(np.hanning, np.hamming, np.blackman, np.bartlett, np.kaiser)
-def window(M: Any, beta: Any = None) -> Array:
+def window(M: SupportsIndex, beta: object = None) -> Array:
     return _blank((max_dim(as_size(M), 0),), float)
 
 
 @shape_rule(np.vander, N=1)
-def vander(x: Array, N: Any = None, increasing: bool = False) -> Shape:
+def vander(x: Array, N: SupportsIndex | None = None, increasing: bool = False) -> Shape:
     return x.shape[0], x.shape[0] if N is None else as_count(N)
 
 
 @rule(np.diagflat)
-def diagflat(v: Array, k: Any = 0) -> Array:
+def diagflat(v: Array, k: SupportsIndex = 0) -> Array:
     return AbstractArray((v.size + abs(as_size(k)),) * 2, v.dtype)
 
 
 @rule(np.diag)
-def diag(v: Array, k: Any = 0) -> Array:
+def diag(v: Array, k: SupportsIndex = 0) -> Array:
     if v.ndim not in (1, 2):
         raise ValueError("Input must be 1- or 2-d.")
     return diagflat(v, k) if v.ndim == 1 else diagonal(v, k)
@@ -214,11 +245,11 @@ def diag(v: Array, k: Any = 0) -> Array:
 
 def memmap(
     filename: Any,
-    dtype: Any = np.uint8,
+    dtype: DTypeLike = np.uint8,
     mode: str = "r+",
-    offset: Any = 0,
-    shape: Any = None,
-    order: Any = "C",
+    offset: SupportsIndex = 0,
+    shape: Integers | None = None,
+    order: str = "C",
 ) -> Array:
     """Only the file's size is read, and a file is never made or changed."""
     modes = {"readonly": "r", "copyonwrite": "c", "readwrite": "r+", "write": "w+"}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import SupportsIndex
 
 import numpy as np
 
@@ -14,12 +15,12 @@ from shapespec.shapes.numpy.sizes import at_least, broadcast, is_int, require_sa
 from shapespec.shapes.numpy.table import into, rule, shape_rule
 
 
-def _together(*operands: Any) -> Shape:
+def _together(*operands: object) -> Shape:
     return broadcast(*[x.shape for x in operands if isinstance(x, AbstractArray)])
 
 
 @rule(np.where)
-def where(condition: Array, *choices: Array) -> Any:
+def where(condition: Array, *choices: Array) -> object:
     if not choices:
         return nonzero(condition)
     if len(choices) == 2 and choices[0].dtype is choices[1].dtype and choices[0].mutable:
@@ -38,13 +39,13 @@ def clip(
     *,
     min: Array | None = None,
     max: Array | None = None,
-    **_: Any,
+    **_: object,
 ) -> Shape:
     return _together(a, a_min, a_max, min, max, out)
 
 
 @shape_rule(np.round, np.around)
-def rounded(a: Array, decimals: Any = 0, out: Array | None = None) -> Shape:
+def rounded(a: Array, decimals: object = 0, out: Array | None = None) -> Shape:
     return a.shape
 
 
@@ -54,7 +55,7 @@ def with_out(x: Array, out: Array | None = None) -> Shape:
 
 
 @shape_rule(np.sinc, np.i0, np.isreal, np.iscomplex, np.nan_to_num)
-def unary(x: Array, *_: Any, **__: Any) -> Shape:
+def unary(x: Array, *_: object, **__: object) -> Shape:
     return x.shape
 
 
@@ -69,13 +70,13 @@ def angle(z: Array, deg: bool = False) -> Shape:
 
 
 @shape_rule(np.unwrap)
-def unwrap(p: Array, *_: Any, **__: Any) -> Shape:
+def unwrap(p: Array, *_: object, **__: object) -> Shape:
     return p.shape
 
 
 @shape_rule(np.isclose, np.allclose)
 def close(
-    func: Any,
+    func: Callable[..., object],
     a: Array,
     b: Array,
     rtol: Array | None = None,
@@ -87,7 +88,7 @@ def close(
 
 
 @rule(np.array_equal)
-def array_equal(a1: Array, a2: Array, equal_nan: bool = False) -> Any:
+def array_equal(a1: Array, a2: Array, equal_nan: bool = False) -> object:
     if a1.ndim != a2.ndim or False in map(decide_equal, a1.shape, a2.shape):
         return False
     return like(True, ())
@@ -104,14 +105,14 @@ def select(condlist: Arrays, choicelist: Arrays, default: Array | None = None) -
 
 
 @rule(np.choose)
-def choose(a: Array, choices: Arrays, out: Array | None = None, mode: str = "raise") -> Any:
+def choose(a: Array, choices: Arrays, out: Array | None = None, mode: str = "raise") -> object:
     example = probe(np.choose, a, choices, mode="clip")
     shape = _together(a, *choices)
     return like(example, shape) if out is None else into(out, shape)
 
 
 @shape_rule(np.interp)
-def interp(x: Array, xp: Array, fp: Array, *_: Any, **__: Any) -> Shape:
+def interp(x: Array, xp: Array, fp: Array, *_: object, **__: object) -> Shape:
     require_same(xp.size, fp.size, "fp and xp are not of the same length")
     if not is_int(x.size, 0) and not at_least(xp.size, 1):
         raise ValueError("array of sample points is empty")
@@ -124,5 +125,5 @@ def polyval(p: Array, x: Array) -> Shape:
 
 
 @shape_rule(np.tril, np.triu)
-def triangle(m: Array, k: Any = 0) -> Shape:
+def triangle(m: Array, k: SupportsIndex = 0) -> Shape:
     return m.shape * 2 if m.ndim == 1 else m.shape

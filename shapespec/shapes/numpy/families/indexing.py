@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shapespec.core.dims import (
     Dim,
@@ -122,7 +123,7 @@ def check_indices(indices: Array, size: Size, axis: int, negative: bool = True) 
         raise IndexError(f"every index is out of bounds for axis {axis} with size 0")
 
 
-def _as_index(part: Any) -> Any:
+def _as_index(part: object) -> Any:
     """A slice, None, an ellipsis, a size, or an array of integers or bools."""
     if part is None or part is ... or type(part) in (int, slice, Dim):
         return part
@@ -140,7 +141,7 @@ def _as_index(part: Any) -> Any:
     return array if size is None else size
 
 
-def select(array: Array, index: Any) -> Selection:
+def select(array: Array, index: object) -> Selection:
     shape = array.shape
     parts = [*map(_as_index, index)] if isinstance(index, tuple) else [_as_index(index)]
     used = ellipses = 0
@@ -253,7 +254,7 @@ def _field(array: Array, index: Any) -> Array | None:
 
 
 @rule(NDARRAY["__getitem__"])
-def getitem(array: Any, index: Any) -> Array:
+def getitem(array: object, index: object) -> Array:
     source = array if type(array) is AbstractArray else as_array(array)
     parts = index if type(index) is tuple else (index,)
     sliced = _basic_view(source.shape, parts)
@@ -280,12 +281,12 @@ def getitem(array: Any, index: Any) -> Array:
     return result((), source.dtype)
 
 
-def scalar_between(low: Size, high: Size, dtype: Any) -> Array:
+def scalar_between(low: Size, high: Size, dtype: DTypeLike) -> Array:
     return scalar_of(low + fresh_dim("i", 0, high - low), dtype)
 
 
 @rule(NDARRAY["__setitem__"])
-def setitem(array: Target, index: Any, value: Any) -> None:
+def setitem(array: Target, index: object, value: object) -> None:
     field = _field(array, index)
     shape, kind = select(array, index) if field is None else (field.shape, "view")
     dtype = (array if field is None else field).dtype

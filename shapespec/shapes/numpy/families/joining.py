@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shapespec.core.dims import min_dim
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import CALLS, AbstractArray, Array, Shape, Size
 from shapespec.shapes.numpy.errors import unsupported
 from shapespec.shapes.numpy.families.indexing import (
@@ -40,7 +43,7 @@ from shapespec.shapes.numpy.sizes import (
 from shapespec.shapes.numpy.table import into, rule
 
 
-def joined(shapes: list[Shape], axis: Any) -> Shape:
+def joined(shapes: list[Shape], axis: Integers) -> Shape:
     if not shapes:
         raise ValueError("need at least one array to concatenate")
     first = shapes[0]
@@ -65,7 +68,9 @@ def joined(shapes: list[Shape], axis: Any) -> Shape:
     return replaced(first, axis, length)
 
 
-def _output(parts: Arrays, shape: Shape, out: Array | None, dtype: Any, casting: Any) -> Array:
+def _output(
+    parts: Arrays, shape: Shape, out: Array | None, dtype: object, casting: object
+) -> Array:
     first = parts[0].dtype
     if dtype is None and out is None and not [1 for part in parts if part.dtype is not first]:
         return AbstractArray(shape, first if first.isnative else np.result_type(first))
@@ -77,7 +82,7 @@ def _output(parts: Arrays, shape: Shape, out: Array | None, dtype: Any, casting:
     return AbstractArray(shape, found) if out is None else into(out, shape)
 
 
-def _parts(arrays: Any) -> tuple[Arrays, Size]:
+def _parts(arrays: object) -> tuple[Arrays, Size]:
     """The arrays, and how often they repeat: an array of rows stands for any number of them."""
     if type(arrays) is AbstractArray and arrays.shape and not is_int(arrays.shape[0], 0):
         return [arrays.viewed_as(arrays.shape[1:])], arrays.shape[0]
@@ -92,12 +97,12 @@ def _times(shape: Shape, axis: int, repeats: Size) -> Shape:
 
 @rule(np.concatenate)
 def concatenate(
-    arrays: Any,
+    arrays: object,
     axis: Any = 0,
     out: Array | None = None,
     *,
-    dtype: Any = None,
-    casting: Any = "same_kind",
+    dtype: DTypeLike | None = None,
+    casting: str = "same_kind",
 ) -> Array:
     parts, repeats = _parts(arrays)
     shape = joined([(part.size,) if axis is None else part.shape for part in parts], axis or 0)
@@ -109,12 +114,12 @@ def concatenate(
 
 @rule(np.stack)
 def stack(
-    arrays: Any,
+    arrays: object,
     axis: int = 0,
     out: Array | None = None,
     *,
-    dtype: Any = None,
-    casting: Any = "same_kind",
+    dtype: DTypeLike | None = None,
+    casting: str = "same_kind",
 ) -> Array:
     parts, repeats = _parts(arrays)
     if not parts:
@@ -128,7 +133,13 @@ def stack(
 
 
 @rule(np.vstack, np.hstack, np.dstack, np.column_stack)
-def named_stack(func: Any, tup: Any, *, dtype: Any = None, casting: Any = "same_kind") -> Array:
+def named_stack(
+    func: Callable[..., object],
+    tup: object,
+    *,
+    dtype: DTypeLike | None = None,
+    casting: str = "same_kind",
+) -> Array:
     parts, repeats = _parts(tup)
     if dtype is not None and func in (np.dstack, np.column_stack):
         raise TypeError(f"{func.__name__}() got an unexpected keyword argument 'dtype'")
@@ -142,12 +153,12 @@ def named_stack(func: Any, tup: Any, *, dtype: Any = None, casting: Any = "same_
 
 
 @rule(np.append)
-def append(arr: Array, values: Array, axis: Any = None) -> Array:
+def append(arr: Array, values: Array, axis: Integers | None = None) -> Array:
     return concatenate([AbstractArray(part.shape, part.dtype) for part in (arr, values)], axis)
 
 
 @rule(type(np.r_).__getitem__)
-def concatenator(self: Any, key: Any) -> Array:
+def concatenator(self: Any, key: object) -> Array:
     items = key if type(key) is tuple else (key,)
     if any(
         type(item) is str or (type(item) is slice and np.iscomplexobj(item.step)) for item in items
@@ -168,7 +179,7 @@ def concatenator(self: Any, key: Any) -> Array:
 def block(arrays: Any) -> Array:
     leaves: Arrays = []
 
-    def depth_of(node: Any) -> int:
+    def depth_of(node: object) -> int:
         if type(node) is tuple:
             raise TypeError("only lists can be used to arrange blocks, not tuples")
         if type(node) is not list:
@@ -191,7 +202,9 @@ def block(arrays: Any) -> Array:
 
 
 @rule(np.split, np.array_split)
-def split(func: Any, ary: Array, indices_or_sections: Any, axis: int = 0) -> list[Array]:
+def split(
+    func: Callable[..., object], ary: Array, indices_or_sections: Any, axis: int = 0
+) -> list[Array]:
     if not -ary.ndim <= axis < ary.ndim:
         raise IndexError(f"axis {axis} is out of bounds for array of dimension {ary.ndim}")
     size, cuts = ary.shape[axis], indices_or_sections
@@ -208,7 +221,7 @@ def split(func: Any, ary: Array, indices_or_sections: Any, axis: int = 0) -> lis
 
 
 @rule(np.vsplit, np.hsplit, np.dsplit)
-def named_split(func: Any, ary: Array, indices_or_sections: Any) -> list[Array]:
+def named_split(func: Callable[..., Any], ary: Array, indices_or_sections: object) -> list[Array]:
     rank, axis = {np.vsplit: (2, 0), np.hsplit: (1, 1), np.dsplit: (3, 2)}[func]
     if ary.ndim < rank:
         raise ValueError(f"{func.__name__} only works on arrays of {rank} or more dimensions")
@@ -224,7 +237,7 @@ def unstack(x: Array, *, axis: int = 0) -> tuple[Array, ...]:
 
 
 @rule(np.tile)
-def tile(A: Array, reps: Any) -> Array:
+def tile(A: Array, reps: Integers) -> Array:
     counts = as_shape(reps)
     rank = max(A.ndim, len(counts))
     sizes, times = ((1,) * (rank - len(shape)) + shape for shape in (A.shape, counts))
@@ -232,7 +245,7 @@ def tile(A: Array, reps: Any) -> Array:
 
 
 @rule(np.repeat)
-def repeat(a: Array, repeats: Any, axis: Any = None) -> Array:
+def repeat(a: Array, repeats: object, axis: Integers | None = None) -> Array:
     shape = (a.size,) if axis is None else a.shape or (1,)
     axis, counts = axis_index(axis or 0, len(shape)), as_array(repeats)
     if counts.value is None and not np.can_cast(counts.dtype, np.intp):
@@ -250,7 +263,7 @@ def repeat(a: Array, repeats: Any, axis: Any = None) -> Array:
     return AbstractArray(replaced(shape, axis, total * shape[axis] if single else total), a.dtype)
 
 
-def _pad_widths(pad_width: Any, ndim: int) -> list[list[Any]]:
+def _pad_widths(pad_width: object, ndim: int) -> list[list[Any]]:
     if isinstance(pad_width, dict):
         pairs = {axis_index(axis, ndim): listed(width) for axis, width in pad_width.items()}
         return [(pairs.get(axis, [0]) * 2)[:2] for axis in range(ndim)]
@@ -265,7 +278,7 @@ def _pad_widths(pad_width: Any, ndim: int) -> list[list[Any]]:
 
 
 @rule(np.pad)
-def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> Array:
+def pad(array: Array, pad_width: object, mode: str = "constant", **kwargs: object) -> Array:
     widths = [
         [as_count(n, "pad widths") for n in row] for row in _pad_widths(pad_width, array.ndim)
     ]
@@ -280,13 +293,13 @@ def pad(array: Array, pad_width: Any, mode: Any = "constant", **kwargs: Any) -> 
     return AbstractArray(tuple(sizes), array.dtype)
 
 
-def _along(arr: Array, axis: Any) -> tuple[Shape, int]:
+def _along(arr: Array, axis: Integers) -> tuple[Shape, int]:
     shape = (arr.size,) if axis is None else arr.shape
     return shape, axis_index(axis or 0, len(shape))
 
 
 @rule(np.delete)
-def delete(arr: Array, obj: Any, axis: Any = None) -> Array:
+def delete(arr: Array, obj: object, axis: Any = None) -> Array:
     shape, axis = _along(arr, axis)
     size = shape[axis]
     removed = (
@@ -313,7 +326,7 @@ def _distinct(indices: Array, size: Size, axis: int) -> Size:
 
 
 @rule(np.insert)
-def insert(arr: Array, obj: Any, values: Array, axis: Any = None) -> Array:
+def insert(arr: Array, obj: object, values: Array, axis: Any = None) -> Array:
     shape, axis = _along(arr, axis)
     size = shape[axis]
     if type(obj) is slice:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy import fft, linalg
 
 from shapespec.core.dims import min_dim
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import CALLS, AbstractArray, Array, Shape, Size
 from shapespec.shapes.numpy.families.reductions import reduced, require_elements
 from shapespec.shapes.numpy.operands import probe
@@ -30,51 +32,57 @@ def _require_square(a: Array) -> None:
 
 
 @shape_rule(linalg.norm)
-def norm(x: Array, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Shape:
+def norm(
+    x: Array, ord: object = None, axis: Integers | None = None, keepdims: bool = False
+) -> Shape:
     if ord == -np.inf:
         require_elements(x, axis, "minimum")
     return reduced(x, axis, keepdims)
 
 
 @shape_rule(linalg.vector_norm)
-def vector_norm(x: Array, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Shape:
+def vector_norm(
+    x: Array, *, axis: Integers | None = None, keepdims: bool = False, ord: object = 2
+) -> Shape:
     return norm(x, ord, axis, keepdims)
 
 
 @shape_rule(linalg.matrix_norm)
-def matrix_norm(x: Array, *, keepdims: bool = False, ord: Any = "fro") -> Shape:
+def matrix_norm(x: Array, *, keepdims: bool = False, ord: object = "fro") -> Shape:
     return norm(x, ord, (-2, -1), keepdims)
 
 
 @shape_rule(linalg.matrix_rank)
-def matrix_rank(A: Array, *_: Any, **__: Any) -> Shape:
+def matrix_rank(A: Array, *_: object, **__: object) -> Shape:
     return A.shape[:-2]
 
 
 @shape_rule(linalg.svdvals)
-def singular_values(x: Array) -> Any:
+def singular_values(x: Array) -> object:
     return svd(x, compute_uv=False)
 
 
 @rule(linalg.matmul, linalg.vecdot, linalg.tensordot, linalg.matrix_transpose)
-def same_as_at_the_top_level(func: Any, *args: Any, **kwargs: Any) -> Any:
+def same_as_at_the_top_level(
+    func: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     return CALLS[getattr(np, func.__name__)](*args, **kwargs)
 
 
 @shape_rule(linalg.inv, linalg.cholesky, linalg.matrix_power)
-def square_matrix(a: Array, *_: Any, **__: Any) -> Shape:
+def square_matrix(a: Array, *_: object, **__: object) -> Shape:
     _require_square(a)
     return a.shape
 
 
 @shape_rule(linalg.det, linalg.slogdet)
-def determinant(func: Any, a: Array) -> Any:
+def determinant(func: Callable[..., object], a: Array) -> object:
     _require_square(a)
     return a.shape[:-2] if func is linalg.det else [a.shape[:-2]] * 2
 
 
 @shape_rule(linalg.eigh, linalg.eigvalsh)
-def symmetric_eigen(func: Any, a: Array, UPLO: str = "L") -> Any:
+def symmetric_eigen(func: Callable[..., object], a: Array, UPLO: str = "L") -> object:
     _require_square(a)
     return [a.shape[:-1], a.shape] if func is linalg.eigh else a.shape[:-1]
 
@@ -88,14 +96,14 @@ def solve(a: Array, b: Array) -> Shape:
 
 
 @shape_rule(linalg.pinv)
-def pinv(a: Array, *_: Any, **__: Any) -> Shape:
+def pinv(a: Array, *_: object, **__: object) -> Shape:
     return (*a.shape[:-2], a.shape[-1], a.shape[-2])
 
 
 @shape_rule(linalg.svd)
 def svd(
     a: Array, full_matrices: bool = True, compute_uv: bool = True, hermitian: bool = False
-) -> Any:
+) -> object:
     *batch, rows, columns = a.shape
     rank = min_dim(rows, columns)
     left, right = (rows, columns) if full_matrices else (rank, rank)
@@ -104,7 +112,7 @@ def svd(
 
 
 @shape_rule(linalg.qr)
-def qr(a: Array, mode: str = "reduced") -> Any:
+def qr(a: Array, mode: str = "reduced") -> object:
     *batch, rows, columns = a.shape
     inner = rows if mode == "complete" else min_dim(rows, columns)
     if mode == "raw":
@@ -113,7 +121,7 @@ def qr(a: Array, mode: str = "reduced") -> Any:
     return upper if mode == "r" else [(*batch, rows, inner), upper]
 
 
-def _transformed(name: str, size: Size, n: Any) -> Size:
+def _transformed(name: str, size: Size, n: SupportsIndex) -> Size:
     if n is not None:
         points = as_size(n)
     else:
@@ -125,7 +133,12 @@ def _transformed(name: str, size: Size, n: Any) -> Size:
 
 @rule(fft.fft, fft.ifft, fft.rfft, fft.irfft, fft.hfft, fft.ihfft)
 def transform(
-    func: Any, a: Array, n: Any = None, axis: int = -1, norm: Any = None, out: Array | None = None
+    func: Callable[..., object],
+    a: Array,
+    n: Any = None,
+    axis: int = -1,
+    norm: str | None = None,
+    out: Array | None = None,
 ) -> Array:
     dtype = probe(func, a, 2, axis, norm).dtype
     axis = axis_index(axis, a.ndim)
@@ -135,7 +148,12 @@ def transform(
 
 @rule(fft.fft2, fft.ifft2, fft.rfft2, fft.irfft2, fft.fftn, fft.ifftn, fft.rfftn, fft.irfftn)
 def transform_axes(
-    func: Any, a: Array, s: Any = None, axes: Any = None, norm: Any = None, out: Array | None = None
+    func: Callable[..., object],
+    a: Array,
+    s: Any = None,
+    axes: Any = None,
+    norm: str | None = None,
+    out: Array | None = None,
 ) -> Array:
     name = func.__name__[:-1]
     if axes is None:
@@ -149,12 +167,14 @@ def transform_axes(
 
 
 @shape_rule(fft.fftshift, fft.ifftshift)
-def shift(x: Array, axes: Any = None) -> Shape:
+def shift(x: Array, axes: Integers | None = None) -> Shape:
     return x.shape
 
 
 @rule(fft.fftfreq, fft.rfftfreq)
-def frequencies(func: Any, n: Any, d: Any = 1.0, device: Any = None) -> Array:
+def frequencies(
+    func: Callable[..., object], n: SupportsIndex, d: object = 1.0, device: str | None = None
+) -> Array:
     count = as_count(n)
     if not at_least(count, 1):
         raise ZeroDivisionError("float division by zero")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import string
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from shapespec.shapes.numpy.sizes import (
 from shapespec.shapes.numpy.table import into, rule, shape_rule
 
 
-def _contracted(a: Array, b: Array, a_axes: Any, b_axes: Any) -> Shape:
+def _contracted(a: Array, b: Array, a_axes: object, b_axes: object) -> Shape:
     left, right = axis_tuple(a_axes, a.ndim), axis_tuple(b_axes, b.ndim)
     for i, j in zip(left, right, strict=True):
         if not same(a.shape[i], b.shape[j]):
@@ -75,7 +76,7 @@ def kron(a: Array, b: Array) -> Shape:
 @rule(np.cross)
 def cross(
     a: Array, b: Array, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: Any = None
-) -> Any:
+) -> object:
     if not a.shape or not b.shape:
         raise ValueError("At least one array has zero dimension")
     if axis is not None:
@@ -93,7 +94,7 @@ def cross(
 
 
 @shape_rule(np.convolve, np.correlate)
-def convolve(func: Any, a: Array, v: Array, mode: str | None = None) -> Shape:
+def convolve(func: Callable[..., object], a: Array, v: Array, mode: str | None = None) -> Shape:
     if not at_least(a.size, 1) or not at_least(v.size, 1):
         raise ValueError("the inputs cannot be empty")
     long, short = max_dim(a.size, v.size), min_dim(a.size, v.size)
@@ -113,7 +114,7 @@ def _as_subscripts(args: tuple[Any, ...]) -> tuple[str, tuple[Any, ...]]:
 
 
 @rule(np.einsum)
-def einsum(*args: Any, out: Array | None = None, **options: Any) -> Any:
+def einsum(*args: object, out: Array | None = None, **options: object) -> object:
     subscripts, given = (args[0], args[1:]) if type(args[0]) is str else _as_subscripts(args)
     operands = [as_array(operand) for operand in given]
     example = probe(np.einsum, subscripts, *operands, **options)

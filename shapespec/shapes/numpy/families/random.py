@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 from numpy.random import Generator, RandomState
+from numpy.typing import DTypeLike
 
 from shapespec.core.dims import Dim, max_dim
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import (
     AbstractArray,
     AbstractScalar,
@@ -71,17 +73,17 @@ DISTRIBUTIONS = {
 }
 
 
-def _scratch(rng: Any) -> Any:
+def _scratch(rng: Generator | RandomState) -> Any:
     """Probes draw from this, so that the user's generator stays where it was."""
     return _generator_of(Generator if isinstance(rng, Generator) else RandomState)
 
 
 @functools.lru_cache(maxsize=2)
-def _generator_of(kind: Any) -> Any:
+def _generator_of(kind: type) -> object:
     return kind(np.random.PCG64(0))
 
 
-def _drawn_shape(parameters: list[Array], size: Any) -> Shape:
+def _drawn_shape(parameters: list[Array], size: object) -> Shape:
     shape = broadcast(*(parameter.shape for parameter in parameters))
     if size is None:
         return shape
@@ -90,7 +92,9 @@ def _drawn_shape(parameters: list[Array], size: Any) -> Shape:
     return wanted
 
 
-def distribution(name: str, rng: Any, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+def distribution(
+    name: str, rng: Generator | RandomState, /, *args: object, out: object = None, **kwargs: object
+) -> object:
     names = DISTRIBUTIONS[name].split()
     given = dict(zip([*names, "size", "dtype"], args, strict=False)) | kwargs
     parameters = {key: as_array(given[key]) for key in names if key in given}
@@ -105,22 +109,22 @@ def distribution(name: str, rng: Any, /, *args: Any, out: Any = None, **kwargs: 
     return like(example, shape)
 
 
-def _plausible(name: str, parameter: Array) -> Any:
+def _plausible(name: str, parameter: Array) -> object:
     if parameter.value is not None and not parameter.shape:
         return parameter.value
     return 0.5 if name == "p" else np.ravel(one_element(parameter))[0]
 
 
-def from_sizes(rng: Any, /, *sizes: Any) -> Any:
+def from_sizes(rng: Generator | RandomState, /, *sizes: object) -> object:
     return AbstractArray(as_shape(sizes), np.dtype(float)) if sizes else like(0.5, ())
 
 
 def integers(
-    rng: Any,
-    low: Any,
-    high: Any = None,
-    size: Any = None,
-    dtype: Any = None,
+    rng: Generator | RandomState,
+    low: object,
+    high: object = None,
+    size: Integers | None = None,
+    dtype: DTypeLike | None = None,
     endpoint: bool = False,
 ) -> Any:
     ends = [as_array(end) for end in ((0, low) if high is None else (low, high))]
@@ -142,14 +146,14 @@ def integers(
 
 
 def choice(
-    rng: Any,
-    a: Any,
-    size: Any = None,
+    rng: Generator | RandomState,
+    a: object,
+    size: Integers | None = None,
     replace: bool = True,
-    p: Any = None,
+    p: object = None,
     axis: int = 0,
     shuffle: bool = True,
-) -> Any:
+) -> object:
     source, shape = as_array(a), () if size is None else as_shape(size)
     if source.ndim > 1 and not isinstance(rng, Generator):
         raise ValueError("a must be 1-dimensional")
@@ -169,7 +173,7 @@ def choice(
     return AbstractArray(taken, source.dtype) if size is not None else result(taken, source.dtype)
 
 
-def permutation(rng: Any, x: Any, axis: int = 0) -> Array:
+def permutation(rng: Generator | RandomState, x: object, axis: int = 0) -> Array:
     source = as_array(x)
     if not source.shape and source.dtype.kind in "iu" and not source.mutable:
         return AbstractArray((max_dim(as_size(source), 0),), np.dtype(int))
@@ -177,7 +181,9 @@ def permutation(rng: Any, x: Any, axis: int = 0) -> Array:
     return AbstractArray(source.shape, source.dtype)
 
 
-def permuted(rng: Any, x: Any, *, axis: Any = None, out: Any = None) -> Array:
+def permuted(
+    rng: Generator | RandomState, x: object, *, axis: Integers | None = None, out: Any = None
+) -> Array:
     source = as_array(x)
     if axis is not None:
         axis_index(axis, source.ndim)
@@ -186,7 +192,7 @@ def permuted(rng: Any, x: Any, *, axis: Any = None, out: Any = None) -> Array:
     return AbstractArray(source.shape, source.dtype) if out is None else into(out, source.shape)
 
 
-def shuffle(rng: Any, x: Any, axis: int = 0) -> None:
+def shuffle(rng: Generator | RandomState, x: Any, axis: int = 0) -> None:
     if not is_abstract(x):
         _scratch(rng).shuffle(x)  # the order of a list or a real array can't be made unknown
         return
@@ -196,7 +202,7 @@ def shuffle(rng: Any, x: Any, axis: int = 0) -> None:
     overwrite(x)
 
 
-def _simplex(name: str, rng: Any, /, *args: Any, **kwargs: Any) -> Array:
+def _simplex(name: str, rng: Generator | RandomState, /, *args: Any, **kwargs: object) -> Array:
     names = ["alpha", "size"] if name == "dirichlet" else ["n", "pvals", "size"]
     given = dict(zip(names, args, strict=False)) | kwargs
     weights = as_array(given.get(names[-2], 0))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shapespec.core.dims import decide_equal, max_dim
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import CALLS, AbstractArray, Array, Shape, Size, is_abstract
 from shapespec.shapes.numpy.operands import as_array, probe
 from shapespec.shapes.numpy.sizes import (
@@ -23,13 +26,13 @@ from shapespec.shapes.numpy.sizes import (
 from shapespec.shapes.numpy.table import rule, shape_rule
 
 
-def _axes(a: Array, axis: Any) -> Any:
+def _axes(a: Array, axis: Integers | None) -> Any:
     if axis is None or not a.shape:
         return range(a.ndim)
     return (axis % a.ndim,) if type(axis) is int else axis_tuple(axis, a.ndim)
 
 
-def reduced(a: Array, axis: Any, keepdims: Any, where: Array | None = None) -> Shape:
+def reduced(a: Array, axis: Integers | None, keepdims: bool, where: Array | None = None) -> Shape:
     shape = a.shape
     if where is not None and is_abstract(where):
         require_broadcast_to(where.shape, shape)
@@ -42,7 +45,9 @@ def reduced(a: Array, axis: Any, keepdims: Any, where: Array | None = None) -> S
     return tuple([size for i, size in enumerate(a.shape) if i not in axes])
 
 
-def require_elements(a: Array, axis: Any, name: str, kind: type[Exception] = ValueError) -> None:
+def require_elements(
+    a: Array, axis: Integers | None, name: str, kind: type[Exception] = ValueError
+) -> None:
     for index in _axes(a, axis):
         if not at_least(a.shape[index], 1):
             raise kind(f"zero-size array to reduction operation {name} which has no identity")
@@ -51,11 +56,11 @@ def require_elements(a: Array, axis: Any, name: str, kind: type[Exception] = Val
 @shape_rule(np.sum, np.prod, np.nansum, np.nanprod, np.mean, np.nanmean)
 def total(
     a: Array,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: Integers | None = None,
+    dtype: DTypeLike | None = None,
     out: Array | None = None,
-    keepdims: Any = False,
-    initial: Any = None,
+    keepdims: bool = False,
+    initial: object = None,
     where: Array | None = None,
 ) -> Shape:
     return reduced(a, axis, keepdims, where)
@@ -64,27 +69,27 @@ def total(
 @shape_rule(np.std, np.var, np.nanstd, np.nanvar, ddof=0, correction=0)
 def spread(
     a: Array,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: Integers | None = None,
+    dtype: DTypeLike | None = None,
     out: Array | None = None,
-    ddof: Any = 0,
-    keepdims: Any = False,
+    ddof: object = 0,
+    keepdims: bool = False,
     *,
     where: Array | None = None,
     mean: Array | None = None,
-    correction: Any = None,
+    correction: object = None,
 ) -> Shape:
     return reduced(a, axis, keepdims, where)
 
 
 @shape_rule(np.max, np.min, np.amax, np.amin, np.nanmax, np.nanmin, np.ptp)
 def extreme(
-    func: Any,
+    func: Callable[..., object],
     a: Array,
-    axis: Any = None,
+    axis: Integers | None = None,
     out: Array | None = None,
-    keepdims: Any = False,
-    initial: Any = None,
+    keepdims: bool = False,
+    initial: object = None,
     where: Array | None = None,
 ) -> Shape:
     if initial is None:
@@ -94,7 +99,12 @@ def extreme(
 
 @shape_rule(np.argmax, np.argmin, np.nanargmax, np.nanargmin)
 def position(
-    func: Any, a: Array, axis: Any = None, out: Array | None = None, *, keepdims: Any = False
+    func: Callable[..., object],
+    a: Array,
+    axis: Integers | None = None,
+    out: Array | None = None,
+    *,
+    keepdims: bool = False,
 ) -> Shape:
     require_elements(a, axis, func.__name__)
     return reduced(a, axis, keepdims)
@@ -103,9 +113,9 @@ def position(
 @shape_rule(np.any, np.all)
 def truth(
     a: Array,
-    axis: Any = None,
+    axis: Integers | None = None,
     out: Array | None = None,
-    keepdims: Any = False,
+    keepdims: bool = False,
     *,
     where: Array | None = None,
 ) -> Shape:
@@ -113,35 +123,35 @@ def truth(
 
 
 @shape_rule(np.count_nonzero)
-def count_nonzero(a: Array, axis: Any = None, *, keepdims: Any = False) -> Shape:
+def count_nonzero(a: Array, axis: Integers | None = None, *, keepdims: bool = False) -> Shape:
     return reduced(a, axis, keepdims)
 
 
 @shape_rule(np.median, np.nanmedian)
 def median(
     a: Array,
-    axis: Any = None,
+    axis: Integers | None = None,
     out: Array | None = None,
     overwrite_input: bool = False,
-    keepdims: Any = False,
+    keepdims: bool = False,
 ) -> Shape:
     return reduced(a, axis, keepdims)
 
 
 @shape_rule(np.percentile, np.quantile, np.nanpercentile, np.nanquantile)
 def quantile(
-    func: Any,
+    func: Callable[..., object],
     a: Array,
     q: Array,
-    axis: Any = None,
+    axis: Integers | None = None,
     out: Array | None = None,
     overwrite_input: bool = False,
     method: str = "linear",
-    keepdims: Any = False,
+    keepdims: bool = False,
     *,
     weights: Array | None = None,
     interpolation: str | None = None,  # before NumPy 2.4
-) -> Any:
+) -> object:
     if not func.__name__.startswith("nan"):
         require_elements(a, axis, func.__name__, IndexError)
     elif any(is_int(size, 0) for size in a.shape):
@@ -152,12 +162,12 @@ def quantile(
 @shape_rule(np.average)
 def average(
     a: Array,
-    axis: Any = None,
+    axis: Integers | None = None,
     weights: Array | None = None,
     returned: bool = False,
     *,
-    keepdims: Any = False,
-) -> Any:
+    keepdims: bool = False,
+) -> object:
     shape = reduced(a, axis, keepdims)
     if weights is not None:
         if axis is None and False in map(decide_equal, a.shape, weights.shape):
@@ -172,17 +182,17 @@ def average(
 @shape_rule(np.trace)
 def trace(
     a: Array,
-    offset: Any = 0,
+    offset: object = 0,
     axis1: int = 0,
     axis2: int = 1,
-    dtype: Any = None,
+    dtype: object = None,
     out: Array | None = None,
 ) -> Shape:
     return reduced(a, (axis1, axis2), False)
 
 
 @shape_rule(np.trapezoid)
-def trapezoid(y: Array, x: Array | None = None, dx: Any = 1.0, axis: int = -1) -> Shape:
+def trapezoid(y: Array, x: Array | None = None, dx: object = 1.0, axis: int = -1) -> Shape:
     shape = differences(y, 1, axis)
     if x is not None and x.ndim == 1:
         steps = replaced((1,) * y.ndim, axis_index(axis, y.ndim), *differences(x))
@@ -193,7 +203,9 @@ def trapezoid(y: Array, x: Array | None = None, dx: Any = 1.0, axis: int = -1) -
 
 
 @shape_rule(np.cumsum, np.cumprod, np.nancumsum, np.nancumprod)
-def running(a: Array, axis: Any = None, dtype: Any = None, out: Array | None = None) -> Shape:
+def running(
+    a: Array, axis: Integers | None = None, dtype: DTypeLike | None = None, out: Array | None = None
+) -> Shape:
     return (a.size,) if axis is None or not a.shape else a.shape
 
 
@@ -201,8 +213,8 @@ def running(a: Array, axis: Any = None, dtype: Any = None, out: Array | None = N
 def cumulative(
     x: Array,
     *,
-    axis: Any = None,
-    dtype: Any = None,
+    axis: Integers | None = None,
+    dtype: DTypeLike | None = None,
     out: Array | None = None,
     include_initial: bool = False,
 ) -> Shape:
@@ -228,13 +240,17 @@ def differences(
 
 
 @shape_rule(np.ediff1d)
-def flat_differences(ary: Array, to_end: Array | None = None, to_begin: Array | None = None) -> Any:
+def flat_differences(
+    ary: Array, to_end: Array | None = None, to_begin: Array | None = None
+) -> object:
     extras = [extra.size for extra in (to_end, to_begin) if extra is not None]
     return (sum(extras, max_dim(ary.size - 1, 0)),)
 
 
 @rule(np.gradient)
-def gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -> Any:
+def gradient(
+    f: Array, *varargs: Array, axis: Integers | None = None, edge_order: int = 1
+) -> object:
     axes = tuple(range(f.ndim)) if axis is None else axis_tuple(axis, f.ndim)
     if len(varargs) not in (0, 1, len(axes)):
         raise TypeError("invalid number of arguments")
@@ -250,7 +266,12 @@ def gradient(f: Array, *varargs: Array, axis: Any = None, edge_order: int = 1) -
 
 @rule(np.cov)
 def covariance(
-    m: Array, y: Array | None = None, rowvar: bool = True, *_: Any, dtype: Any = None, **__: Any
+    m: Array,
+    y: Array | None = None,
+    rowvar: bool = True,
+    *_: object,
+    dtype: DTypeLike | None = None,
+    **__: object,
 ) -> Array:
     tables = [table for table in (m, y) if table is not None]
     if any(table.ndim > 2 for table in tables):
@@ -268,7 +289,7 @@ def covariance(
 
 @rule(np.corrcoef)
 def correlation(
-    x: Array, y: Array | None = None, rowvar: bool = True, *unused: Any, **options: Any
+    x: Array, y: Array | None = None, rowvar: bool = True, *unused: object, **options: Any
 ) -> Array:
     if unused or options.keys() - {"dtype"}:  # `bias` and `ddof`, which NumPy 2.4 removed
         probe(np.corrcoef, np.eye(2), None, rowvar, *unused, **options)
@@ -276,7 +297,9 @@ def correlation(
 
 
 @rule(np.apply_along_axis)
-def apply_along_axis(func1d: Any, axis: int, arr: Array, *args: Any, **kwargs: Any) -> Array:
+def apply_along_axis(
+    func1d: Callable[..., object], axis: int, arr: Array, *args: object, **kwargs: object
+) -> Array:
     axis = axis_index(axis, arr.ndim)
     if not all(at_least(size, 1) for size in replaced(arr.shape, axis)):
         raise ValueError("Cannot apply_along_axis when any iteration dimensions are 0")

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from shapespec.core.dims import Dim, ceil_div, max_dim, min_dim
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import NDARRAY, AbstractArray, Array, Shape, read_only
 from shapespec.shapes.numpy.operands import probe
 from shapespec.shapes.numpy.sizes import (
@@ -38,7 +40,12 @@ def _view_or_copy(a: Array, shape: Shape) -> Array:
 
 @rule(np.reshape)
 def reshape_function(
-    a: Array, shape: Any = None, order: Any = "C", *, newshape: Any = None, copy: Any = None
+    a: Array,
+    shape: Integers | None = None,
+    order: str = "C",
+    *,
+    newshape: Any = None,
+    copy: bool | None = None,
 ) -> Array:
     if newshape is not None or shape is None:  # NumPy 2.4 removed `newshape`
         given = {"shape": shape, "newshape": newshape}
@@ -46,7 +53,7 @@ def reshape_function(
     return reshape(a, newshape if shape is None else shape)
 
 
-def reshape(a: Array, shape: Any) -> Array:
+def reshape(a: Array, shape: Integers) -> Array:
     sizes, free = listed(shape), None
     for axis, size in enumerate(sizes):
         if type(size) is not int and type(size) is not Dim:
@@ -67,34 +74,34 @@ def reshape(a: Array, shape: Any) -> Array:
     return _view_or_copy(a, tuple(sizes))
 
 
-def _cannot_reshape(a: Array, shape: Any) -> str:
+def _cannot_reshape(a: Array, shape: Integers) -> str:
     return f"cannot reshape array of size {a.size} into shape {show(tuple(listed(shape)))}"
 
 
 @rule(NDARRAY["reshape"])
-def reshape_method(a: Array, *shape: Any, order: Any = "C", copy: Any = None) -> Array:
+def reshape_method(a: Array, *shape: Any, order: str = "C", copy: bool | None = None) -> Array:
     if not shape:
         raise TypeError("reshape() takes exactly 1 argument (0 given)")
     return reshape(a, shape[0] if len(shape) == 1 else shape)
 
 
 @rule(np.ravel)
-def ravel(a: Array, order: Any = "C") -> Array:
+def ravel(a: Array, order: str = "C") -> Array:
     return _view_or_copy(a, (a.size,))
 
 
 @rule(NDARRAY["flatten"])
-def flatten(a: Array, order: Any = "C") -> Array:
+def flatten(a: Array, order: str = "C") -> Array:
     return AbstractArray((a.size,), a.dtype)
 
 
 @rule(np.resize)
-def resize(a: Array, new_shape: Any) -> Array:
+def resize(a: Array, new_shape: object) -> Array:
     return AbstractArray(as_shape(new_shape), a.dtype)
 
 
 @rule(np.transpose)
-def transpose(a: Array, axes: Any = None) -> Array:
+def transpose(a: Array, axes: Integers | None = None) -> Array:
     shape = a.shape
     if axes is None:
         return a.viewed_as(shape[::-1])
@@ -124,7 +131,7 @@ def matrix_transpose(x: Array) -> Array:
 
 
 @shape_rule(np.moveaxis, view=True)
-def moveaxis(a: Array, source: Any, destination: Any) -> Shape:
+def moveaxis(a: Array, source: Integers, destination: Integers) -> Shape:
     sources = axis_tuple(source, a.ndim)
     sizes = [size for axis, size in enumerate(a.shape) if axis not in sources]
     for target, axis in sorted(zip(axis_tuple(destination, a.ndim), sources, strict=True)):
@@ -139,7 +146,7 @@ def rollaxis(a: Array, axis: int, start: int = 0) -> Shape:
 
 
 @shape_rule(np.squeeze, view=True)
-def squeeze(a: Array, axis: Any = None) -> Shape:
+def squeeze(a: Array, axis: Integers | None = None) -> Shape:
     if axis is None or not a.shape:
         return tuple(size for size in a.shape if size != 1)
     axes = axis_tuple(axis, a.ndim)
@@ -149,7 +156,7 @@ def squeeze(a: Array, axis: Any = None) -> Shape:
 
 
 @rule(np.expand_dims)
-def expand_dims(a: Array, axis: Any) -> Array:
+def expand_dims(a: Array, axis: Integers) -> Array:
     sizes, added = list(a.shape), listed(axis)
     for index in sorted(axis_tuple(added, len(sizes) + len(added))):
         sizes.insert(index, 1)
@@ -164,13 +171,13 @@ def raised(shape: Shape, rank: int) -> Shape:
 
 
 @rule(np.atleast_1d, np.atleast_2d, np.atleast_3d)
-def atleast(func: Any, *arys: Array) -> Any:
+def atleast(func: Callable[..., object], *arys: Array) -> object:
     outputs = tuple(a.viewed_as(raised(a.shape, int(func.__name__[-2]))) for a in arys)
     return outputs[0] if len(outputs) == 1 else outputs
 
 
 @rule(np.broadcast_to)
-def broadcast_to(array: Array, shape: Any, subok: bool = False) -> Array:
+def broadcast_to(array: Array, shape: Integers, subok: bool = False) -> Array:
     sizes = as_shape(shape)
     require_broadcast_to(array.shape, sizes)
     return read_only(sizes, array.dtype)
@@ -183,17 +190,17 @@ def broadcast_arrays(*args: Array, subok: bool = False) -> tuple[Array, ...]:
 
 
 @rule(np.broadcast_shapes)
-def broadcast_shapes(*args: Any) -> Shape:
+def broadcast_shapes(*args: object) -> Shape:
     return broadcast(*map(as_shape, args))
 
 
 @shape_rule(np.flip, np.fliplr, np.flipud, view=True)
-def flip(m: Array, axis: Any = None) -> Shape:
+def flip(m: Array, axis: Integers | None = None) -> Shape:
     return m.shape
 
 
 @shape_rule(np.roll, shift=0)
-def roll(a: Array, shift: Any, axis: Any = None) -> Shape:
+def roll(a: Array, shift: object, axis: Integers | None = None) -> Shape:
     return a.shape
 
 
@@ -203,7 +210,7 @@ def rot90(m: Array, k: int = 1, axes: Any = (0, 1)) -> Shape:
 
 
 @rule(np.diagonal)
-def diagonal(a: Array, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Array:
+def diagonal(a: Array, offset: SupportsIndex = 0, axis1: int = 0, axis2: int = 1) -> Array:
     probe(np.diagonal, a, 0, axis1, axis2)
     shift, axes = as_size(offset), axis_tuple((axis1, axis2), a.ndim)
     rows, columns = a.shape[axis1] + min_dim(shift, 0), a.shape[axis2] - max_dim(shift, 0)
@@ -213,7 +220,12 @@ def diagonal(a: Array, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Array
 
 @rule(sliding_window_view)
 def sliding_windows(
-    x: Array, window_shape: Any, axis: Any = None, *, subok: bool = False, writeable: bool = False
+    x: Array,
+    window_shape: Integers,
+    axis: Integers | None = None,
+    *,
+    subok: bool = False,
+    writeable: bool = False,
 ) -> Array:
     window, sizes = as_shape(window_shape), list(x.shape)
     axes = range(x.ndim) if axis is None else [axis_index(one, x.ndim) for one in listed(axis)]
@@ -229,11 +241,11 @@ def sliding_windows(
 @rule(as_strided)
 def strided(
     x: Array,
-    shape: Any = None,
+    shape: Integers | None = None,
     strides: Any = None,
     subok: bool = False,
     writeable: bool = True,
-    **_: Any,
+    **_: object,
 ) -> Array:
     sizes = x.shape if shape is None else as_shape(shape)
     if strides is not None and len(strides) != len(sizes):
@@ -242,14 +254,16 @@ def strided(
 
 
 @shape_rule(np.packbits)
-def packbits(a: Array, axis: Any = None, bitorder: str = "big") -> Shape:
+def packbits(a: Array, axis: Integers | None = None, bitorder: str = "big") -> Shape:
     shape = (a.size,) if axis is None or not a.shape else a.shape
     axis = axis_index(axis or 0, len(shape))
     return replaced(shape, axis, ceil_div(shape[axis], 8))
 
 
 @shape_rule(np.unpackbits, count=None)
-def unpackbits(a: Array, axis: Any = None, count: Any = None, bitorder: str = "big") -> Shape:
+def unpackbits(
+    a: Array, axis: Integers | None = None, count: object = None, bitorder: str = "big"
+) -> Shape:
     shape = (a.size,) if axis is None or not a.shape else a.shape
     axis = axis_index(axis or 0, len(shape))
     bits = 8 * shape[axis] if count is None else as_size(count)

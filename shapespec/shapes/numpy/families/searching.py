@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from shapespec.core.dims import fresh_dim, max_dim, min_dim, size_bounds
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import NDARRAY, AbstractArray, Array, Shape, Size
 from shapespec.shapes.numpy.operands import as_array, as_arrays, has_unknown, like, probe
 from shapespec.shapes.numpy.sizes import (
@@ -31,17 +33,17 @@ _INDEX = np.dtype(np.intp)
 
 
 @shape_rule(np.sort, np.argsort)
-def sort(a: Array, axis: Any = -1, *_: Any, **__: Any) -> Shape:
+def sort(a: Array, axis: Integers = -1, *_: object, **__: object) -> Shape:
     return (a.size,) if axis is None or not a.shape else a.shape
 
 
 @rule(NDARRAY["sort"])
-def sort_in_place(a: Target, *args: Any, **kwargs: Any) -> None:
+def sort_in_place(a: Target, *args: object, **kwargs: object) -> None:
     probe(NDARRAY["sort"], a, *args, **kwargs)
 
 
 @shape_rule(np.partition, np.argpartition, kth=0)
-def partition(a: Array, kth: Any, axis: Any = -1, *_: Any, **__: Any) -> Shape:
+def partition(a: Array, kth: object, axis: Any = -1, *_: object, **__: object) -> Shape:
     shape = sort(a, axis)
     size = shape[0 if axis is None else axis]
     for place in map(known_size, listed(kth)):
@@ -52,13 +54,15 @@ def partition(a: Array, kth: Any, axis: Any = -1, *_: Any, **__: Any) -> Shape:
 
 
 @rule(NDARRAY["partition"])
-def partition_in_place(a: Target, kth: Any, axis: Any = -1, *args: Any, **kwargs: Any) -> None:
+def partition_in_place(
+    a: Target, kth: object, axis: Integers = -1, *args: object, **kwargs: object
+) -> None:
     probe(NDARRAY["partition"], a, 0, axis, *args, **kwargs)
     partition(a, kth, axis)
 
 
 @rule(np.lexsort)
-def lexsort(keys: Any, axis: int = -1) -> Any:
+def lexsort(keys: object, axis: int = -1) -> object:
     rows = as_arrays(keys) if isinstance(keys, (list, tuple)) else [as_array(keys)[0]]
     example = probe(np.lexsort, rows, axis)
     for row in rows:
@@ -95,7 +99,7 @@ def argwhere(a: Array) -> Array:
     return AbstractArray((count_true(a), a.ndim), _INDEX)
 
 
-def _some_of(most: Size, *recipe: Any) -> Size:
+def _some_of(most: Size, *recipe: object) -> Size:
     """At least one, if there is any."""
     return size_from_data(recipe, most, int(size_bounds(most)[0] > 0))
 
@@ -106,11 +110,11 @@ def unique(
     return_index: bool = False,
     return_inverse: bool = False,
     return_counts: bool = False,
-    axis: Any = None,
+    axis: Integers | None = None,
     *,
     equal_nan: bool = True,
     sorted: bool = True,
-) -> Any:
+) -> object:
     shape = (ar.size,) if axis is None else ar.shape
     index = axis_index(axis or 0, len(shape))
     count = _some_of(shape[index], "unique", identity(ar), axis, equal_nan)
@@ -122,13 +126,13 @@ def unique(
 
 
 @shape_rule(np.unique_values, np.unique_counts, np.unique_inverse, np.unique_all)
-def unique_parts(func: Any, x: Array) -> Any:
+def unique_parts(func: Callable[..., object], x: Array) -> object:
     wanted = [func in (np.unique_all, one) for one in (None, np.unique_inverse, np.unique_counts)]
     return unique(x, wanted[0], wanted[1], wanted[2], equal_nan=False)
 
 
 @shape_rule(np.isin)
-def isin(element: Array, test_elements: Array, *_: Any, **__: Any) -> Shape:
+def isin(element: Array, test_elements: Array, *_: object, **__: object) -> Shape:
     return element.shape
 
 
@@ -140,18 +144,20 @@ def union(ar1: Array, ar2: Array) -> Shape:
 @shape_rule(np.intersect1d)
 def intersection(
     ar1: Array, ar2: Array, assume_unique: bool = False, return_indices: bool = False
-) -> Any:
+) -> object:
     shape = (fresh_dim("n", 0, min_dim(ar1.size, ar2.size)),)
     return [shape] * 3 if return_indices else shape
 
 
 @shape_rule(np.setdiff1d, np.setxor1d)
-def difference(func: Any, ar1: Array, ar2: Array, assume_unique: bool = False) -> Shape:
+def difference(
+    func: Callable[..., object], ar1: Array, ar2: Array, assume_unique: bool = False
+) -> Shape:
     return (fresh_dim("n", 0, ar1.size if func is np.setdiff1d else ar1.size + ar2.size),)
 
 
 @shape_rule(np.trim_zeros)
-def trim_zeros(filt: Array, trim: str = "fb", axis: Any = None) -> Shape:
+def trim_zeros(filt: Array, trim: str = "fb", axis: Integers | None = None) -> Shape:
     if filt.ndim > 1 and np.lib.NumpyVersion(np.__version__) < "2.2.0":
         row = product(filt.shape[1:])  # it takes each row for one number
         if at_least(filt.shape[0], 1) and at_least(row, 2):
@@ -162,7 +168,7 @@ def trim_zeros(filt: Array, trim: str = "fb", axis: Any = None) -> Shape:
 
 
 @shape_rule(np.bincount, minlength=0)
-def bincount(x: Array, weights: Array | None = None, minlength: Any = 0) -> Any:
+def bincount(x: Array, weights: Array | None = None, minlength: SupportsIndex = 0) -> object:
     least = as_count(minlength, "lengths")
     if is_int(x.size, 0):
         return AbstractArray((least,), _INDEX)
@@ -177,8 +183,12 @@ def bincount(x: Array, weights: Array | None = None, minlength: Any = 0) -> Any:
 
 @rule(np.histogram)
 def histogram(
-    a: Array, bins: Any = 10, range: Any = None, density: Any = None, weights: Array | None = None
-) -> Any:
+    a: Array,
+    bins: object = 10,
+    range: object = None,
+    density: object = None,
+    weights: Array | None = None,
+) -> object:
     if weights is not None:
         require_shape(weights.shape, a.shape, "weights")
     edges = None if isinstance(bins, str) else as_array(bins)

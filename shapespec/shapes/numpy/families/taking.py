@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import NDARRAY, AbstractArray, Array, Shape, result
 from shapespec.shapes.numpy.families.indexing import broadcast_indices, check_indices
 from shapespec.shapes.numpy.operands import Arrays, as_array, probe
@@ -31,7 +30,11 @@ def _require_integers(indices: Array) -> None:
 
 @rule(np.take)
 def take(
-    a: Array, indices: Array, axis: Any = None, out: Array | None = None, mode: str = "raise"
+    a: Array,
+    indices: Array,
+    axis: Integers | None = None,
+    out: Array | None = None,
+    mode: str = "raise",
 ) -> Array:
     probe(np.take, a, 0, axis, mode=mode)
     _require_integers(indices)
@@ -45,7 +48,7 @@ def take(
 
 
 @rule(np.take_along_axis)
-def take_along_axis(arr: Array, indices: Array, axis: Any = -1) -> Array:
+def take_along_axis(arr: Array, indices: Array, axis: Integers = -1) -> Array:
     if indices.dtype.kind not in "iu":
         raise IndexError("`indices` must be an integer array")
     shape = (arr.size,) if axis is None else arr.shape
@@ -59,7 +62,7 @@ def take_along_axis(arr: Array, indices: Array, axis: Any = -1) -> Array:
 
 
 @rule(np.put_along_axis)
-def put_along_axis(arr: Target, indices: Array, values: Array, axis: Any) -> None:
+def put_along_axis(arr: Target, indices: Array, values: Array, axis: Integers) -> None:
     require_assignable(values.shape, take_along_axis(arr, indices, axis).shape)
 
 
@@ -88,7 +91,7 @@ def place(arr: Target, mask: Array, vals: Array) -> None:
 
 
 @rule(np.copyto)
-def copyto(dst: Target, src: Array, casting: Any = "same_kind", where: Array | None = None) -> None:
+def copyto(dst: Target, src: Array, casting: str = "same_kind", where: Array | None = None) -> None:
     probe(np.copyto, dst, src if not src.shape else AbstractArray((), src.dtype), casting)
     require_assignable(src.shape, dst.shape)
     if where is not None:
@@ -110,7 +113,9 @@ def fill_diagonal(a: Target, val: Array, wrap: bool = False) -> None:
 
 
 @shape_rule(np.compress)
-def compress(condition: Array, a: Array, axis: Any = None, out: Array | None = None) -> Shape:
+def compress(
+    condition: Array, a: Array, axis: Integers | None = None, out: Array | None = None
+) -> Shape:
     shape = (a.size,) if axis is None else a.shape or (1,)
     axis = axis_index(axis or 0, len(shape))
     if condition.value is not None and not any(is_int(n, 0) for n in shape[:axis]):
@@ -120,7 +125,7 @@ def compress(condition: Array, a: Array, axis: Any = None, out: Array | None = N
 
 @shape_rule(NDARRAY["compress"])
 def compress_method(
-    a: Array, condition: Array, axis: Any = None, out: Array | None = None
+    a: Array, condition: Array, axis: Integers | None = None, out: Array | None = None
 ) -> Shape:
     return compress(condition, a, axis)
 
@@ -140,14 +145,16 @@ def open_mesh(*args: Array) -> tuple[Array, ...]:
 
 
 @rule(np.unravel_index)
-def unravel_index(indices: Array, shape: Any, order: str = "C") -> tuple[Array, ...]:
+def unravel_index(indices: Array, shape: Integers, order: str = "C") -> tuple[Array, ...]:
     if indices.dtype.kind not in "biu":
         raise TypeError("only int indices permitted")
     return tuple(result(indices.shape, np.dtype(np.intp)) for _ in as_shape(shape))
 
 
 @rule(np.ravel_multi_index)
-def ravel_multi_index(multi_index: Arrays, dims: Any, mode: Any = "raise", order: Any = "C") -> Any:
+def ravel_multi_index(
+    multi_index: Arrays, dims: object, mode: str = "raise", order: str = "C"
+) -> object:
     require_same(len(multi_index), len(as_shape(dims)), "one index is needed for each dim")
     if any(index.dtype.kind not in "biu" for index in multi_index):
         raise TypeError("only int indices permitted")

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import functools
 import re
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shapespec.shapes.numpy import symbols
+from shapespec.shapes.numpy.arguments import Integers
 from shapespec.shapes.numpy.array import (
     CALLS,
     NDARRAY,
@@ -53,7 +56,7 @@ _BOOL = np.dtype(bool)
 _SHORTCUT_LIMIT = 256
 
 
-def apply_ufunc(ufunc: np.ufunc, *args: Any, **options: Any) -> Any:
+def apply_ufunc(ufunc: np.ufunc, *args: object, **options: object) -> object:
     inputs = [as_array(value) for value in args[: ufunc.nin]]
     given = args[ufunc.nin :] or options.pop("out", None)
     outs = given if type(given) is tuple else () if given is None or given is ... else (given,)
@@ -91,7 +94,7 @@ def _without_sign(operand: Array) -> Array:
     return as_array(1) if signed else operand
 
 
-def _recipe(operand: Array) -> Any:
+def _recipe(operand: Array) -> object:
     if operand.value is None:
         return identity(operand)
     return object() if operand.shape else (operand.dtype, repr(operand.value))
@@ -133,7 +136,7 @@ def _core_shapes(ufunc: np.ufunc, inputs: list[Array], options: dict[str, Any]) 
 
 
 def _call_of(ufunc: np.ufunc) -> Call:
-    def target_of(args: Any, kwargs: Any) -> Any:
+    def target_of(args: Sequence[object], kwargs: Mapping[str, object]) -> object:
         return args[ufunc.nin :] or kwargs.get("out")
 
     general = dispatcher(ufunc, functools.partial(apply_ufunc, ufunc), target_of)
@@ -142,7 +145,7 @@ def _call_of(ufunc: np.ufunc) -> Call:
     dtypes: dict[Any, DType] = {}
     ufunc_id, elementwise = id(ufunc), ufunc.signature is None
 
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call(*args: Any, **kwargs: object) -> Any:
         """Plain calls whose dtypes were seen before need only their shapes worked out."""
         key, shape, unknown = [], None, False
         for arg in args:
@@ -192,7 +195,7 @@ def _plain_matmul(a: Shape, b: Shape) -> Shape:
 
 
 @functools.lru_cache(maxsize=256)
-def _outside_the_table(func: Any) -> Call:
+def _outside_the_table(func: Callable[..., object]) -> Call:
     """The ufuncs of other libraries, such as SciPy's, work as NumPy's do."""
     return _call_of(func) if isinstance(func, np.ufunc) else without_rule(func)
 
@@ -204,7 +207,7 @@ for _ufunc in vars(np).values():
 
 
 @rule(NDARRAY["__eq__"], NDARRAY["__ne__"])
-def equality(func: Any, a: Array, other: Any) -> Any:
+def equality(func: Callable[..., object], a: Array, other: object) -> object:
     try:
         return CALLS[np.equal if func.__name__ == "__eq__" else np.not_equal](a, other)
     except TypeError:  # the operators call values of unrelated dtypes unequal
@@ -215,11 +218,11 @@ def equality(func: Any, a: Array, other: Any) -> Any:
 def reduce(
     ufunc: np.ufunc,
     array: Array,
-    axis: Any = 0,
-    dtype: Any = None,
+    axis: Integers = 0,
+    dtype: DTypeLike | None = None,
     out: Array | None = None,
     keepdims: bool = False,
-    initial: Any = None,
+    initial: object = None,
     where: Array | None = None,
 ) -> Shape:
     if ufunc.identity is None and initial is None:
@@ -229,7 +232,11 @@ def reduce(
 
 @shape_rule(UFUNC_METHODS["accumulate"])
 def accumulate(
-    ufunc: np.ufunc, array: Array, axis: Any = 0, dtype: Any = None, out: Array | None = None
+    ufunc: np.ufunc,
+    array: Array,
+    axis: Integers = 0,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
 ) -> Shape:
     return array.shape
 
@@ -239,8 +246,8 @@ def reduceat(
     ufunc: np.ufunc,
     array: Array,
     indices: Array,
-    axis: Any = 0,
-    dtype: Any = None,
+    axis: Integers = 0,
+    dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Shape:
     if indices.ndim != 1:
@@ -251,12 +258,12 @@ def reduceat(
 
 
 @shape_rule(UFUNC_METHODS["outer"])
-def outer(ufunc: np.ufunc, a: Array, b: Array, *, out: Array | None = None, **_: Any) -> Any:
+def outer(ufunc: np.ufunc, a: Array, b: Array, *, out: Array | None = None, **_: object) -> object:
     return a.shape + b.shape if ufunc.nout == 1 else [a.shape + b.shape] * ufunc.nout
 
 
 @rule(UFUNC_METHODS["at"])
-def at(ufunc: np.ufunc, a: Target, indices: Any, b: Array | None = None) -> None:
+def at(ufunc: np.ufunc, a: Target, indices: object, b: Array | None = None) -> None:
     operands = () if b is None else (np.ravel(one_element(b)),)
     ufunc.at(np.ones(1, a.dtype), [0], *operands)
     shape = select(a, indices).shape
