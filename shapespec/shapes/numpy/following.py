@@ -51,7 +51,8 @@ _ARRAY_METHODS = ("astype", "copy", "dot", "repeat", "reshape", "searchsorted", 
 _INDEXING = ("__getitem__", "__setitem__")
 _BOUND = (BuiltinMethodType, MethodType, MethodWrapperType)
 _UNBOUND = (MethodDescriptorType, WrapperDescriptorType, type(np.random.Generator.random))
-_ALWAYS_PLAIN = (int, float, bool, str, tuple, list, dict, type(None), Dim, np.ufunc)
+_METHOD_TYPES = frozenset(map(id, _BOUND + _UNBOUND))  # by id: a metaclass may redefine `==`
+_ALWAYS_PLAIN = (int, float, bool, str, tuple, list, dict, type(None), AbstractArray, Dim, np.ufunc)
 
 _lock = threading.RLock()
 # Each function that was met, by id, with its own code and the code that it has now.
@@ -64,7 +65,7 @@ _plain = set(map(id, _ALWAYS_PLAIN))  # classes whose instances need no further 
 def follow(value: Any) -> Any:
     """Prepare for the code to use a value; return it, or what must be called in its place."""
     kind = type(value)
-    if kind is AbstractArray or id(kind) in _plain:
+    if id(kind) in _plain:
         return value
     if kind is FunctionType:
         if id(value) not in _functions and TRACE.get() is not None:
@@ -73,7 +74,7 @@ def follow(value: Any) -> Any:
     trace = TRACE.get()
     if trace is None:  # a generator that was started in the call has outlived it
         return value
-    if kind in _BOUND or kind in _UNBOUND:
+    if id(kind) in _METHOD_TYPES:
         if kind is MethodType:
             if type(value.__self__) is AbstractArray:
                 return value
@@ -179,7 +180,7 @@ def _follow_held(holder: object) -> None:
         _follow_callables([holder.func, *holder.args, *holder.keywords.values()])
     with suppress(AttributeError, TypeError):
         for member in list(object.__getattribute__(holder, "__dict__").values()):
-            items = member.values() if issubclass(type(member), dict) else member
+            items = dict.values(member) if issubclass(type(member), dict) else member
             many = issubclass(type(member), (dict, list, tuple)) and len(member) <= _MAX_HELD
             _follow_callables(items if many else [member])
 
@@ -216,16 +217,23 @@ class _RealArray:
         (_setitem if own is _SETITEM else own)(self.array, index, value)
 
 
-def _on_container(container: Any) -> Any:
-    return _RealArray(container) if issubclass(type(container), ndarray) else container
+class _OnValue:
+    def __getitem__(self, value: object) -> object:
+        kind = type(value)  # this runs several times a line, so the usual case makes no call
+        return value if kind is AbstractArray or id(kind) in _plain else follow(value)
+
+
+class _OnContainer:
+    def __getitem__(self, container: Any) -> Any:
+        return _RealArray(container) if issubclass(type(container), ndarray) else container
 
 
 def _subscript(container: object, index: object, /) -> object:
-    return _on_container(follow(container))[index]
+    return _OnContainer()[follow(container)][index]
 
 
 def _assign(container: object, index: object, value: object, /) -> None:
-    _on_container(follow(container))[index] = value
+    _OnContainer()[follow(container)][index] = value
 
 
 def _method_stand_in(method: Any, trace: Trace) -> object:
@@ -239,7 +247,7 @@ def _method_stand_in(method: Any, trace: Trace) -> object:
             continue
         if method is real or (issubclass(type(owner), kind) and method == real.__get__(owner)):
             if isinstance(stand_ins, StandIns):
-                found = stand_ins.for_caller(sys._getframe(2), trace)
+                found = stand_ins.for_caller(sys._getframe(3), trace)  # past `_OnValue`
             else:
                 found = stand_ins
             return found if method is real else MethodType(found, owner)
@@ -260,4 +268,4 @@ _METHODS: dict[type, dict[str, StandIns | Call]] = {
 _METHODS[ndarray] = _stand_ins(ndarray, _ARRAY_METHODS)
 _METHODS[ndarray] |= {"__getitem__": _getitem, "__setitem__": _setitem}
 _NAMES = {"getitem", "setitem"}.union(*_METHODS.values())
-_REWRITER = Rewriter(TRACE.get, follow, _on_container)
+_REWRITER = Rewriter(TRACE.get, _OnValue(), _OnContainer())

@@ -13,13 +13,14 @@ import sys
 from collections.abc import Callable, Iterator
 from inspect import CO_VARARGS, CO_VARKEYWORDS
 from types import CodeType
+from typing import Protocol
 
 from shapespec.core.code import OriginalCode, original_code
 from shapespec.shapes.numpy.bytecode import Instruction, assemble, disassemble
 
 Step = tuple[str, int]  # an instruction's name and argument
 
-_MATMUL, _SUBSCRIPT = 4, 26  # arguments of BINARY_OP
+_SUBSCRIPT = ("BINARY_SUBSCR", 0) if "BINARY_SUBSCR" in dis.opmap else ("BINARY_OP", 26)
 _EXTRA_STACK = 3
 _IF_NOT_NONE = "POP_JUMP_IF_NOT_NONE"
 if _IF_NOT_NONE not in dis.opmap:
@@ -39,21 +40,20 @@ if sys.version_info >= (3, 12):
 _NO_SELF = [("PUSH_NULL", 0)] if sys.version_info >= (3, 13) else [("PUSH_NULL", 0), ("SWAP", 2)]
 
 
+class Hook(Protocol):
+    def __getitem__(self, value: object, /) -> object:
+        """What the code is to use in place of the value."""
+
+
 class Rewriter:
     """`evaluation()` returns None in a thread that is to run the original instructions."""
 
     def __init__(
-        self,
-        evaluation: Callable[[], object],
-        on_value: Callable[[object], object],
-        on_container: Callable[[object], object],
+        self, evaluation: Callable[[], object], on_value: Hook, on_container: Hook
     ) -> None:
-        # Operators, unlike calls, take the same instructions in every version of Python.
-        self._hooks = (
-            _operand("__neg__", evaluation),
-            _operand("__matmul__", on_value),
-            _operand("__matmul__", on_container),
-        )
+        # Operators, unlike calls, take nearly the same instructions in every version of Python.
+        ask = type("Ask", (), {"__neg__": staticmethod(evaluation)})()
+        self._hooks = (ask, on_value, on_container)
 
     def rewritten(self, code: CodeType) -> CodeType:
         if original_code(code) is not code:
@@ -80,25 +80,21 @@ class Rewriter:
         return assemble(code, instructions, (*self._hooks, OriginalCode(code)), _EXTRA_STACK)
 
 
-def _operand(operator: str, function: Callable[..., object]) -> object:
-    return type("Hook", (), {operator: staticmethod(function)})()
-
-
 def _placed(steps: list[Step], beside: Instruction) -> list[Instruction]:
     return [Instruction(name, arg, beside.position, beside.handler) for name, arg in steps]
 
 
 def _through(hook: int, depth: int = 1) -> list[Step]:
-    """Replace the value that lies this far down the stack by `hook @ value`."""
+    """Replace the value that lies this far down the stack by `hook[value]`."""
     swap = [("SWAP", depth)] if depth > 1 else []
-    return [*swap, ("LOAD_CONST", hook), ("SWAP", 2), ("BINARY_OP", _MATMUL), *swap]
+    return [*swap, ("LOAD_CONST", hook), ("SWAP", 2), _SUBSCRIPT, *swap]
 
 
 def _hooked(
     one: Instruction, following: Instruction | None, on_value: int, on_container: int
 ) -> Iterator[Step]:
     name, arg = one.name, one.arg
-    kind = "BINARY_SUBSCR" if (name, arg) == ("BINARY_OP", _SUBSCRIPT) else name
+    kind = "BINARY_SUBSCR" if (name, arg) == _SUBSCRIPT else name
     if kind in _CONTAINERS:
         yield from _through(on_container, _CONTAINERS[kind])
     if name == "LOAD_METHOD" or (name in _FLAGGED and arg & 1):

@@ -220,6 +220,7 @@ def every_construct(items, /, *rest, scale=2, **options):
             return super().get(key, scale)
 
     log = [Local().get(1), Local.size, rest, options, [*delegating()], items[1:], f"{scale:>3}"]
+    log.append(items.__eq__(3) is NotImplemented)
     try:
         doubled().send(None)
     except StopIteration as stop:
@@ -276,7 +277,7 @@ def deepest_stack(code):
 
 @pytest.mark.parametrize("module", [argparse, asyncio.base_events, sys.modules[__name__]])
 def test_the_assembler_agrees_with_pythons_compiler(module):
-    rewriter = Rewriter(lambda: None, lambda value: value, lambda value: value)
+    rewriter = Rewriter(lambda: None, (), ())
     for code in codes_in(compile(inspect.getsource(module), module.__file__, "exec")):
         again = assemble(code, disassemble(code), (), 0)
         assert again.co_code == code.co_code
