@@ -17,6 +17,8 @@ from shapespec.run.torch.parameters import notice_trainable
 from shapespec.run.torch.planning import Plan, View, make_plan, unsupported
 from shapespec.run.torch.private import Overload, aten
 from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.sparse import meets_sparse, run_sparse
+from shapespec.run.torch.sparse_tensor import SparseTensor, is_sparse
 from shapespec.run.torch.tensor import (
     AbstractTensor,
     device_of,
@@ -51,10 +53,12 @@ def run_op(
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None,
 ) -> Any:
-    has_abstract = has_foreign = False
+    has_abstract = has_foreign = has_sparse = False
     for cls in types:
         if cls is AbstractTensor or issubclass(cls, AbstractTensor):
             has_abstract = True
+        elif cls is SparseTensor:
+            has_abstract = has_sparse = True
         elif cls.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
             has_foreign = True
     kwargs = kwargs or {}
@@ -70,6 +74,8 @@ def run_op(
         with private.dispatch_mode_entered(AbstractDispatch()):
             return private.decompose(op, args, kwargs)
     with private.DisableTorchFunction():
+        if has_sparse:
+            return run_sparse(run_planned, operator, args, kwargs)
         if not operator.is_aten and (handler := NAMESPACE_HANDLERS.get(operator.namespace)):
             return handler(operator, args, kwargs)
         target = thread.target if operator.takes_device else None
@@ -77,6 +83,8 @@ def run_op(
             kwargs = {**kwargs, "pin_memory": False}
         if not has_abstract:
             tensors = list(tensors_in([args, kwargs] if kwargs else args))
+            if meets_sparse(tensors, kwargs):
+                return run_sparse(run_planned, operator, args, kwargs)
             if not tensors and operator.takes_device and target is None:
                 target = _device_of_internal_tensor(kwargs.get("device"))
             if _stays_on_host(operator, tensors, args, kwargs, target):
@@ -111,6 +119,8 @@ def run_planned(
         key += offset, block.nbytes
     plan = _plans.get(frozen := tuple(key))
     if plan is None:
+        if meets_sparse(tensors, kwargs):
+            return run_sparse(run_planned, operator, args, kwargs)
         given = {**dict(zip(operator.arguments, args, strict=False)), **kwargs}
         plan = make_plan(operator, given, target, strict=not in_autograd)
         if len(_plans) >= _PLAN_LIMIT:
@@ -154,8 +164,10 @@ def _add_to_key(values: Any, key: list[Any], tensors: list[torch.Tensor], any_fl
 def _layout_of_other(tensor: torch.Tensor) -> Any:
     if isinstance(tensor, AbstractTensor):
         return tensor.abstract_state[0]
+    if is_sparse(tensor):
+        return SparseTensor  # no plan is ever kept for such a call
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-        unsupported("sparse, nested and quantized tensors have no abstract form")
+        unsupported("quantized, MKL-DNN and strided nested tensors have no abstract form")
     if tensor.requires_grad:
         notice_trainable(tensor)
     return layout_like(tensor, tensor.device)
@@ -203,7 +215,7 @@ def _is_large(
             math.prod(tensor.numel() for tensor in tensors) < 1 << 24
             and operator.base is not aten.repeat
         )
-        if small or kwargs.get("out") is not None or any(x.is_sparse for x in tensors):
+        if small or kwargs.get("out") is not None:
             return False
         meta = [x.to("meta") if isinstance(x, _Tensor) else x for x in args]
         try:

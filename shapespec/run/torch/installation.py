@@ -26,6 +26,7 @@ from shapespec.run.torch.dispatch import AbstractDispatch
 from shapespec.run.torch.exports import install_exports
 from shapespec.run.torch.functions import AbstractFunctions
 from shapespec.run.torch.layouts import contiguous
+from shapespec.run.torch.nested import install_nested
 from shapespec.run.torch.operands import tag_batch
 from shapespec.run.torch.parameters import install_parameters
 from shapespec.run.torch.reads import hide_values
@@ -49,6 +50,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
             install(patches)
         install_checkpoints(patches)
         install_exports(patches)
+        install_nested(patches)
         install_distributed(patches)
         private.keep_wrappers_off_the_gpu(patches)
         private.add_missing_meta_kernels(patches)

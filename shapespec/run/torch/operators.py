@@ -139,5 +139,6 @@ declare(aten.add, aten.sub, aten.rsub, aten.mul, aten.div, any_float=True)
 declare(aten.addcdiv, aten.addcmul, aten.lerp, any_float=True)
 declare(aten.native_batch_norm, aten.cudnn_batch_norm, updates_statistics=True)
 declare(aten.linalg_lu_solve, aten.linalg_ldl_solve, aten.lu_unpack, trusts_values=True)
+declare(aten.repeat_interleave, trusts_values=True)  # its counts must add up to `output_size`
 declare(aten.mse_loss_backward, aten.huber_loss_backward, trusts_values=False)
 declare(aten.smooth_l1_loss_backward, trusts_values=False)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from functools import lru_cache
+from contextlib import ExitStack, contextmanager
+from functools import lru_cache, partial
 from importlib import import_module
 from types import FunctionType
 from typing import Any, TypeAlias
@@ -33,6 +33,7 @@ efficient_attention: Any = aten._scaled_dot_product_efficient_attention.default
 pad_packed_sequence: Any = torch._pad_packed_sequence
 parse_to: Any = _C._nn._parse_to
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+rebuild_sparse: Callable[..., torch.Tensor] = torch._utils._rebuild_sparse_tensor
 LinAlgError: type[Exception] = _C._LinAlgError
 FACTORIES: frozenset[Any] = frozenset(_device_constructors())
 
@@ -172,6 +173,25 @@ class _Sized(torch.Tensor):
         return NotImplemented
 
 
+def make_sparse_wrapper(
+    cls: type, shape: tuple[int, ...], dtype: torch.dtype, layout: torch.layout
+) -> Any:
+    """C++ tells the compressed layouts apart only by asking the wrapper."""
+    options = {"layout": layout, "dispatch_layout": layout is not torch.sparse_coo}
+    return make_wrapper(cls, shape, [0] * len(shape), dtype=dtype, device="cpu", **options)
+
+
+def assemble_sparse(
+    layout: torch.layout, parts: list[torch.Tensor], shape: tuple[int, ...], is_coalesced: bool
+) -> torch.Tensor:
+    """A real sparse tensor on the memory of its indices and values, which go unchecked."""
+    options = {"dtype": parts[-1].dtype, "layout": layout, "device": torch.device("cpu")}
+    make: Callable[..., torch.Tensor] = aten._sparse_compressed_tensor_unsafe
+    if layout is torch.sparse_coo:
+        make = partial(aten._sparse_coo_tensor_unsafe, is_coalesced=is_coalesced)
+    return make(*parts, shape, **options)
+
+
 def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
     """Exchange data and class. Unlike `torch.utils.swap_tensors`, weak references may exist."""
     _C._swap_tensor_impl(first, second)
@@ -256,12 +276,58 @@ def keep_wrappers_off_the_gpu(patches: Patches) -> None:
     """A wrapper of our tensors is a CPU tensor to C++ too, or autograd would call the driver."""
 
     def make(cls: type, *args: Any, **kwargs: Any) -> Any:
-        device = kwargs.get("device")
-        if hasattr(cls, "__tensor_flatten__") and str(device).startswith("cuda"):
-            kwargs["device"] = "cpu"
+        if hasattr(cls, "__tensor_flatten__"):
+            if str(kwargs.get("device")).startswith("cuda"):
+                kwargs["device"] = "cpu"
+            args = tuple(torch.device("cpu") if _is_gpu(x) else x for x in args)
         return make_wrapper(cls, *args, **kwargs)
 
     patches.set(torch.Tensor, "_make_wrapper_subclass", staticmethod(make))
+
+
+def _is_gpu(value: object) -> bool:
+    return isinstance(value, torch.device) and value.type == "cuda"
+
+
+@contextmanager
+def function_mode_restored(cls: type) -> Iterator[None]:
+    """Switch a mode on again, below a call that it handles or that has switched it off."""
+    with ExitStack() as stack:
+        if _C._is_torch_function_all_disabled():
+            stack.enter_context(_C._EnableTorchFunction())
+            stack.enter_context(_C.DisableTorchFunctionSubclass())
+        modes = map(_C._get_function_stack_at, range(_C._len_torch_function_stack()))
+        if not any(isinstance(mode, cls) for mode in modes):
+            push_function_mode(cls())
+            stack.callback(pop_function_mode)
+        yield
+
+
+def wrap_jagged(
+    patches: Patches, around: Callable[..., Any], choose_attention: Callable[..., Any]
+) -> None:
+    """Call `around(implementation, args, kwargs)` for each operator on a jagged tensor."""
+
+    def lookup(original: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        found = original(op, *args, **kwargs)
+        return found and (lambda *args, **kwargs: around(found, args, kwargs))
+
+    def function(original: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return around(partial(original, func), args, kwargs)
+
+    def patch(ops: Any) -> None:
+        patches.wrap(ops, "lookup_jagged", lookup)
+        patches.wrap(ops, "jagged_torch_function", function)
+        sdpa = import_module("torch.nested._internal.sdpa")
+        patches.wrap(sdpa, "_select_sdp_backend", choose_attention)
+
+    patches.when_imported("torch.nested._internal.ops", patch)
+
+
+def jagged_attention_fits(backend: str, *arguments: object) -> bool:
+    """What torch asks of jagged inputs for "flash", "efficient" or "math", hardware aside."""
+    sdpa = import_module("torch.nested._internal.sdpa")
+    return bool(getattr(sdpa, f"_can_use_{backend}_sdpa_jagged")(sdpa.SDPAParams(*arguments)))
 
 
 def add_missing_meta_kernels(patches: Patches) -> None:

@@ -1,0 +1,143 @@
+"""Where sparse tensors come from: torch's constructors, and the gradient of an embedding bag."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from shapespec.run.torch import private
+from shapespec.run.torch.calls import call
+from shapespec.run.torch.layouts import CPU, contiguous
+from shapespec.run.torch.lookups import emit_lookup
+from shapespec.run.torch.moves import move
+from shapespec.run.torch.operators import Args, Kwargs, Operator, rule
+from shapespec.run.torch.placement import mixed_devices
+from shapespec.run.torch.private import aten
+from shapespec.run.torch.runtime import as_device
+from shapespec.run.torch.sparse import Planned, drawn
+from shapespec.run.torch.sparse_tensor import Parts, as_part, wrap_sparse
+from shapespec.run.torch.strictness import shape_error
+from shapespec.run.torch.tensor import bounds_of, device_of, is_known, unknown, values_of
+
+_BY_ROW = "crow_indices", "col_indices", "values", "size"
+_BY_COLUMN = "ccol_indices", "row_indices", "values", "size"
+_ARGUMENTS: dict[Callable[..., torch.Tensor], tuple[str, ...]] = {
+    torch.sparse_coo_tensor: ("indices", "values", "size"),
+    torch.sparse_csr_tensor: _BY_ROW,
+    torch.sparse_bsr_tensor: _BY_ROW,
+    torch.sparse_csc_tensor: _BY_COLUMN,
+    torch.sparse_bsc_tensor: _BY_COLUMN,
+    torch.sparse_compressed_tensor: ("compressed_indices", "plain_indices", "values", "size"),
+}
+
+
+def _construct(func: Any, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    """C++ would read the indices straight from memory, and knows nothing of their device."""
+    names = _ARGUMENTS[func]
+    options = dict(zip(names, args, strict=False)) | kwargs
+    requested = options.pop("device", None)
+    requested = private.default_device() if requested is None else requested
+    target = None if requested is None else as_device(requested)
+    if "values" not in options or len(args) > len(names):  # an empty one, of a size
+        empty = call(func, args, {**kwargs, "device": CPU})
+        return empty if target is None else move(empty, target)  # type: ignore[no-any-return]
+    *indices, values = (options.pop(name) for name in names[:-1])
+    size = options.pop("size", None)
+    if not isinstance(values, torch.Tensor):
+        values = call(torch.as_tensor, (values,), {"dtype": options.get("dtype"), "device": CPU})
+    values = values if target is None else move(values, target)
+    indices = [_placed(x, device_of(values), moves=target is not None) for x in indices]
+    with private.DisableTorchFunction():
+        if func is torch.sparse_coo_tensor:
+            size = _checked_coordinates(indices[0], values, size)
+        elif size is None:
+            size = _inferred_size(func, indices, values, options)
+        else:
+            _check_compressed(options.get("layout", names), indices, values, size)
+    if device_of(values) != CPU or not all(map(is_known, indices)):
+        options["check_invariants"] = False
+    return call(func, (*indices, values, size), {**options, "device": CPU})  # type: ignore[no-any-return]
+
+
+def _placed(indices: object, device: torch.device, *, moves: bool) -> torch.Tensor:
+    if not isinstance(indices, torch.Tensor):
+        indices, moves = (
+            call(torch.as_tensor, (indices,), {"dtype": torch.int64, "device": CPU}),
+            True,
+        )
+    assert isinstance(indices, torch.Tensor)
+    if device_of(indices) != device and not moves:
+        raise mixed_devices(device_of(indices), device)
+    return move(indices, device)  # type: ignore[no-any-return]
+
+
+def _checked_coordinates(indices: torch.Tensor, values: torch.Tensor, size: Any) -> Any:
+    """The size. torch takes indices outside it on trust, and its kernels then corrupt memory."""
+    if indices.dim() != 2:
+        raise shape_error(f"indices must be sparse_dim x nnz, but got: {list(indices.shape)}")
+    stored = tuple(values.shape) or (1,)
+    if size is None:
+        size = [int(row.max()) + 1 if len(row) else 0 for row in drawn(indices)] + [*stored[1:]]
+    size, (sparse_dim, count) = [int(length) for length in size], indices.shape
+    if len(size) != sparse_dim + len(stored) - 1:
+        raise shape_error(
+            f"number of dimensions must be sparse_dim ({sparse_dim}) + dense_dim "
+            f"({len(stored) - 1}), but got {len(size)}",
+            "indices have one row for each sparse axis, and one column for each value",
+        )
+    if count != stored[0]:
+        raise shape_error(
+            "indices and values must have same nnz, "
+            f"but got nnz from indices: {count}, nnz from values: {stored[0]}"
+        )
+    if size[sparse_dim:] != [*stored[1:]]:
+        expected = [count, *size[sparse_dim:]]
+        raise shape_error(f"values has incorrect size, expected {expected}, got {list(stored)}")
+    for axis in range(sparse_dim):
+        emit_lookup("axis", bounds_of(indices[axis]), range(size[axis]), RuntimeError, axis)
+    return size
+
+
+def _inferred_size(
+    func: Any, indices: list[torch.Tensor], values: torch.Tensor, options: Kwargs
+) -> torch.Size:
+    real = [drawn(x) for x in indices]
+    with private.plain_torch():
+        zeros = torch.zeros(()).expand(values.shape)
+        return func(*real, zeros, layout=options.get("layout"), check_invariants=False).shape  # type: ignore[no-any-return]
+
+
+def _check_compressed(
+    kind: object, indices: list[torch.Tensor], values: torch.Tensor, size: Any
+) -> None:
+    compressed, plain = indices
+    if not compressed.dim() == plain.dim() == values.dim() == len(size) - 1 == 1:
+        return
+    axis = int(kind in (_BY_COLUMN, torch.sparse_csc))
+    if len(compressed) != size[axis] + 1 or len(plain) != len(values):
+        raise shape_error(
+            f"a compressed tensor of size {list(size)} with {len(values)} values needs "
+            f"{size[axis] + 1} compressed and {len(values)} plain indices, "
+            f"but got {len(compressed)} and {len(plain)}"
+        )
+    emit_lookup("axis", bounds_of(plain), range(size[1 - axis]), RuntimeError, 1 - axis)
+
+
+@rule("run", aten._embedding_bag_backward)
+def _bag_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    given = operator.bind(args, kwargs)
+    if not given["sparse"]:
+        return planned(operator, args, kwargs)
+    gradient, ids = given["grad"], given["indices"]
+    if given["padding_idx"] >= 0 and is_known(ids):  # which gets no gradient
+        real = values_of(ids)
+        ids = as_part(real[real != given["padding_idx"]], gradient.device)
+    indices, width = as_part(ids.reshape(1, -1).long()), gradient.shape[1]
+    values = unknown(contiguous((ids.numel(), width), gradient.dtype, gradient.device))
+    shape = given["num_weights"], width
+    return wrap_sparse(Parts(torch.sparse_coo, shape, (indices,), values, ids.numel() < 2))
+
+
+SPARSE_CONSTRUCTORS = dict.fromkeys(_ARGUMENTS, _construct)
