@@ -10,8 +10,8 @@ settings.register_profile(
 settings.load_profile("ci")
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
-# Python 3.14 starts workers from a fork server, and each would take seconds to import torch.
-multiprocessing.set_forkserver_preload(["torch", "shapespec"])
+# The tests hand workers local functions, which Python 3.14's default, a fork server, can't take.
+multiprocessing.set_start_method("fork", force=True)
 
 # `pytest -m quick`: under a minute, and some of every package (test_quick_tier.py).
 QUICK = (

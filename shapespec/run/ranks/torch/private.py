@@ -118,5 +118,6 @@ def infer_pipeline_shapes(patches: Patches, stage: Any) -> None:
             "_warmup_backward_result",
             lambda original, *args, **kwargs: torch.zeros_like(original(*args, **kwargs)),
         )
-    else:  # older stages warm NCCL up by sending an int64 to where a float32 is due
+    elif hasattr(stage.PipelineStage, "_get_init_p2p_neighbors_ops"):
+        # Older stages warm NCCL up by sending an int64 to where a float32 is due.
         patches.replace(stage.PipelineStage, "_get_init_p2p_neighbors_ops", lambda _: [])
