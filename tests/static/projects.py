@@ -22,6 +22,9 @@ HEADERS = {
 
 
 def write(folder, files):
+    # Python would miss an edit of the same length within the same second.
+    for compiled in folder.glob("**/*.pyc"):
+        compiled.unlink()
     for name, text in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
