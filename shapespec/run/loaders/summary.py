@@ -239,10 +239,10 @@ def _kind_text(kind: Any, usual: ShapeDtypeStruct) -> str:
 
 def _spec_or_none(leaf: Any) -> ShapeDtypeStruct | None:
     try:
-        if not is_array(leaf):
+        if not is_array(leaf) or getattr(leaf, "is_nested", False):  # which has no plain shape
             return None
         spec = ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)
-    except (ShapeSpecError, RuntimeError):  # a nested tensor has no shape
+    except (ShapeSpecError, RuntimeError):
         return None
     # The width of NumPy's strings follows their content.
     return ShapeDtypeStruct(spec.shape, spec.dtype.kind) if spec.dtype.kind in "US" else spec

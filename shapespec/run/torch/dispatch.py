@@ -74,10 +74,10 @@ def run_op(
         with private.dispatch_mode_entered(AbstractDispatch()):
             return private.decompose(op, args, kwargs)
     with private.DisableTorchFunction():
-        if has_sparse:
-            return run_sparse(run_planned, operator, args, kwargs)
         if not operator.is_aten and (handler := NAMESPACE_HANDLERS.get(operator.namespace)):
             return handler(operator, args, kwargs)
+        if has_sparse:
+            return run_sparse(run_planned, operator, args, kwargs)
         target = thread.target if operator.takes_device else None
         if operator.takes_device and kwargs.get("pin_memory"):  # from a hook that C++ called
             kwargs = {**kwargs, "pin_memory": False}

@@ -20,7 +20,7 @@ from shapespec.run.torch.parameters import assign_data
 from shapespec.run.torch.reads import READS, Handler
 from shapespec.run.torch.recurrent import RECURRENT
 from shapespec.run.torch.runtime import current, thread
-from shapespec.run.torch.sparse_making import SPARSE_CONSTRUCTORS
+from shapespec.run.torch.sparse_functions import SPARSE_FUNCTIONS
 
 _PLACEMENT_KEYWORDS = frozenset({"device", "generator", "pin_memory"})
 _BROADCASTING_LOSSES = (F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss)
@@ -83,7 +83,7 @@ _HANDLERS: dict[Any, Handler] = {
     **MOVES,
     **RECURRENT,
     **COMPOSITES,
-    **SPARSE_CONSTRUCTORS,
+    **SPARSE_FUNCTIONS,
     F.scaled_dot_product_attention: attention,
     torch.Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
 }

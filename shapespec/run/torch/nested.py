@@ -16,7 +16,7 @@ from shapespec.run.torch.operators import Args, Kwargs, Operator, declare, rule
 from shapespec.run.torch.planning import unsupported
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import thread
-from shapespec.run.torch.sparse import drawn
+from shapespec.run.torch.sparse_calls import drawn
 from shapespec.run.torch.strictness import shape_error
 from shapespec.run.torch.tensor import device_of, tensors_in, unknown
 

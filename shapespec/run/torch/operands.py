@@ -58,8 +58,10 @@ def _is_describable(tensor: torch.Tensor) -> bool:
 
 def _describe(tensor: torch.Tensor, name: str | None) -> str:
     if tensor.is_nested:
-        return f"{name or 'operand'}: a nested tensor"
+        return f"{name or 'operand'}: nested {dtype_text(tensor.dtype)} on {device_of(tensor)}"
     facts = [f"{dtype_text(tensor.dtype)}{list(tensor.size())} on {device_of(tensor)}"]
+    if tensor.layout is not torch.strided:
+        facts.append(str(tensor.layout).removeprefix("torch."))
     block = block_of(tensor) if _is_describable(tensor) else None
     bounds = bounds_of(tensor) if _is_describable(tensor) and tensor.dtype != torch.bool else None
     if bounds is not None and bounds.evidence > Evidence.POSSIBLE:

@@ -12,6 +12,7 @@ from shapespec.run.torch import private
 from shapespec.run.torch.blocks import annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, layout_like
 from shapespec.run.torch.runtime import current
+from shapespec.run.torch.sparse_tensor import as_abstract, is_sparse
 from shapespec.run.torch.tensor import (
     AbstractTensor,
     as_parameter,
@@ -49,12 +50,12 @@ def install_parameters(patches: Patches) -> None:
 def notice_trainable(tensor: torch.Tensor) -> None:
     """A real tensor that is trained keeps its values and its gradient; the run sees neither."""
     run = current.run
-    if not run.active or not tensor.is_leaf or tensor.is_meta or tensor.layout is not torch.strided:
+    if not run.active or not tensor.is_leaf or tensor.is_meta or tensor.is_nested:
         return
     if id(tensor) not in run.trainables:
         run.trainables[id(tensor)] = tensor
         run.late_patches.callback(_restore_gradient, weakref.ref(tensor), tensor.grad)
-        if isinstance(tensor, _Parameter):
+        if isinstance(tensor, _Parameter) and tensor.layout is torch.strided:
             declare_weight(annotate(tensor), tensor.dtype)
 
 
@@ -94,6 +95,8 @@ def _is_real(tensor: torch.Tensor) -> bool:
 def _new_parameter(original: Any, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
     if isinstance(data, AbstractTensor) or (isinstance(data, torch.Tensor) and _is_real(data)):
         return _tracked(as_parameter(cls, data, requires_grad))
+    if isinstance(data, torch.Tensor) and is_sparse(data) and not data.is_meta:
+        data = as_abstract(data)
     parameter = original(cls, data, requires_grad)
     for shard in private.inner_tensors(parameter):
         if isinstance(shard, AbstractTensor):
@@ -140,6 +143,9 @@ def _borrow_module(module: torch.nn.Module) -> None:
             and not torch.nn.parameter.is_lazy(parameter)
         ):
             _swap_for_abstract(parameter)
+        elif type(parameter) is _Parameter and is_sparse(parameter):
+            _swap_tensors(parameter, twin := _Parameter(parameter, parameter.requires_grad))
+            current.run.late_patches.callback(_swap_tensors, parameter, twin)
     if buffers:
         current.run.late_patches.callback(_restore_buffers, weakref.ref(module), dict(buffers))
         buffers.update({name: abstract_stand_in(buffer) for name, buffer in buffers.items()})

@@ -84,6 +84,17 @@ class SparseTensor(torch.Tensor):
     def device(self) -> torch.device:  # type: ignore[override]
         return self.parts.values.device
 
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        with private.DisableTorchFunction():
+            value = as_abstract(value) if is_sparse(value) else value
+            vars(private.TensorBase)["data"].__set__(self, value)  # refuses another layout
+            self.parts = parts_of(value)
+
     def get_device(self) -> int:
         return self.parts.values.get_device()
 
@@ -92,6 +103,9 @@ class SparseTensor(torch.Tensor):
         where = "" if self.device == CPU else f", device='{self.device}'"
         spec = f"{dtype_text(self.dtype)}{list(parts.shape)}"
         return f"tensor(<{spec}>{where}, nnz={parts.nnz}, layout={parts.layout})"
+
+    def __format__(self, format_spec: str) -> str:
+        return object.__format__(self, format_spec)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         twin = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
@@ -137,3 +151,10 @@ def as_part(tensor: torch.Tensor, device: torch.device = CPU) -> AbstractTensor:
     if is_known(tensor) and not tensor.requires_grad:
         return holding(tensor, device)
     return unknown(layout_like(tensor, device))
+
+
+def as_abstract(tensor: torch.Tensor) -> SparseTensor:
+    """Like `as_part`, for a whole sparse tensor."""
+    with private.DisableTorchFunction():
+        parts = parts_of(tensor)
+        return wrap_sparse(with_tensors(parts, [as_part(x) for x in parts.tensors]))

@@ -118,6 +118,15 @@ def test_causal_attention_needs_a_gpu():
     clean(lambda: case("cuda"))
 
 
+@DEVICES
+def test_batches_from_a_loader(device):
+    def case(d):
+        loader = torch.utils.data.DataLoader(rows("cpu") * 2, batch_size=3, collate_fn=jagged)
+        return [trained(batch.to(d, non_blocking=True), attend) for batch in loader]
+
+    assert assert_agrees(case, device) is None
+
+
 def test_autocast():
     def job():
         with torch.autocast("cuda", torch.bfloat16):

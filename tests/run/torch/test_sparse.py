@@ -65,7 +65,7 @@ UNARY = {
     "like": lambda a: (torch.zeros_like(a), a.detach().clone().zero_(), a.new_zeros(3)),
     "in_place": lambda a: a.detach().clone().mul_(2).add_(a.detach()).div_(2),
     "masked": lambda a: weight(a.device, 30, 20).sparse_mask(a.coalesce()),
-    "copied": lambda a: (copy.deepcopy(a.detach()), saved(a.detach()), "nnz=7" in repr(a)),
+    "copied": lambda a: (copy.deepcopy(a.detach()), saved(a.detach()), "nnz=7" in f"{a}"),
     "vector": lambda a: a @ weight(a.device, 20),
     "blocks": lambda a: a.detach().to_sparse_bsr((2, 2)),
 }
@@ -262,6 +262,56 @@ def test_mixed_devices(job):
 def test_an_edge_outside_the_graph(device):
     finding = only_finding(lambda: torch.sparse_coo_tensor(EDGES, [1] * 7, (29, 20), device=device))
     assert finding.code == "index-range"
+
+
+def test_a_gpu_has_no_coo_product_in_half_precision():
+    def job(device):
+        with torch.autocast(device, torch.bfloat16):
+            return torch.sparse.mm(graph(device), weight(device, 20, 3))
+
+    assert assert_agrees(job, "cpu") is None
+    finding = only_finding(lambda: job("cuda"))
+    assert finding.code == "dtype-mismatch" and "sparse.mm" in source_of(finding)
+
+
+class Convolution(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.learned = nn.Parameter(graph("cpu").coalesce())
+        self.register_buffer("fixed", graph("cpu"))
+
+    def fit(self, d):
+        self.to(d)
+        x = weight(d, 20, 4)
+        (torch.sparse.mm(self.learned, x) + self.fixed @ x).sum().backward()
+        optim.SGD(self.parameters()).step()
+        self.load_state_dict(saved(self.state_dict()))
+        return self.fixed, self.learned.grad.to_dense()
+
+
+@DEVICES
+def test_sparse_parameters_and_buffers(device):
+    assert assert_agrees(lambda d: Convolution().fit(d), device) is None
+
+
+def test_a_module_from_before_the_run_is_left_as_it_was():
+    module = Convolution()
+    before = module.learned.to_dense()
+    clean(lambda: module.fit("cuda"))
+    assert type(module.learned) is nn.Parameter and module.learned.grad is None
+    assert torch.equal(module.learned.to_dense(), before) and module.fixed.is_cpu
+
+
+@DEVICES
+def test_a_gradient_is_moved_and_replaced_through_its_data(device):
+    def case(d):
+        table = nn.Embedding(50, 4, sparse=True)
+        table(torch.tensor([1, 1, 2])).sum().backward()
+        gradient = table.to(d).weight.grad
+        gradient.data = gradient.data.coalesce()
+        return table.weight.grad.values()
+
+    assert assert_agrees(case, device) is None
 
 
 def test_an_error_names_the_true_sizes():

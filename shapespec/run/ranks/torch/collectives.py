@@ -12,12 +12,19 @@ import torch.distributed as dist
 from shapespec.run.events import Group
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import private
-from shapespec.run.ranks.torch.groups import find_group, nccl_gpu, record, require_supported_device
+from shapespec.run.ranks.torch.groups import (
+    find_group,
+    nccl_gpu,
+    record,
+    require_sparse_support,
+    require_supported_device,
+)
 from shapespec.run.ranks.torch.objects import meet_first_rank
 from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.operators import Operator
 from shapespec.run.torch.reads import hide_received
+from shapespec.run.torch.sparse_tensor import parts_of
 from shapespec.run.torch.strictness import dtype_error, shape_error
 from shapespec.run.torch.tensor import device_of, state_of, tensors_in
 
@@ -73,6 +80,13 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
         for tensor in (*outputs, *inputs):
             require_supported_device(arguments["process_group"], device_of(tensor))
         group = find_group(arguments["process_group"])
+        if any(tensor.is_sparse for tensor in (*outputs, *inputs)):
+            if kind != "all_reduce":
+                raise NotImplementedError(f"{kind} does not take sparse tensors")
+            require_sparse_support(arguments["process_group"], device_of(outputs[0]))
+            _record(kind, operator, group, outputs, inputs, arguments)
+            hide_received(parts_of(outputs[0]).values)
+            return args[0], private.finished_work(boxed=True)
         _check_buffers(kind, operator, outputs, inputs, len(group.ranks))
         _record(kind, operator, group, outputs, inputs, arguments)
         if kind in ("all_reduce", "broadcast"):

@@ -15,7 +15,13 @@ from torch.nn.parallel import DistributedDataParallel
 from shapespec.core.trees import map_leaves
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import private
-from shapespec.run.ranks.torch.groups import find_group, nccl_gpu, record, require_supported_device
+from shapespec.run.ranks.torch.groups import (
+    find_group,
+    nccl_gpu,
+    record,
+    require_sparse_support,
+    require_supported_device,
+)
 from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.placement import device_error
@@ -35,6 +41,7 @@ _OPTIONS: dict[str, Any] = {
     "gradient_as_bucket_view": False,
     "static_graph": False,
 }
+_TABLES = torch.nn.Embedding, torch.nn.EmbeddingBag
 
 
 class _Joining:
@@ -52,9 +59,12 @@ class _Reducer:
         sizes = [(tuple(p.shape), str(p.dtype)) for p in parameters.values()]
         count = sum(p.numel() for p in parameters.values())
         self.model = (zlib.crc32(repr(sizes).encode()),), f"for {count:,} parameters"
+        tables = [m for m in ddp.module.modules() if isinstance(m, _TABLES) and m.sparse]
+        self._sparse, self._process_group = {id(m.weight) for m in tables}, ddp.process_group
         self._buckets = None
         if not ddp.gradient_as_bucket_view:
-            self._buckets = Block(sum(p.nbytes for p in parameters.values()), ddp.device)
+            dense = [p for p in parameters.values() if id(p) not in self._sparse]
+            self._buckets = Block(sum(p.nbytes for p in dense), ddp.device)
             self._buckets.assign_role("gradients")
         for name, parameter in parameters.items():
             parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._notice(name))
@@ -67,6 +77,20 @@ class _Reducer:
             current.run.extension(AfterBackward).append(self._reduce)
         if self.is_due:
             self._used.add(name)
+            self._check_layout(name, self._parameters[name])
+
+    def _check_layout(self, name: str, parameter: Any) -> None:
+        """DDP decides by a parameter's module whether its gradient is sparse."""
+        is_sparse = parameter.grad is not None and parameter.grad.is_sparse
+        if is_sparse and id(parameter) not in self._sparse:
+            raise RuntimeError(
+                f"{name} got a sparse gradient, which DDP takes only from an nn.Embedding or "
+                "nn.EmbeddingBag with sparse=True"
+            )
+        if is_sparse:
+            require_sparse_support(self._process_group, parameter.device)
+        elif id(parameter) in self._sparse:
+            raise RuntimeError(f"Expected variable to have sparse gradient: {name} got a dense one")
 
     def _reduce(self) -> None:
         self.unused = [name for name in self._parameters if name not in self._used]
@@ -118,6 +142,10 @@ def _initialise(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -
     require_supported_device(self.process_group, self.device)
     self.reducer = _Reducer(self, trained)
     if self.init_sync:
+        buffers = module.named_buffers() if self.forward_sync_buffers else ()
+        for name, tensor in (*named, *buffers):
+            if tensor.is_sparse and name not in self.parameters_to_ignore:
+                raise RuntimeError(f"No support for sparse tensors: DDP can't broadcast {name}")
         record(
             "DDP's parameter broadcast",
             self.reducer.group,

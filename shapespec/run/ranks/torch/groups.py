@@ -20,6 +20,7 @@ from shapespec.report.locations import Location, user_location
 from shapespec.run.events import Collective, Group
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import private
+from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.runtime import current
 
@@ -56,6 +57,14 @@ def require_supported_device(group: Any, device: torch.device) -> None:
             "No backend type associated with device type cpu",
             "NCCL takes only GPU tensors; move this one to the rank's device",
         )
+
+
+def require_sparse_support(group: Any, device: torch.device) -> None:
+    backend = current.run.extension(Groups).find(group)[1]
+    if device.type == "cuda" and backend != "gloo" and "cuda:gloo" not in backend:
+        error = RuntimeError("NCCL does not support all_reduce with sparse tensors.")
+        help = "use dense gradients (sparse=False), or the gloo backend"
+        raise diagnosed(error, Diagnosis("exception", help=help))
 
 
 def nccl_gpu(group: Any, device: torch.device) -> int | None:

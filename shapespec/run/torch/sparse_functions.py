@@ -1,4 +1,4 @@
-"""Where sparse tensors come from: torch's constructors, and the gradient of an embedding bag."""
+"""The sparse functions that need more than their operators: constructors above all."""
 
 from __future__ import annotations
 
@@ -16,10 +16,17 @@ from shapespec.run.torch.operators import Args, Kwargs, Operator, rule
 from shapespec.run.torch.placement import mixed_devices
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import as_device
-from shapespec.run.torch.sparse import Planned, drawn
-from shapespec.run.torch.sparse_tensor import Parts, as_part, wrap_sparse
+from shapespec.run.torch.sparse_calls import Planned, drawn
+from shapespec.run.torch.sparse_tensor import Parts, as_part, is_sparse, wrap_sparse
 from shapespec.run.torch.strictness import shape_error
-from shapespec.run.torch.tensor import bounds_of, device_of, is_known, unknown, values_of
+from shapespec.run.torch.tensor import (
+    bounds_of,
+    device_of,
+    is_known,
+    tensors_in,
+    unknown,
+    values_of,
+)
 
 _BY_ROW = "crow_indices", "col_indices", "values", "size"
 _BY_COLUMN = "ccol_indices", "row_indices", "values", "size"
@@ -140,4 +147,18 @@ def _bag_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwar
     return wrap_sparse(Parts(torch.sparse_coo, shape, (indices,), values, ids.numel() < 2))
 
 
-SPARSE_CONSTRUCTORS = dict.fromkeys(_ARGUMENTS, _construct)
+def _product(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Autocast does not know these, but it casts for the `addmm` that their kernel calls."""
+    tensors = list(tensors_in(args))
+    kind = device_of(tensors[0]).type if tensors else "cpu"
+    is_plain_product = len(tensors) == len(args) and sum(map(is_sparse, tensors)) == 1
+    if is_plain_product and kind != "meta" and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        args = tuple(x.to(dtype) if x.dtype == torch.float32 else x for x in tensors)
+    return call(func, args, kwargs)
+
+
+SPARSE_FUNCTIONS = {
+    **dict.fromkeys(_ARGUMENTS, _construct),
+    **dict.fromkeys((torch.sparse.mm, torch.sparse.addmm), _product),
+}
