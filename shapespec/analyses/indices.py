@@ -13,7 +13,10 @@ from shapespec.report.locations import user_location
 from shapespec.run.events import Evidence, Lookup, Pending
 from shapespec.run.session import Diagnosis, Session, diagnosed
 
-_IN_SOURCE = "that value is in the large tensor that these indices were taken from"
+_DOUBTS = {
+    Evidence.IN_SOURCE: "that value is in the large tensor that these indices were taken from",
+    Evidence.REACHABLE: "a typical step passes, but the model can produce that value",
+}
 
 
 def listen(session: Session) -> None:
@@ -23,7 +26,9 @@ def listen(session: Session) -> None:
 def _check(session: Session, lookup: Lookup) -> Pending | None:
     indices, allowed = lookup.indices, lookup.allowed
     all_outside = indices.low >= allowed.stop or indices.high < allowed.start
-    is_certain = indices.evidence == Evidence.PRESENT or all_outside
+    is_certain = indices.evidence == Evidence.PRESENT or (
+        all_outside and indices.evidence != Evidence.REACHABLE
+    )
     ends = indices.high, indices.low
     for value in ends if is_certain else indices.witnesses:
         if value in allowed:
@@ -32,10 +37,12 @@ def _check(session: Session, lookup: Lookup) -> Pending | None:
             return Pending(_silent(lookup, value))
         message, help = _wording(lookup, value)
         raise diagnosed(lookup.outcome(message), Diagnosis("index-range", message, help=help))
-    for value in ends if indices.evidence == Evidence.IN_SOURCE else ():
+    for value in ends if indices.evidence in _DOUBTS else ():
         if value not in allowed:
             message, help = _wording(lookup, value)
-            session.add("warning", "index-range", message, notes=(_IN_SOURCE,), help=help)
+            session.add(
+                "warning", "index-range", message, notes=(_DOUBTS[indices.evidence],), help=help
+            )
     return None
 
 

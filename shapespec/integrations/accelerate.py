@@ -17,14 +17,9 @@ def install(session: Session) -> None:
             if isinstance(cls._shared_state, dict):
                 patches.set(cls, "_shared_state", {})
 
-    def skip_seed_exchange(random: ModuleType) -> None:
-        """It would seed a generator with a tensor from another rank, which is unknown."""
-        patches.replace(random, "synchronize_rng_state", lambda *_, **__: None)
-
     forget_hardware(patches, "accelerate.utils.imports")
     forget_hardware(patches, "accelerate.utils.environment")
     patches.when_imported("accelerate.state", isolate_state)
-    patches.when_imported("accelerate.utils.random", skip_seed_exchange)
 
 
 def wrapped_loader(value: object) -> object:

@@ -17,6 +17,7 @@ ERRORS = {
 
 WARNINGS = {
     "loss-broadcast": "[B] meets [B, 1] in a loss, which then averages over all pairs",
+    "extreme": "the job fails if a mask or a routing is extreme, as when nothing is selected",
     "float-mask": "a 0/1 float mask is added to attention scores, so it hides nothing",
     "transposed-list": "the default collate transposed a list field",
     "label-shift": "next-token labels are shifted twice or not at all",

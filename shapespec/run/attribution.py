@@ -1,4 +1,4 @@
-"""Errors that are not the user's: a stand-in, a missing GPU or a gap of ours may be the cause."""
+"""Errors that are not the user's: a rank left out, a missing GPU or a gap of ours caused them."""
 
 from __future__ import annotations
 
@@ -12,8 +12,6 @@ from shapespec.core.errors import ShapeSpecError
 from shapespec.integrations import catalog
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_frames_of
 from shapespec.run.session import Diagnosis, Session, diagnosis_of
-from shapespec.run.source.syntax import names_in_statement
-from shapespec.run.standins import holds_stand_in
 
 _ENGINES = tuple(
     f"shapespec.{package}"
@@ -23,7 +21,7 @@ _ENGINES = tuple(
         "run.ranks.torch",
         "run.loaders.torch",
         "run.isolation",
-        "run.standins",
+        "run.values",
         "run.stubs",
         "shapes",
         "analyses",
@@ -32,8 +30,14 @@ _ENGINES = tuple(
 )
 _ENGINE_FOLDERS = tuple(PACKAGE_ROOT + os.path.join(*name.split(".")[1:]) for name in _ENGINES)
 _OUR_SLIPS = (AttributeError, KeyError, NameError, AssertionError)
-_ABOUT_VALUES = (ArithmeticError, LookupError, ValueError, AssertionError)
-_ABOUT_SHAPES = re.compile(r"shape|broadcast|dimension|inconsistent numbers|length|unpack|format")
+_ABOUT_VALUES = (
+    ArithmeticError,
+    LookupError,
+    ValueError,
+    AssertionError,
+    TypeError,
+    pickle.UnpicklingError,
+)
 _MORE_GPUS = re.compile(r"machine only has|(need|require|at least).* (\d+|two) GPUs", re.IGNORECASE)
 _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "SLURM_PROCID")
 
@@ -44,8 +48,8 @@ def outside_cause(session: Session, error: BaseException) -> Diagnosis | None:
     what = f"{type(error).__name__}: {error}"
     if _is_our_slip(error):
         return Diagnosis("unsupported", f"shapespec could not follow this line ({what})")
-    if _follows_from_a_guess(session, error):
-        return Diagnosis("unknown-value", f"{what}, which may come from a stand-in value")
+    if session.guessed_objects and isinstance(error, _ABOUT_VALUES):
+        return Diagnosis("unknown-value", f"{what}, which may come from a rank that was not run")
     if session.world_size == 1 and _wants_more_gpus(error):
         return Diagnosis("unsupported", what, help="a dry run has one GPU; --ranks N gives it N")
     return _missing_environment(error)
@@ -64,54 +68,12 @@ def _is_our_slip(error: BaseException) -> bool:
         return True
     if not isinstance(error, _OUR_SLIPS):
         return False
-    owner = type(getattr(error, "obj", None))  # one of our stand-ins, such as a stream
+    owner = type(getattr(error, "obj", None))  # one of our substitutes, such as a stream
     if owner.__module__.startswith(_ENGINES) and owner.__name__.startswith("_"):
         return True
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     files = [code.co_filename for code in codes if code.co_name != "__getattr__"]
     return len(files) > 1 and files[-1].startswith(_ENGINE_FOLDERS)
-
-
-def _follows_from_a_guess(session: Session, error: BaseException) -> bool:
-    frames = user_frames_of(error)
-    if not frames:
-        return False
-    if "StandIn" in str(error) and not isinstance(error, AttributeError):
-        return not re.search(
-            "not (callable|iterable|subscriptable)|has no len|operand|format code", str(error)
-        )
-    frame, line = frames[-1]
-    place = frame.f_code.co_filename, line
-    is_deliberate = isinstance(
-        error, (AssertionError, SystemExit)
-    ) or "raise " in linecache.getline(*place)
-    if is_deliberate and place in session.guessed_lines:
-        return True
-    if session.guessed_objects or (session.stand_ins and isinstance(error, pickle.UnpicklingError)):
-        return isinstance(error, (*_ABOUT_VALUES, TypeError, pickle.UnpicklingError))
-    names = names_in_statement(*place)
-    if _needs_a_guessed_branch(session, error, names):
-        return True
-    # A missing string key is a typo whatever the values are.
-    typo = isinstance(error, KeyError) and isinstance(next(iter(error.args), 0), str)
-    if typo or not isinstance(error, _ABOUT_VALUES) or _ABOUT_SHAPES.search(str(error)):
-        return False
-    variables = {**frame.f_globals, **frame.f_locals}
-    return place in session.stand_in_lines or any(holds_stand_in(variables.get(n)) for n in names)
-
-
-def _needs_a_guessed_branch(session: Session, error: BaseException, names: set[str]) -> bool:
-    """A file that such a branch saves, or a variable that it sets, is missing."""
-    guessed = "".join(linecache.getline(*place) for place in session.guessed_lines)
-    if isinstance(error, FileNotFoundError):
-        return "save" in guessed and any(
-            "load" in f.f_code.co_name for f, _ in traceback.walk_tb(error.__traceback__)
-        )
-    if isinstance(error, NameError):
-        names = set(re.findall(r"'(\w+)'", str(error)))
-    elif "NoneType" not in str(error):
-        return False
-    return not names.isdisjoint(re.findall(r"(\w+)(?:, *\w+)* *=(?!=)", guessed))
 
 
 def _missing_environment(error: BaseException) -> Diagnosis | None:

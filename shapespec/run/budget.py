@@ -64,6 +64,11 @@ class Budget:
         if self._idle > limit:
             self._stop(f"stopped after {limit:,} operations without an optimizer step")
 
+    @property
+    def is_half_idle(self) -> bool:
+        """Whether the run has gone half the way to being stopped for want of progress."""
+        return self._idle > self._idle_limit // 20
+
     def note_progress(self) -> None:
         """The run has got further, so it is not stuck in an endless loop."""
         self._idle = 0

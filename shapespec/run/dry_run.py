@@ -8,7 +8,7 @@ import random
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from importlib import import_module
 
@@ -30,6 +30,8 @@ from shapespec.run.ranks.merging import merge
 from shapespec.run.ranks.selection import chosen_ranks
 from shapespec.run.session import ONE_AT_A_TIME, Session, activate, current_session
 from shapespec.run.stubs import install_stubs
+from shapespec.run.values import retries
+from shapespec.run.values.draws import Outlook
 from shapespec.run.verdict import record_error, summary_of
 
 
@@ -42,6 +44,7 @@ class RunOptions:
     max_memory: int | None = None
     stubs: tuple[str, ...] = ()
     protect_files: bool = False
+    outlook: Outlook = field(default_factory=Outlook)
     owns_process: bool = False  # the process ends with the run, so the guard can last until then
 
     def __post_init__(self) -> None:
@@ -85,23 +88,28 @@ def run_job(
     options = replace(options, stubs=(*options.stubs, *settings.stubs))
     ranks = chosen_ranks(options.only_ranks, options.ranks)
 
-    def new_session(rank: int) -> Session:
-        return Session(options.steps, options.full, options.ranks, rank, options.max_memory)
-
     with ONE_AT_A_TIME:
         if current_session() is not None:
             raise UsageError("a dry run is already going on; they can't be nested")
-        if options.ranks == 1 or is_jax_job(used := imports()):
-            report = run_session(fn, new_session(0), options)
-        else:
-            started = time.perf_counter()
-            import_shared(used, options.stubs)
-            outcomes = run_ranks(
-                lambda session: run_session(fn, session, options), new_session, ranks
-            )
-            report = merge(outcomes, options.ranks, time.perf_counter() - started)
+        report = retries.with_retries(
+            lambda outlook: _attempt(fn, replace(options, outlook=outlook), imports, ranks)
+        )
     report.findings = without_silenced(report.findings, settings.ignore)
     return report
+
+
+def _attempt(
+    fn: Callable[[], object], options: RunOptions, imports: Callable[[], set[str]], ranks: list[int]
+) -> Report:
+    def new_session(rank: int) -> Session:
+        return Session(options.steps, options.full, options.ranks, rank, options.max_memory)
+
+    if options.ranks == 1 or is_jax_job(used := imports()):
+        return run_session(fn, new_session(0), options)
+    started = time.perf_counter()
+    import_shared(used, options.stubs)
+    outcomes = run_ranks(lambda session: run_session(fn, session, options), new_session, ranks)
+    return merge(outcomes, options.ranks, time.perf_counter() - started)
 
 
 def run_session(fn: Callable[[], object], session: Session, options: RunOptions) -> Report:
@@ -117,6 +125,7 @@ def run_session(fn: Callable[[], object], session: Session, options: RunOptions)
         if options.stubs:
             install_stubs(patches, options.stubs)
         analyses.install(session)
+        retries.prepare(session, options.outlook)
         ending = Ending(session)
         session.entry_frame = sys._getframe()
         try:

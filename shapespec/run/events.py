@@ -100,8 +100,9 @@ class Pending:
 
 class Evidence(IntEnum):
     POSSIBLE = 0  # no value is outside the bounds
-    IN_SOURCE = 1  # both bounds occur in the data that this is a part of
-    PRESENT = 2  # both bounds occur
+    REACHABLE = 1  # the model can produce both bounds
+    IN_SOURCE = 2  # both bounds occur in the data that this is a part of
+    PRESENT = 3  # both bounds occur
 
 
 class Bounds(NamedTuple):
@@ -152,6 +153,10 @@ class BatchOrigin(NamedTuple):
         return f"batch {self.position} of {self.loader}"
 
 
+class Fetch(NamedTuple):
+    """The loop asks a loader for a batch."""
+
+
 class Batch(NamedTuple):
     """A loader is about to hand a batch to the loop."""
 
@@ -171,6 +176,12 @@ class Step(NamedTuple):
 
 class StepEnd(NamedTuple):
     optimizer: object = None
+
+
+class Ended(NamedTuple):
+    """An error or an exit has ended the job, and any finding for it is in the report."""
+
+    error: BaseException
 
 
 class JitCall(NamedTuple):

@@ -20,9 +20,9 @@ from shapespec.report.locations import Location, counting_as_user_code, is_user_
 from shapespec.report.settings import did_you_mean
 from shapespec.run.dry_run import RunOptions, require_no_arguments, run_job
 from shapespec.run.isolation.patches import Patches
+from shapespec.run.loaders.loops import parse_file
 from shapespec.run.ranks.imports import imports_of_script
 from shapespec.run.session import current_session
-from shapespec.run.source.syntax import parse
 
 _Program = tuple[str, Callable[[], object]]  # its file, and what starts it
 
@@ -94,7 +94,7 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _P
 
 def _only_defines(file: str) -> bool:
     """Whether a script is empty, or has functions and no top-level call at all."""
-    body = parse(file).body
+    body = parse_file(file).body
     functions = [node for node in body if isinstance(node, ast.FunctionDef)]
     rest = [node for node in body if not isinstance(node, (ast.FunctionDef, ast.ClassDef))]
     calls = any(isinstance(part, ast.Call) for node in rest for part in ast.walk(node))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import InitVar, dataclass, field
@@ -15,7 +15,7 @@ from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.findings import Finding, Report, Severity
 from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.run.budget import Budget
-from shapespec.run.events import Collective, Events, Step
+from shapespec.run.events import Collective, Events
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.exchange import Mailbox
 from shapespec.run.releases import UnsupportedReleaseError, reaching_into
@@ -78,8 +78,6 @@ class Session:
     explainers: list[Callable[[BaseException], Diagnosis | None]] = field(default_factory=list)
     # Called when the user's code has ended, before the patches are undone, to fill `report`.
     on_finish: list[Callable[[], None]] = field(default_factory=list)
-    # How often each source position has been guessed since the last optimizer step.
-    guesses: Counter[Any] = field(default_factory=Counter)
     entry_frame: FrameType | None = None  # ours, from which the user's code was called
     loaders: LoaderWatch | None = None
     traced_loaders: list[dict[str, Any]] = field(default_factory=list)  # by `trace_loader`
@@ -87,11 +85,7 @@ class Session:
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
     scratch: str | None = None  # a folder for the overlay that all ranks share
     overlay: Any = None  # see `file_hooks.overlay_of`
-    stand_ins: int = 0  # how many have been handed out
-    stand_in_lines: set[tuple[str, int]] = field(default_factory=set)
-    stand_in_spans: set[tuple[str, int, int, int]] = field(default_factory=set)
-    guessed_objects: bool = False  # whether another rank's Python object was made up
-    guessed_lines: set[tuple[str, int]] = field(default_factory=set)
+    guessed_objects: bool = False  # whether what another rank sent was made up
 
     def __post_init__(self, max_steps: int) -> None:
         self.events = Events()
@@ -101,7 +95,7 @@ class Session:
         self._extensions: dict[object, object] = {}
         if self.world_size > 1:
             self.events.on(Collective, self.collectives.append)
-        self.events.on(Step, lambda _: self.guesses.clear())
+        self.owner = os.getpid(), threading.get_ident()  # where the job itself runs
 
     def extension(self, cls: Callable[[Session], T]) -> T:
         """This run's one instance of a class in which several modules share some state."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import sys
 from collections.abc import Collection, Sequence
 from importlib.abc import Loader, MetaPathFinder
@@ -12,8 +13,8 @@ from typing import Any, NoReturn
 from shapespec.core.errors import SpecValueError, UnsupportedError
 from shapespec.core.trees import is_array, leaves_with_paths
 from shapespec.run.isolation.patches import Patches
+from shapespec.run.loaders.loops import parse_file
 from shapespec.run.session import current_session
-from shapespec.run.source.syntax import is_in_decorator
 from shapespec.shapes import rules
 
 
@@ -97,9 +98,11 @@ def _is_defining() -> bool:
         frame = frame.f_back
     if frame is None or frame.f_code.co_name != "<module>":
         return False
-    return frame.f_globals.get("__name__") != "__main__" or is_in_decorator(
-        frame.f_code.co_filename, frame.f_lineno
-    )
+    if frame.f_globals.get("__name__") != "__main__":
+        return True
+    nodes = ast.walk(parse_file(frame.f_code.co_filename))
+    decorators = (each for node in nodes for each in getattr(node, "decorator_list", ()))
+    return any(each.lineno <= frame.f_lineno <= each.end_lineno for each in decorators)
 
 
 def _maker(name: str, arguments: Any) -> rules.Maker:

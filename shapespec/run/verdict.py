@@ -11,6 +11,7 @@ from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
 from shapespec.report.text import plural
 from shapespec.run.attribution import outside_cause
+from shapespec.run.events import Ended
 from shapespec.run.releases import unsupported_release
 from shapespec.run.session import Diagnosis, Session, StopRun, diagnosis_of
 
@@ -34,6 +35,7 @@ def record_error(session: Session, error: BaseException | None) -> None:
         help=found.help,
         location=found.location or error_location(error),
     )
+    session.events.emit(Ended(error))
 
 
 def summary_of(session: Session, seconds: float) -> str:

@@ -14,9 +14,10 @@ CASES = sorted(path.stem for path in (Path(__file__).parents[1] / "cases").glob(
 @pytest.mark.parametrize("name", CASES)
 def test_the_fault_is_found_and_the_twin_is_clean(name):
     case = importlib.import_module(f"tests.cases.{name}")
-    assert dry_run(case.fixed).findings == []
-    findings = dry_run(case.faulty).findings
+    ranks = getattr(case, "WORLD_SIZE", 1)
+    assert dry_run(case.fixed, ranks=ranks).findings == []
+    findings = dry_run(case.faulty, ranks=ranks).findings
     assert bool(findings) == (name not in NEED_A_CONTRACT)
-    if case.REAL_RUN != "silent":
+    if case.REAL_RUN not in ("silent", "may-raise"):
         (error,) = (finding for finding in findings if finding.severity == "error")
         assert "# FAULT" in linecache.getline(error.file, error.line)

@@ -7,7 +7,6 @@ from typing import Any
 import jax
 
 from shapespec.core.errors import UnsupportedError
-from shapespec.run import standins
 from shapespec.run.jax import private
 from shapespec.run.session import Session
 
@@ -34,10 +33,11 @@ class Uncompiled:
         return str(self._traced.jaxpr)
 
     def cost_analysis(self) -> dict[str, float]:
-        cost = standins.read_scalar(float, "cost_analysis()")
-        return dict.fromkeys(("flops", "transcendentals", "bytes accessed"), cost)
+        self._session.assume("nothing was compiled, so cost_analysis() gave 1 for each figure")
+        return dict.fromkeys(("flops", "transcendentals", "bytes accessed"), 1.0)
 
     def memory_analysis(self) -> Any:
+        self._session.assume("nothing was compiled, so memory_analysis() gave 1 for each figure")
         return _MemoryStatistics()
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -63,4 +63,4 @@ class _MemoryStatistics:
     def __getattr__(self, name: str) -> Any:
         if not name.endswith("_in_bytes"):
             raise AttributeError(name)
-        return standins.read_scalar(int, "memory_analysis()")
+        return 1

@@ -11,26 +11,17 @@ import numpy as np
 
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.struct import ShapeDtypeStruct
-from shapespec.report.locations import Location, user_location
-from shapespec.run import standins
 from shapespec.run.jax import private
+from shapespec.run.jax.drawing import draw
+from shapespec.run.jax.records import ArrayNode, Made, node_of
 from shapespec.run.jax.sites import calling_frame
 from shapespec.run.jax.values import Data, Span, Value, data_of, is_whole, span_of
 from shapespec.run.session import current_session
-from shapespec.run.source.branches import branch_at
 
 if TYPE_CHECKING:
     _Base = Any
 else:
     _Base = jax.Array
-
-_SIZE_MESSAGE = "a shape depends on the values of {}, which are not known"
-
-
-class StaticValueError(InconclusiveError, TypeError):
-    """JAX asked for an unknown int. On a `TypeError` it takes the dynamic path if it has one."""
-
-    latest: tuple[Location, str] | None = None
 
 
 class AbstractArray(_Base):  # type: ignore[misc]
@@ -47,6 +38,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
         self.dtype = aval.dtype
         self.committed = self._committed = committed
         self.sharding_is_guessed = False
+        self.made: Made | None = None
         self.release: Callable[[], None] | None = None  # tells `DeviceMemory`
         self.is_counted = True
         self._deleted = False
@@ -144,89 +136,56 @@ class AbstractArray(_Base):  # type: ignore[misc]
     def _spec(self) -> str:
         return str(ShapeDtypeStruct(self.shape, self.dtype))
 
-    def _kind(self) -> type:
-        if is_whole(self.dtype):
-            return bool if self.dtype.kind == "b" else int
-        return complex if self.dtype.kind == "c" else float
+    @property
+    def node(self) -> ArrayNode:
+        """What it is drawn from."""
+        if self.made is None:
+            self.made = ArrayNode(self.aval, self.known)
+        self.made = node_of(self.made)
+        return self.made
 
-    def _refuse_jax(self) -> None:
-        """Where JAX itself wants the values, it wants them for a shape."""
-        if _jax_is_asking():
-            standins.cannot_know(_SIZE_MESSAGE.format(self._spec()))
-
-    def _scalar(self, kind: type, how: str) -> Any:
-        data = self._data()
+    def _values(self, how: str) -> Data:
+        """Exact ones, or else drawn ones."""
+        data, session = self._data(), current_session()
         if data is not None:
-            return kind(data.item())
-        self._refuse_jax()
-        return standins.read_scalar(kind, how, self.shapespec_value_range(), plain=True)
+            return data
+        if session is None:
+            _has_no_values(self._spec())
+        # Where JAX itself wants the values, it wants them for a shape.
+        is_size = _jax_is_asking() and is_whole(self.dtype)
+        return draw(session, self.node, "a size" if is_size else how, is_size=is_size)
 
     def __bool__(self) -> bool:
         private.check_bool(self)
-        data = self._data()
-        if data is not None:
-            return bool(data)
-        likely = None if self.known is None else self.known.likely
-        frame = calling_frame()
-        if frame.f_code.co_filename == private.CHECKIFY_FILE:
-            likely = False
-        if (
-            likely is None
-            and _jax_is_asking()
-            and branch_at(frame.f_code, frame.f_lasti).raises is None
-        ):
-            self._refuse_jax()
-        return standins.guess(f"the truth of {self._spec()}", likely=likely)
+        if self._data() is None and calling_frame().f_code.co_filename == private.CHECKIFY_FILE:
+            return False
+        return bool(self._values("a branch"))
 
     def __float__(self) -> float:
         private.check_scalar(self)
-        return float(self._scalar(float, "float()"))
+        return float(self._values("float()").item())
 
     def __int__(self) -> int:
         private.check_scalar(self)
-        self._refuse_static_use()
-        return int(self._scalar(int, "int()"))
+        return int(self._values("int()").item())
 
     def __complex__(self) -> complex:
         private.check_scalar(self)
-        return complex(self._scalar(complex, "complex()"))
+        return complex(self._values("complex()").item())
 
     def __index__(self) -> int:
         private.check_integer(self)
-        self._refuse_static_use()
-        return int(self._scalar(int, "an index"))
-
-    def _refuse_static_use(self) -> None:
-        if self._data() is None and _jax_is_asking():
-            message = _SIZE_MESSAGE.format(self._spec())
-            StaticValueError.latest = user_location(), message
-            raise StaticValueError(message)
+        return int(self._values("an index").item())
 
     def item(self, *index: Any) -> Any:
-        data = self._data()
         np.broadcast_to(0, self.shape).item(*index)  # raises where a real array does
-        if data is not None:
-            return data.item(*index)
-        if self._kind() is bool and self.size == 1:
-            return bool(self)
-        return standins.read_scalar(self._kind(), ".item()", self.shapespec_value_range())
+        return self._values(".item()").item(*index)
 
     def tolist(self) -> Any:
-        data = self._data()
-        if data is not None:
-            return data.tolist()
-        self._refuse_jax()
-        return standins.read_list(self.shape, self._kind(), ".tolist()", span_of(self.known))
+        return self._values(".tolist()").tolist()
 
     def __array__(self, dtype: Any = None, context: Any = None, copy: bool | None = None) -> Data:
-        data = self._data()
-        if data is None:
-            self._refuse_jax()
-            wanted = np.dtype(dtype or self.dtype)
-            read = standins.read_array(self.shape, wanted, "a copy to NumPy", span_of(self.known))
-            read.flags.writeable = bool(copy) or wanted != self.dtype  # a view of JAX's buffer
-            return read
-        view = data.view()
+        view = self._values("a copy to NumPy").view()
         view.flags.writeable = False
         return np.asarray(view, dtype, copy=copy)
 
@@ -245,8 +204,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
             return format(data if self.shape else data[()], spec)
         if self.shape:
             return format(str(self), spec) if not spec else format(np.empty(2), spec)
-        kind = int if self._kind() is bool else self._kind()
-        return format(standins.read_scalar(kind, "printing"), spec)
+        return format(self._values("printing")[()], spec)
 
     def __str__(self) -> str:
         data = self._data()
@@ -309,12 +267,4 @@ def _type_of(array: AbstractArray) -> Any:
     return private.with_sharding(array.aval, array.sharding)
 
 
-def _stand_in_as_operand(stand_in: Any) -> Any:
-    plain = np.asarray(stand_in) if isinstance(stand_in, np.ndarray) else stand_in.real
-    operand = private.canonical_value(plain)
-    return operand if current_session() is None else unknown_array(jax.typeof(operand))
-
-
 private.register_array_type(AbstractArray, _type_of, _as_operand)
-for _stand_in_type in standins.STAND_IN_TYPES:
-    private.register_conversion(_stand_in_type, _stand_in_as_operand)

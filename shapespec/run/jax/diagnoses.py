@@ -8,9 +8,7 @@ import traceback
 
 from shapespec.core.errors import ShapeSpecError
 from shapespec.integrations import catalog
-from shapespec.report.locations import error_location
 from shapespec.run.jax import private
-from shapespec.run.jax.arrays import StaticValueError
 from shapespec.run.session import Diagnosis, Session, diagnosis_of
 
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in catalog.BUILT_ON_JAX)
@@ -36,17 +34,6 @@ _MAX_LENGTH = 600
 def explain(session: Session, started_before: bool, error: BaseException) -> Diagnosis | None:
     if diagnosis_of(error) is not None:
         return None
-    refused = StaticValueError.latest
-    if isinstance(error, (TypeError, IndexError, ValueError)) and refused is not None:
-        text = str(error)
-        quotes_it = "<unknown" in text or re.search("concrete|static|__index__|unhashable", text)
-        if isinstance(error, StaticValueError) or (
-            quotes_it and refused[0] == error_location(error)
-        ):
-            help = "derive the size from the shapes or from host data, or pad to a fixed size"
-            return Diagnosis("unknown-value", refused[1], help=help)
-    if refused is not None and "does not work for lax.while_loop" in str(error):
-        return Diagnosis("unknown-value", "the bounds of a differentiated loop are not known")
     if isinstance(error, ShapeSpecError) or not _came_through_jax(error):
         return None
     text = _OUR_CLASS.sub("jax.Array", str(error).strip())

@@ -1,4 +1,4 @@
-"""Tests for NaN and infinity, which a healthy run passes. A guessed branch follows that."""
+"""Tests for NaN and infinity, which a healthy run passes. They need no draw."""
 
 from __future__ import annotations
 

@@ -16,9 +16,9 @@ from shapespec.core.trees import format_path, leaves_with_paths
 from shapespec.run.events import BatchOrigin
 from shapespec.run.jax import private, threefry
 from shapespec.run.jax.arrays import AbstractArray
+from shapespec.run.jax.records import ArrayNode, Made
 from shapespec.run.jax.values import MAX_KNOWN_INTEGERS, Value, data_of, may_be_known, span_of
 from shapespec.run.session import Session
-from shapespec.run.standins import STAND_IN_TYPES
 
 _MAX_TAGS = 1024
 
@@ -55,7 +55,7 @@ class Intake:
             packable = words is not None and may_be_known(jax.typeof(operand))
             return Value(threefry.pack(words)) if words is not None and packable else None
         aval = jax.typeof(operand)
-        if isinstance(operand, STAND_IN_TYPES) or not may_be_known(aval):
+        if not may_be_known(aval):
             return None
         # A script may refill its buffer. A whole dataset is too large to copy, and stays as it is.
         copy = aval.size <= MAX_KNOWN_INTEGERS
@@ -64,6 +64,12 @@ class Intake:
             return Value(data)
         self.check_narrowing(operand, data.dtype)
         return Value(data, origin=self.origin_of(operand, name))
+
+    def made_of(self, operand: Any, value: Value | None = None) -> Made:
+        """An argument for the record of a call. `value` is what `value_of` gave for it."""
+        if type(operand) is AbstractArray:
+            return operand.made or operand.node
+        return ArrayNode(jax.typeof(operand), value or self.value_of(operand))
 
     def origin_of(self, array: Any, name: str | None = None) -> str | None:
         tag = self._tags.get(_address(array))

@@ -44,6 +44,8 @@ class Survey:
     has_update: bool = False
     has_callback: bool = False
     has_layouts: bool = False
+    has_picks: bool = False
+    producers: dict[Any, tuple[Any, int]] = field(default_factory=dict)  # see `records`
     mesh: Any = None  # a concrete one that it names
     checked: set[int] = field(default_factory=set)  # ids of its own equations
     plans: dict[tuple[Flags, Flags, bool], list[tuple[Any, Flags]]] = field(default_factory=dict)
@@ -76,12 +78,14 @@ def _add(survey: Survey, eqn: Any) -> None:
     survey.has_gradient |= backward
     survey.has_update |= any(scope.name == UPDATE_SCOPE for scope in scopes)
     survey.has_callback |= name in _CALLBACKS
+    survey.has_picks |= name in ("argmax", "argmin", "top_k")
     if name in NESTING:
         for inner in map(survey_of, private.jaxprs_in(eqn.params)):
             survey.equations += inner.equations
             survey.has_gradient |= inner.has_gradient
             survey.has_update |= inner.has_update
             survey.has_callback |= inner.has_callback
+            survey.has_picks |= inner.has_picks
             survey.has_layouts |= inner.has_layouts
             survey.mesh = survey.mesh or inner.mesh
             checks |= inner.has_checks

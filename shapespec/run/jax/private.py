@@ -33,7 +33,6 @@ HOOKS = {
     "get_item": ("numpy.indexing", "rewriting_take"),
     "take": ("numpy.indexing", "_take"),
     "set_item": ("ops.scatter", "_scatter_update"),
-    "size": ("core", "_canonicalize_dimension"),
     "pmap_devices": ("pmap", "_get_mesh_devices"),
     "dim_equal": ("export.shape_poly", "_DimExpr.__eq__"),
 }

@@ -15,22 +15,24 @@ import jax
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import is_user_file
-from shapespec.run import standins
 from shapespec.run.events import Batch
 from shapespec.run.jax import devices, diagnoses, private, saving, steps, threefry
 from shapespec.run.jax.ahead_of_time import Uncompiled
-from shapespec.run.jax.arrays import AbstractArray, StaticValueError
+from shapespec.run.jax.arrays import AbstractArray
 from shapespec.run.jax.calls import Calls
+from shapespec.run.jax.drawing import PickedIndices
 from shapespec.run.jax.intake import Intake
-from shapespec.run.jax.interpreter import Interpreter
+from shapespec.run.jax.interpreter import Interpreter, Values
 from shapespec.run.jax.memory import DeviceMemory
 from shapespec.run.jax.pending import PendingFindings
 from shapespec.run.jax.placement import Placement, result_placements
 from shapespec.run.jax.plans import survey_of
+from shapespec.run.jax.records import Frame
 from shapespec.run.jax.sites import with_chosen_mode
 from shapespec.run.jax.transfers import Transfers
-from shapespec.run.jax.values import Value, data_of, is_key
+from shapespec.run.jax.values import Data, Value, data_of, is_key, is_whole
 from shapespec.run.session import Session
+from shapespec.run.values.draws import Draws
 
 
 class Runtime:
@@ -38,10 +40,11 @@ class Runtime:
         self._session = session
         self._intake, self._memory = Intake(session), DeviceMemory(session.events)
         self._findings, self._calls = PendingFindings(), Calls(session.events)
+        self._picked = PickedIndices(session)
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches
-        StaticValueError.latest = None
+        session.extension(Draws).readers.append(_exact_values)
         started_before = private.running_device_count() > 0
         private.use_separate_caches(patches)
         private.keep_settings(patches)
@@ -51,7 +54,6 @@ class Runtime:
         private.hook(patches, "execute", self._execute)
         private.hook(patches, "compile", self._refuse_to_compile)
         private.hook(patches, "lower", lambda _, traced, **__: Uncompiled(session, traced))
-        private.hook(patches, "size", _size)
         private.hook(patches, "get_item", _get_item)
         private.hook(patches, "get_item", self._reshape)
         private.hook(patches, "reshape", self._reshape)
@@ -111,13 +113,36 @@ class Runtime:
             for aval, placement, value in zip(closed.out_avals, placements, known, strict=True)
         ]
         self._memory.settle()
+        self._record(closed, args, values, results)
         return results, None, None, []
+
+    def _record(
+        self, closed: Any, args: Sequence[object], values: Values, results: Sequence[object]
+    ) -> None:
+        made_of, survey = self._intake.made_of, survey_of(closed.jaxpr)
+        frame = Frame.of_call(closed, [*map(made_of, args, values)], made_of)
+        for var, array in zip(closed.jaxpr.outvars, results, strict=True):
+            # A truth that every healthy run has, such as "no NaN", is not replayed.
+            if type(array) is AbstractArray and data_of(array.known) is None:
+                array.made = (
+                    (frame, var) if array.known is None or array.known.likely is None else None
+                )
+        takes_unknown_ids = (
+            value is None and is_whole(aval.dtype)
+            for value, aval in zip(values, closed.in_avals, strict=True)
+        )
+        if survey.has_checks and (survey.has_picks or any(takes_unknown_ids)):
+            self._picked.check(frame)
 
     def _refuse_to_compile(self, *args: Any, **kwargs: Any) -> NoReturn:
         self._unsupported("a call that goes straight to XLA's compiler")
 
     def _unsupported(self, what: str) -> NoReturn:
         self._session.give_up(UnsupportedError(f"a dry run can't follow {what}"))
+
+
+def _exact_values(value: object) -> Data | None:
+    return data_of(value.known) if type(value) is AbstractArray else None
 
 
 def _argument_names(jaxpr: Any) -> Sequence[str | None]:
@@ -127,16 +152,7 @@ def _argument_names(jaxpr: Any) -> Sequence[str | None]:
     return names if is_user_file(info.func_filename or "<") else [None] * count
 
 
-def _size(canonical: Any, size: Any) -> Any:
-    if type(size) is standins.StandInInt:
-        standins.cannot_know("a shape depends on a value that was read from an unknown array")
-    return canonical(size)
-
-
 def _get_item(original: Any, array: Any, index: Any, **options: Any) -> Any:
-    for part in index if isinstance(index, tuple) else (index,):
-        if isinstance(part, slice) and standins.holds_stand_in(part):
-            standins.cannot_know("a slice depends on a value that was read from an unknown array")
     return _indexing(None, original, array, index, **options)
 
 

@@ -14,7 +14,6 @@ from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray, unknown_array
 from shapespec.run.jax.values import data_of, is_key
 from shapespec.run.session import Diagnosis, Session
-from shapespec.run.standins import StandInArray
 
 
 def install(session: Session) -> None:
@@ -27,8 +26,7 @@ def install(session: Session) -> None:
 
 
 def is_unknown(leaf: Any) -> bool:
-    unknown = isinstance(leaf, AbstractArray) and data_of(leaf.known) is None
-    return unknown or isinstance(leaf, StandInArray)
+    return isinstance(leaf, AbstractArray) and data_of(leaf.known) is None
 
 
 def snapshot(tree: Any) -> Any:

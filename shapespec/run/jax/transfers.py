@@ -53,6 +53,8 @@ class Transfers:
             return operand
         plain = jax.typeof(operand).update(sharding=None)
         moved = self._make(plain, after or default_placement(), value)
+        if type(operand) is AbstractArray and type(moved) is AbstractArray:
+            moved.made = operand.made or operand.node
         if copying.name == "DONATE_INPUT" and type(operand) is AbstractArray:
             operand.delete()
         elif copying.name == "REUSE_INPUT" and _shares_buffers(operand, moved):

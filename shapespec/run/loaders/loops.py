@@ -35,7 +35,7 @@ class Site(NamedTuple):
 
 def statements_around(file: str, line: int) -> tuple[ast.AST, ...]:
     """The function or module that holds a line, then each statement down to the line's own."""
-    return _path_to(_parse(_text_of(file)), line)
+    return _path_to(parse_file(file), line)
 
 
 def loops_around(file: str, line: int) -> list[Loop]:
@@ -192,8 +192,8 @@ def is_turned_back(file: str, line: int, key: object) -> bool:
     return any(map(_TURNS_BACK.search, body))
 
 
-def _text_of(file: str) -> str:
-    return "".join(linecache.getlines(file))
+def parse_file(file: str) -> ast.Module:
+    return _parse("".join(linecache.getlines(file)))
 
 
 @lru_cache(maxsize=16)

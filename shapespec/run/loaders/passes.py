@@ -17,7 +17,7 @@ from typing import Any
 from shapespec import integrations
 from shapespec.report.locations import is_user_file, user_location
 from shapespec.run.budget import BACKWARDS_PER_STEP
-from shapespec.run.events import Batch, BatchOrigin
+from shapespec.run.events import Batch, BatchOrigin, Fetch
 from shapespec.run.loaders import batch_checks, frames, loops
 from shapespec.run.loaders.readers import Item, Reader, take
 from shapespec.run.loaders.records import Cut, Record, Records
@@ -69,6 +69,7 @@ class Pass:
         if self.over:
             self._check_reuse()
             raise StopIteration
+        self._session.events.emit(Fetch())
         self._note_training()
         try:
             item = self._phase(self)

@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
 from shapespec.run.events import Allocation, BatchOrigin, Bounds, Pending, Role
 from shapespec.run.torch import private
 from shapespec.run.torch.runtime import current
+
+if TYPE_CHECKING:
+    from shapespec.run.torch.layouts import Layout
+    from shapespec.run.torch.records import TensorNode
 
 # Up to these counts of elements, a tensor computed from real data keeps its values.
 MAX_KNOWN_INTEGERS = 1 << 23
@@ -36,11 +40,12 @@ class Block:
         "_address",
         "allocation",
         "bounds",
-        "hint",
+        "geometry",
         "is_weight",
         "known",
         "memory",
         "nbytes",
+        "node",
         "origin",
         "pending",
         "values",
@@ -54,7 +59,8 @@ class Block:
         self.known = values is not None
         self.is_weight = False
         self.bounds: Bounds | None = None
-        self.hint: int | None = None  # the stand-in to prefer for a single unknown value
+        self.geometry: Layout | None = None  # of the result that it was made for
+        self.node: TensorNode | None = None  # its contents, for `records`
         self.origin: Origin | None = None
         self.pending: Pending | None = None
         self.allocation: Allocation | None = None
@@ -76,10 +82,10 @@ class Block:
         return self._address
 
     def forget(self) -> None:
-        self.known, self.values, self.bounds, self.hint = False, None, None, None
+        self.known, self.values, self.bounds, self.node = False, None, None, None
 
     def resize(self, nbytes: int) -> None:
-        self.nbytes = nbytes
+        self.nbytes, self.geometry, self.node = nbytes, None, None
         if (old := self.allocation) is not None:
             self.memory.free(old)
             self.allocation = self.memory.allocate(nbytes)

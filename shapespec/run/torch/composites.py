@@ -8,14 +8,14 @@ import torch
 import torch.nn.functional as F
 
 from shapespec.run.events import Bounds
-from shapespec.run.standins import cannot_know
 from shapespec.run.torch import private
 from shapespec.run.torch.calls import call
+from shapespec.run.torch.drawing import draw
 from shapespec.run.torch.lookups import emit_lookup
 from shapespec.run.torch.operators import Args, Kwargs
 from shapespec.run.torch.reads import Handler
 from shapespec.run.torch.strictness import dtype_error
-from shapespec.run.torch.tensor import AbstractTensor, block_of, bounds_of, is_known, values_of
+from shapespec.run.torch.tensor import AbstractTensor, block_of, is_known, values_of
 
 
 def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -35,28 +35,26 @@ def _one_hot(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return call(func, args, kwargs)
     if ids.dtype != torch.int64:
         raise dtype_error("one_hot is only applicable to index tensor of type LongTensor.")
-    if classes == -1 and not is_known(ids):
-        cannot_know("one_hot takes its width from unknown values", "pass num_classes")
-    bounds = bounds_of(ids)
-    width = bounds.high + 1 if classes == -1 and bounds is not None else classes
-    emit_lookup("one_hot", bounds, range(width), RuntimeError)
-    return call(func, args, kwargs)
+    if classes == -1 and ids.numel():
+        with private.plain_torch():
+            classes = int(draw(ids, "one_hot's width", is_size=True).max()) + 1
+    emit_lookup("one_hot", ids, range(classes), RuntimeError)
+    return call(func, (ids, classes), {})
 
 
 def _likely_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
     result = call(func, args, kwargs)
     if (block := block_of(result)) is not None and not block.known:
         block.bounds = Bounds(0, 1, likely=True)
+        if block.node is not None:
+            block.node.bounds = block.bounds
     return result
 
 
 def _split_at(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """C++ reads a tensor of positions straight from memory, so it must be given a real one."""
     if len(args) > 1 and isinstance(args[1], torch.Tensor):
-        if not is_known(args[1]):
-            cannot_know("tensor_split's shapes depend on positions whose values are unknown")
-        with private.plain_torch():
-            args = args[0], values_of(args[1]), *args[2:]
+        args = args[0], draw(args[1], "tensor_split", is_size=True), *args[2:]
     return call(func, args, kwargs)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shapespec.run.events import Kind
-from shapespec.run.torch import emitting, private, results
+from shapespec.run.torch import emitting, private, records, results
 from shapespec.run.torch.blocks import Block, annotate, annotation_of, is_large_on_host
 from shapespec.run.torch.layouts import CPU, layout_like
 from shapespec.run.torch.operators import Operator, declare, describe
@@ -27,7 +27,7 @@ from shapespec.run.torch.tensor import (
     tensors_in,
     view_of,
 )
-from shapespec.run.torch.value_dependent import run_dynamic
+from shapespec.run.torch.value_dependent import run_custom, run_dynamic
 
 _PLAN_LIMIT = 20_000
 _Tensor = torch.Tensor
@@ -93,6 +93,8 @@ def run_op(
             return special(run_planned, operator, args, kwargs)
         if operator.shape_needs_values:
             return run_dynamic(run_planned, operator, args, kwargs)
+        if not operator.is_aten:
+            return run_custom(run_planned, operator, args, kwargs, target)
         return run_planned(operator, args, kwargs, target)
 
 
@@ -202,7 +204,7 @@ def _stays_on_host(
                 return False
     if operator.is_view or operator.reshapes_in_place or operator.base is aten.set:
         return True
-    if thread.guessed or not all(map(is_known, tensors)):
+    if not all(map(is_known, tensors)):
         return False
     return not _is_large(operator, tensors, args, kwargs)
 
@@ -237,6 +239,11 @@ def _is_large(
 def _run_on_host(
     operator: Operator, tensors: list[torch.Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
+    if operator.written:
+        arguments = operator.bind(args, kwargs)
+        for tensor in tensors_in([arguments.get(name) for name in operator.written]):
+            if (block := annotation_of(tensor)) is not None:
+                records.before_real_write(block)
     result = operator.op(*args, **kwargs)
     if operator.rules.kind is Kind.TRIANGLE:  # masks are often built on the host
         emitting.emit_call(Kind.TRIANGLE, tensors)

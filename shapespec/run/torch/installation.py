@@ -14,7 +14,6 @@ from shapespec.report.locations import Location
 from shapespec.run.events import Batch
 from shapespec.run.ranks.torch import install_distributed
 from shapespec.run.session import Session
-from shapespec.run.standins import is_made_up, require_known_shape
 from shapespec.run.torch import lookups, private  # noqa: F401  # `lookups` declares rules
 from shapespec.run.torch.autocast import install_autocast
 from shapespec.run.torch.blocks import drop_annotations
@@ -23,13 +22,13 @@ from shapespec.run.torch.checkpoints import install_checkpoints
 from shapespec.run.torch.cuda import install_cuda
 from shapespec.run.torch.diagnosis import explain
 from shapespec.run.torch.dispatch import AbstractDispatch
+from shapespec.run.torch.drawing import install_drawing
 from shapespec.run.torch.exports import install_exports
 from shapespec.run.torch.functions import AbstractFunctions
 from shapespec.run.torch.layouts import contiguous
 from shapespec.run.torch.nested import install_nested
 from shapespec.run.torch.operands import tag_batch
 from shapespec.run.torch.parameters import install_parameters
-from shapespec.run.torch.reads import hide_values
 from shapespec.run.torch.runtime import Run, current
 from shapespec.run.torch.settings import keep_global_settings
 from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
@@ -55,10 +54,10 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         private.keep_wrappers_off_the_gpu(patches)
         private.add_missing_meta_kernels(patches)
         patches.wrap(torch.Tensor, "as_subclass", _as_subclass)
-        patches.wrap(torch, "from_numpy", _from_numpy)
         patches.wrap(threading.Thread, "start", _start_thread)
         patches.enter_context(_modes())
     session.events.on(Batch, lambda event: tag_batch(*event))
+    install_drawing(session)
     session.explainers.append(explain)
     session.on_finish.append(lambda: run.extension(CaughtErrors).report(session))
     session.on_finish.append(lambda: _report_early_exit(run))
@@ -86,12 +85,6 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
     if started_in.active:
         thread.run = run_in_modes  # type: ignore[method-assign]
     original(thread)
-
-
-def _from_numpy(original: Any, array: Any) -> Any:
-    require_known_shape(array)
-    tensor = original(array)
-    return hide_values(tensor) if is_made_up(array) else tensor
 
 
 def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:

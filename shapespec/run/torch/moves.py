@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from shapespec.run.standins import is_made_up, require_known_shape
 from shapespec.run.torch import private
 from shapespec.run.torch.calls import call
-from shapespec.run.torch.layouts import CPU, META, dtype_text
+from shapespec.run.torch.drawing import as_drawn, draw
+from shapespec.run.torch.layouts import CPU, META, dtype_text, layout_like
 from shapespec.run.torch.operators import Args, Kwargs
 from shapespec.run.torch.placement import device_error
-from shapespec.run.torch.reads import Handler, hide_values
+from shapespec.run.torch.reads import Handler
 from shapespec.run.torch.runtime import as_device, current
 from shapespec.run.torch.tensor import (
     AbstractTensor,
@@ -21,7 +21,7 @@ from shapespec.run.torch.tensor import (
     is_known,
     map_tensors,
     tensors_in,
-    values_of,
+    unknown,
 )
 
 LEGACY_DTYPES = {
@@ -46,7 +46,7 @@ def use_device(device: torch.device) -> torch.device:
     run = current.run
     if device.type == "cuda":
         run.cuda_used_in = run.cuda_used_in or os.getpid()
-        if run.cuda_used_in != os.getpid():
+        if os.getpid() not in (run.cuda_used_in, run.session.owner[0]):
             raise device_error(
                 "Cannot re-initialize CUDA in forked subprocess. To use CUDA with "
                 "multiprocessing, you must use the 'spawn' start method",
@@ -170,14 +170,17 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     else:
         requires_grad = kwargs.pop("requires_grad", False)
         kwargs.pop("pin_memory", None)
-        require_known_shape(data)
-        made_up = is_made_up(data)
+        is_drawn = _may_hold_tensors(data) and not all(map(is_known, tensors_in(data)))
         if _may_hold_tensors(data):
-            made_up = made_up or not all(map(is_known, tensors_in(data)))
             data = map_tensors(_readable, data)
         result = func(data, *args[1:], **kwargs, device=CPU)
-        if made_up:
-            result = hide_values(result)
+        if is_drawn:
+            with private.plain_torch():
+                result = (
+                    as_drawn(result, CPU)
+                    if current.run.reads_values
+                    else unknown(layout_like(result, CPU))
+                )
         result = result if requested is None else move(result, as_device(requested))
     return result.requires_grad_() if requires_grad else result
 
@@ -195,8 +198,8 @@ def _may_hold_tensors(data: Any) -> bool:
 
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
     with private.plain_torch():
-        if is_known(tensor):
-            return values_of(tensor).detach()
+        if is_known(tensor) or current.run.reads_values:
+            return draw(tensor, "torch.tensor()").detach()
         return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
 
 

@@ -16,6 +16,7 @@ import torch
 from shapespec.run.events import Bounds, Kind
 from shapespec.run.torch import private
 from shapespec.run.torch.private import Overload, Packet, aten
+from shapespec.run.values.graph import Effect
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -36,6 +37,9 @@ class Rules:
     ranges: Callable[[Kwargs], Bounds | tuple[Bounds | None, ...] | None] | None = None
     run: Callable[..., object] | None = None  # in place of a plan
     autocast: Callable[[Overload, Args, Kwargs], object] | None = None  # float32 if None
+    effect: Effect | None = None  # what it does with drawn numbers
+    is_heavy: bool = False  # its result is drawn as it is, and not replayed
+    sign: int = 0  # of its float result, for when it is too large to replay
     trusts_values: bool | None = None  # so made-up ones could crash its kernel; None: by its name
     offset_matters: bool = False  # where in its storage the input starts
     any_float: bool = False  # a float argument changes at every step, and never a shape or an error

@@ -401,3 +401,7 @@ def is_composite(op: Any) -> bool:
 def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     with DisableTorchFunction():
         return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def has_cpu_kernel(op: Overload) -> bool:
+    return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"))

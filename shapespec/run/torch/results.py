@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from shapespec.run.events import Bounds
-from shapespec.run.torch import emitting, private, probing
+from shapespec.run.torch import emitting, private, probing, records
 from shapespec.run.torch.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, META, Layout, is_integral
 from shapespec.run.torch.operators import Operator, declare
 from shapespec.run.torch.planning import Fresh, Plan, Same, View
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.ranges import fitted, hull, ranges_for
-from shapespec.run.torch.runtime import thread
+from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.strictness import shape_error
 from shapespec.run.torch.tensor import (
     AbstractTensor,
@@ -74,7 +74,10 @@ def produce(
     if plan.computable and _has_all_values(operator, plan, tensors, blocks):
         result = _compute(operator, plan, tensors, blocks, args, kwargs)
     if result is _NOT_COMPUTED:
+        call = _record(operator, plan, tensors, blocks, args, kwargs)
         result = _without_values(operator, plan, tensors, args, kwargs)
+        if call is not None:
+            records.note_results(call, tensors, result)
     if plan.written and operator.is_foreach:  # these kernels do it themselves
         torch.autograd.graph.increment_version([tensors[position] for position in plan.written])
     origin = pending = None
@@ -91,6 +94,27 @@ def produce(
     return result
 
 
+def _record(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    blocks: list[Block],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> records.Call | None:
+    """Gradients and updates are not recorded, so they are drawn as they are."""
+    run = current.run
+    if not run.reads_values or thread.in_autograd or plan.device.type == "meta":
+        return None
+    if run.session.world_size > 1 and (operator.rules.is_heavy or operator.rules.may_grow):
+        for tensor, block in zip(tensors, blocks, strict=True):
+            if block.known:
+                run.inputs.append(records.view_of_contents(tensor))
+    if not operator.is_aten or operator.is_multi_tensor or operator.rules.is_heavy:
+        return None
+    return records.note_call(operator, args, kwargs, plan.written)
+
+
 def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
     """A batch that a CPU model reads counts towards the CPU's peak; a whole dataset does not."""
     block = annotate(tensor)
@@ -104,7 +128,7 @@ def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
 def _has_all_values(
     operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
 ) -> bool:
-    if thread.guessed or plan.device.type == "meta":
+    if plan.device.type == "meta":
         return False
     if operator.ignores_values:
         geometry = plan.results.layout
@@ -141,6 +165,8 @@ def _compute(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
+    for position in plan.written:
+        records.before_real_write(blocks[position])
     if operator.ignores_values:
         geometry = state_of(tensors[0])[0]
         template = torch.empty_strided(
@@ -186,7 +212,7 @@ def _without_values(
     if type(recipe) is Fresh and recipe.layout.dtype.is_floating_point and not plan.written:
         return _fresh(recipe.layout, None)
     ranges: tuple[Bounds | None, ...] = ()
-    if operator.rules.ranges and not thread.guessed and _returns_integers(recipe, tensors):
+    if operator.rules.ranges and _returns_integers(recipe, tensors):
         ranges = ranges_for(operator, operator.bind(args, kwargs))
     written: dict[int, Bounds | None] = {}
     result = _build(recipe, tensors, iter(ranges), written)
@@ -232,7 +258,7 @@ def _fresh(geometry: Layout, bounds: Bounds | None) -> torch.Tensor:
         real.fill_(bounds.low)
         return real if geometry.on_host else holding(real, geometry.device)
     block = Block(geometry.nbytes, geometry.device)
-    block.bounds = bounds
+    block.bounds, block.geometry = bounds, geometry
     return wrap(geometry, block)
 
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import threading
-from typing import Any, TypeVar
+from collections import deque
+from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
@@ -12,6 +13,9 @@ from shapespec.run.events import Allocation, Events, OperationListener, Release
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.session import GPUS_PER_NODE, Session
 from shapespec.run.torch.layouts import CPU
+
+if TYPE_CHECKING:
+    from shapespec.run.torch.records import View
 
 T = TypeVar("T")
 
@@ -55,6 +59,7 @@ class Run:
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
         self.counted_gpus = False
         self.skipped_saves = 0
+        self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         self.late_patches = Patches()  # those that are only worth making once they are needed
 
     def extension(self, cls: type[T]) -> T:
@@ -80,8 +85,6 @@ class _ThreadState(threading.local):
     target: torch.device | None = None  # its `device=`, which C++ is never told
     backward_device: torch.device | None = None  # set while autograd runs
     entered: Any = None  # the torch function, written in Python, that is running
-    guessed = False  # this call was given a stand-in, or C++ has read an unknown scalar
-    guessed_check = False  # ... for one of its own assertions
     is_saving = False
     cuda_index = 0
 

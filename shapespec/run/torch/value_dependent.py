@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from shapespec import integrations
-from shapespec.run.standins import cannot_know
-from shapespec.run.torch import private, reads
+from shapespec.run.torch import private, records
 from shapespec.run.torch.blocks import Block
-from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout, layout_like
-from shapespec.run.torch.operators import Args, Kwargs, Operator, declare, rule
+from shapespec.run.torch.drawing import as_drawn, cannot_know, draw
+from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout
+from shapespec.run.torch.operators import Args, Kwargs, Operator, declare, describe, rule
 from shapespec.run.torch.placement import device_error, device_for
 from shapespec.run.torch.planning import unsupported
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import current
+from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.strictness import broadcast, dtype_error, shape_error
 from shapespec.run.torch.tensor import (
     AbstractStorage,
@@ -34,29 +34,47 @@ from shapespec.run.torch.tensor import (
 
 Planned = Callable[..., Any]
 
+_MAX_COMPARED = 1 << 20
+_NEEDS_VALUES = re.compile("data-dependent|dynamic.size|get_ctx", re.IGNORECASE)
 _MASK_DTYPES = (torch.bool, torch.uint8)
-_MASK_HELP = "keep the shape fixed, as torch.where(mask, x, 0) or a loss's ignore_index does"
 
 # Their shapes follow from their arguments' shapes or plain numbers.
 declare(aten._ctc_loss, aten.linalg_lstsq, shape_is_static=True)
 declare(aten._linalg_check_errors, run=lambda *_: None)
 
 
-def run_dynamic(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """`nonzero`, `unique` and their like: exact on known values, inconclusive otherwise."""
-    tensors = list(tensors_in([args, kwargs]))
+def run_dynamic(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+    """`nonzero`, `unique` and their like run for real, on exact or drawn values."""
     if operator.rules.shape_is_static or kwargs.get("output_size") is not None:
         return planned(operator, args, kwargs)
-    device = _device(operator, args, kwargs)
-    exact = all(map(is_known, tensors))
-    if not exact:
-        _require_metrics_only(f"the shape of {operator.name}'s result depends on unknown values")
-    real = operator.op(*map_tensors(_some_values, args), **map_tensors(_some_values, kwargs))
+    device, out = _device(operator, args, kwargs), kwargs.get("out")
+    is_exact = all(is_known(x) for x in tensors_in([args, kwargs]) if x is not out)
+
+    def real(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor is out and not is_known(tensor):
+            return torch.empty(0, dtype=tensor.dtype)
+        return draw(tensor, f"the size of {operator.name}'s result", is_size=True)
+
+    result = operator.op(*map_tensors(real, args), **map_tensors(real, kwargs))
     if operator.written:
-        return _assign_out(kwargs["out"], real)
-    if not exact:
-        return map_tensors(lambda x: unknown(layout_like(x, device)), real)
-    return real if device == CPU else map_tensors(lambda x: holding(x, device), real)
+        return _assign_out(kwargs["out"], result)
+    if not is_exact:
+        return map_tensors(lambda x: as_drawn(x, device), result)
+    return result if device == CPU else map_tensors(lambda x: holding(x, device), result)
+
+
+def run_custom(
+    planned: Planned, operator: Operator, args: Args, kwargs: Kwargs, target: torch.device | None
+) -> object:
+    """Another library's operator may only tell that its size follows values when it is asked."""
+    try:
+        return planned(operator, args, kwargs, target)
+    except RuntimeError as error:
+        if not _NEEDS_VALUES.search(str(error)) or operator.written:
+            raise
+    if not private.has_cpu_kernel(operator.op):
+        unsupported(f"the size of {operator}'s result follows values, and it has no CPU kernel")
+    return run_dynamic(planned, operator, args, kwargs)
 
 
 def _assign_out(out: torch.Tensor, real: torch.Tensor) -> torch.Tensor:
@@ -70,24 +88,6 @@ def _device(operator: Operator, args: Args, kwargs: Kwargs) -> torch.device:
     return device_for(operator, layouts, strict=True)
 
 
-def _require_metrics_only(message: str) -> None:
-    """Inside a metrics library, a stand-in may decide a shape: it ends as a logged number."""
-    library = integrations.first_answer("computing_metrics")
-    if library is None or not current.run.reads_values:
-        cannot_know(message, _MASK_HELP)
-    current.run.session.assume(f"{library} computed its metrics from stand-ins")
-
-
-def _some_values(tensor: torch.Tensor) -> torch.Tensor:
-    if is_known(tensor):
-        return values_of(tensor)
-    bounds = bounds_of(tensor)
-    value = 1 if tensor.dtype == torch.bool or not is_integral(tensor.dtype) else 0
-    if bounds is not None and tensor.dtype != torch.bool:
-        value = bounds.low
-    return torch.full(tensor.shape, value, dtype=tensor.dtype)
-
-
 @rule("run", aten.index, aten.index_put, aten._index_put_impl)
 def _subscript(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     """Replace each boolean mask by the positions that it selects."""
@@ -95,7 +95,7 @@ def _subscript(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs)
     if not any(index is not None and index.dtype in _MASK_DTYPES for index in indices):
         return planned(operator, args, kwargs)
     positions: list[torch.Tensor | None] = []
-    for index in indices:
+    for number, index in enumerate(indices):
         if index is None or index.dtype not in _MASK_DTYPES:
             positions.append(index)
             continue
@@ -107,16 +107,24 @@ def _subscript(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs)
                 cls=IndexError,
             )
         if not is_known(index) and _count_is_irrelevant(operator, args, len(positions), index):
-            positions += [unknown(contiguous((1,), torch.int64, index.device))] * index.dim()
-            continue
-        if not is_known(index):
-            _require_metrics_only("the shape of x[mask] depends on a mask whose values are unknown")
-        columns = _some_values(index).nonzero().unbind(1)
-        if is_known(index):
-            positions += [holding(column, index.device) for column in columns]
-        else:
-            positions += [unknown(layout_like(column, index.device)) for column in columns]
+            return _assign_where(planned, operator, args, number)
+        columns = draw(index, "the size of x[mask]", is_size=True).nonzero().unbind(1)
+        place = holding if is_known(index) else as_drawn
+        positions += [place(column, index.device) for column in columns]
     return planned(operator, (source, positions, *args[2:]), kwargs)
+
+
+def _assign_where(planned: Planned, operator: Operator, args: Args, number: int) -> object:
+    """Checked as an assignment to one element, and recorded as what it is, with nothing drawn."""
+    source, indices = args[:2]
+    mask = indices[number]
+    one = unknown(contiguous((1,), torch.int64, mask.device))
+    call = records.note_call(operator, args, {}, (0,) * bool(operator.written))
+    checked = [*indices[:number], *[one] * mask.dim(), *indices[number + 1 :]]
+    result = planned(operator, (source, checked, *args[2:]), {})
+    if call is not None and current.run.reads_values:
+        records.note_results(call, [source], result)
+    return result
 
 
 def _count_is_irrelevant(operator: Operator, args: Args, axis: int, mask: torch.Tensor) -> bool:
@@ -127,7 +135,9 @@ def _count_is_irrelevant(operator: Operator, args: Args, axis: int, mask: torch.
     others = [index for index in indices if index is not None and index is not mask]
     trailing = source.dim() - axis - mask.dim()
     spans = values.dim() > trailing and values.shape[-trailing - 1] != 1
-    return not spans and all(index.numel() == 1 for index in others)
+    return not spans and all(
+        index.numel() == 1 and index.dtype not in _MASK_DTYPES for index in others
+    )
 
 
 @rule("run", aten.masked_select)
@@ -136,14 +146,32 @@ def _masked_select(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
     if mask.dtype != torch.bool:
         raise dtype_error("masked_select: expected BoolTensor for mask")
     shape = broadcast(tuple(source.shape), tuple(mask.shape))
-    if is_known(source) or not is_known(mask) or kwargs:
+    if (is_known(source) and is_known(mask)) or kwargs or not shape:
         return run_dynamic(planned, operator, args, kwargs)
-    count = int(values_of(mask).expand(shape).sum())
-    return unknown(contiguous((count,), source.dtype, _device(operator, args, kwargs)))
+    _device(operator, args, kwargs)
+    whole, where = (planned(describe(aten.expand.default), (x, shape), {}) for x in args)
+    return _subscript(planned, describe(aten.index.Tensor), (whole, [where]), {})
+
+
+@rule("run", aten.masked_scatter)
+def _masked_scatter(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+    result = planned(operator, args, kwargs)
+    mask, given = args[1], args[2].numel()
+    if given < result.numel() and (is_known(mask) or current.run.reads_values):
+        wanted = int(draw(mask, "masked_scatter").expand(result.shape).count_nonzero())
+        if given < wanted:
+            raise shape_error(
+                f"Number of elements of source < number of ones in mask: {given} for {wanted}"
+            )
+    return result
+
+
+declare(aten.masked_scatter, trusts_values=True)
 
 
 @rule("run", aten.bincount)
-def _bincount(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _bincount(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+    """Where the range of the ids settles its length, nothing is drawn yet."""
     arguments = operator.bind(args, kwargs)
     source, weights, length = arguments["self"], arguments["weights"], arguments["minlength"]
     bounds = bounds_of(source)
@@ -154,7 +182,27 @@ def _bincount(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) 
     dtype = torch.int64 if weights is None else torch.float64
     if weights is not None and weights.dtype == torch.float32:
         dtype = torch.float32
-    return unknown(contiguous((max(length, bounds.high + 1),), dtype, source.device))
+    result = unknown(contiguous((max(length, bounds.high + 1),), dtype, source.device))
+    return _recorded(result, operator, args, kwargs)
+
+
+@rule("run", aten.histc)
+def _histogram(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
+    """CUDA counts integers too, where the CPU takes only floats."""
+    source = args[0]
+    if source.device.type != "cuda" or not is_integral(source.dtype) or "out" in kwargs:
+        return planned(operator, args, kwargs)
+    cast = describe(aten._to_copy.default)
+    counts = planned(
+        operator, (planned(cast, args[:1], {"dtype": torch.float64}), *args[1:]), kwargs
+    )
+    return planned(cast, (counts,), {"dtype": source.dtype})
+
+
+def _recorded(result: torch.Tensor, operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+    if current.run.reads_values and (call := records.note_call(operator, args, kwargs, ())):
+        records.note_results(call, [], result)
+    return result
 
 
 @rule("run", aten._pack_padded_sequence)
@@ -166,12 +214,11 @@ def _pack_sequence(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
             f"but got {lengths.dim()}D {lengths.device} Long tensor",
             "pass lengths.cpu()",
         )
-    if not is_known(lengths):
-        cannot_know("the shape of a packed sequence depends on lengths that are unknown")
+    lengths = draw(lengths, "the size of a packed sequence", is_size=True)
     if is_known(source) and not source.requires_grad:
-        data, batch_sizes = operator.op(values_of(source), values_of(lengths), batch_first)
+        data, batch_sizes = operator.op(values_of(source), lengths, batch_first)
         return data if source.device == CPU else holding(data, source.device), batch_sizes
-    data, batch_sizes = operator.op(torch.zeros(source.shape[:2]), values_of(lengths), batch_first)
+    data, batch_sizes = operator.op(torch.zeros(source.shape[:2]), lengths, batch_first)
     return unknown(
         contiguous((len(data), *source.shape[2:]), source.dtype, source.device)
     ), batch_sizes
@@ -187,12 +234,42 @@ def _compare_all(planned: Planned, operator: Operator, args: Args, kwargs: Kwarg
         broadcast(tuple(first.shape), tuple(second.shape))
     elif first.shape != second.shape:
         return False
-    return state_of(first) == state_of(second) or reads.guess_truth(f"torch.{operator.name}")
+    if state_of(first) == state_of(second):
+        return True
+    if first.shape == second.shape:  # a corner of large tensors stands for them
+        first, second = _corner(planned, first), _corner(planned, second)
+    pair = (draw(tensor, f"torch.{operator.name}") for tensor in (first, second))
+    return bool(operator.op(*pair, *args[2:], **kwargs))
+
+
+def _corner(planned: Planned, tensor: torch.Tensor) -> torch.Tensor:
+    for axis in range(tensor.dim()):
+        if tensor.numel() > _MAX_COMPARED:
+            tensor = planned(describe(aten.slice.Tensor), (tensor, axis, 0, 1), {})
+    return tensor
 
 
 @rule("run", aten._local_scalar_dense)
 def _scalar(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    return reads.read_from_cpp(args[0])
+    """C++ reads a tensor that was passed for a number, as in `x[i]` or `torch.zeros(n)`."""
+    tensor = args[0]
+    if is_known(tensor) or (current.run.reads_values and tensor.dtype != torch.bool):
+        return draw(tensor, "a tensor that was passed for a number").item()
+    bounds = bounds_of(tensor)
+    if tensor.dtype == torch.bool:  # composite operators assert their preconditions this way
+        return bounds is None or bounds.likely is not False
+    if thread.call is not None and is_integral(tensor.dtype) and not _only_indexes(*thread.call):
+        cannot_know("a size may be taken from a tensor whose value is unknown")
+    return bounds.low if bounds else 0 if is_integral(tensor.dtype) else 0.5
+
+
+def _only_indexes(func: object, args: Args, kwargs: Kwargs) -> bool:
+    """Whether this is `x[i]`, whose shape does not follow `i`."""
+    if func not in (torch.Tensor.__getitem__, torch.Tensor.__setitem__):
+        return False
+    parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+    ends = [(part.start, part.stop, part.step) for part in parts if isinstance(part, slice)]
+    return all(map(is_known, tensors_in(ends)))
 
 
 @rule("run", aten._amp_foreach_non_finite_check_and_unscale)

@@ -28,7 +28,6 @@ LEADING_PARAMETERS = {
     "get_item": "arr idx indices_are_sorted unique_indices mode fill_value",
     "take": "a indices axis out mode",
     "set_item": "x idx y scatter_op indices_are_sorted unique_indices mode",
-    "size": "dim",
     "pmap_devices": "devices backend local_axis_size",
     "dim_equal": "self other",
 }

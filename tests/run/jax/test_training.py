@@ -133,7 +133,7 @@ def test_nothing_is_compiled_or_allocated():
     assert compiles and not any(compiles)
 
 
-def test_logging_gets_stand_ins_that_are_listed(capsys):
+def test_logging_gets_drawn_values_that_are_listed(capsys):
     def script():
         value, vector = loss(weights(4)), weights(3)
         print(f"{value:.2f}", "%.1f" % value, value, float(value), round(value.item()), vector)  # noqa: UP031
@@ -142,7 +142,7 @@ def test_logging_gets_stand_ins_that_are_listed(capsys):
 
     report, shapes = run(script)
     assert (report.findings, shapes) == ([], ((), (3,), 3))
-    assert report.assumptions and capsys.readouterr().out.startswith("0.50 0.5 0.5 0.5")
+    assert report.assumptions and len(set(capsys.readouterr().out.split()[1:4])) <= 2
 
 
 def test_a_healthy_run_has_no_nan():
@@ -185,9 +185,15 @@ UNKNOWN_SIZES = {
 
 
 @pytest.mark.parametrize("name", UNKNOWN_SIZES)
-def test_a_shape_that_depends_on_weights_is_inconclusive(name):
-    report, _ = run(lambda: UNKNOWN_SIZES[name](weights(4)))
-    assert (report.status, {f.code for f in report.findings}) == ("inconclusive", {"unknown-value"})
+def test_a_shape_that_depends_on_weights_is_that_of_the_drawn_values(name):
+    def script():
+        w = jnp.abs(weights(60)).at[:2].set(-1) if name != "mask" else weights(60)
+        w = (w + 1).at[7:].multiply(0.0) if name in ("reshape", "repeat") else w
+        return np.shape(UNKNOWN_SIZES[name](w)), np.asarray(w)
+
+    report, (shape, drawn) = run(script)
+    assert report.status == "ok" and any("drawn" in text for text in report.assumptions)
+    assert shape == np.shape(UNKNOWN_SIZES[name](jnp.asarray(drawn)))
 
 
 def test_an_unknown_scalar_works_wherever_a_traced_one_does():

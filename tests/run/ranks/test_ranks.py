@@ -127,14 +127,13 @@ def test_nccl_refuses_host_tensors():
     assert [f.code for f in dry_run(job, ranks=2).findings] == ["device-mismatch"]
 
 
-def test_a_received_value_is_unknown():
+def test_a_received_value_is_the_one_that_was_sent():
     def job():
-        join()
-        size = torch.tensor([4], device="cuda")
+        size = torch.tensor([4 + join()], device="cuda")
         dist.broadcast(size, 0)
-        torch.zeros(size.item())
+        assert size.item() == 4
 
-    assert dry_run(job, ranks=2).status == "inconclusive"
+    assert dry_run(job, ranks=2).status == "ok"
 
 
 def test_objects_and_checkpoints_from_the_first_rank_arrive(tmp_path):

@@ -66,6 +66,6 @@ def test_large_weights_are_not_read(kind, tmp_path):
     def job():
         state = (torch.load if kind == "torch" else load)(tmp_path / "model")
         assert state["steps"].item() == 7 and state["weight"].shape == (3000, 3000)
-        state["weight"].nonzero()
+        assert state["weight"][0].tolist() != [1.0] * 3000
 
-    assert only_finding(job).code == "unknown-value"
+    assert any("drawn" in text for text in clean(job).assumptions)

@@ -20,13 +20,13 @@ from shapespec.run.ranks.torch.groups import (
     require_supported_device,
 )
 from shapespec.run.ranks.torch.objects import meet_first_rank
+from shapespec.run.ranks.torch.values import Exchange
 from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.operators import Operator
-from shapespec.run.torch.reads import hide_received
 from shapespec.run.torch.sparse_tensor import parts_of
 from shapespec.run.torch.strictness import dtype_error, shape_error
-from shapespec.run.torch.tensor import device_of, state_of, tensors_in
+from shapespec.run.torch.tensor import device_of, ensure_block, state_of, tensors_in
 
 Arguments = dict[str, Any]
 Tensors = list[torch.Tensor]
@@ -85,15 +85,14 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
                 raise NotImplementedError(f"{kind} does not take sparse tensors")
             require_sparse_support(arguments["process_group"], device_of(outputs[0]))
             _record(kind, operator, group, outputs, inputs, arguments)
-            hide_received(parts_of(outputs[0]).values)
+            ensure_block(parts_of(outputs[0]).values).forget()
             return args[0], private.finished_work(boxed=True)
         _check_buffers(kind, operator, outputs, inputs, len(group.ranks))
         _record(kind, operator, group, outputs, inputs, arguments)
         if kind in ("all_reduce", "broadcast"):
             meet_first_rank(group, is_barrier=False)
-        if kind != "send" and (len(group.ranks) > 1 or inputs is not outputs):
-            for tensor in outputs:
-                hide_received(tensor)
+        if len(group.ranks) > 1 or inputs is not outputs:
+            _exchange(kind, group, inputs, arguments).run(inputs, outputs)
     work = private.finished_work(boxed=True)
     return (None, work, (args[0], work))[operator.result_count]
 
@@ -103,10 +102,28 @@ def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments
     if kind is None:
         return args[0] if operator.name == "wait_tensor" else run_planned(operator, args, kwargs)
     arguments = operator.bind(args, kwargs)
-    result = run_planned(operator, args, kwargs)
-    outputs, inputs = list(tensors_in(result)), list(tensors_in(args[0]))
-    _record(kind, operator, find_group(arguments["group_name"]), outputs, inputs, arguments)
+    inputs, group = list(tensors_in(args[0])), find_group(arguments["group_name"])
+    # Those that write in place would lose what they are to send.
+    result = (
+        args[0]
+        if operator.written == operator.arguments[:1]
+        else run_planned(operator, args, kwargs)
+    )
+    outputs = list(tensors_in(result))
+    _record(kind, operator, group, outputs, inputs, arguments)
+    if operator.namespace != "_dtensor":
+        _exchange(kind, group, inputs, arguments).run(inputs, outputs)
     return result
+
+
+def _exchange(kind: str, group: Group, inputs: Tensors, given: Arguments) -> Exchange:
+    position = next((given[name] for name in ("root_rank", "src", "dst") if name in given), None)
+    root = None if position is None else group.ranks[position]
+    splits: tuple[int, ...] = ()
+    if kind == "all_to_all":
+        splits = _splits(inputs, given.get("input_split_sizes"), len(group.ranks))
+    reduction = private.reduction_name(given.get("reduce_op"))
+    return Exchange(kind, group, reduction, root, given.get("tag", 0), splits)
 
 
 def _check_buffers(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 from shapespec.core.trees import map_leaves
+from shapespec.report.locations import Location, user_location
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import private
 from shapespec.run.ranks.torch.groups import (
@@ -27,6 +29,7 @@ from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.runtime import as_device, current
 from shapespec.run.torch.training import AfterBackward
+from shapespec.run.trials import Trials
 
 _OPTIONS: dict[str, Any] = {
     "device_ids": None,
@@ -54,6 +57,7 @@ class _Reducer:
     def __init__(self, ddp: Any, parameters: dict[str, Any]) -> None:
         self.group = find_group(ddp.process_group)
         self.is_due = False
+        self.called_at: Location | None = None
         self.unused: list[str] = []
         self._parameters, self._used = parameters, set[str]()
         sizes = [(tuple(p.shape), str(p.dtype)) for p in parameters.values()]
@@ -62,6 +66,9 @@ class _Reducer:
         tables = [m for m in ddp.module.modules() if isinstance(m, _TABLES) and m.sparse]
         self._sparse, self._process_group = {id(m.weight) for m in tables}, ddp.process_group
         self._buckets = None
+        self._allows_unused = ddp.find_unused_parameters or ddp.static_graph
+        check = weakref.WeakMethod(self.check_all_used)
+        current.run.session.extension(Trials).last_checks.append(lambda: (check() or int)())
         if not ddp.gradient_as_bucket_view:
             dense = [p for p in parameters.values() if id(p) not in self._sparse]
             self._buckets = Block(sum(p.nbytes for p in dense), ddp.device)
@@ -71,6 +78,10 @@ class _Reducer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+    def check_all_used(self) -> None:
+        if self.unused and not self._allows_unused:
+            raise _unused_parameters(self.unused, self.called_at)
 
     def _notice(self, name: str) -> None:
         if self.is_due and not self._used:
@@ -157,8 +168,10 @@ def _initialise(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -
 def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:
     reducer: _Reducer = self.reducer
     trains = torch.is_grad_enabled()
-    if trains and reducer.unused and not (self.find_unused_parameters or self.static_graph):
-        raise _unused_parameters(reducer.unused)
+    if trains:
+        reducer.called_at = user_location()
+        if not self.static_graph:  # which may have been set since
+            reducer.check_all_used()
     buffers = {name for name, _ in self.module.named_buffers()} - self.parameters_to_ignore
     if buffers and self.forward_sync_buffers and self.require_forward_param_sync:
         _record_unless_joining("DDP's buffer broadcast", reducer.group)
@@ -174,13 +187,15 @@ def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:
     return output
 
 
-def _unused_parameters(names: list[str]) -> Exception:
+def _unused_parameters(names: list[str], where: Location | None) -> Exception:
     message = (
         "Expected to have finished reduction in the prior iteration before starting a new one: "
         f"{', '.join(names[:5])}{' and others' * (len(names) > 5)} got no gradient"
     )
     help = "use or freeze these parameters, or pass find_unused_parameters=True"
-    return diagnosed(RuntimeError(message), Diagnosis("collective-mismatch", help=help))
+    return diagnosed(
+        RuntimeError(message), Diagnosis("collective-mismatch", help=help, location=where)
+    )
 
 
 def _record_unless_joining(*event: Any) -> None:

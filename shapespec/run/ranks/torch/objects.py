@@ -8,18 +8,18 @@ from typing import Any
 
 import torch.distributed as dist
 
-from shapespec.core.trees import map_leaves
 from shapespec.run.events import Group
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import private
 from shapespec.run.ranks.torch.groups import find_group, record
-from shapespec.run.standins import StandInFloat, StandInInt, cannot_know
+from shapespec.run.torch.drawing import cannot_know
 from shapespec.run.torch.runtime import current
+from shapespec.run.trials import Trials
 
 _COLLECTIVES_AS_BARRIERS = 4
 
 
-class _Rounds(Counter[str]):
+class Rounds(Counter[str]):
     def next_key(self, name: str, group: Group) -> str:
         channel = f"{name}-{hash(group):x}"
         self[channel] += 1
@@ -45,7 +45,7 @@ def meet_first_rank(group: Group, *, is_barrier: bool = True) -> None:
 
     Any collective does as a barrier, but only the first few of a job are used as one.
     """
-    session, rounds = current.run.session, current.run.extension(_Rounds)
+    session, rounds = current.run.session, current.run.extension(Rounds)
     if session.mailbox is None:
         return
     key = rounds.next_key("barrier" if is_barrier else "collective", group)
@@ -58,27 +58,26 @@ def meet_first_rank(group: Group, *, is_barrier: bool = True) -> None:
 
 
 def _share(name: str, group: Group, value: Any, *, post: bool = True) -> str:
-    key, data = current.run.extension(_Rounds).next_key(name, group), pickle.dumps(value)
+    key, data = current.run.extension(Rounds).next_key(name, group), pickle.dumps(value)
     if post and (mailbox := current.run.session.mailbox) is not None:
         mailbox.post(key, data)
     return key
 
 
 def _from_rank(rank: int, key: str, own: Any, *, none_will_do: bool = False) -> Any:
-    """What a rank sent, or else our own object with its numbers made stand-ins."""
+    """What a rank sent, or else our own object."""
     session = current.run.session
     if rank == dist.get_rank():
         return own
+    session.extension(Trials).note_answer_of_ranks()
     for data in session.mailbox.collect(rank, key) if session.mailbox else ():
         return pickle.loads(data)  # another process of this run pickled it a moment ago
     is_blank = own is None or (isinstance(own, list) and own and all(item is None for item in own))
     if is_blank and not none_will_do:
         cannot_know(f"the object that rank {rank} sends is not known", None)
     session.assume("objects from other ranks were taken to be like this rank's own")
-    session.stand_ins += 1
     session.guessed_objects = True
-    numbers: dict[type, Any] = {int: StandInInt, float: StandInFloat}
-    return map_leaves(lambda leaf: numbers.get(type(leaf), lambda same: same)(leaf), own)
+    return own
 
 
 def _join(name: str, group: Any, root: int | None = None) -> Group | None:

@@ -1,0 +1,150 @@
+"""The record of how an unknown array was made, and replaying it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
+
+Data = NDArray[Any]
+Fills = Mapping["Node", Data]
+Values = dict["Node", Any]  # each in its framework's own form
+
+
+class Effect(Enum):
+    """What a cheap operation does with numbers, where that matters for a draw."""
+
+    PICKS = auto()  # gives positions, as argmax, top-k and sampling do
+    COUNTS = auto()  # sums up or tests a whole array
+    SQUASHES = auto()  # takes scores to 0..1
+
+
+class Source(NamedTuple):
+    """What the numbers that fill a node may be."""
+
+    bounds: tuple[int, int] | None = None  # of integers
+    sign: int = 0  # of floats: 1 for 0..1, -1 for negative ones
+    distinct_along: int | None = None  # an axis of positions that don't repeat
+    is_replicated: bool = False  # the same on every rank, as a weight is
+    seed: int | None = None  # agreed between ranks
+
+
+class Recipe(NamedTuple):
+    inputs: Sequence[Node]
+    run: Callable[[Sequence[Any]], Any]
+    effect: Effect | None = None
+
+
+class Node:
+    """One array of a record. An engine's subclass says how it was made."""
+
+    __slots__ = ()
+
+    shape: tuple[int, ...]
+    kind: Literal["f", "i", "b"]
+    value: Any  # None until it is drawn
+    is_exact: bool
+
+    def recipe(self) -> Recipe | None:
+        """None for a source."""
+        raise NotImplementedError
+
+    def source(self) -> Source:
+        return Source()
+
+    def make_source(self) -> None:
+        """Forget how it was made, as its operation can't be replayed."""
+        raise NotImplementedError
+
+    def keep(self, value: Any) -> None:
+        """Fix its value for good, and let go of its inputs."""
+        self.value = value
+        self.make_source()
+
+    def from_numpy(self, data: Data) -> Any:
+        return data
+
+    def to_numpy(self, value: Any) -> Data:
+        data: Data = value
+        return data
+
+    def without_nan(self, value: Any) -> Any:
+        """The very same object if it has none."""
+        raise NotImplementedError
+
+
+class ReplayError(Exception):
+    """A real kernel refuses these numbers, or makes NaN of them."""
+
+    def __init__(self, node: Node, is_nan: bool) -> None:
+        self.node, self.is_nan = node, is_nan
+
+
+class Question:
+    """All that has to be filled and replayed to know one node."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+        self.sources: list[Node] = []
+        self.exact: list[Node] = []
+        self.recipes: dict[Node, Recipe] = {}  # each after its inputs
+        self._settled: Values = {}
+        self._walk()
+
+    def _walk(self) -> None:
+        seen: set[Node] = set()
+        pending: list[tuple[Node, Recipe | None]] = [(self.node, None)]
+        while pending:
+            node, recipe = pending.pop()
+            if recipe is not None:
+                self.recipes[node] = recipe
+            elif node not in seen:
+                seen.add(node)
+                if node.value is not None:
+                    self._settled[node] = node.value
+                    self.exact += [node] * node.is_exact
+                elif (recipe := node.recipe()) is None:
+                    self.sources.append(node)
+                else:
+                    pending.append((node, recipe))
+                    pending += ((each, None) for each in reversed(recipe.inputs))
+
+    def has(self, effect: Effect) -> bool:
+        return any(recipe.effect is effect for recipe in self.recipes.values())
+
+    def nearest_first(self) -> Iterator[Node]:
+        """The nodes that are still open, by their distance from the one that is asked for."""
+        found = {self.node: None}
+        queue = [self.node]
+        for node in queue:
+            if node.value is None:
+                yield node
+            for each in self.recipes[node].inputs if node in self.recipes else ():
+                if each not in found:
+                    found[each] = None
+                    queue.append(each)
+
+    def replay(self, fills: Fills, *, mend_nan: bool = False) -> Values:
+        """Every node's value for these numbers. Nothing is kept."""
+        values = self._settled | {node: node.from_numpy(fills[node]) for node in self.sources}
+        for node, recipe in self.recipes.items():
+            try:
+                value = recipe.run([values[each] for each in recipe.inputs])
+            except Exception as error:
+                raise ReplayError(node, is_nan=False) from error
+            values[node] = node.without_nan(value) if node.kind == "f" else value
+            if values[node] is not value and not mend_nan:
+                raise ReplayError(node, is_nan=True)
+        return values
+
+    def try_replay(self, fills: Fills) -> Values | None:
+        try:
+            return self.replay(fills)
+        except ReplayError:
+            return None
+
+    def keep(self, values: Values) -> None:
+        for node in (*self.sources, *self.recipes):
+            node.keep(values[node])
