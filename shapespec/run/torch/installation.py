@@ -14,7 +14,7 @@ from shapespec.report.locations import Location
 from shapespec.run.events import Batch
 from shapespec.run.ranks.torch import install_distributed
 from shapespec.run.session import Session
-from shapespec.run.torch import lookups, private  # noqa: F401  # `lookups` declares rules
+from shapespec.run.torch import grouped_products, lookups, private  # noqa: F401  # their rules
 from shapespec.run.torch.autocast import install_autocast
 from shapespec.run.torch.blocks import drop_annotations
 from shapespec.run.torch.caught import CaughtErrors

@@ -22,3 +22,8 @@ def code_for(error: BaseException) -> str | None:
     if "modified by an inplace operation" in text:  # which names a type and a shape in passing
         return None
     return next((code for code, pattern in _COMPILED.items() if pattern.search(text)), None)
+
+
+def asks_for_values(error: BaseException) -> bool:
+    """Whether a custom operator's fake kernel has said that its size follows values."""
+    return bool(re.search("data-dependent|dynamic.size|get_ctx", str(error), re.IGNORECASE))

@@ -13,6 +13,7 @@ from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.run.torch import probing
 from shapespec.run.torch.blocks import may_be_known
 from shapespec.run.torch.layouts import META, Layout, contiguous, layout_like
+from shapespec.run.torch.messages import asks_for_values
 from shapespec.run.torch.operators import Operator
 from shapespec.run.torch.placement import device_for
 from shapespec.run.torch.private import aten
@@ -129,6 +130,8 @@ def _consult_kernels(
     try:
         result = operator.op(**inputs)
     except Exception as error:
+        if not operator.is_aten and asks_for_values(error):
+            raise
         lacks_kernel = isinstance(error, NotImplementedError) or "meta tensor" in str(error).lower()
         if probing.can_probe(operator) and size <= MAX_CONFIRMED:
             try:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from shapespec.run.torch import private, records
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.drawing import as_drawn, cannot_know, draw
 from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout
+from shapespec.run.torch.messages import asks_for_values
 from shapespec.run.torch.operators import Args, Kwargs, Operator, declare, describe, rule
 from shapespec.run.torch.placement import device_error, device_for
 from shapespec.run.torch.planning import unsupported
@@ -35,7 +35,6 @@ from shapespec.run.torch.tensor import (
 Planned = Callable[..., Any]
 
 _MAX_COMPARED = 1 << 20
-_NEEDS_VALUES = re.compile("data-dependent|dynamic.size|get_ctx", re.IGNORECASE)
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 # Their shapes follow from their arguments' shapes or plain numbers.
@@ -70,7 +69,7 @@ def run_custom(
     try:
         return planned(operator, args, kwargs, target)
     except RuntimeError as error:
-        if not _NEEDS_VALUES.search(str(error)) or operator.written:
+        if not asks_for_values(error) or operator.written:
             raise
     if not private.has_cpu_kernel(operator.op):
         unsupported(f"the size of {operator}'s result follows values, and it has no CPU kernel")

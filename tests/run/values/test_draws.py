@@ -242,3 +242,32 @@ def test_metrics_libraries_just_work():
         assert 0 <= metrics.AUROC("multiclass", num_classes=5).cuda()(logits, labels) <= 1
 
     clean(job)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize(
+    ("left", "right", "groups"),
+    [
+        ((16, 8), (2, 8, 24), 2),
+        ((2, 16, 8), (8, 24), 2),
+        ((8, 16), (16, 24), 2),
+        ((2, 16, 8), (2, 8, 24), None),
+        ((16, 8), (2, 8, 24), None),
+        ((16, 8), (3, 8, 24), 2),
+        ((16, 8), (2, 16, 24), 2),
+        ((16, 6), (2, 6, 24), 2),
+    ],
+)
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="it has no CPU kernel to compare with")
+def test_a_grouped_matmul_agrees_with_the_real_kernel(left, right, groups, dtype):
+    def multiply(device):
+        sides = [torch.ones(shape, dtype=dtype, device=device) for shape in (left, right)]
+        offsets = groups and torch.tensor([8, 16], dtype=torch.int32, device=device)
+        try:
+            return torch._grouped_mm(*sides, offs=offsets).shape
+        except RuntimeError:
+            return None
+
+    seen = []
+    dry_run(lambda: seen.append(multiply("cuda")))
+    assert seen == [multiply("cpu")]
