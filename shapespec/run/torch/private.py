@@ -34,6 +34,10 @@ pad_packed_sequence: Any = torch._pad_packed_sequence
 parse_to: Any = _C._nn._parse_to
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 rebuild_sparse: Callable[..., torch.Tensor] = torch._utils._rebuild_sparse_tensor
+SPARSE_VALIDATORS = (
+    torch._validate_sparse_coo_tensor_args,
+    torch._validate_sparse_compressed_tensor_args,
+)
 LinAlgError: type[Exception] = _C._LinAlgError
 FACTORIES: frozenset[Any] = frozenset(_device_constructors())
 

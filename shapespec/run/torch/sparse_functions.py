@@ -20,6 +20,7 @@ from shapespec.run.torch.sparse_calls import Planned, drawn
 from shapespec.run.torch.sparse_tensor import Parts, as_part, is_sparse, wrap_sparse
 from shapespec.run.torch.strictness import shape_error
 from shapespec.run.torch.tensor import (
+    AbstractTensor,
     bounds_of,
     device_of,
     is_known,
@@ -158,7 +159,14 @@ def _product(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return call(func, args, kwargs)
 
 
+def _validate(func: Any, args: Args, kwargs: Kwargs) -> None:
+    """`torch.load` checks what it has read, straight in memory."""
+    if not any(isinstance(x, AbstractTensor) for x in args):
+        call(func, args, kwargs)
+
+
 SPARSE_FUNCTIONS = {
+    **dict.fromkeys(private.SPARSE_VALIDATORS, _validate),
     **dict.fromkeys(_ARGUMENTS, _construct),
     **dict.fromkeys((torch.sparse.mm, torch.sparse.addmm), _product),
 }
