@@ -12,7 +12,7 @@ from shapespec.run.torch.operators import Args, Kwargs, Operator, rule
 from shapespec.run.torch.planning import unsupported
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import current
-from shapespec.run.torch.sparse_calls import Planned, SparseCall, copy_indices, is_real
+from shapespec.run.torch.sparse_calls import SparseCall, copy_indices, is_real
 from shapespec.run.torch.sparse_tensor import (
     GETTERS,
     Parts,
@@ -26,6 +26,7 @@ from shapespec.run.torch.tensor import (
     tensors_in,
     view_of,
 )
+from shapespec.run.torch.value_dependent import Planned
 
 _ASSEMBLERS = aten._sparse_coo_tensor_with_dims_and_tensors, aten.sparse_compressed_tensor
 _FACTS: dict[private.Packet, Callable[[Parts], object]] = {
@@ -53,11 +54,12 @@ def run_sparse(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs)
     elif operator.base in _FACTS or operator.base is aten.is_coalesced:
         return operator.op(*args, **kwargs)  # a real tensor, and nothing is computed
     if operator.base in _ASSEMBLERS:
-        return _assemble(planned, operator, args, kwargs)
+        return _assemble(operator, args, kwargs)
     if operator.is_foreach:
         return _one_by_one(planned, operator, args, kwargs)
-    call = SparseCall(planned, operator, args, kwargs)
+    call = SparseCall(operator, args, kwargs)
     if call.is_real:
+        call.prepare_real_write()
         return operator.op(*args, **kwargs)
     if not operator.is_aten:
         unsupported(f"{operator} has no shape rule for sparse tensors")
@@ -68,7 +70,7 @@ def run_sparse(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs)
 @rule("run", aten._to_sparse, aten._to_sparse_csr, aten._to_sparse_csc)
 @rule("run", aten._to_sparse_bsr, aten._to_sparse_bsc)
 def _from_dense(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    return SparseCall(planned, operator, args, kwargs).at_full_size()
+    return SparseCall(operator, args, kwargs).at_full_size()
 
 
 def _read_part(operator: Operator, tensor: SparseTensor) -> object:
@@ -85,15 +87,13 @@ def _read_part(operator: Operator, tensor: SparseTensor) -> object:
     return view_of(tensor, *part.abstract_state)
 
 
-def _assemble(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
+def _assemble(operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
     """The operators in which every constructor ends."""
     tensors, given = list(tensors_in(args)), operator.bind(args, kwargs)
     if all(map(is_real, tensors)):
         return operator.op(*args, **kwargs)  # type: ignore[no-any-return]
     *indices, values = map(as_part, tensors)
-    indices = [
-        x if x.device == values.device else copy_indices(planned, x, values.device) for x in indices
-    ]
+    indices = [x if x.device == values.device else copy_indices(x, values.device) for x in indices]
     layout = kwargs["layout"]
     is_coalesced = layout is not torch.sparse_coo or given["is_coalesced"]
     if is_coalesced is None:
@@ -107,7 +107,7 @@ def _one_by_one(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs
     for index in range(len(args[0])):
         column = tuple(x[index : index + 1] if isinstance(x, list) else x for x in args)
         if any(map(is_sparse, tensors_in(column))):
-            results += SparseCall(planned, operator, column, kwargs).run() or []
+            results += SparseCall(operator, column, kwargs).run() or []
         else:
             results += planned(operator, column, kwargs) or []
     if operator.written:

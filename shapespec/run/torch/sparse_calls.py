@@ -9,15 +9,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from shapespec.run.torch import probing
-from shapespec.run.torch.blocks import may_be_known
-from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout_like
-from shapespec.run.torch.operators import Args, Kwargs, Operator, describe
+from shapespec.run.torch import probing, records
+from shapespec.run.torch.blocks import Block, may_be_known
+from shapespec.run.torch.drawing import as_drawn, draw
+from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout, layout_like
+from shapespec.run.torch.operators import Args, Kwargs, Operator
 from shapespec.run.torch.parameters import notice_trainable
 from shapespec.run.torch.placement import device_for
 from shapespec.run.torch.planning import unsupported
@@ -40,12 +40,12 @@ from shapespec.run.torch.tensor import (
     holding,
     is_known,
     map_tensors,
+    state_of,
     tensors_in,
     unknown,
     values_of,
+    wrap,
 )
-
-Planned = Callable[..., Any]
 
 _MAX_REAL = 1 << 26  # elements that a real kernel may be given, to find a result's indices
 _CACHE_LIMIT = 4096
@@ -71,22 +71,23 @@ def is_real(tensor: torch.Tensor) -> bool:
     return not isinstance(tensor, AbstractTensor) and is_known(tensor) and not tensor.requires_grad
 
 
-def copy_indices(planned: Planned, part: torch.Tensor, device: torch.device) -> AbstractTensor:
-    """Of indices, which keep their values at any size, since nothing writes to them."""
+def copy_indices(part: torch.Tensor, device: torch.device) -> AbstractTensor:
+    """Nothing writes to indices, so a copy shares the values, at any size, or how to draw them."""
     if is_known(part):
         return holding(values_of(part), device)
-    return as_part(planned(describe(aten._to_copy.default), (part,), {}, device))
+    geometry, source, offset = state_of(part)
+    block = Block(source.nbytes, device)
+    block.node, block.bounds = records.view_of_contents(part).node, source.bounds
+    return wrap(layout(geometry.shape, geometry.strides, geometry.dtype, device), block, offset)
 
 
 def drawn(tensor: torch.Tensor) -> torch.Tensor:
-    if not is_known(tensor):
-        unsupported("the entries of a sparse or jagged tensor depend on unknown values")
-    return values_of(tensor)
+    return draw(tensor, "the entries of a sparse or jagged tensor", is_size=True)
 
 
 class SparseCall:
-    def __init__(self, planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> None:
-        self._planned, self._operator = planned, operator
+    def __init__(self, operator: Operator, args: Args, kwargs: Kwargs) -> None:
+        self._operator = operator
         self._given = {**dict(zip(operator.arguments, args, strict=False)), **kwargs}
         self._tensors = list(tensors_in(self._given))
         self._operands = [parts_of(x) if is_sparse(x) else x for x in self._tensors]
@@ -287,17 +288,24 @@ class SparseCall:
                 ensure_block(tensors[-1]).forget()
         else:
             indices = [self._flipped(x) if result.is_flipped else x for x in source.indices]
-            tensors = [
-                *(copy_indices(self._planned, x, device) for x in indices),
-                unknown(geometry),
-            ]
+            if result.indices_of is None:
+                tensors = [self._new_indices(x) for x in indices]
+            else:
+                tensors = [copy_indices(x, device) for x in indices]
+            tensors.append(unknown(geometry))
         is_coalesced = source.is_coalesced if result.indices_of is None else described.is_coalesced
         parts = Parts(described.layout, described.shape, (), tensors[-1], is_coalesced)
         parts = with_tensors(parts, tensors)
         return self._rewritten(parts) if result.is_written else wrap_sparse(parts)
 
+    def _new_indices(self, real: torch.Tensor) -> AbstractTensor:
+        """They are exact unless a draw had a say in them."""
+        deciding = [x for x in self._stored if is_integral(x.dtype) or not self._sparse]
+        return (holding if all(map(is_known, deciding)) else as_drawn)(real, self._device)
+
     def _flipped(self, indices: torch.Tensor) -> torch.Tensor:
-        return (values_of(indices) if is_known(indices) else indices).flip(0)
+        flipped = drawn(indices).flip(0)
+        return flipped if is_known(indices) else as_drawn(flipped, self._device)
 
     def _overwritten(self, shape: tuple[int, ...]) -> torch.Tensor:
         assert self._written is not None
@@ -319,18 +327,29 @@ class SparseCall:
         ensure_block(before.values).forget()  # a real tensor, whose values are now out of date
         return tensor
 
+    def prepare_real_write(self) -> None:
+        for position, operand in enumerate(self._operands):
+            if self._tensors[position] is not self._written:
+                continue
+            if isinstance(operand, Parts):  # other tensors may share its indices
+                indices = tuple(values_of(x).clone() for x in operand.indices)
+                self._operands[position] = operand._replace(indices=indices)
+                operand = operand.values
+            records.before_real_write(ensure_block(operand))
+
     def at_full_size(self) -> Any:
         """On the true values if all are known, or else on the true indices."""
         if self._is_exact:
+            self.prepare_real_write()
             inputs = [x.real() if isinstance(x, Parts) else values_of(x) for x in self._operands]
         else:
             self._require_room(sum(x.numel() for x in self._dense))
             inputs = self._real_operands(Scale(()))
             inputs = [x if is_sparse(x) else x.clone() for x in inputs]
 
-        def part(real: torch.Tensor, *, is_exact: bool = self._is_exact) -> torch.Tensor:
+        def part(real: torch.Tensor) -> torch.Tensor:
             geometry = layout_like(real, self._device)
-            return holding(real, self._device) if is_exact else unknown(geometry)
+            return holding(real, self._device) if self._is_exact else unknown(geometry)
 
         def abstract(real: torch.Tensor) -> torch.Tensor:
             is_written = self._written is not None and any(real is x for x in inputs)
@@ -342,7 +361,7 @@ class SparseCall:
             parts = parts_of(real)
             if self._is_exact and self._device == CPU and not is_written:
                 return real
-            indices = [part(x, is_exact=True) for x in parts.indices]
+            indices = [self._new_indices(x) for x in parts.indices]
             parts = with_tensors(parts, [*indices, part(parts.values)])
             return self._rewritten(parts) if is_written else wrap_sparse(parts)
 

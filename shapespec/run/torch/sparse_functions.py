@@ -9,6 +9,7 @@ import torch
 
 from shapespec.run.torch import private
 from shapespec.run.torch.calls import call
+from shapespec.run.torch.drawing import as_drawn
 from shapespec.run.torch.layouts import CPU, contiguous
 from shapespec.run.torch.lookups import emit_lookup
 from shapespec.run.torch.moves import move
@@ -16,18 +17,18 @@ from shapespec.run.torch.operators import Args, Kwargs, Operator, rule
 from shapespec.run.torch.placement import mixed_devices
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import as_device
-from shapespec.run.torch.sparse_calls import Planned, drawn
+from shapespec.run.torch.sparse_calls import drawn
 from shapespec.run.torch.sparse_tensor import Parts, as_part, is_sparse, wrap_sparse
 from shapespec.run.torch.strictness import shape_error
 from shapespec.run.torch.tensor import (
     AbstractTensor,
-    bounds_of,
     device_of,
+    holding,
     is_known,
     tensors_in,
     unknown,
-    values_of,
 )
+from shapespec.run.torch.value_dependent import Planned
 
 _BY_ROW = "crow_indices", "col_indices", "values", "size"
 _BY_COLUMN = "ccol_indices", "row_indices", "values", "size"
@@ -104,7 +105,7 @@ def _checked_coordinates(indices: torch.Tensor, values: torch.Tensor, size: Any)
         expected = [count, *size[sparse_dim:]]
         raise shape_error(f"values has incorrect size, expected {expected}, got {list(stored)}")
     for axis in range(sparse_dim):
-        emit_lookup("axis", bounds_of(indices[axis]), range(size[axis]), RuntimeError, axis)
+        emit_lookup("axis", indices[axis], range(size[axis]), RuntimeError, axis)
     return size
 
 
@@ -130,7 +131,7 @@ def _check_compressed(
             f"{size[axis] + 1} compressed and {len(values)} plain indices, "
             f"but got {len(compressed)} and {len(plain)}"
         )
-    emit_lookup("axis", bounds_of(plain), range(size[1 - axis]), RuntimeError, 1 - axis)
+    emit_lookup("axis", plain, range(size[1 - axis]), RuntimeError, 1 - axis)
 
 
 @rule("run", aten._embedding_bag_backward)
@@ -139,9 +140,9 @@ def _bag_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwar
     if not given["sparse"]:
         return planned(operator, args, kwargs)
     gradient, ids = given["grad"], given["indices"]
-    if given["padding_idx"] >= 0 and is_known(ids):  # which gets no gradient
-        real = values_of(ids)
-        ids = as_part(real[real != given["padding_idx"]], gradient.device)
+    if given["padding_idx"] >= 0:  # which gets no gradient
+        real, place = drawn(ids), holding if is_known(ids) else as_drawn
+        ids = place(real[real != given["padding_idx"]], gradient.device)
     indices, width = as_part(ids.reshape(1, -1).long()), gradient.shape[1]
     values = unknown(contiguous((ids.numel(), width), gradient.dtype, gradient.device))
     shape = given["num_weights"], width

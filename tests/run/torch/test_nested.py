@@ -127,6 +127,17 @@ def test_batches_from_a_loader(device):
     assert assert_agrees(case, device) is None
 
 
+def test_lengths_that_the_model_decides():
+    def job():
+        lengths = computed(4, 9).argmax(1) + 1
+        ends = F.pad(lengths.cumsum(0), (1, 0))
+        batch = torch.nested.nested_tensor_from_jagged(computed(int(ends[-1]), 16), ends)
+        _, result, _ = trained(batch, LAYERS["attention"])
+        assert [len(row) for row in result.unbind()] == lengths.tolist()
+
+    clean(job)
+
+
 def test_autocast():
     def job():
         with torch.autocast("cuda", torch.bfloat16):

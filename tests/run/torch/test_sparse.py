@@ -314,6 +314,49 @@ def test_a_gradient_is_moved_and_replaced_through_its_data(device):
     assert assert_agrees(case, device) is None
 
 
+@DEVICES
+def test_a_graph_whose_edges_the_model_picks(device):
+    def job():
+        scores, neighbours = computed(20, 20, device=device).topk(3)
+        edges = torch.arange(20, device=device).repeat_interleave(3), neighbours.flatten()
+        adjacency = torch.sparse_coo_tensor(torch.stack(edges), scores.flatten(), (20, 20))
+        rows, columns = adjacency.coalesce().indices().tolist()
+        assert rows == edges[0].tolist() and columns == neighbours.sort()[0].flatten().tolist()
+        torch.sparse.mm(adjacency, weight(device, 20, 4)).sum().backward()
+
+    assert "drawn" in str(clean(job))
+
+
+def test_a_thresholded_matrix_has_as_many_entries_as_its_mask():
+    def job():
+        scores = computed(20, 20)
+        kept = (scores * (scores > 0.5)).to_sparse()
+        assert len(kept.values()) == int((scores > 0.5).sum())
+        (kept @ weight("cuda", 20, 4)).sum().backward()
+
+    clean(job)
+
+
+@pytest.mark.parametrize("cls", [nn.Embedding, nn.EmbeddingBag])
+def test_a_table_whose_rows_the_model_picks(cls):
+    def job():
+        table, codes = cls(50, 4, sparse=True).cuda(), computed(9, 50).argmax(1)
+        table(codes.view(3, 3)).sum().backward()
+        assert table.weight.grad.coalesce().indices()[0].tolist() == sorted(set(codes.tolist()))
+        optim.SparseAdam(table.parameters()).step()
+
+    assert clean(job).steps == 1
+
+
+def test_picked_edges_that_can_leave_the_graph():
+    def job():
+        edges = computed(2, 40, 21).argmax(-1)
+        torch.sparse_coo_tensor(edges, computed(40), (20, 20))
+
+    finding = only_finding(job)
+    assert finding.code == "index-range" and "sparse_coo_tensor" in source_of(finding)
+
+
 def test_an_error_names_the_true_sizes():
     finding = only_finding(lambda: torch.sparse.mm(graph("cuda"), weight("cuda", 123_456, 4096)))
     assert "20" in finding.message and "123456" in finding.message
