@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import sys
+import threading
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -65,9 +66,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("shapespec: interrupted", file=sys.stderr)
         return 130
-    if args.strict and report.status == "ok" and report.findings:
-        return EXIT_STATUS["failed"]
-    return EXIT_STATUS[report.status]
+    status = EXIT_STATUS[report.status]
+    if "signal" in report.details:
+        status = 128 + report.details["signal"]
+    elif args.strict and report.status == "ok" and report.findings:
+        status = EXIT_STATUS["failed"]
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    if args.owns_process and not all(thread.daemon for thread in others):
+        import_module("shapespec.run.isolation.processes").leave(status)  # they may never end
+    return status
 
 
 def _add_output_arguments(parser: argparse.ArgumentParser) -> None:

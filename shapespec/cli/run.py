@@ -10,15 +10,16 @@ from shapespec.report.sizes import parse_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "shapespec run (train.py | train.py:main | -m MODULE) [options] [-- SCRIPT ARGS]"
+    parser.usage = (
+        "shapespec run (train.py | train.py:main | -m MODULE) [options] [-- SCRIPT ARGS]\n"
+        "       shapespec run [options] -- torchrun --nproc_per_node 8 train.py ARGS"
+    )
     parser.add_argument("target", nargs="?", metavar="TARGET", help="train.py or train.py:main")
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m")
     parser.add_argument(
         "--steps", type=int, default=20, metavar="N", help="optimizer steps to trace (default 20)"
     )
-    parser.add_argument(
-        "--ranks", type=int, default=1, metavar="N", help="run as N ranks, as torchrun would"
-    )
+    parser.add_argument("--ranks", type=int, metavar="N", help="run as N ranks, as torchrun would")
     parser.add_argument("--only-ranks", metavar="LIST", help="run only these, such as 0,8-15")
     parser.add_argument("--max-memory", metavar="SIZE", help="fail above this peak, such as 80GiB")
     parser.add_argument("--full", action="store_true", help="scan every batch of each loader")
@@ -35,16 +36,31 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="store_true",
         help="let the script change and delete files that were there before",
     )
+    parser.add_argument(
+        "--keep-files",
+        action="store_true",
+        help="keep every new file, although it may hold made-up values",
+    )
+    parser.add_argument(
+        "--timeout", type=float, metavar="SECONDS", help="end the run as inconclusive after this"
+    )
 
 
 def execute(args: argparse.Namespace) -> Report:
+    from shapespec.run.launching.lines import require_known_start
     from shapespec.run.scripts import run_script
 
-    if (args.target is None) == (args.module is None):
-        raise UsageError("give one target: train.py, train.py:main or -m package.module")
+    target, arguments = args.target or (args.module and f"-m {args.module}"), args.script_args
+    if target is None and arguments:
+        target, *arguments = arguments
+        require_known_start(target)
+    if target is None or (args.target and args.module):
+        raise UsageError(
+            "give one target: train.py, train.py:main, -m package.module or a launch line after --"
+        )
     return run_script(
-        args.target or f"-m {args.module}",
-        args.script_args,
+        target,
+        arguments,
         steps=args.steps,
         ranks=args.ranks,
         only_ranks=args.only_ranks,
@@ -53,5 +69,7 @@ def execute(args: argparse.Namespace) -> Report:
         full=args.full,
         max_memory=None if args.max_memory is None else parse_size(args.max_memory),
         protect_files=not args.allow_overwrite,
+        keep_files=args.keep_files,
+        timeout=args.timeout,
         owns_process=args.owns_process,
     )

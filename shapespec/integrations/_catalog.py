@@ -28,3 +28,38 @@ HOLD_LOADER_POSITIONS = (
 ANNOTATE_ARRAYS = ("jaxtyping",)
 # Their modules are to JAX what `torch.nn`'s are to torch: part of the framework, not user code.
 DEFINE_JAX_MODULES = ("flax",)
+# Where libraries keep what they download or compile. A dry run writes there for real.
+DOWNLOAD_CACHES = (
+    *("$HF_HOME", "$HF_HUB_CACHE", "$HF_XET_CACHE", "$HF_MODULES_CACHE", "$TRITON_CACHE_DIR"),
+    *(f"$XDG_CACHE_HOME/{name}" for name in ("huggingface", "triton", "matplotlib", "pip")),
+    *("$HF_DATASETS_CACHE/downloads", "$HF_HOME/datasets/downloads"),
+    *("$XDG_CACHE_HOME/huggingface/datasets/downloads", "~/.lightning/chunks"),
+)
+# Caches of what a job computed, perhaps from a model's output. They are guarded like any folder.
+RESULT_CACHES = (
+    *("$HF_DATASETS_CACHE", "$HF_METRICS_CACHE"),
+    *(
+        f"{home}/{name}"
+        for home in ("$HF_HOME", "$XDG_CACHE_HOME/huggingface")
+        for name in ("datasets", "metrics")
+    ),
+)
+# They turn experiment trackers off, in other programs too. Each tracker's module does the rest.
+OFFLINE_VARIABLES = {
+    "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
+    "COMET_START_ONLINE": "0",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_ALLOW_FILE_STORE": "true",
+}
+# A launch line's first word or module: the module here that reads the line, and its function.
+LAUNCHERS = {
+    "accelerate": ("_accelerate_launch", "parse_command"),
+    "-m accelerate.commands.accelerate_cli": ("_accelerate_launch", "parse_command"),
+    "accelerate-launch": ("_accelerate_launch", "parse"),
+    "-m accelerate.commands.launch": ("_accelerate_launch", "parse"),
+    "deepspeed": ("_deepspeed_launch", "parse"),
+    "ds": ("_deepspeed_launch", "parse"),
+    "-m deepspeed.launcher.runner": ("_deepspeed_launch", "parse"),
+}

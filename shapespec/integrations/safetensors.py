@@ -143,7 +143,7 @@ def _serialize(original: Any, tensors: Any, metadata: Any = None) -> Any:
 
 def _open(original: Any, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
     session = current_session()
-    path = session.overlay.for_reading(filename) if session and session.overlay else filename
+    path = session.files.path_for(filename, "r") if session and session.files else filename
     if framework not in ("pt", "torch", "pytorch"):
         return original(path, framework, device, **kwargs)
     from shapespec.run.torch.runtime import as_device

@@ -40,6 +40,9 @@ INCONCLUSIVE = {
     "unknown-value": "a shape or an error depends on a value that is not known",
     "unsupported": "the code calls something that has no shape rule",
     "cut-short": "an error may come from the shortened run and not from the code",
+    "timeout": "the run did not end within --timeout",
+    "interrupted": "Ctrl-C or another signal ended the run",
+    "crashed": "a process died without a report, as by a segfault or for want of memory",
     "nothing-checked": "there was nothing to check",
 }
 

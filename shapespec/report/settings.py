@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 import shlex
 import tomllib
 from collections.abc import Collection, Mapping
@@ -34,7 +35,17 @@ class Script:
     target: str
     args: tuple[str, ...] = ()
     steps: int = 20
-    ranks: int = 1
+    ranks: int | None = None  # None: as the launch line says, or one
+
+    @property
+    def source(self) -> str:
+        """The target, or the script that a launch line starts."""
+        is_own_module = self.target.startswith("-m ") and not self.target.endswith(
+            (".run", ".launch")
+        )
+        words = () if is_own_module else (self.target, *self.args)
+        scripts = (word for word in words if re.fullmatch(r"(?i)[^=]*\.py(:\w+)?", word))
+        return next(scripts, self.target)
 
 
 @dataclass(frozen=True)
@@ -212,9 +223,10 @@ def _loader(name: str, table: _Table) -> Loader:
 
 
 def _script(name: str, table: _Table) -> Script:
-    """A target may be a whole command line, such as `train.py --batch-size 4`."""
+    """A target may be a whole command line, such as `torchrun --nproc_per_node 2 train.py`."""
     words = table.words("target")
-    words = words[1:] if words[:1] in (["python"], ["python3"]) else words
+    has_options = len(words) > 1 and words[1].startswith("-") and words[1] != "-m"
+    words = words[1:] if words[:1] in (["python"], ["python3"]) and not has_options else words
     length = 2 if words[:1] == ["-m"] else 1
     if len(words) < length:
         table.fail("must look like train.py, train.py:main or -m package.module")
@@ -224,5 +236,5 @@ def _script(name: str, table: _Table) -> Script:
         " ".join(words[:length]),
         (*args, *table.words("args")),
         table.count("steps", Script.steps),
-        table.count("ranks", Script.ranks),
+        table.count("ranks", 1) if "ranks" in table.entries else None,
     )

@@ -3,55 +3,24 @@
 from __future__ import annotations
 
 import inspect
-import os
-import random
-import sys
-import time
+import signal
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field, replace
-from functools import partial
-from importlib import import_module
+from dataclasses import replace
+from functools import cache
 
-import numpy as np
-
-from shapespec import analyses, integrations
-from shapespec.core.errors import SpecTypeError, SpecValueError, UsageError
+from shapespec.core.errors import SpecTypeError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.settings import load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
-from shapespec.run.isolation.endings import Ending
-from shapespec.run.isolation.file_hooks import overlay_of, refuse_other_writes
-from shapespec.run.isolation.patches import Patches
-from shapespec.run.loaders import watch
-from shapespec.run.ranks.imports import import_shared, imports_of_function, is_jax_job
-from shapespec.run.ranks.launch import run_ranks
-from shapespec.run.ranks.merging import merge
-from shapespec.run.ranks.selection import chosen_ranks
-from shapespec.run.session import ONE_AT_A_TIME, Session, activate, current_session
-from shapespec.run.stubs import install_stubs
+from shapespec.run.attempt import attempt
+from shapespec.run.isolation.guard import list_kept_files
+from shapespec.run.launching.torchrun import default_world
+from shapespec.run.options import Job, RunOptions
+from shapespec.run.ranks.imports import imports_of_function
+from shapespec.run.session import ONE_AT_A_TIME, current_session
 from shapespec.run.values import retries
 from shapespec.run.values.draws import Outlook
-from shapespec.run.verdict import record_error, summary_of
-
-
-@dataclass(frozen=True)
-class RunOptions:
-    steps: int = 20
-    ranks: int = 1
-    only_ranks: str | Iterable[int] | None = None
-    full: bool = False
-    max_memory: int | None = None
-    stubs: tuple[str, ...] = ()
-    protect_files: bool = False
-    outlook: Outlook = field(default_factory=Outlook)
-    owns_process: bool = False  # the process ends with the run, so the guard can last until then
-
-    def __post_init__(self) -> None:
-        for name in ("steps", "ranks"):
-            value = getattr(self, name)
-            if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-                raise SpecValueError(f"{name} must be a whole number of at least 1, got {value!r}")
 
 
 def dry_run(
@@ -64,86 +33,64 @@ def dry_run(
     max_memory: int | str | None = None,
     stubs: Iterable[str] = (),
     protect_files: bool = False,
+    timeout: float | None = None,
+    keep_files: bool = False,
 ) -> Report:
     """Call `fn()` as if on a GPU, and report whether it would survive.
 
     Host data is real; weights and device memory are abstract. An endless loop stops after `steps`
     optimizer steps. With `ranks`, `fn` runs once a rank, each in a process of its own, or only as
     `only_ranks` ("0,8-15"). `full` scans every batch of each loader, `max_memory` ("80GiB") fails
-    a run whose peak exceeds it, `stubs` names modules that need a GPU to import, and
-    `protect_files` keeps existing files from being changed.
+    a run whose peak exceeds it, `stubs` names modules that need a GPU to import, and `timeout` ends
+    the run after so many seconds. `protect_files` keeps existing files from being changed, and
+    removes the new ones that may hold made-up values, unless `keep_files` is set.
     """
     require_no_arguments(fn, "dry_run's function")
     limit = None if max_memory is None else parse_size(max_memory)
     modules = (stubs,) if isinstance(stubs, str) else tuple(stubs)
-    options = RunOptions(steps, ranks, only_ranks, full, limit, modules, protect_files)
-    return run_job(fn, options, lambda: imports_of_function(fn))
+    options = RunOptions(
+        steps, ranks, only_ranks, full, limit, modules, protect_files, keep_files, timeout
+    )
+    return run_job(Job(fn, default_world(ranks), cache(lambda: imports_of_function(fn))), options)
 
 
-def run_job(
-    fn: Callable[[], object], options: RunOptions, imports: Callable[[], set[str]]
-) -> Report:
-    """`imports` names the libraries that the job uses, which matters only for several ranks."""
+def run_job(job: Job, options: RunOptions) -> Report:
     settings = load_settings()
-    options = replace(options, stubs=(*options.stubs, *settings.stubs))
-    ranks = chosen_ranks(options.only_ranks, options.ranks)
-
+    only_ranks = options.only_ranks
+    options = replace(
+        options,
+        stubs=(*options.stubs, *settings.stubs),
+        only_ranks=only_ranks if isinstance(only_ranks, str | None) else list(only_ranks),
+    )
     with ONE_AT_A_TIME:
         if current_session() is not None:
             raise UsageError("a dry run is already going on; they can't be nested")
-        report = retries.with_retries(
-            lambda outlook: _attempt(fn, replace(options, outlook=outlook), imports, ranks)
-        )
+        report = _all_attempts(job, options)
+    if "signal" in report.details and not options.owns_process:
+        signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
     return report
 
 
-def _attempt(
-    fn: Callable[[], object], options: RunOptions, imports: Callable[[], set[str]], ranks: list[int]
-) -> Report:
-    def new_session(rank: int) -> Session:
-        return Session(options.steps, options.full, options.ranks, rank, options.max_memory)
-
-    if options.ranks == 1 or is_jax_job(used := imports()):
-        return run_session(fn, new_session(0), options)
-    started = time.perf_counter()
-    import_shared(used, options.stubs)
-    outcomes = run_ranks(lambda session: run_session(fn, session, options), new_session, ranks)
-    return merge(outcomes, options.ranks, time.perf_counter() - started)
+class _CutOff(Exception):
+    """A signal or the timeout has ended an attempt, so no other follows."""
 
 
-def run_session(fn: Callable[[], object], session: Session, options: RunOptions) -> Report:
-    started = time.perf_counter()
-    with session.patches as patches:
-        activate(session)
-        patches.around_import_actions = session.supporting
-        _keep_process_state(patches)
-        if options.protect_files:
-            overlay_of(session).protects = True
-            if options.owns_process:
-                refuse_other_writes(overlay_of(session))
-        if options.stubs:
-            install_stubs(patches, options.stubs)
-        analyses.install(session)
-        retries.prepare(session, options.outlook)
-        ending = Ending(session)
-        session.entry_frame = sys._getframe()
-        try:
-            for name in ("jax", "torch"):
-                patches.when_imported(name, partial(_install_engine, name, session))
-            watch.install(session)
-            integrations.install(session)
-            fn()
-        except (KeyboardInterrupt, UsageError):
-            raise
-        except BaseException as error:
-            record_error(session, error)
-        ending.finish()
-        for finish in session.on_finish:
-            finish()
-    report = session.report
-    report.details |= {"steps": session.budget.steps, "operations": session.budget.ops}
-    report.summary = summary_of(session, time.perf_counter() - started)
+def _all_attempts(job: Job, options: RunOptions) -> Report:
+    reports: list[Report] = []
+
+    def once(outlook: Outlook) -> Report:
+        reports.append(attempt(job, replace(options, outlook=outlook)))
+        if any(found.code in ("timeout", "interrupted") for found in reports[-1].findings):
+            raise _CutOff
+        return reports[-1]
+
+    try:
+        report = retries.with_retries(once)
+    except _CutOff:
+        report = reports[-1]
+        report.details.pop(retries.STOP_KEY, None)
+    list_kept_files(report, [path for each in reports for path in each.details["files"]["kept"]])
     return report
 
 
@@ -158,22 +105,3 @@ def require_no_arguments(fn: object, what: str) -> None:
         return
     except TypeError as error:
         raise SpecTypeError(f"{what} is called without arguments, but: {error}") from None
-
-
-def _install_engine(name: str, session: Session, module: object) -> None:
-    import_module(f"shapespec.run.{name}").install(session)
-
-
-def _keep_process_state(patches: Patches) -> None:
-    patches.callback(random.setstate, random.getstate())
-    patches.callback(np.random.set_state, np.random.get_state())
-    patches.callback(os.chdir, os.getcwd())
-    patches.callback(_restore_environment, dict(os.environ))
-
-
-def _restore_environment(before: dict[str, str]) -> None:
-    for name in set(os.environ) - set(before):
-        del os.environ[name]
-    os.environ.update(
-        {name: value for name, value in before.items() if os.environ.get(name) != value}
-    )

@@ -9,6 +9,8 @@ import runpy
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from types import CodeType, ModuleType
@@ -18,9 +20,13 @@ from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.locations import Location, counting_as_user_code, is_user_file
 from shapespec.report.settings import did_you_mean
-from shapespec.run.dry_run import RunOptions, require_no_arguments, run_job
+from shapespec.run.dry_run import require_no_arguments, run_job
 from shapespec.run.isolation.patches import Patches
+from shapespec.run.launching.launch import Launch
+from shapespec.run.launching.lines import launch_of
+from shapespec.run.launching.torchrun import default_world
 from shapespec.run.loaders.loops import parse_file
+from shapespec.run.options import Job, RunOptions
 from shapespec.run.ranks.imports import imports_of_script
 from shapespec.run.session import current_session
 
@@ -29,31 +35,58 @@ _Program = tuple[str, Callable[[], object]]  # its file, and what starts it
 _MAX_SCRIPT_BYTES = 16 << 20
 
 
-def run_script(
-    target: str, script_args: Sequence[str] = (), *, rules: str | None = None, **options: Any
-) -> Report:
-    """`target` is `train.py`, `train.py:main` or `-m package.module`; see `RunOptions`.
+def run_script(target: str, script_args: Sequence[str] = (), **options: Any) -> Report:
+    """`target` is `train.py`, `train.py:main`, `-m package.module` or a launch line's first word.
 
-    `rules` is a Python file to run first, which registers shape rules.
+    `RunOptions` has the options.
     """
     checked = RunOptions(**{"protect_files": True, **options})
+    if checked.rules is not None:
+        _compile(checked.rules)
+        checked = replace(checked, rules=os.path.abspath(checked.rules))
     with Patches() as patches:
-        patches.set(sys, "path", list(sys.path))
-        patches.callback(_forget_user_modules, set(sys.modules))
-        if target.startswith("-m"):
-            path, start = _module_starter(target[2:].strip(), script_args, patches)
-        else:
-            path, start = _file_starter(target, script_args, patches)
-        prelude = None if rules is None else _compile(rules)
-        return run_job(
-            lambda: _run_as_program(start, prelude), checked, lambda: imports_of_script(path)
-        )
+        launch = launch_of(target, script_args, checked.ranks)
+        return run_job(prepare_job(launch, checked, patches), checked)
 
 
-def _run_as_program(start: Callable[[], object], prelude: CodeType | None) -> None:
+def prepare_job(launch: Launch, options: RunOptions, patches: Patches) -> Job:
+    """Make this process look as it would to the program, until `patches` are undone."""
+    world = launch.world or default_world(options.ranks or 1)
+    if options.ranks not in (None, world.size):
+        raise UsageError(f"the launch line starts {world.size} ranks, and not {options.ranks}")
+    patches.set(sys, "path", list(sys.path))
+    patches.callback(_forget_user_modules, set(sys.modules))
+    for name, value in launch.environment.items():
+        patches.set_item(os.environ, name, value)
+    added = launch.environment.get("PYTHONPATH", "").split(os.pathsep)
+    sys.path[:0] = map(os.path.abspath, filter(None, added))
+    if launch.target.startswith("-m"):
+        path, start = _module_starter(launch.target[2:].strip(), launch.arguments, patches)
+    elif launch.target.startswith("-c "):
+        raise UsageError("python -c has no lines to name in a report; put the code in a file")
+    else:
+        path, start = _file_starter(launch.target, launch.arguments, patches)
+
+    def start_rank() -> None:
+        if launch.local_rank_flag is not None:
+            local_rank = f"{launch.local_rank_flag}={os.environ.get('LOCAL_RANK', 0)}"
+            sys.argv[1:] = [local_rank, *launch.arguments]
+        _run_as_program(start)
+
+    return Job(with_rules(start_rank, options.rules), world, cache(lambda: imports_of_script(path)))
+
+
+def with_rules(start: Callable[[], object], rules: str | None) -> Callable[[], object]:
+    def start_after_rules() -> None:
+        if rules is not None:
+            exec(_compile(rules), {"__name__": "shapespec_rules", "__file__": rules})
+        start()
+
+    return start_after_rules
+
+
+def _run_as_program(start: Callable[[], object]) -> None:
     try:
-        if prelude is not None:
-            exec(prelude, {"__name__": "shapespec_rules", "__file__": prelude.co_filename})
         start()
     except ModuleNotFoundError as error:
         if str(error.name).partition(".")[0] != "torch" or sys.modules.get("torch") is not None:

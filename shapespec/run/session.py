@@ -21,6 +21,7 @@ from shapespec.run.ranks.exchange import Mailbox
 from shapespec.run.releases import UnsupportedReleaseError, reaching_into
 
 if TYPE_CHECKING:
+    from shapespec.run.isolation.guard import Files
     from shapespec.run.loaders.watch import LoaderWatch
 
 T = TypeVar("T")
@@ -74,6 +75,8 @@ class Session:
     stopped: str | None = None  # why we ended the run, if we did
     raised: bool = False  # whether an error ended it
     exited: bool = False  # whether the code called `sys.exit(0)`
+    # The last error whose traceback the code printed, and the operations until then.
+    last_printed: tuple[BaseException, int] | None = None
     # Asked in turn about the error that ended the run; the first answer replaces our own.
     explainers: list[Callable[[BaseException], Diagnosis | None]] = field(default_factory=list)
     # Called when the user's code has ended, before the patches are undone, to fill `report`.
@@ -83,11 +86,11 @@ class Session:
     traced_loaders: list[dict[str, Any]] = field(default_factory=list)  # by `trace_loader`
     mailbox: Mailbox | None = None  # set when this is one of several ranks
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
-    scratch: str | None = None  # a folder for the overlay that all ranks share
-    overlay: Any = None  # see `file_hooks.overlay_of`
+    files: Files | None = None  # see `guard.files_of`
     guessed_objects: bool = False  # whether what another rank sent was made up
 
     def __post_init__(self, max_steps: int) -> None:
+        self.gpus = min(self.world_size, GPUS_PER_NODE)  # of this rank's node
         self.events = Events()
         self.budget = Budget(max_steps, self.events, self.stop)
         self._seen: set[object] = set()

@@ -23,6 +23,7 @@ def record_error(session: Session, error: BaseException | None) -> None:
     """Turn what ended the user's code, or one of its threads, into a finding."""
     if error is None or any(isinstance(link, StopRun) for link in _chain(error)):
         return
+    error = _cause_of_exit(session, error)
     if isinstance(error, SystemExit) and error.code in (None, 0):
         session.exited = True
         return
@@ -41,13 +42,20 @@ def record_error(session: Session, error: BaseException | None) -> None:
 def summary_of(session: Session, seconds: float) -> str:
     failed = any(f.severity == "error" or f.code in INCONCLUSIVE for f in session.report.findings)
     ending = session.stopped or ("ended early" if failed and session.raised else "ran to the end")
-    if not (session.budget.ops or session.budget.steps):
-        return f"{ending} in {seconds:.1f} s; no abstract operation was traced"
-    counts = [plural(session.budget.steps, "optimizer step")]
-    if session.budget.backwards:
-        counts.append(plural(session.budget.backwards, "backward pass", "backward passes"))
-    counts.append(plural(session.budget.ops, "operation"))
-    return f"{ending}; traced {', '.join(counts)} in {seconds:.1f} s"
+    budget = session.budget
+    counts = traced(budget.steps, budget.backwards, budget.ops)
+    if not (budget.ops or budget.steps):
+        return f"{ending} in {seconds:.1f} s; {counts}"
+    return f"{ending}; {counts} in {seconds:.1f} s"
+
+
+def traced(steps: int, backwards: int, ops: int) -> str:
+    if not (ops or steps):
+        return "no abstract operation was traced"
+    counts = [plural(steps, "optimizer step")]
+    if backwards:
+        counts.append(plural(backwards, "backward pass", "backward passes"))
+    return f"traced {', '.join([*counts, plural(ops, 'operation')])}"
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
@@ -56,6 +64,22 @@ def _chain(error: BaseException | None) -> list[BaseException]:
         links.append(error)
         error = error.__cause__ or error.__context__
     return links
+
+
+def _cause_of_exit(session: Session, error: BaseException) -> BaseException:
+    """A wrapper may catch the job's error, print it and exit, even with 0."""
+    cause = next((link for link in _chain(error) if not isinstance(link, SystemExit)), None)
+    if not isinstance(error, SystemExit):
+        return error
+    has_failed = error.code not in (None, 0)
+    if cause is None and has_failed and session.last_printed is not None:
+        printed, ops = session.last_printed
+        cause = printed if ops == session.budget.ops else None
+    if not isinstance(cause, Exception) or not user_frames_of(cause):
+        return error
+    answers = [diagnosis_of(cause), *(explain(cause) for explain in session.explainers)]
+    is_ours = any(answer is not None and answer.code != "exception" for answer in answers)
+    return cause if has_failed or is_ours else error
 
 
 def _diagnose(session: Session, error: BaseException) -> Diagnosis:

@@ -52,7 +52,7 @@ class Pipelines:
 
     def starts_on_import(self, file: Path) -> bool:
         """Whether the file is a configured script that has no `__main__` guard."""
-        whole = (script for script in self.settings.scripts if script.target.endswith(".py"))
+        whole = (script for script in self.settings.scripts if script.source.endswith(".py"))
         return file in map(self._source_file, whole) and b"__main__" not in file.read_bytes()
 
     def check(self, pipeline: Pipeline) -> Outcome:
@@ -105,8 +105,9 @@ class Pipelines:
         return findings
 
     def _source_file(self, pipeline: Pipeline) -> Path | None:
-        match = re.fullmatch(r"(.*\.py)(:[\w.]+)?", pipeline.target, re.IGNORECASE)
-        if match is None or pipeline.target.startswith("-m "):
+        target = pipeline.source if isinstance(pipeline, Script) else pipeline.target
+        match = re.fullmatch(r"(.*\.py)(:[\w.]+)?", target, re.IGNORECASE)
+        if match is None or target.startswith("-m "):
             return None
         return (self.settings.root / match[1]).resolve()
 

@@ -14,7 +14,7 @@ from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location, counting_as_user_code, display_path, is_user_file
 from shapespec.report.settings import Settings, load_settings
 from shapespec.report.silencing import without_silenced
-from shapespec.run.isolation.file_hooks import overlay_of
+from shapespec.run.isolation.guard import files_of
 from shapespec.run.session import Session
 from shapespec.static.failures import finding_for
 from shapespec.static.importing import Workspace
@@ -102,7 +102,7 @@ class Project:
             stack.enter_context(workspace.entered())
             session = Session()
             stack.enter_context(session.patches)
-            overlay_of(session).protects = True  # a function may save what it computes
+            files_of(session, "python")  # a function may save what it computes
             if not is_user_file(str(file)):
                 stack.enter_context(counting_as_user_code(str(file)))
             yield workspace

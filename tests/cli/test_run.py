@@ -141,7 +141,7 @@ def test_a_fresh_process_needs_no_warm_torch():
     [
         ("sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print('noise')", 0),
         ("os.system('echo noise'); sys.stdout.close(); os._exit(0)", 0),
-        ("io.FileIO('old.txt', 'w')", 3),
+        ("io.FileIO('old.txt', 'w')", 0),
     ],
 )
 def test_the_process_keeps_its_report_and_its_old_files(line, status, tmp_path):

@@ -1,197 +1,220 @@
-"""A scratch folder that takes the writes which must not reach the user's files.
+"""A private copy of the whole file tree, in which the kernel diverts every program's writes.
 
-Once a path is diverted, it stands for its scratch copy, or for no file where there is none.
-`file_hooks` shows this view to Python code.
+In a mount namespace of its own, the process builds a new root in the scratch folder. Each writable
+file system is the lower layer of an overlay there, whose upper layer is in the scratch folder too.
+Devices, sockets and the libraries' download caches are the real ones.
+
+Without privileges this needs a user namespace, in which a folder that has a mount below it can't
+be a lower layer. Such a folder is rebuilt from its entries, and each subfolder gets an overlay.
 """
 
 from __future__ import annotations
 
-import errno
 import os
+import re
 import shutil
 import stat
-import tempfile
-from typing import Any
+import struct
+from contextlib import suppress
+from typing import NamedTuple
 
-from shapespec.report.locations import display_path
-from shapespec.run.isolation import real_paths
-from shapespec.run.session import Session
+from shapespec.run.isolation import linux
+from shapespec.run.isolation.journal import Journal
+from shapespec.run.isolation.policy import Policy
+from shapespec.run.isolation.real_paths import is_inside, with_parents
 
-_MAX_LOCK_BYTES = 256
-# A renamed old file is a link to the original. This start tells it from the script's own links.
-_ALIAS = os.sep + "." + os.sep + "."
+_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
+_READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 1, 32, 1 << 12, 1 << 13, 1 << 14, 1 << 18
+_LOCKED_FLAGS = 2 | 4 | 8  # nosuid, nodev and noexec, which a remount has to repeat
+_CAPABILITY_VERSION = 0x20080522
+_SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/run")
+_HOLD_USERS_FILES = ("/dev/shm", "/run/media")
+_MAX_COPIED_BYTES = 1 << 20
+_MAX_LAYERS = 1000
 
-# The real ones, bound before any patch.
-_lstat, _stat, _unlink, _listdir, _mkdir = os.lstat, os.stat, os.unlink, os.listdir, os.mkdir
-_open, _replace, _symlink, _rmtree = open, os.replace, os.symlink, shutil.rmtree
+
+class _Mount(NamedTuple):
+    kind: str
+    read_only: bool
 
 
-class Overlay:
-    def __init__(self, session: Session) -> None:
-        self.protects = False  # whether files from before the run are diverted when written to
-        self.created: set[str] = set()
-        self.diverted: set[str] = set()
-        self._session = session
-        self._root = os.path.realpath(session.scratch or tempfile.mkdtemp(prefix="shapespec-"))
-        self._caches = real_paths.cache_folders()
-        # Ranks keep their notes beside the scratch folder that they share.
-        self._own = os.path.dirname(self._root) if session.scratch else self._root
-        self._project = os.getcwd() + os.sep
-        if session.scratch is None:
-            session.patches.callback(self._remove_scratch, os.getpid())
+def enter_overlay(policy: Policy) -> None:
+    """Raises `OSError` where the machine can't, and then this process is of no further use."""
+    project = os.getcwd()
+    unprivileged = _enter_namespace()
+    linux.call("mount", None, "/", None, _RECURSIVE | _PRIVATE, None)
+    tree = _Tree(policy, project, unprivileged)
+    tree.build()
+    os.chdir(tree.root)
+    linux.call("mount", ".", "/", None, _MOVE, None)
+    os.chroot(".")
+    os.chdir(project)
+    if unprivileged and os.geteuid():  # or the job could ignore the modes of the user's files
+        linux.call("capset", struct.pack("II", _CAPABILITY_VERSION, 0), bytes(24))
 
-    def changes(self) -> tuple[set[str], set[str]]:
-        return self.created, self.diverted
 
-    def adopt(self, changes: tuple[set[str], set[str]]) -> None:
-        """See the files as another rank has left them."""
-        self.created |= changes[0]
-        self.diverted |= changes[1]
+def is_deletion(facts: os.stat_result) -> bool:
+    return stat.S_ISCHR(facts.st_mode) and not facts.st_rdev
 
-    def resolve(self, path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str | None:
-        """Through the links that the script sees, which may be in the scratch folder."""
-        return real_paths.resolve(path, dir_fd, follow=follow, target_of=self._link_target)
 
-    def place_of(self, full: str) -> str:
-        return self.scratch(full) if self.is_diverted(full) else full
+def has_mark(place: str, mark: str) -> bool:
+    """`origin` is on a copy of an old file, and `opaque` on a folder that was made anew."""
+    with suppress(OSError):
+        names = os.listxattr(place, follow_symlinks=False)
+        return any(name.endswith(f".overlay.{mark}") for name in names)
+    return False
 
-    def for_reading(self, path: Any, *, follow: bool = True) -> Any:
-        """Where a path's contents are; the very same object if nothing about it has changed."""
-        full = self.resolve(path, follow=follow) if self.diverted else None
-        if full is None:
-            return path
-        if self.is_diverted(full):
-            return self._alias_target(self.scratch(full)) or self.scratch(full)
-        return path if full == real_paths.resolve(path, follow=follow) else full
 
-    def for_writing(self, path: Any, *, keep: bool = False, limit: int | None = None) -> Any:
-        """Where to write in place of a path. `keep` carries old contents of up to `limit` over."""
-        full = self.resolve(path, follow=True)
-        if full is None:
-            return path
-        if self.is_diverted(full):
-            scratch = self.scratch(full)
-            if (source := self._alias_target(scratch)) is None:
-                return scratch
-            _unlink(scratch)
-        elif self.is_protected(full) and stat.S_ISREG(_stat(full).st_mode):
-            self._note(full, "overwritten")
-            source, scratch = full, self._divert(full)
+def _enter_namespace() -> bool:
+    """Whether it took a user namespace, which knows only this user and this group."""
+    with suppress(OSError):
+        linux.call("unshare", _NEW_MOUNTS)
+        with open("/proc/self/uid_map") as file:
+            return file.read().split() != ["0", "0", "4294967295"]
+    user, group, project = os.geteuid(), os.getegid(), os.stat(".")
+    if os.access(".", os.W_OK) and (project.st_uid, project.st_gid) != (user, group):
+        raise OSError("an overlay can't copy the files of another user or group")
+    linux.call("unshare", _NEW_USER | _NEW_MOUNTS)
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    for name, text in maps.items():
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+    return True
+
+
+def _mounts() -> dict[str, _Mount]:
+    found = {}
+    with open("/proc/self/mountinfo", "rb") as file:
+        for fields in map(bytes.split, file):
+            point = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), fields[4])
+            kind = fields[fields.index(b"-") + 1].decode()
+            found[os.fsdecode(point)] = _Mount(kind, b"ro" in fields[5].split(b","))
+    return found
+
+
+class _Tree:
+    def __init__(self, policy: Policy, project: str, unprivileged: bool) -> None:
+        self.root = os.path.join(policy.folder, "root")
+        self._policy, self._project, self._unprivileged = policy, project, unprivileged
+        self._mounts = _mounts()
+        self._layers = 0
+        self._upper_of: dict[str, str] = {}
+        # Without redirects, renaming an old folder fails as if across devices.
+        self._options = "userxattr" if unprivileged else "redirect_dir=on,metacopy=off,index=off"
+
+    def build(self) -> None:
+        os.mkdir(self.root)
+        self._mirror("/")
+        caches = self._policy.caches
+        for folder in sorted(filter(os.path.isdir, {*caches.downloads, *caches.results})):
+            if folder in caches.downloads and folder not in caches.results:
+                self._bind(folder)
+            elif any(is_inside(folder, download) for download in caches.downloads):
+                self._mirror(folder)
+        self._bind(self._policy.folder, recursive=False)
+        if not self._upper_of:
+            raise OSError("no overlay could be mounted")
+
+    def _mirror(self, path: str) -> None:
+        """Show a real file or folder, and all mounts below it, in the new root."""
+        below = [point for point in self._mounts if point != path and is_inside(point, path)]
+        if self._stays_real(path):
+            self._bind(path)
+            below = [point for point in below if not self._stays_real(point)]
+        elif not os.path.isdir(path):
+            self._bind(path, read_only=os.path.isfile(path))
+        elif below and self._unprivileged:
+            self._rebuild(path)
+            return
         else:
-            self.notice_new(full)
-            return self.for_reading(path)
-        with _open(source, "rb") as old, _open(scratch, "wb") as new:
-            if keep and (limit is None or _stat(source).st_size <= limit):
-                shutil.copyfileobj(old, new)
-        return scratch
+            self._overlay_or_refuse(path)
+        for point in below:
+            is_outermost = not any(other != point and is_inside(point, other) for other in below)
+            if is_outermost and os.path.exists(self.root + point):
+                self._mirror(point)
 
-    def divert(self, path: Any, *, follow: bool = True) -> str:
-        """From now on the path stands for a scratch file, which the caller is to write."""
-        full = self.resolve(path, follow=follow)
-        assert full is not None
-        return self._divert(full)
+    def _stays_real(self, path: str) -> bool:
+        mount = self._mounts.get(next((p for p in with_parents(path) if p in self._mounts), "/"))
+        if mount is not None and (mount.read_only or mount.kind == "autofs"):
+            return True
+        is_system = any(is_inside(path, folder) for folder in _SYSTEM_FOLDERS)
+        holds_files = any(is_inside(path, folder) for folder in _HOLD_USERS_FILES)
+        is_project = path in self._mounts and is_inside(self._project, path)
+        return is_system and not holds_files and not is_project
 
-    def notice_new(self, full: str | None) -> None:
-        if full is not None and not real_paths.exists(full):
-            self.created.add(full)
+    def _overlay_or_refuse(self, path: str) -> None:
+        try:
+            self._overlay(path, path)
+        except OSError:
+            if is_inside(self._project, path):
+                raise
+            self._bind(path, read_only=True)
 
-    def scratch(self, full: str) -> str:
-        return os.path.join(self._root, full.replace(":", "").lstrip(os.sep))
+    def _rebuild(self, folder: str) -> None:
+        """Small files are copied. Large ones are shown read-only."""
+        lower = self._new_folder("lower")
+        mounted = []
+        for entry in os.scandir(folder):
+            copy = os.path.join(lower, entry.name)
+            with suppress(OSError):
+                if entry.is_symlink():
+                    os.symlink(os.readlink(entry), copy)
+                elif entry.is_dir():
+                    os.mkdir(copy)
+                    mounted.append(entry.path)
+                elif entry.is_file() and entry.stat().st_size <= _MAX_COPIED_BYTES:
+                    shutil.copy2(entry, copy)
+                else:
+                    open(copy, "x").close()
+                    mounted.append(entry.path)
+        self._overlay(folder, lower)
+        for path in mounted:
+            if os.access(path, os.R_OK):
+                self._mirror(path)
+            else:
+                self._bind(path)  # its owner's modes hold as they would
 
-    def is_diverted(self, full: str) -> bool:
-        return bool(self.diverted) and not self.diverted.isdisjoint(real_paths.with_parents(full))
+    def _overlay(self, path: str, lower: str) -> None:
+        if len(self._upper_of) >= _MAX_LAYERS:
+            raise OSError("too many folders")
+        upper, work = self._new_folder("upper"), self._new_folder("work")
+        if self._unprivileged:
+            self._make_way_to_project(path, upper)
+        with suppress(OSError):
+            facts = os.stat(path)
+            os.chmod(upper, stat.S_IMODE(facts.st_mode) | stat.S_IRWXU)
+            os.chown(upper, facts.st_uid, facts.st_gid)
+        layers = {"lowerdir": lower, "upperdir": upper, "workdir": work}
+        named = (f"{key}={_escaped(value)}" for key, value in layers.items())
+        # `volatile` spares the unmount a sync of the whole disk.
+        options = ",".join([*named, self._options, "volatile"])
+        linux.call("mount", "overlay", self.root + path, "overlay", 0, options)
+        self._upper_of[path] = upper
+        Journal(self._policy.folder).add("layer", path, upper)
 
-    def is_protected(self, full: str) -> bool:
-        """Whether this is a real file or folder from before the run that is to be kept."""
-        if not self.protects or not real_paths.exists(full):
-            return False
-        # All that is in a folder which this run made is new, whoever wrote it.
-        if not self.created.isdisjoint(real_paths.with_parents(full)):
-            return False
-        if full.startswith((self._own, "/dev/", "/proc/")) or "__pycache__" in full.split(os.sep):
-            return False
-        if full.endswith(".lock") and _lstat(full).st_size <= _MAX_LOCK_BYTES:
-            return False
-        return not any(full.startswith(c) and not self._project.startswith(c) for c in self._caches)
+    def _make_way_to_project(self, path: str, upper: str) -> None:
+        """The kernel can't copy up the folders on the way that belong to other users."""
+        for folder in (self._project, os.path.realpath(os.path.expanduser("~"))):
+            way = [p for p in with_parents(folder) if p != path and is_inside(p, path)]
+            if os.path.isdir(folder) and self._mounts.keys().isdisjoint(way):
+                os.makedirs(
+                    os.path.join(upper, os.path.relpath(way[0], path)) if way else upper,
+                    exist_ok=True,
+                )
 
-    def hide(self, full: str) -> None:
-        """Make an old file or folder look deleted."""
-        self._note(full, "deleted")
-        if real_paths.is_folder(scratch := self._divert(full)):
-            _rmtree(scratch)
+    def _bind(self, path: str, *, read_only: bool = False, recursive: bool = True) -> None:
+        target = self.root + path
+        linux.call("mount", path, target, None, _BIND | _RECURSIVE * recursive, None)
+        if read_only:
+            flags = _REMOUNT | _BIND | _READ_ONLY | os.statvfs(target).f_flag & _LOCKED_FLAGS
+            linux.call("mount", None, target, None, flags, None)
 
-    def revive(self, full: str) -> bool:
-        """Make a hidden folder the real one again, and hide its entries, so that C code agrees."""
-        hidden = full in self.diverted and not real_paths.exists(self.scratch(full))
-        if not hidden or not real_paths.is_folder(full) or self.is_diverted(os.path.dirname(full)):
-            return False
-        _mkdir(self.scratch(full))
-        self.forget_below(full)
-        self.diverted.discard(full)
-        self.diverted.update(os.path.join(full, name) for name in _listdir(full))
-        return True
+    def _new_folder(self, kind: str) -> str:
+        self._layers += 1
+        folder = os.path.join(self._policy.folder, "layers", f"{kind}{self._layers}")
+        os.makedirs(folder)
+        return folder
 
-    def forget_below(self, full: str) -> None:
-        self.diverted -= {path for path in self.diverted if path.startswith(full + os.sep)}
 
-    def is_touched(self, full: str) -> bool:
-        """Whether moving or replacing this would involve old files or scratch ones."""
-        holds_diverted = any(path.startswith(full + os.sep) for path in self.diverted)
-        return holds_diverted or self.is_diverted(full) or self.is_protected(full)
-
-    def move(self, source: str, target: str) -> None:
-        """Rename inside the scratch folder."""
-        _lstat(self.place_of(source))
-        onto_folder = real_paths.is_folder(self.place_of(target))
-        if onto_folder and (os.listdir(target) or not real_paths.is_folder(self.place_of(source))):
-            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), target)
-        if not self.is_diverted(target) and self.is_protected(target):
-            self._note(target, "overwritten")
-        if not self.is_diverted(source):
-            if self.is_protected(source):
-                self._note(source, "moved")
-            self._take_over(source)
-        _replace(self.scratch(source), self._divert(target))
-
-    def _take_over(self, full: str) -> None:
-        """Divert a file or folder with its contents: new files move, old ones are linked to."""
-        scratch = self.scratch(full)
-        is_folder = real_paths.is_folder(full)
-        os.makedirs(scratch if is_folder else os.path.dirname(scratch), exist_ok=True)
-        if is_folder:
-            for entry in (os.path.join(full, name) for name in _listdir(full)):
-                if entry not in self.diverted:
-                    self._take_over(entry)
-        elif (target := real_paths.link_target(full)) is not None:
-            _symlink(target, scratch)
-        elif not self.created.isdisjoint(real_paths.with_parents(full)):
-            shutil.move(full, scratch)
-        else:
-            _symlink(_ALIAS + full, scratch)
-        self.diverted.add(full)
-
-    def _divert(self, full: str) -> str:
-        scratch = self.scratch(full)
-        if not self.is_diverted(full):
-            _stat(os.path.dirname(full))  # a missing folder is an error of the script's
-            os.makedirs(os.path.dirname(scratch), exist_ok=True)
-            self.diverted.add(full)
-        elif self._alias_target(scratch):
-            _unlink(scratch)
-        return scratch
-
-    def _link_target(self, full: str) -> str | None:
-        target = real_paths.link_target(self.place_of(full))
-        return None if target is None or target.startswith(_ALIAS) else target
-
-    def _alias_target(self, scratch: str) -> str | None:
-        target = real_paths.link_target(scratch) or ""
-        return target.removeprefix(_ALIAS) if target.startswith(_ALIAS) else None
-
-    def _remove_scratch(self, owner: int) -> None:
-        if os.getpid() == owner:  # and not a forked child that unwinds
-            _rmtree(self._root, ignore_errors=True)
-
-    def _note(self, full: str, fate: str) -> None:
-        name = display_path(full)
-        self._session.assume(f"{name} was kept as it is; a real run would have {fate} it")
+def _escaped(path: str) -> str:
+    return re.sub(r"([\\,:])", r"\\\1", path)

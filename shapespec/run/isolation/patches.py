@@ -8,6 +8,7 @@ from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from threading import get_ident
 from types import ModuleType
 from typing import Any
 
@@ -22,6 +23,10 @@ class Patches(ExitStack):
         self._watcher: _ImportWatcher | None = None
         # Entered around each action of `when_imported`, with the name of its library.
         self.around_import_actions: Callable[[str], AbstractContextManager[object]] = nullcontext
+        self.spared_threads = set[int]()  # by identifier; they get the original functions
+
+    def apply_here(self) -> bool:
+        return get_ident() not in self.spared_threads
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         """Set an attribute of a module, class or object."""
@@ -46,11 +51,13 @@ class Patches(ExitStack):
         A module imported meanwhile may keep the wrapper, so afterwards it calls the original.
         """
         original = getattr(owner, name)
-        live = [True]
+        live, spared = [True], self.spared_threads
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs) if live else original(*args, **kwargs)
+            if not live or (spared and get_ident() in spared):
+                return original(*args, **kwargs)
+            return around(original, *args, **kwargs)
 
         static = isinstance(owner, type) and isinstance(vars(owner).get(name), staticmethod)
         self.set(owner, name, staticmethod(wrapper) if static else wrapper)

@@ -1,4 +1,4 @@
-"""Questions about the real file system, which the overlay's patches don't answer."""
+"""Questions about the real file system, which the file hooks don't answer."""
 
 from __future__ import annotations
 
@@ -10,10 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 _MAX_LINKS = 40
-_LIBRARY_CACHES = ("huggingface", "torch", "triton", "jax", "matplotlib", "pip")
-_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "HF_DATASETS_CACHE", "TORCH_HOME")
 
-_lstat, _readlink = os.lstat, os.readlink  # bound before any patch
+_lstat, _readlink, _listdir = os.lstat, os.readlink, os.listdir  # bound before any patch
 
 
 def link_target(full: str) -> str | None:
@@ -38,7 +36,7 @@ def resolve(
         return None
     text = os.fsdecode(path)
     if not os.path.isabs(text):
-        text = os.path.join(os.getcwd() if dir_fd is None else _folder_of(dir_fd), text)
+        text = os.path.join(os.getcwd() if dir_fd is None else path_of(dir_fd), text)
     drive, rest = os.path.splitdrive(text)
     resolved, hops = drive + os.sep, 0
     pending = [part for part in reversed(rest.split(os.sep)) if part]
@@ -54,7 +52,7 @@ def resolve(
     return resolved
 
 
-def _folder_of(descriptor: int) -> str:
+def path_of(descriptor: int) -> str:
     if sys.platform == "darwin":
         import fcntl
 
@@ -80,9 +78,16 @@ def is_folder(full: str) -> bool:
     return False
 
 
-def cache_folders() -> list[str]:
-    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    folders = [os.path.join(home, name) for name in _LIBRARY_CACHES]
-    folders += [os.path.expanduser("~/.lightning/chunks")]
-    folders += [os.environ[name] for name in _CACHE_VARIABLES if os.environ.get(name)]
-    return [os.path.realpath(folder) + os.sep for folder in folders]
+def is_inside(full: str, folder: str) -> bool:
+    return full == folder or full.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def walk(folder: str) -> Iterator[tuple[str, os.stat_result]]:
+    """Everything below a folder, parents first, without following links."""
+    with suppress(OSError):
+        for name in _listdir(folder):
+            with suppress(OSError):
+                facts = _lstat(path := os.path.join(folder, name))
+                yield path, facts
+                if stat.S_ISDIR(facts.st_mode):
+                    yield from walk(path)

@@ -8,12 +8,14 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from shapespec.run.isolation import real_paths
+from shapespec.run.isolation import processes, real_paths
 
 ENDED = "ended"
 _WAITING = "waiting"
+_JOINED = "joined"
 _POLL_SECONDS = 0.01
-_open, _replace = open, os.replace  # bound before the overlay patches them
+_JOIN_SECONDS = 60.0  # it may have to import torch on a busy machine
+_open, _replace = open, os.replace  # bound before the file hooks patch them
 
 
 class Mailbox:
@@ -21,6 +23,8 @@ class Mailbox:
 
     A rank that waits says so, which lets the launcher start another, or tell it to give up.
     """
+
+    world: str | None = None  # see `SelfStartedMailbox`
 
     def __init__(self, folder: str, ranks: Sequence[int], rank: int) -> None:
         self._folder, self._ranks, self._rank = folder, frozenset(ranks), rank
@@ -38,7 +42,7 @@ class Mailbox:
         if self._is_pending(rank, key):
             self.post(_WAITING, (rank, key))
             while self._is_pending(rank, key):
-                time.sleep(_POLL_SECONDS)
+                self._pause(rank, key)
         return self._read(rank, key)
 
     def awaited(self) -> tuple[int, str] | None:
@@ -47,6 +51,9 @@ class Mailbox:
 
     def give_up_on(self, rank: int, key: str) -> None:
         self.post(f"without-{rank}-{key}")
+
+    def _pause(self, rank: int, key: str) -> None:
+        time.sleep(_POLL_SECONDS)
 
     def _is_pending(self, rank: int, key: str) -> bool:
         endings = (rank, key), (rank, ENDED), (self._rank, f"without-{rank}-{key}")
@@ -61,3 +68,31 @@ class Mailbox:
 
     def _path(self, rank: int, key: str) -> str:
         return os.path.join(self._folder, f"{rank}-{key}")
+
+
+class SelfStartedMailbox(Mailbox):
+    """For ranks that a job starts as its own children. No launcher watches them wait."""
+
+    def __init__(self, folder: str, world_size: int, rank: int) -> None:
+        super().__init__(folder, range(world_size), rank)
+        self.world, self._started = folder, time.monotonic()
+        self.post(_JOINED, os.getpid())
+
+    def _pause(self, rank: int, key: str) -> None:
+        time.sleep(_POLL_SECONDS)
+        if joined := self._read(rank, _JOINED):
+            is_hopeless = not processes.is_alive(joined[0]) or self._is_in_a_circle()
+        else:
+            is_hopeless = time.monotonic() - self._started > _JOIN_SECONDS
+        if is_hopeless and self._is_pending(rank, key):
+            self.give_up_on(rank, key)
+
+    def _is_in_a_circle(self) -> bool:
+        rank, circle = self._rank, {}
+        while rank not in circle and (note := self._awaited_by(rank)):
+            circle[rank], rank = note, note[0]
+        # A second look, as a rank may have posted and then blocked during the first.
+        return rank == self._rank and all(self._awaited_by(r) == n for r, n in circle.items())
+
+    def _awaited_by(self, rank: int) -> tuple[int, str] | None:
+        return Mailbox(self._folder, (), rank).awaited()

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from shapespec.report.findings import Finding
 from shapespec.report.text import plural
 from shapespec.run.events import Collective
-from shapespec.run.ranks.launch import Outcome
+from shapespec.run.ranks.outcomes import Outcome
 from shapespec.run.ranks.selection import format_ranks, name_ranks
-from shapespec.run.session import GPUS_PER_NODE
 
 # Ranks may be cut off on either side of the same optimizer step, so one step apart proves nothing.
 _STEPS_APART = 2
@@ -110,7 +109,9 @@ class _Replay:
         if len({event.signature for event in events.values()}) > 1:
             help = "pad or drop the uneven part, or exchange the sizes first"
             return _finding(f"ranks disagree on the arguments of {name}", events, help)
-        places = [(rank // GPUS_PER_NODE, e.gpu) for rank, e in events.items() if e.gpu is not None]
+        places = [
+            (self._ranks[rank].node, e.gpu) for rank, e in events.items() if e.gpu is not None
+        ]
         if len(set(places)) < len(places):
             help = "call torch.cuda.set_device(local_rank) before anything goes to the GPU"
             return _finding(

@@ -12,9 +12,10 @@ from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location
 from shapespec.report.text import plural
-from shapespec.run.ranks.launch import Outcome
 from shapespec.run.ranks.matching import compare_communication
+from shapespec.run.ranks.outcomes import Outcome
 from shapespec.run.ranks.selection import format_ranks, name_ranks
+from shapespec.run.verdict import traced
 
 
 def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Report:
@@ -53,6 +54,62 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
         f"{plural(report.details['steps'], 'optimizer step')} each, {messages} in {seconds:.1f} s"
     )
     return report
+
+
+def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Outcome]) -> None:
+    """Count what the job's own child processes did, and found, as the job's.
+
+    `first` has the outcome of the job's first rank, which may have been in a world with them.
+    """
+    if not children:
+        return
+    own = report.findings
+    if any(child.ended_early for child in children):  # a parent fails after its child, or on it
+        own = [found for found in own if found.code != "exception"]
+    elif any(child.stopped for child in children):
+        own = [_after_a_stop(found) if found.code == "exception" else found for found in own]
+    theirs = [found for child in children for found in child.report.findings]
+    worlds: dict[str, list[Outcome]] = defaultdict(list)
+    for child in (*first, *children):
+        if child.world is not None:
+            worlds[child.world].append(child)
+    theirs += [found for ranks in worlds.values() for found in compare_communication(ranks)]
+    places = {
+        (found.code, found.file, found.line, found.file or found.message): found
+        for found in (*theirs, *own)
+    }
+    report.findings = list(places.values())
+    reports = [report, *(child.report for child in children)]
+    report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
+    at_work = [child for child in children if child.report.details.get("operations")]
+    if not at_work:
+        return
+    for child in at_work:
+        report.details = child.report.details | report.details
+    fullest = max(reports, key=lambda each: each.peak_bytes)
+    report.peak_bytes = fullest.peak_bytes
+    for key in ("memory", "loaders"):
+        source = report if key == "loaders" and report.details.get(key) else fullest
+        if key in source.details:
+            report.details[key], report.sections[key] = (
+                source.details[key],
+                source.sections.get(key, []),
+            )
+    steps, ops = (
+        max(child.steps for child in at_work),
+        sum(c.report.details["operations"] for c in at_work),
+    )
+    report.details["steps"] = max(report.details.get("steps", 0), steps)
+    report.details["operations"] = report.details.get("operations", 0) + ops
+    summary = report.summary.removesuffix("; no abstract operation was traced")
+    report.summary = (
+        f"{summary}; {traced(steps, 0, ops)} in {plural(len(at_work), 'child', 'children')}"
+    )
+
+
+def _after_a_stop(found: Finding) -> Finding:
+    message = f"{found.message}, after a child process was stopped at the step budget"
+    return replace(found, severity="warning", code="cut-short", message=message)
 
 
 def _grouped(outcomes: Sequence[Outcome], world_size: int) -> Iterator[Finding]:

@@ -1,25 +1,22 @@
 """`torch.save` and `torch.load`: abstract tensors are not written, large weights not read.
 
-A skipped save leaves a skeleton in the overlay's scratch folder, so that a script which loads its
+A skipped save leaves a skeleton that goes when the run ends, so that a script which loads its
 best checkpoint back still finds it.
 """
 
 from __future__ import annotations
 
-import hashlib
 import io
 import os
 import re
-import shutil
 import threading
 import zipfile
-from contextlib import suppress
 from typing import Any
 
 import torch
 
 from shapespec.report.locations import display_path
-from shapespec.run.isolation.file_hooks import overlay_of
+from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.blocks import is_large_on_host
@@ -31,7 +28,6 @@ from shapespec.run.torch.tensor import AbstractTensor, holding, unknown
 _MAP_FROM_BYTES = 32 << 20
 _MIN_UNREAD_WEIGHT = 1 << 16
 _WEIGHT_NAME = re.compile(r"weight|exp_avg|momentum_buffer|embed")
-_CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|step|epoch)[-_]\d+")
 _LABEL = "shapespec_device"
 
 
@@ -40,31 +36,6 @@ class _Loading(threading.local):
 
 
 _loading = _Loading()
-
-
-class _Leftovers:
-    """What a skipped save may leave among the real files, for a later run to resume from."""
-
-    def __init__(self) -> None:
-        self.digests: dict[int, set[bytes]] = {}  # of the skeletons given to open files, by size
-        self.folders: set[str] = set()
-        self._overlay = overlay_of(current.run.session)
-        current.run.session.on_finish.append(self._remove)
-
-    def _remove(self) -> None:
-        for folder in self.folders:
-            shutil.rmtree(folder, ignore_errors=True)
-        for path in list(self._overlay.created):
-            with suppress(OSError):
-                if digests := self.digests.get(os.path.getsize(path)):
-                    with open(path, "rb") as file:
-                        is_skeleton = hashlib.sha256(file.read()).digest() in digests
-                    if is_skeleton:
-                        os.remove(path)
-
-
-class _NewCheckpointFolders(set[str]):
-    """Folders such as `checkpoint-500` that this run made."""
 
 
 class _Discard(io.RawIOBase):
@@ -77,32 +48,20 @@ def install_checkpoints(patches: Patches) -> None:
         patches.wrap(module, "save", _save)
         patches.wrap(module, "load", _load)
     private.wrap_tensor_rebuilding(patches, _placed)
-    patches.wrap(os, "mkdir", _make_folder)
 
 
-def _make_folder(original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
-    original(path, *args, **kwargs)
-    if _CHECKPOINT_FOLDER.fullmatch(os.path.basename(os.fsdecode(path))):
-        current.run.extension(_NewCheckpointFolders).add(os.path.realpath(path))
-
-
-def skip_save(path: Any) -> str:
-    """List a save that is not made, and return the scratch file that stands in for it."""
+def skip_save(path: str | os.PathLike[str]) -> str:
+    """List a save that is not made, and return the file that stands in for it."""
     session = current.run.session
-    scratch = overlay_of(session).divert(path)
-    folder = os.path.dirname(os.path.realpath(path))
-    if folder in current.run.extension(_NewCheckpointFolders):
-        current.run.extension(_Leftovers).folders.add(folder)
+    place = files_of(session).place_for_unsaved(path)
     session.assume(f"{display_path(os.fsdecode(path))} was not saved: it holds abstract tensors")
-    return scratch
+    return place
 
 
 def path_for(path: Any, *, writing: bool) -> Any:
-    """For code in C++ or Rust, which the overlay's patches don't reach."""
-    overlay = current.run.session.overlay
-    if overlay is None:
-        return path
-    return overlay.for_writing(path) if writing else overlay.for_reading(path)
+    """For code in C++ or Rust, which the file hooks don't reach."""
+    files = current.run.session.files
+    return path if files is None else files.path_for(path, "w" if writing else "r")
 
 
 def rebuild_abstract(
@@ -161,12 +120,7 @@ def _save_if_real(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) ->
 def give_skeleton(data: bytes, name: Any = None) -> None:
     """The script gets these bytes, and will probably write them to a file of its choice."""
     session = current.run.session
-    overlay = overlay_of(session)
-    if isinstance(name, str) and not overlay.protects:
-        overlay.created.add(os.path.realpath(name))
-    overlay.protects = True
-    digests = current.run.extension(_Leftovers).digests
-    digests.setdefault(len(data), set()).add(hashlib.sha256(data).digest())
+    files_of(session).notice_unsaved(data, name)
     session.assume("a checkpoint was not saved: it holds abstract tensors")
 
 

@@ -6,6 +6,7 @@ import weakref
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
@@ -136,19 +137,40 @@ def _abstract_copy(value: torch.Tensor) -> AbstractTensor:
 
 def _borrow_module(module: torch.nn.Module) -> None:
     parameters, buffers = private.own_tensors(module)
+    if any(map(is_lazy, (*parameters.values(), *buffers.values()))):
+        _borrow_lazy_module(module)
     for parameter in parameters.values():
-        if (
-            parameter is not None
-            and _is_real(parameter)
-            and not torch.nn.parameter.is_lazy(parameter)
-        ):
+        if parameter is not None and _is_real(parameter) and not is_lazy(parameter):
             _swap_for_abstract(parameter)
         elif type(parameter) is _Parameter and is_sparse(parameter):
             _swap_tensors(parameter, twin := _Parameter(parameter, parameter.requires_grad))
             current.run.late_patches.callback(_swap_tensors, parameter, twin)
     if buffers:
         current.run.late_patches.callback(_restore_buffers, weakref.ref(module), dict(buffers))
-        buffers.update({name: abstract_stand_in(buffer) for name, buffer in buffers.items()})
+        buffers.update(
+            {name: abstract_stand_in(b) for name, b in buffers.items() if not is_lazy(b)}
+        )
+
+
+def _borrow_lazy_module(module: torch.nn.Module) -> None:
+    """Its first call changes its class, hooks and sizes, and fills tensors that we replace."""
+    cls, attributes = type(module), dict(vars(module))
+    tables = [(table, table.copy()) for table in attributes.values() if isinstance(table, dict)]
+
+    @current.run.late_patches.callback
+    def restore() -> None:
+        module.__class__ = cls
+        vars(module).clear()
+        vars(module).update(attributes)
+        for table, before in tables:
+            table.clear()
+            table.update(before)
+
+    for table in private.own_tensors(module):
+        for name, lazy in table.items():
+            if is_lazy(lazy):
+                kind: type = type(lazy)
+                table[name] = kind(lazy.requires_grad, dtype=lazy.dtype)
 
 
 def _swap_for_abstract(tensor: torch.Tensor) -> None:

@@ -11,7 +11,7 @@ import torch
 
 from shapespec.run.events import Allocation, Events, OperationListener, Release
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.session import GPUS_PER_NODE, Session
+from shapespec.run.session import Session
 from shapespec.run.torch.layouts import CPU
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ class DeviceMemory:
 
 
 class Run:
-    """One dry run or `eval_shape`. Tensors that outlive it keep working on an idle one."""
+    """One dry run or `eval_shape`. Between runs there is an idle one."""
 
     def __init__(self, session: Session | None = None, *, reads_values: bool = True) -> None:
         self.session = session or Session(max_steps=1 << 40)
@@ -54,7 +54,7 @@ class Run:
         self.listeners: dict[object, list[OperationListener]] = {}  # by plan
         self.annotated_storages: WeakSet[Any] = WeakSet()
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
-        self.device_count = min(self.session.world_size, GPUS_PER_NODE)
+        self.device_count = self.session.gpus
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
         self.counted_gpus = False

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
+from shapespec.core.errors import InconclusiveError
 from shapespec.run.events import Bounds, Evidence
 from shapespec.run.torch import private
 from shapespec.run.torch.blocks import Block, annotate, annotation_of
@@ -30,6 +31,7 @@ class AbstractTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        require_a_run()
         return AbstractTensor.run_op(op, types, args, kwargs)
 
     @property
@@ -55,6 +57,14 @@ class AbstractTensor(torch.Tensor):
         storage = AbstractStorage(self.abstract_state[1].nbytes, device="meta")  # type: ignore[no-untyped-call]
         storage.block, storage.label = self.abstract_state[1], self.device
         return storage
+
+    def tolist(self) -> Any:
+        require_a_run()
+        return super().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        require_a_run()
+        return super().numpy(force=force)
 
     def is_shared(self) -> bool:
         return self.is_cuda
@@ -90,6 +100,7 @@ class AbstractTensor(torch.Tensor):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
+        require_a_run()
         geometry, block, _ = self.abstract_state
         current.run.skipped_saves += 1
         if not thread.is_saving and isinstance(self, torch.nn.Parameter):
@@ -135,6 +146,15 @@ class AbstractStorage(torch.UntypedStorage):
 
     def __hash__(self) -> int:
         return hash(self.block)
+
+
+def require_a_run() -> None:
+    """Outside its run, work on an abstract tensor would give made-up numbers without a word."""
+    if not current.run.active or not current.run.session.patches.apply_here():
+        raise InconclusiveError(
+            "this tensor is from a dry run and has no values; something, such as a cache or a "
+            "global variable, has kept it. Make it again outside the dry run"
+        )
 
 
 def wrap(
@@ -263,7 +283,10 @@ def bounds_of(tensor: torch.Tensor) -> Bounds | None:
     if block is None or block.known:
         with private.no_python_dispatch():
             values = values_of(tensor)
-            low, high = (values if values.dtype.is_signed else values.long()).aminmax()
+            if values.dtype in (torch.uint16, torch.uint32, torch.uint64):  # no `aminmax` for them
+                array = values.detach().numpy()
+                return Bounds(int(array.min()), int(array.max()), Evidence.PRESENT)
+            low, high = values.aminmax()
             return Bounds(int(low), int(high), Evidence.PRESENT)
     if block.bounds is None:
         return Bounds(0, 1) if tensor.dtype == torch.bool else None

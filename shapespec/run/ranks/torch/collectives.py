@@ -19,7 +19,7 @@ from shapespec.run.ranks.torch.groups import (
     require_sparse_support,
     require_supported_device,
 )
-from shapespec.run.ranks.torch.objects import meet_first_rank
+from shapespec.run.ranks.torch.objects import meet_at_barrier
 from shapespec.run.ranks.torch.values import Exchange
 from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.layouts import dtype_text
@@ -63,7 +63,7 @@ def install_collectives(patches: Patches) -> None:
 
 def _barrier(group: Any, *_: Any, **__: Any) -> Any:
     record("barrier", find_group(group))
-    meet_first_rank(find_group(group))
+    meet_at_barrier(find_group(group))
     return private.finished_work(boxed=False)
 
 
@@ -90,7 +90,7 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
         _check_buffers(kind, operator, outputs, inputs, len(group.ranks))
         _record(kind, operator, group, outputs, inputs, arguments)
         if kind in ("all_reduce", "broadcast"):
-            meet_first_rank(group, is_barrier=False)
+            meet_at_barrier(group, is_barrier=False)
         if len(group.ranks) > 1 or inputs is not outputs:
             _exchange(kind, group, inputs, arguments).run(inputs, outputs)
     work = private.finished_work(boxed=True)

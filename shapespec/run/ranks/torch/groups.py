@@ -19,6 +19,7 @@ from shapespec.core.errors import UsageError
 from shapespec.report.locations import Location, user_location
 from shapespec.run.events import Collective, Group
 from shapespec.run.isolation.patches import Patches
+from shapespec.run.ranks.siblings import join_siblings
 from shapespec.run.ranks.torch import private
 from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.placement import device_error
@@ -132,7 +133,9 @@ def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Ite
         rank = int(os.environ.get("RANK", session.rank))
     if world_size < 0:
         world_size = int(os.environ.get("WORLD_SIZE", session.world_size))
-    if session.world_size == 1 < world_size:
+    if session.world_size == 1 < world_size and join_siblings(session, rank, world_size):
+        pass
+    elif session.world_size == 1 < world_size:
         session.assume(f"only rank {rank} of {world_size} was run; --ranks {world_size} runs all")
     elif (rank, world_size) != (session.rank, session.world_size):
         raise UsageError(

@@ -17,6 +17,7 @@ from shapespec.run.torch.runtime import current
 from shapespec.run.trials import Trials
 
 _COLLECTIVES_AS_BARRIERS = 4
+_MAX_AWAITED = 16
 
 
 class Rounds(Counter[str]):
@@ -40,8 +41,8 @@ def install_object_collectives(patches: Patches) -> None:
             patches.replace(module, name, substitute)
 
 
-def meet_first_rank(group: Group, *, is_barrier: bool = True) -> None:
-    """Wait for the group's first rank, which by custom prepares files for the others.
+def meet_at_barrier(group: Group, *, is_barrier: bool = True) -> None:
+    """Wait for the others' files; in a large group only for the first rank's, which prepares them.
 
     Any collective does as a barrier, but only the first few of a job are used as one.
     """
@@ -51,10 +52,11 @@ def meet_first_rank(group: Group, *, is_barrier: bool = True) -> None:
     key = rounds.next_key("barrier" if is_barrier else "collective", group)
     if not is_barrier and int(key.rpartition("-")[2]) > _COLLECTIVES_AS_BARRIERS:
         return
-    if session.rank == group.ranks[0]:
-        session.mailbox.post(key, session.overlay and session.overlay.changes())
-    for changes in filter(None, session.mailbox.collect(group.ranks[0], key)):
-        session.overlay.adopt(changes)
+    awaited = group.ranks if len(group.ranks) <= _MAX_AWAITED else group.ranks[:1]
+    if session.rank in awaited:
+        session.mailbox.post(key)
+    for rank in awaited:
+        session.mailbox.collect(rank, key)
 
 
 def _share(name: str, group: Group, value: Any, *, post: bool = True) -> str:

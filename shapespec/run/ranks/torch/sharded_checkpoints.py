@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 
 from shapespec.report.locations import display_path
-from shapespec.run.isolation.file_hooks import overlay_of
+from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch.groups import find_group, record
 from shapespec.run.torch.runtime import current
@@ -36,7 +36,7 @@ def _save(state: Any, **options: Any) -> None:
     folder, session = _folder(options), current.run.session
     if folder and "://" not in folder and not os.path.exists(folder):
         os.makedirs(os.path.dirname(os.path.abspath(folder)), exist_ok=True)
-        os.makedirs(overlay_of(session).divert(folder), exist_ok=True)
+        os.makedirs(files_of(session).place_for_unsaved(folder, is_folder=True), exist_ok=True)
     session.assume(f"{display_path(folder)} was not saved: it holds abstract tensors")
 
 

@@ -1,0 +1,12 @@
+"""OpenCV writes images in C++, past the file hooks."""
+
+from __future__ import annotations
+
+import sys
+
+from shapespec.run.isolation.guard import files_of
+from shapespec.run.session import Session
+
+
+def install(session: Session) -> None:
+    files_of(session).divert_argument(sys.modules["cv2"], "imwrite", 0, "filename")

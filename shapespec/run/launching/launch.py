@@ -1,0 +1,106 @@
+"""What a launcher would start: which program, on how many ranks, with which variables."""
+
+from __future__ import annotations
+
+import argparse
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from shapespec.core.errors import UsageError
+from shapespec.run.session import GPUS_PER_NODE
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where one rank is in its job."""
+
+    rank: int
+    local_rank: int
+    node: int
+    local_size: int
+    nodes: int
+    size: int
+
+
+Variables = Callable[[Place], Mapping[str, object]]
+
+
+@dataclass(frozen=True)
+class World:
+    nodes: tuple[int, ...] = (1,)  # how many ranks each has
+    variables: Variables | None = None  # None: the job is started without a launcher
+    is_given: bool = False  # by a launch line, which also says how many GPUs a node has
+
+    @property
+    def size(self) -> int:
+        return sum(self.nodes)
+
+    def place_of(self, rank: int) -> Place:
+        node, local_rank = 0, rank
+        while local_rank >= self.nodes[node]:
+            node, local_rank = node + 1, local_rank - self.nodes[node]
+        return Place(rank, local_rank, node, self.nodes[node], len(self.nodes), self.size)
+
+
+@dataclass(frozen=True)
+class Launch:
+    target: str  # `train.py`, `train.py:main`, `-m package.module` or `-c code`
+    arguments: Sequence[str] = ()
+    world: World | None = None  # None where the line leaves it to `--ranks`
+    environment: Mapping[str, str] = field(default_factory=dict)  # the same for every rank
+    local_rank_flag: str | None = None  # the launcher passes it first, as `--local_rank=3`
+
+
+class LauncherParser(argparse.ArgumentParser):
+    """Takes a launcher's flags with either dashes or underscores, and raises on wrong ones."""
+
+    def __init__(self, name: str, values: str, switches: str) -> None:
+        """Flags are given without their dashes; `name/n` also has a short form."""
+        super().__init__(name, add_help=False)
+        for flags, action in ((values, "store"), (switches, "store_true")):
+            for flag in flags.split():
+                long, *others = flag.split("/")
+                names = [f"-{n}" if len(n) == 1 else f"--{n}" for n in (long, *others)]
+                self.add_argument(
+                    *dict.fromkeys([*names, names[0].replace("_", "-")]), action=action
+                )
+        self.add_argument("script")
+        self.add_argument("arguments", nargs=argparse.REMAINDER)
+
+    def read(self, words: Sequence[str]) -> argparse.Namespace:
+        """The script's own arguments are taken as they are, even if one abbreviates a flag."""
+        index = 0
+        while index < len(words) and words[index].startswith("-") and words[index] != "--":
+            word = words[index]
+            actions = {a for flag, a in self._option_string_actions.items() if flag == word} or {
+                a for flag, a in self._option_string_actions.items() if flag.startswith(word)
+            }
+            index += 2 if any(action.nargs != 0 for action in actions) else 1
+        end = index + 1 + (words[index : index + 1] == ["--"])
+        flags = self.parse_args([word for word in words[:end] if word != "--"])
+        flags.arguments = list(words[end:])
+        return flags
+
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{self.prog}: {message}")
+
+
+def count_of(text: object, flag: str) -> int:
+    word = str(text).strip()
+    if not (word.isascii() and word.isdigit() and len(word) < 8 and int(word) > 0):
+        raise UsageError(f"{flag} must be a whole number from 1 to 9,999,999, got {word!r:.80}")
+    return int(word)
+
+
+def gpus_of_a_node(ranks: int | None) -> int:
+    """For a launcher that would count the machine's GPUs."""
+    visible = [name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+    return ranks or len(visible) or GPUS_PER_NODE
+
+
+def target_of(script: str, *, is_module: bool, is_program: bool, launcher: str) -> str:
+    if is_program:
+        raise UsageError(f"{launcher} with --no_python can't be dry-run; name the Python script")
+    return f"-m {script}" if is_module else script

@@ -1,0 +1,59 @@
+"""What to dry-run, and how."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from shapespec.core.errors import SpecValueError
+from shapespec.run.launching.launch import World
+from shapespec.run.session import GPUS_PER_NODE, Session
+from shapespec.run.values.draws import Outlook
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    steps: int = 20
+    ranks: int | None = None  # None: as the launch line says, or one
+    only_ranks: str | Iterable[int] | None = None
+    full: bool = False
+    max_memory: int | None = None
+    stubs: tuple[str, ...] = ()
+    protect_files: bool = False
+    keep_files: bool = False
+    timeout: float | None = None
+    rules: str | None = None  # a Python file to run first, which registers shape rules
+    outlook: Outlook = field(default_factory=Outlook)
+    started: float = field(default_factory=time.monotonic)  # the timeout is for all attempts
+    owns_process: bool = False  # the caller is our own command, which has loaded no framework
+
+    def __post_init__(self) -> None:
+        for name, value in (
+            ("steps", self.steps),
+            ("ranks", 1 if self.ranks is None else self.ranks),
+        ):
+            if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+                raise SpecValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+        seconds = 1 if self.timeout is None else self.timeout
+        if (
+            not isinstance(seconds, int | float)
+            or isinstance(seconds, bool)
+            or not 0 < seconds < math.inf
+        ):
+            raise SpecValueError(f"timeout must be a number of seconds above 0, got {seconds!r}")
+
+    def new_session(self, rank: int, world: World) -> Session:
+        session = Session(self.steps, self.full, world.size, rank, self.max_memory)
+        session.gpus = (
+            world.place_of(rank).local_size if world.is_given else min(world.size, GPUS_PER_NODE)
+        )
+        return session
+
+
+@dataclass(frozen=True)
+class Job:
+    start: Callable[[], object]
+    world: World = field(default_factory=World)
+    imports: Callable[[], set[str]] = set  # the libraries that it uses, for ranks to share
