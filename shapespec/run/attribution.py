@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import linecache
+import ast
 import os
 import pickle
 import re
+import sys
 import traceback
 
 from shapespec.core.errors import ShapeSpecError
 from shapespec.integrations import catalog
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_frames_of
+from shapespec.run.loaders import dependence, loops
 from shapespec.run.session import Diagnosis, Session, diagnosis_of
 
 _ENGINES = tuple(
@@ -57,8 +59,9 @@ def outside_cause(session: Session, error: BaseException) -> Diagnosis | None:
 
 def _wants_more_gpus(error: BaseException) -> bool:
     frames = user_frames_of(error)
-    line = linecache.getline(frames[-1][0].f_code.co_filename, frames[-1][1]) if frames else ""
-    return bool(_MORE_GPUS.search(str(error)) or re.search(r"assert .*device_count", line))
+    read = dependence.read_on(*frames[-1]) if frames and isinstance(error, AssertionError) else []
+    counts = any(loops.called(node) == "device_count" for part in read for node in ast.walk(part))
+    return counts or bool(_MORE_GPUS.search(str(error)))
 
 
 def _is_our_slip(error: BaseException) -> bool:
@@ -83,11 +86,14 @@ def _missing_environment(error: BaseException) -> Diagnosis | None:
         for name in catalog.NEED_A_GPU.intersection(words):
             help = f"pass --stub {name}"
             return Diagnosis("unsupported", f"{name} can't be imported here", help=help)
-    for frame, _ in traceback.walk_tb(error.__traceback__):
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    for frame in reversed(frames):  # up to the code that it may only have wrapped
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
         if package in catalog.NEED_A_GPU and not is_user_file(frame.f_code.co_filename):
             message = f"{package} needs a real GPU ({type(error).__name__}: {error})"
             return Diagnosis("unsupported", message, help=f"pass --stub {package}")
+        if package not in ("torch", "shapespec", *sys.stdlib_module_names):
+            break
     key = next(iter(error.args), None) if isinstance(error, KeyError) else None
     if key in _LAUNCHER_VARIABLES and key not in os.environ:
         help = "pass --ranks N for torchrun's variables; set any other yourself"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -11,7 +10,6 @@ from types import CodeType, FrameType
 from shapespec.run.loaders import frames, loops
 
 _COLLECTING = {"append", "extend", "add", "update", "insert", "setdefault", "add_batch"}
-_WRITING = re.compile("save|dump|write|open|export")
 
 
 def read_on(frame: FrameType, line: int) -> list[ast.AST]:
@@ -106,7 +104,7 @@ class Dependents:
     loop: loops.Loop | None
     every: set[str] = field(default_factory=set)
     rare: set[str] = field(default_factory=set)
-    writes_rarely: bool = False
+    writes_rarely: bool = False  # a rare turn calls something for its effect, which may be a file
 
     def __post_init__(self) -> None:
         if self.loop is None:
@@ -118,8 +116,14 @@ class Dependents:
             if isinstance(step, ast.If) and loops.names_in(step.test) & self.every:
                 for guarded in loops.statements_in(step):
                     self.rare |= (_assigned(guarded) | _grown(guarded)) - fresh
-                calls = filter(None, map(loops.called, ast.walk(step)))
-                self.writes_rarely |= any(map(_WRITING.search, calls))
+                statements = (
+                    part
+                    for part in loops.statements_in(step)
+                    if isinstance(part, (ast.Expr, ast.With))
+                )
+                self.writes_rarely |= any(
+                    loops.called(getattr(part, "value", part)) != "print" for part in statements
+                )
             elif isinstance(step, ast.Assign) and _is_arithmetic(step.value, self.every):
                 self.every |= _assigned(step)
         self.every |= self.rare

@@ -6,7 +6,6 @@ import ast
 import linecache
 import math
 import operator
-import re
 from collections.abc import Iterator
 from functools import lru_cache
 from types import CodeType, FrameType
@@ -18,7 +17,6 @@ Loop = ast.For | ast.While
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
 _PASS_THROUGH = {"enumerate", "tqdm", "track", "iter"}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
-_TURNS_BACK = re.compile(r"zip\(\s*\*|stack\(.*(1\s*\)|\.T\b|\.t\(|transpose|permute)")
 
 
 class Site(NamedTuple):
@@ -184,12 +182,35 @@ def _break_bounds(step: ast.stmt, counting: set[str]) -> Iterator[ast.expr]:
 
 def is_turned_back(file: str, line: int, key: object) -> bool:
     """Whether the user's code transposes a list field of its batches back."""
-    lines = linecache.getlines(file)
-    loop = next(iter(loops_around(file, line)), None)
-    body = lines[loop.lineno - 1 : loop.end_lineno] if loop else []
+    module = parse_file(file)
+    parts: list[ast.AST] = [*loops_around(file, line)[:1]]
     if isinstance(key, str):
-        body = [text for text in lines if key in text]
-    return any(map(_TURNS_BACK.search, body))
+        simple = (n for n in ast.walk(module) if isinstance(n, ast.stmt) and not hasattr(n, "body"))
+        parts = [node for node in simple if _mentions(node, key)]
+    functions = {n.name: n for n in ast.walk(module) if isinstance(n, ast.FunctionDef)}
+    for part in parts:  # grows, by the functions that they call
+        for call in (node for node in ast.walk(part) if isinstance(node, ast.Call)):
+            if _transposes(call, part):
+                return True
+            parts += filter(None, [functions.pop(called(call) or "", None)])
+    return False
+
+
+def _mentions(statement: ast.stmt, key: str) -> bool:
+    return any(isinstance(node, ast.Constant) and node.value == key for node in ast.walk(statement))
+
+
+def _transposes(call: ast.Call, around: ast.AST) -> bool:
+    """`zip(*columns)`, or a stack along the second axis or one that is then transposed."""
+    if called(call) == "zip":
+        return any(isinstance(argument, ast.Starred) for argument in call.args)
+    if not (called(call) or "").endswith("stack"):
+        return False
+    axes = [ast.unparse(axis) for axis in (*call.args[1:], *(k.value for k in call.keywords))]
+    after = [
+        n.attr for n in ast.walk(around) if isinstance(n, ast.Attribute) and call in ast.walk(n)
+    ]
+    return not {"1", "-1", "T", "mT", "t", "transpose", "permute"}.isdisjoint([*axes, *after])
 
 
 def parse_file(file: str) -> ast.Module:

@@ -124,7 +124,7 @@ class TensorNode(Node):
 
     def recipe(self) -> Recipe | None:
         call = self.call
-        if call is None or not self._is_worth_replaying(call):
+        if call is None or not self.is_worth_replaying(call):
             return None
         written = {call.views[position].node for position in call.written}
         views = [view if view.node in written else narrowed(view) for view in call.views]
@@ -137,7 +137,7 @@ class TensorNode(Node):
         is_position = self.kind == "i" and (self.index or call.operator.base not in _VALUES_FIRST)
         return Recipe(inputs, run, None if effect is Effect.PICKS and not is_position else effect)
 
-    def _is_worth_replaying(self, call: Call) -> bool:
+    def is_worth_replaying(self, call: Call) -> bool:
         read = max((view.geometry.numel for view in call.views), default=0)
         made, likely = self.geometry.numel, self.bounds and self.bounds.likely
         if likely is not None and read > _MAX_TESTED:
@@ -178,7 +178,7 @@ class TensorNode(Node):
         bounds, call = self.bounds, self.call
         if self.kind == "f":
             is_score = call is not None and self.geometry.numel == 1
-            sign = self._sign() or is_score
+            sign = self.sign() or is_score
             return Source(sign=int(sign), is_replicated=self.is_weight)
         if bounds is not None and bounds.likely is not None:
             return Source((bounds.likely, bounds.likely))
@@ -187,11 +187,11 @@ class TensorNode(Node):
             axis = call.operator.bind(call.args, call.kwargs)["dim"] if self.shape else None
         return Source(bounds and bounds[:2], distinct_along=axis if bounds else None)
 
-    def _sign(self) -> int:
+    def sign(self) -> int:
         if self.call is None:
             return 0
         selects = self.call.operator.base in (aten.gather, aten.index, aten._to_copy)
-        return self.call.views[0].node._sign() if selects else self.call.operator.rules.sign
+        return self.call.views[0].node.sign() if selects else self.call.operator.rules.sign
 
     def make_source(self) -> None:
         self.call = None
@@ -240,7 +240,7 @@ def narrowed(view: View) -> View:
 def _is_source(node: TensorNode) -> bool:
     if type(node) is not TensorNode:
         return False
-    return node.call is None or not node._is_worth_replaying(node.call)
+    return node.call is None or not node.is_worth_replaying(node.call)
 
 
 class SetSource(TensorNode):
@@ -284,7 +284,7 @@ def _run(call: Call, args: Args, kwargs: Kwargs) -> object:
         result = operator.op(*args, **kwargs)
         return result.zero_() if operator.leaves_uninitialised else result
     if call.seed is None:
-        call.seed = current.run.session.extension(Draws).seed_for(operator.name)
+        call.seed = current.run.session.extension(Draws).seed_for(str(operator))
     state = torch.get_rng_state()
     torch.default_generator.manual_seed(call.seed)
     try:

@@ -104,7 +104,9 @@ def _record(
 ) -> records.Call | None:
     """Gradients and updates are not recorded, so they are drawn as they are."""
     run = current.run
-    if not run.reads_values or thread.in_autograd or plan.device.type == "meta":
+    if not run.reads_values or plan.device.type == "meta":
+        return None
+    if thread.in_autograd and not (tensors and is_integral(tensors[0].dtype)):
         return None
     if run.session.world_size > 1 and (operator.rules.is_heavy or operator.rules.may_grow):
         for tensor, block in zip(tensors, blocks, strict=True):
