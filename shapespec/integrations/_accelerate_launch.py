@@ -73,6 +73,7 @@ def _read(command: ModuleType, words: Sequence[str], patches: Patches) -> Launch
     if flags.cpu or not is_distributed:
         variables = command.prepare_simple_launcher_cmd_env(flags)[1]
     else:
+        flags.machine_rank = flags.machine_rank or 0  # the ranks of every machine run here
         nodes = count_of(flags.num_machines or 1, "--num_machines")
         per_node = count_of(
             count_of(flags.num_processes, "--num_processes") // nodes, "--num_processes"

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 from shapespec.run.session import Session
 
 
 def install(session: Session, package: str = "lightning.pytorch") -> None:
+    fabric = "lightning.fabric" if "." in package else "lightning_fabric"
+    session.patches.when_imported(
+        f"{fabric}.utilities.device_parser", partial(_grant_gpus, session)
+    )
     if session.loaders is None:
         return
     patches, records = session.patches, session.loaders.records
@@ -44,3 +49,17 @@ def install(session: Session, package: str = "lightning.pytorch") -> None:
         f"{package}.loops.training_epoch_loop",
         partial(patch, "_TrainingEpochLoop", "_should_check_val_fx", should_validate),
     )
+
+
+def _grant_gpus(session: Session, device_parser: ModuleType) -> None:
+    """Without a launcher the machine has the GPUs that `devices=` names. Lightning starts ranks."""
+
+    def check(
+        original: Callable[..., object], gpus: list[int], *args: object, **kw: object
+    ) -> object:
+        if session.world_size == 1 and max(gpus, default=0) >= session.gpus:
+            session.gpus = max(gpus) + 1
+            session.assume(f"the machine has at least {session.gpus} GPUs")
+        return original(gpus, *args, **kw)
+
+    session.patches.wrap(device_parser, "_sanitize_gpu_ids", check)

@@ -239,6 +239,7 @@ class Children:
         self._at_fork, self._started, self._is_watching = self._session.budget.ops, set(), False
         self._session.patches.spared_threads.clear()
         self._interrupts.hand_back()
+        files_of(self._session).has_abstract_arrays = False
         self._journal.add("child", os.getpid(), parent)
         self._inherited = self._session.mailbox
         Heartbeat(self._session, self._folder, None)

@@ -125,7 +125,7 @@ class Files:
     def __init__(self, policy: Policy, patches: Patches) -> None:
         self.policy, self._patches = policy, patches
         self._diversion: Diversion | None = None
-        self._is_prepared = False
+        self.has_abstract_arrays = False  # this process has made one
 
     def diversion(self) -> Diversion:
         """Python sees it from the first call on. An overlay or an unguarded run may never ask."""
@@ -175,8 +175,8 @@ class Files:
 
     def end_preparation(self, _: object = None) -> None:
         """From now on, what the job writes may be made up."""
-        if not self._is_prepared:
-            self._is_prepared = True
+        if not self.has_abstract_arrays:
+            self.has_abstract_arrays = True
             journal.Journal(self.policy.folder).add("abstract", os.getpid())
             if self.policy.discards:
                 settling.note_prepared(self.policy)

@@ -59,28 +59,32 @@ class LauncherParser(argparse.ArgumentParser):
     def __init__(self, name: str, values: str, switches: str) -> None:
         """Flags are given without their dashes; `name/n` also has a short form."""
         super().__init__(name, add_help=False)
+        self._actions_by_flag: dict[str, argparse.Action] = {}
         for flags, action in ((values, "store"), (switches, "store_true")):
             for flag in flags.split():
                 long, *others = flag.split("/")
                 names = [f"-{n}" if len(n) == 1 else f"--{n}" for n in (long, *others)]
-                self.add_argument(
-                    *dict.fromkeys([*names, names[0].replace("_", "-")]), action=action
+                names = list(dict.fromkeys([*names, names[0].replace("_", "-")]))
+                self._actions_by_flag |= dict.fromkeys(
+                    names, self.add_argument(*names, action=action)
                 )
         self.add_argument("script")
-        self.add_argument("arguments", nargs=argparse.REMAINDER)
 
     def read(self, words: Sequence[str]) -> argparse.Namespace:
         """The script's own arguments are taken as they are, even if one abbreviates a flag."""
-        index = 0
-        while index < len(words) and words[index].startswith("-") and words[index] != "--":
-            word = words[index]
-            actions = {a for flag, a in self._option_string_actions.items() if flag == word} or {
-                a for flag, a in self._option_string_actions.items() if flag.startswith(word)
-            }
-            index += 2 if any(action.nargs != 0 for action in actions) else 1
-        end = index + 1 + (words[index : index + 1] == ["--"])
-        flags = self.parse_args([word for word in words[:end] if word != "--"])
-        flags.arguments = list(words[end:])
+        own, rest = list[str](), list(words)
+        while rest and rest[0].startswith("-") and (word := rest.pop(0)) != "--":
+            flag, equals, value = word.partition("=")
+            known = [name for name in self._actions_by_flag if name == flag]
+            known = known or [name for name in self._actions_by_flag if name.startswith(flag)]
+            actions = {self._actions_by_flag[name] for name in known}
+            if len(actions) != 1:
+                self.error(f"{flag} is {'ambiguous' if actions else 'not one of its flags'}")
+            if actions.pop().nargs != 0 and not equals and rest:
+                equals, value = "=", rest.pop(0)
+            own.append(known[0] + equals + value)
+        flags = self.parse_args([*own, *rest[:1]])
+        flags.arguments = rest[1:]
         return flags
 
     def error(self, message: str) -> NoReturn:

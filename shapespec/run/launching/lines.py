@@ -41,7 +41,8 @@ def launch_of(target: str, arguments: Sequence[str], ranks: int | None = None) -
 
     `ranks` stands for the machine's GPUs, where the launcher would count them.
     """
-    if (assignment := _ASSIGNMENT.fullmatch(target)) or target == "env":
+    assignment = None if os.path.isfile(target) else _ASSIGNMENT.fullmatch(target)
+    if assignment or target == "env":
         if not arguments:
             raise UsageError(f"there is no command after {target}")
         variables = {assignment[1]: assignment[2]} if assignment else {}

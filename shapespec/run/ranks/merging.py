@@ -148,10 +148,15 @@ def _alike(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:
     return list(groups.values())
 
 
+def _status_of(outcome: Outcome) -> str:
+    was_cut_off = outcome.ended_early and outcome.report.status == "ok"
+    return "inconclusive" if was_cut_off else outcome.report.status
+
+
 def _group_data(group: list[Outcome]) -> dict[str, Any]:
     return {
         "ranks": [outcome.rank for outcome in group],
-        "status": group[0].report.status,
+        "status": _status_of(group[0]),
         "steps": group[0].steps,
         "peak_bytes": max(outcome.report.peak_bytes for outcome in group),
         "loaders": _loaders(group[0]),
@@ -161,7 +166,7 @@ def _group_data(group: list[Outcome]) -> dict[str, Any]:
 def _group_lines(group: list[Outcome]) -> Iterator[str]:
     first = group[0]
     who = name_ranks(outcome.rank for outcome in group)
-    yield f"{who}: {first.report.status} alone, {plural(first.steps, 'optimizer step')}"
+    yield f"{who}: {_status_of(first)} alone, {plural(first.steps, 'optimizer step')}"
     # The ranges of values are the first rank's alone.
     for line in first.report.sections.get("loaders", []):
         yield "  " + re.sub(r", values -?\d+\.\.-?\d+", "", line)

@@ -23,7 +23,7 @@ from shapespec.run.torch.blocks import is_large_on_host
 from shapespec.run.torch.layouts import CPU, contiguous, layout_like
 from shapespec.run.torch.moves import move
 from shapespec.run.torch.runtime import as_device, current, thread
-from shapespec.run.torch.tensor import AbstractTensor, holding, unknown
+from shapespec.run.torch.tensor import AbstractTensor, holding, require_a_run, unknown
 
 _MAP_FROM_BYTES = 32 << 20
 _MIN_UNREAD_WEIGHT = 1 << 16
@@ -73,6 +73,7 @@ def rebuild_abstract(
     values: torch.Tensor | None,
 ) -> torch.Tensor:
     """What a pickled abstract tensor turns back into."""
+    require_a_run()
     label = _mapped(device)
     with private.DisableTorchFunction():
         tensor: torch.Tensor

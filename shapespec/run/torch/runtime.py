@@ -54,13 +54,16 @@ class Run:
         self.listeners: dict[object, list[OperationListener]] = {}  # by plan
         self.annotated_storages: WeakSet[Any] = WeakSet()
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
-        self.device_count = self.session.gpus
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
         self.counted_gpus = False
         self.skipped_saves = 0
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         self.late_patches = Patches()  # those that are only worth making once they are needed
+
+    @property
+    def device_count(self) -> int:
+        return self.session.gpus
 
     def extension(self, cls: type[T]) -> T:
         """This run's one instance of a class in which another module keeps its state."""

@@ -1,5 +1,6 @@
 """A Python process that the job starts is dry-run too, or the run is inconclusive."""
 
+import json
 import logging
 import multiprocessing
 import os
@@ -15,7 +16,7 @@ import torch.distributed as dist
 
 from shapespec import dry_run
 from shapespec.run.scripts import run_script
-from tests.run.isolation.running import make_a_model, script, supervised, tree
+from tests.run.isolation.running import command, make_a_model, script, supervised, tree
 
 PYTHON = sys.executable
 FORK = multiprocessing.get_context("fork")
@@ -214,3 +215,51 @@ def test_a_fault_under_a_wrapper_is_reported_on_its_own_line(job):
         "shape-mismatch",
         wrong_shape.__code__.co_firstlineno + 1,
     )
+
+
+def test_a_model_can_be_sent_to_a_spawned_child():
+    source = """
+        import multiprocessing
+        def work(model):
+            import torch
+            model(torch.ones(5))
+        if __name__ == "__main__":
+            import torch
+            spawn = multiprocessing.get_context("spawn")
+            spawn.Process(target=work, args=(torch.nn.Linear(4, 4),)).start()
+    """
+    assert [(f.code, f.line) for f in run_script(script(source)).findings] == [
+        ("shape-mismatch", 4)
+    ]
+
+
+def test_lightning_s_own_launcher_is_followed():
+    source = """
+        import lightning, torch
+        class Model(lightning.LightningModule):
+            def training_step(self, batch):
+                return self.layer(batch[:, self.global_rank :]).sum()
+            def configure_optimizers(self):
+                return torch.optim.SGD(self.parameters())
+        model = Model()
+        model.layer = torch.nn.Linear(4, 1)
+        trainer = lightning.Trainer(accelerator="gpu", devices=2, strategy="ddp", max_steps=2)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(16, 4), 4))
+    """
+    done = subprocess.run(command(script(source), "--json=-"), capture_output=True, text=True)
+    findings = json.loads(done.stdout)["findings"]
+    assert [(f["code"], f["line"]) for f in findings] == [("shape-mismatch", 4)], done.stderr
+    assert list(tree()) == ["train.py"]
+
+
+def test_a_fault_under_hydra_is_reported_on_its_own_line():
+    pytest.importorskip("hydra")
+    source = """
+        import hydra
+        @hydra.main(version_base=None)
+        def main(config):
+            1 / 0
+        main()
+    """
+    done = subprocess.run(command(script(source), "--json=-"), capture_output=True, text=True)
+    assert [finding["line"] for finding in json.loads(done.stdout)["findings"]] == [4]

@@ -4,18 +4,20 @@ import json
 import logging
 import os
 import pickle
+import shlex
 import subprocess
 import threading
 from pathlib import Path
 
 import datasets
+import jax
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 
 from shapespec import dry_run
-from tests.run.isolation.running import make_a_model, names, supervised, tree
+from tests.run.isolation.running import command, make_a_model, names, supervised, tree
 
 
 def features():
@@ -210,3 +212,28 @@ def test_each_attempt_finds_the_files_as_they_were(level):
         return seen
 
     assert [supervised(job, level)[1] for _ in range(2)] == [(["count"], "0")] * 2
+
+
+def test_what_a_jax_job_makes_up_is_discarded():
+    def job():
+        Path("corpus").write_text("real")
+        weights = jax.random.normal(jax.random.key(0), (2000, 2000))
+        Path("best.json").write_text(str(float((weights @ weights).mean())))
+
+    report = dry_run(job, protect_files=True)
+    assert names(report.files["discarded"]) == ["best.json"] and tree() == {"corpus": b"real"}
+
+
+@pytest.mark.parametrize("level", ["overlay"], indirect=True)
+def test_a_project_that_holds_a_mount_is_guarded(level):
+    """In a user namespace, as in a container with a volume."""
+    Path("data").mkdir()
+    Path("old").write_text("old")
+    Path("train.py").write_text(
+        "import os\nassert not os.system('echo new > old && echo new > data/old && cat data/old')"
+    )
+    run = shlex.join(["unshare", "-Urm", *command("train.py")])
+    line = f"mount -t tmpfs none data && echo old > data/old && {run} && cat data/old"
+    output = subprocess.check_output(["unshare", "-Urm", "sh", "-c", line], text=True)
+    assert output.startswith("new\n") and output.endswith("old\n") and "by an overlay" in output
+    assert tree()["old"] == b"old"

@@ -127,16 +127,17 @@ def _init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:
 
 def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[Any]:
     session = current.run.session
-    if urlparse(url).scheme == "env" and session.world_size == 1 and "RANK" not in os.environ:
-        session.assume("the job was run as a single rank; --ranks N runs more")
     if rank < 0:
         rank = int(os.environ.get("RANK", session.rank))
     if world_size < 0:
         world_size = int(os.environ.get("WORLD_SIZE", session.world_size))
-    if session.world_size == 1 < world_size and join_siblings(session, rank, world_size):
-        pass
-    elif session.world_size == 1 < world_size:
-        session.assume(f"only rank {rank} of {world_size} was run; --ranks {world_size} runs all")
+    if urlparse(url).scheme == "env" and world_size == 1 and "RANK" not in os.environ:
+        session.assume("the job was run as a single rank; --ranks N runs more")
+    if session.world_size == 1 < world_size:
+        if not join_siblings(session, rank, world_size):
+            session.assume(
+                f"only rank {rank} of {world_size} was run; --ranks {world_size} runs all"
+            )
     elif (rank, world_size) != (session.rank, session.world_size):
         raise UsageError(
             f"rank {session.rank} of {session.world_size} joins as rank {rank} of {world_size}; "

@@ -1,0 +1,90 @@
+"""Trackers and uploads reach nobody. Each library is pointed at a server of the test's own."""
+
+import http.server
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+JOBS = {
+    "wandb": """
+import wandb
+wandb.login(key="0" * 40)
+run = wandb.init(project="p", mode="online", config={"lr": 0.1})
+wandb.log({"loss": 0.5})
+assert wandb.config.lr == 0.1
+run.finish()
+""",
+    "mlflow": """
+import os, mlflow
+mlflow.set_tracking_uri(os.environ["SERVER"])
+mlflow.set_experiment("e")
+with mlflow.start_run() as run:
+    mlflow.log_metric("loss", 0.5)
+    mlflow.log_artifact(__file__)
+assert mlflow.MlflowClient(os.environ["SERVER"]).get_run(run.info.run_id).data.metrics
+""",
+    "comet_ml": """
+import comet_ml
+for make in (comet_ml.Experiment, lambda **key: comet_ml.start(online=True, **key)):
+    experiment = make(api_key="0" * 25)
+    experiment.log_metric("loss", 0.5)
+    experiment.end()
+""",
+    "huggingface_hub": """
+import huggingface_hub as hub, transformers
+repository = hub.create_repo("me/model", exist_ok=True)
+hub.HfApi().upload_folder(repo_id=repository.repo_id, folder_path=".", run_as_future=True).result()
+hub.upload_file(path_or_fileobj=__file__, path_in_repo="train.py", repo_id="me/model").commit_url
+hub.delete_repo("me/model")
+hub.ModelCard("text").push_to_hub("me/model")
+config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)
+transformers.GPT2Model(config).push_to_hub("me/model")
+""",
+}
+NAMES = {"wandb": "wandb", "mlflow": "MLflow", "comet_ml": "Comet", "huggingface_hub": "Hub"}
+
+
+@pytest.fixture
+def server():
+    class Recorder(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            listener.requests.append(f"{self.command} {self.path}")
+            self.send_response(404)
+            self.send_header("X-Error-Code", "EntryNotFound")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_CONNECT = answer
+
+        def log_message(self, *_): ...
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Recorder) as listener:
+        listener.requests = []
+        threading.Thread(target=listener.serve_forever, daemon=True).start()
+        yield listener
+        listener.shutdown()
+
+
+@pytest.mark.parametrize("library", JOBS)
+def test_nothing_is_sent(library, server, tmp_path):
+    if importlib.util.find_spec(library) is None:
+        pytest.skip(f"{library} is not installed")
+    url = f"http://127.0.0.1:{server.server_port}"
+    endpoints = ("SERVER", "WANDB_BASE_URL", "COMET_URL_OVERRIDE", "HF_ENDPOINT")
+    # Whatever is meant for another host comes to our server too, as its proxy.
+    proxies = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
+    environment = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
+    environment |= dict.fromkeys((*endpoints, *proxies), url) | {"no_proxy": "127.0.0.1"}
+    environment |= {"HOME": str(tmp_path), "WANDB_MODE": "online", "HF_TOKEN": "none"}
+    (tmp_path / "train.py").write_text(JOBS[library])
+    command = [sys.executable, "-m", "shapespec", "run", "train.py", "--json=-", "--timeout=200"]
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert any(NAMES[library] in text for text in json.loads(done.stdout)["assumptions"])
+    reads = ("GET", "HEAD") if library == "huggingface_hub" else ()  # it looks for a model card
+    assert [request for request in server.requests if not request.startswith(reads)] == []
