@@ -13,12 +13,14 @@ import pytest
 import shapespec
 import shapespec.contracts
 import shapespec.tokens
+from shapespec import integrations
 from shapespec.cli.main import build_parser
 
 PACKAGE = Path(shapespec.__file__).parent
 LAYERS = ["core", "report", "contracts", "run", "analyses", "shapes", "static", "tokens", "cli"]
 # Any layer may use these registries, though not the modules that they find.
 REGISTRIES = {"shapespec.analyses", "shapespec.integrations", "shapespec.integrations.catalog"}
+PLAIN_WORDS = {"datasets", "kernels"}  # which also name libraries
 USER_RULES = "shapespec.shapes.rules"
 
 
@@ -47,6 +49,23 @@ def test_imports_point_up_the_layers(layer):
 def test_no_module_imports_an_analysis():
     imported = imports_of("")
     assert [name for name in imported if name.startswith("shapespec.analyses.")] == []
+
+
+def test_generic_code_names_no_library_but_numpy_jax_and_torch():
+    """`tokens` and `shapespec inspect` read file formats, which are named after libraries."""
+    known = {*integrations.libraries(), *integrations.catalog.NEED_A_GPU, "pandas", "tqdm"}
+    library = re.compile(rf"(?<![\w.])({'|'.join(known - PLAIN_WORDS)})\b", re.IGNORECASE)
+    paths = [path for layer in set(LAYERS) - {"tokens"} for path in sources(layer)]
+    named = {(path.name, name) for path in paths for name in library.findall(path.read_text())}
+    assert named == {("inspect.py", "litdata")}
+
+
+def test_an_integration_is_loaded_only_with_its_library():
+    code = "import shapespec, sys; shapespec.dry_run(lambda: None); print(*sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    modules = set(done.stdout.split())
+    loaded = {name for name in integrations.libraries() if f"shapespec.integrations.{name}" in modules}
+    assert "shapespec.integrations" in modules and loaded <= modules
 
 
 def test_only_the_budget_counts_steps():
@@ -88,7 +107,8 @@ def test_deleting_an_analysis_removes_only_its_warning(tmp_path):
         "from shapespec import *; from shapespec.tokens import *",
         "from shapespec import dry_run; dry_run(lambda: None)",
         *(
-            f"from shapespec.cli.main import main\ntry: main({words})\nexcept SystemExit: pass"
+            f"from shapespec import integrations
+from shapespec.cli.main import main\ntry: main({words})\nexcept SystemExit: pass"
             for words in (["--help"], ["run", "--help"], ["check", "-h"], ["inspect", "-h"])
         ),
     ],

@@ -63,3 +63,5 @@ LAUNCHERS = {
     "ds": ("_deepspeed_launch", "parse"),
     "-m deepspeed.launcher.runner": ("_deepspeed_launch", "parse"),
 }
+# Progress bars that hand on the items of their first argument, and those that stand for `range`.
+PROGRESS_BARS, COUNTING_BARS = ("tqdm", "track"), ("trange",)

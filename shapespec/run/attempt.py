@@ -44,6 +44,8 @@ from shapespec.run.stubs import install_stubs
 from shapespec.run.values import retries
 from shapespec.run.verdict import record_error, summary_of
 
+_FIRST_SEED = 0x5EED0000  # far from those that people choose
+
 
 def attempt(job: Job, options: RunOptions) -> Report:
     started = time.perf_counter()
@@ -119,6 +121,8 @@ def run_session(
         patches.around_import_actions = session.supporting
         _keep_process_state(patches)
         _set_variables(job.world, session.rank)
+        if is_own_process:
+            _seed(session)
         guard.guard_files(session, policy, owns_process=is_own_process)
         interrupts = _take_interrupts(session, options, policy, is_own_process, is_child)
         ending = Ending(session, interrupts)
@@ -210,6 +214,14 @@ def _is_one_process(job: Job) -> bool:
 def _ranks_of(job: Job, options: RunOptions) -> list[int]:
     ranks = chosen_ranks(options.only_ranks, job.world.size)
     return [0] if _is_one_process(job) else ranks
+
+
+def _seed(session: Session) -> None:
+    """Random streams that the job does not seed differ between ranks, and not between dry runs."""
+    seed = _FIRST_SEED + session.rank
+    random.seed(seed)
+    np.random.seed(seed)
+    session.patches.when_imported("torch", lambda torch: torch.default_generator.manual_seed(seed))
 
 
 def _set_variables(world: World, rank: int) -> None:

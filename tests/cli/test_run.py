@@ -30,7 +30,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("", [], 3),
         ("import torch\ndef main(): 1 / 0", [], 3),
         (UNKNOWN + "x.view(3)", [], 1),
-        (UNKNOWN + "x.nonzero()", [], 3),
+        (UNKNOWN + "torch.export.export(x, ())", [], 3),
         (UNKNOWN + "(x[0] - torch.ones(2, 1)).sum()", [], 0),
         (UNKNOWN + "(x[0] - torch.ones(2, 1)).sum()", ["--strict"], 1),
         (UNKNOWN, ["--max-memory", "8B"], 1),

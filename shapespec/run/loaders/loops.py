@@ -11,11 +11,12 @@ from functools import lru_cache
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+from shapespec.integrations import catalog
 from shapespec.run.loaders import frames
 
 Loop = ast.For | ast.While
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
-_PASS_THROUGH = {"enumerate", "tqdm", "track", "iter"}
+_PASS_THROUGH = {"enumerate", "iter", *catalog.PROGRESS_BARS}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 
@@ -85,7 +86,7 @@ def counters(loop: Loop) -> set[str]:
     }
     if isinstance(loop, ast.For):
         makers = set(map(called, ast.walk(loop.iter)))
-        if makers & {"enumerate", "range", "trange", "count"}:
+        if makers & {"enumerate", "range", "count", *catalog.COUNTING_BARS}:
             found.add(dotted(getattr(loop.target, "elts", [loop.target])[0]))
     return {name for name in found if name}
 
@@ -155,7 +156,9 @@ def batch_limit() -> int | None:
 
 def _is_range(node: ast.AST) -> bool:
     return (
-        isinstance(node, ast.Call) and called(node) in ("range", "trange") and len(node.args) == 1
+        isinstance(node, ast.Call)
+        and called(node) in ("range", *catalog.COUNTING_BARS)
+        and len(node.args) == 1
     )
 
 

@@ -1,7 +1,9 @@
 """Ranks agree on what their collectives give."""
 
 import os
+import random
 
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -126,3 +128,15 @@ def test_sizes_that_follow_values_must_be_exchanged(pads):
         dist.all_gather_into_tensor(padded.new_empty(size * len(padded)), padded)
 
     assert [f.code for f in dry_run(job, ranks=2).findings] == ["collective-mismatch"] * (not pads)
+
+
+def test_streams_that_the_job_does_not_seed_differ_between_ranks_and_repeat(capfd):
+    def job():
+        dist.init_process_group("gloo")
+        drawn = everyones((random.random(), np.random.rand(), torch.rand(()).item()))
+        assert len({*drawn[0], *drawn[1]}) == 6
+        print(drawn, flush=True)
+
+    clean(job, ranks=2), clean(job, ranks=2)
+    first, second = capfd.readouterr().out.splitlines()
+    assert first == second

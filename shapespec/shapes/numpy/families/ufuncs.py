@@ -196,7 +196,7 @@ def _plain_matmul(a: Shape, b: Shape) -> Shape:
 
 @functools.lru_cache(maxsize=256)
 def _outside_the_table(func: Callable[..., object]) -> Call:
-    """The ufuncs of other libraries, such as SciPy's, work as NumPy's do."""
+    """The ufuncs of other libraries work as NumPy's do."""
     return _call_of(func) if isinstance(func, np.ufunc) else without_rule(func)
 
 
