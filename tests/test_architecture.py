@@ -64,7 +64,9 @@ def test_an_integration_is_loaded_only_with_its_library():
     code = "import shapespec, sys; shapespec.dry_run(lambda: None); print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     modules = set(done.stdout.split())
-    loaded = {name for name in integrations.libraries() if f"shapespec.integrations.{name}" in modules}
+    loaded = {
+        name for name in integrations.libraries() if f"shapespec.integrations.{name}" in modules
+    }
     assert "shapespec.integrations" in modules and loaded <= modules
 
 
@@ -107,8 +109,7 @@ def test_deleting_an_analysis_removes_only_its_warning(tmp_path):
         "from shapespec import *; from shapespec.tokens import *",
         "from shapespec import dry_run; dry_run(lambda: None)",
         *(
-            f"from shapespec import integrations
-from shapespec.cli.main import main\ntry: main({words})\nexcept SystemExit: pass"
+            f"from shapespec.cli.main import main\ntry: main({words})\nexcept SystemExit: pass"
             for words in (["--help"], ["run", "--help"], ["check", "-h"], ["inspect", "-h"])
         ),
     ],

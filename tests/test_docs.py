@@ -50,3 +50,22 @@ def test_the_examples_that_need_no_gpu_run_for_real(name, tmp_path):
     example = ROOT / "docs" / "examples" / f"{name}.py"
     done = subprocess.run([sys.executable, example], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_the_tutorial_can_be_followed(tmp_path):
+    page = (ROOT / "docs" / "tutorial.md").read_text()
+    blocks = dict(re.findall(r"^```(\w+)\n(.*?)^```", page, re.DOTALL | re.MULTILINE))
+
+    def shapespec(*words):
+        command = [sys.executable, "-m", "shapespec", *words]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+
+    (script := tmp_path / "train.py").write_text(blocks["py"])
+    report = shapespec("run", "train.py").stdout
+    assert [line for line in blocks["text"].splitlines() if line not in report] == [], report
+    for old, new in re.findall(r"^-(.*)\n\+(.*)", blocks["diff"], re.MULTILINE):
+        script.write_text(script.read_text().replace(old, new))
+    assert "error[out-of-memory]" in shapespec("run", "train.py", "--max-memory", "16GiB").stdout
+    (tmp_path / "pyproject.toml").write_text(blocks["toml"])
+    assert shapespec("check", "--update").returncode == 0
+    assert shapespec("check", "--strict", "--format", "github").returncode == 0

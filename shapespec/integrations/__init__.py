@@ -10,11 +10,14 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache, partial
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapespec.integrations import _catalog as catalog
+from shapespec.report.locations import is_user_file
 
 if TYPE_CHECKING:
     from shapespec.run.session import Session
@@ -32,9 +35,11 @@ def libraries() -> tuple[str, ...]:
 def install(session: Session) -> None:
     """Have each library prepared for a dry run, now or as soon as it has been imported."""
 
-    def prepare(library: str, _: object) -> None:
+    def prepare(library: str, module: ModuleType) -> None:
         if hook := getattr(import_module(f"{__name__}.{library}"), "install", None):
-            with session.supporting(library):
+            # A module of the user's may have the library's name, and none of its contents.
+            is_users = is_user_file(getattr(module, "__file__", None) or "<none>")
+            with suppress(AttributeError, ImportError) if is_users else session.supporting(library):
                 hook(session)
 
     for library in libraries():

@@ -19,11 +19,14 @@ _NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
 
 
 def install(session: Session) -> None:
-    from shapespec.run.jax.saving import Saves
+    def watch(action: Callable[[Saves, ModuleType], None], module: ModuleType) -> None:
+        from shapespec.run.jax.saving import Saves
 
-    saves, when_imported = session.extension(Saves), session.patches.when_imported
-    when_imported("flax.training.checkpoints", partial(_watch_flax_checkpoints, saves))
-    when_imported("flax.serialization", partial(_watch_flax_serialization, saves))
+        action(session.extension(Saves), module)
+
+    when_imported = session.patches.when_imported
+    when_imported("flax.training.checkpoints", partial(watch, _watch_flax_checkpoints))
+    when_imported("flax.serialization", partial(watch, _watch_flax_serialization))
 
 
 def forwards_jit(file: str) -> bool | None:

@@ -9,9 +9,9 @@ from shapespec.run.session import Session
 
 
 def install(session: Session) -> None:
-    from shapespec.run.jax.steps import as_update
-
     def create(new: Callable[..., object], cls: type, init: object, update: object) -> object:
+        from shapespec.run.jax.steps import as_update
+
         session.budget.has_optimizer = True
         return new(cls, init, as_update(session, update) if callable(update) else update)
 

@@ -21,11 +21,10 @@ from shapespec import dry_run
 
 def train(name, device, layers=None):
     config = transformers.AutoConfig.for_model(name)
-    text = config.get_text_config()
-    if layers and getattr(text, "num_hidden_layers", 0) > layers:
-        text.num_hidden_layers = layers
+    if layers and getattr(config.get_text_config(), "num_hidden_layers", 0) > layers:
+        config.get_text_config().num_hidden_layers = layers
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config).train()
+        model = transformers.AutoModelForCausalLM.from_config(config).to(device).train()
     ids = torch.arange(5, 37).view(2, 16).to(device)
     model(input_ids=ids, use_cache=False).logits.float().mean().backward()
 

@@ -101,7 +101,7 @@ class _Program:
     def _is_fault(self, error: BaseException | None) -> bool:
         if not isinstance(error, Exception):
             return False
-        is_probe = isinstance(error, ImportError)  # as in `python -c "import apex"`
+        is_probe = isinstance(error, ImportError)  # as in `python -c "import optional"`
         is_own = bool(user_frames_of(error)) or (self._is_inline and not is_probe)
         return is_own or diagnosis_of(error) is not None
 
