@@ -84,7 +84,9 @@ def _watch_flax_checkpoints(saves: Saves, checkpoints: ModuleType) -> None:
         latest[os.path.abspath(ckpt_dir)] = latest[os.path.abspath(path)] = os.path.abspath(path)
         return path
 
-    def restore(real: Any, /, ckpt_dir: Any, target: Any, *args: Any, **kwargs: Any) -> Any:
+    def restore(
+        real: Callable[..., Any], /, ckpt_dir: Any, target: object, *args: object, **kwargs: object
+    ) -> Any:
         path = latest.get(os.path.abspath(ckpt_dir), "")
         if path in saves.saved:
             return saves.restored(saves.saved[path], target)
@@ -99,7 +101,9 @@ def _watch_flax_serialization(saves: Saves, serialization: ModuleType) -> None:
     trees: dict[bytes, Any] = {}
     numbers = itertools.count(1)
 
-    def serialize(real: Any, /, pytree: Any, *args: Any, **kwargs: Any) -> Any:
+    def serialize(
+        real: Callable[..., Any], /, pytree: object, *args: object, **kwargs: object
+    ) -> Any:
         if not any(map(saves.is_unknown, sys.modules["jax"].tree.leaves(pytree))):
             return real(pytree, *args, **kwargs)
         saves.session.assume("flax's to_bytes gave a short placeholder in place of the weights")
@@ -109,7 +113,7 @@ def _watch_flax_serialization(saves: Saves, serialization: ModuleType) -> None:
         trees[placeholder] = saves.snapshot(pytree)
         return placeholder
 
-    def restore(real: Any, /, encoded_pytree: Any) -> Any:
+    def restore(real: Callable[..., Any], /, encoded_pytree: Any) -> Any:
         head = bytes(encoded_pytree[: 2 * len(_PLACEHOLDER)])
         return saves.snapshot(trees[head]) if head in trees else real(encoded_pytree)
 

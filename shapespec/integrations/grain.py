@@ -38,7 +38,7 @@ def install(session: Session) -> None:
     if loaders is None:
         return
 
-    def iterate(original: Callable[[Any], Iterator[Any]], dataset: Any) -> Any:
+    def iterate(original: Callable[[Any], Iterator[Any]], dataset: object) -> Any:
         def open_reader() -> Reader:
             batches = batches_of(dataset)
             reader = IndexReader(batches) if is_indexed(batches) else StreamReader(iter(()), None)

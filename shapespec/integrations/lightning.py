@@ -38,7 +38,7 @@ def install(session: Session, package: str = "lightning.pytorch") -> None:
         at_end = id(data_fetcher) in ended and loop._should_check_val_epoch()
         return bool(original(loop, data_fetcher) or at_end)
 
-    def patch(owner: str, name: str, around: Callable[..., Any], module: Any) -> None:
+    def patch(owner: str, name: str, around: Callable[..., Any], module: object) -> None:
         if hasattr(getattr(module, owner, None), name):
             patches.wrap(getattr(module, owner), name, around)
 

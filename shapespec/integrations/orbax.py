@@ -29,7 +29,7 @@ def install(session: Session) -> None:
     session.patches.when_imported(saving, partial(watch, _watch_orbax_v1))
 
 
-def as_restored(tree: Any) -> Any:
+def as_restored(tree: object) -> Any:
     """Without a target, a checkpoint comes back as dicts and lists."""
     orbax = sys.modules["orbax.checkpoint"]  # which flax's checkpoints import too
     return orbax.tree.serialize_tree(tree, keep_empty_nodes=True)
@@ -39,7 +39,7 @@ class _Items(dict[str, Any]):
     """The named parts of an orbax `Composite`."""
 
 
-def _item(args: Any) -> Any:
+def _item(args: object) -> object:
     """The tree in one of orbax's `CheckpointArgs`."""
     if isinstance(args, sys.modules["orbax.checkpoint"].args.Composite):
         return {name: _item(part) for name, part in args.items()}
@@ -68,10 +68,12 @@ def _watch_orbax(saves: Saves, orbax: ModuleType) -> None:
             key = os.path.abspath(path)
             saves.saved[key] = _Items(saves.saved[key])
 
-    def save(_: Any, /, directory: Any, *args: Any, **kwargs: Any) -> None:
+    def save(_: object, /, directory: object, *args: object, **kwargs: object) -> None:
         remember(directory, args, kwargs)
 
-    def restore(real: Any, owner: Any, /, directory: Any, *args: Any, **kwargs: Any) -> Any:
+    def restore(
+        real: Callable[..., Any], owner: object, /, directory: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         if os.path.abspath(directory) in saves.saved:
             return restored(os.path.abspath(directory), args, kwargs)
         return real(owner, directory, *args, **kwargs)
@@ -87,13 +89,15 @@ def _watch_orbax(saves: Saves, orbax: ModuleType) -> None:
         _remember_checkpoint(manager, int(step), kwargs.get("metrics"), now)
         return True
 
-    def restore_step(real: Any, manager: Any, /, step: Any, *args: Any, **kwargs: Any) -> Any:
+    def restore_step(
+        real: Callable[..., Any], manager: Any, /, step: Any, *args: object, **kwargs: object
+    ) -> Any:
         path = step_path(manager, manager.latest_step() if step is None else step)
         if path in saves.saved:
             return restored(path, args, kwargs)
         return real(manager, step, *args, **kwargs)
 
-    def delete_step(manager: Any, /, step: int) -> None:
+    def delete_step(manager: object, /, step: int) -> None:
         saves.session.assume("an orbax checkpoint was not deleted")
         _forget_checkpoint(manager, step)
 
@@ -106,7 +110,7 @@ def _watch_orbax(saves: Saves, orbax: ModuleType) -> None:
 
 
 def _watch_orbax_v1(saves: Saves, execution: ModuleType) -> None:
-    def save(path: Any, checkpointables: Any, **options: Any) -> Future[None]:
+    def save(path: object, checkpointables: object, **options: object) -> Future[None]:
         saves.skip("an orbax save", path)
         done: Future[None] = Future()
         done.set_result(None)

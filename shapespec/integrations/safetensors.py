@@ -6,6 +6,7 @@ import json
 import math
 import os
 import struct
+from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
@@ -67,10 +68,12 @@ def _watch_flax(session: Session, safetensors: ModuleType) -> None:
 
     saves = session.extension(Saves)
 
-    def save_file(tensors: Any, filename: Any, *_: Any, **__: Any) -> None:
+    def save_file(tensors: Any, filename: Any, *_: object, **__: object) -> None:
         saves.skip("safetensors' save_file", filename, dict(tensors))
 
-    def load_file(real: Any, /, filename: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_file(
+        real: Callable[..., Any], /, filename: Any, *args: object, **kwargs: object
+    ) -> Any:
         saved = saves.saved.get(os.path.abspath(filename))
         return real(filename, *args, **kwargs) if saved is None else saves.snapshot(saved)
 
@@ -81,7 +84,7 @@ def _watch_flax(session: Session, safetensors: ModuleType) -> None:
 def _skip_flattening(patches: Patches, module: ModuleType) -> None:
     """Stop safetensors from reading an abstract tensor's memory, but let it make its checks."""
 
-    def around(original: Any, tensors: Any, *args: Any) -> Any:
+    def around(original: Callable[..., Any], tensors: object, *args: object) -> Any:
         if not isinstance(tensors, dict) or not any(map(_is_abstract, tensors.values())):
             return original(tensors, *args)
         getattr(module, "_evaluate_tensors_for_save", len)(tensors)
@@ -119,7 +122,9 @@ def _header(tensors: _Abstract, metadata: dict[str, str] | None) -> tuple[bytes,
     return struct.pack("<Q", len(text)) + text, end
 
 
-def _serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = None) -> None:
+def _serialize_file(
+    original: Callable[..., Any], tensors: Any, filename: Any, metadata: Any = None
+) -> None:
     from shapespec.run.torch.checkpoints import path_for, skip_save
 
     if not isinstance(tensors, _Abstract):
@@ -131,7 +136,7 @@ def _serialize_file(original: Any, tensors: Any, filename: Any, metadata: Any = 
         file.truncate(len(header) + size)  # a sparse file, which takes no room
 
 
-def _serialize(original: Any, tensors: Any, metadata: Any = None) -> Any:
+def _serialize(original: Callable[..., Any], tensors: Any, metadata: Any = None) -> object:
     from shapespec.run.torch.checkpoints import give_skeleton
 
     if not isinstance(tensors, _Abstract):
@@ -141,7 +146,13 @@ def _serialize(original: Any, tensors: Any, metadata: Any = None) -> Any:
     return header
 
 
-def _open(original: Any, filename: Any, framework: str, device: Any = "cpu", **kwargs: Any) -> Any:
+def _open(
+    original: Callable[..., Any],
+    filename: object,
+    framework: str,
+    device: Any = "cpu",
+    **kwargs: Any,
+) -> Any:
     session = current_session()
     path = session.files.path_for(filename, "r") if session and session.files else filename
     if framework not in ("pt", "torch", "pytorch"):
@@ -187,11 +198,11 @@ class _File:
 
 
 class _Slice:
-    def __init__(self, entry: Any, file: _File, name: str) -> None:
+    def __init__(self, entry: object, file: _File, name: str) -> None:
         self._entry, self._file, self._name = entry, file, name
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._entry, name)
 
-    def __getitem__(self, index: Any) -> Any:
+    def __getitem__(self, index: object) -> Any:
         return self._file.get_tensor(self._name)[index]

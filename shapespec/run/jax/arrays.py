@@ -13,6 +13,7 @@ from shapespec.core.errors import InconclusiveError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.run.jax import private
 from shapespec.run.jax.drawing import draw
+from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.records import ArrayNode, Made, node_of
 from shapespec.run.jax.sites import calling_frame
 from shapespec.run.jax.values import Data, Span, Value, data_of, is_whole, span_of
@@ -31,7 +32,11 @@ class AbstractArray(_Base):  # type: ignore[misc]
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(
-        self, aval: Any, sharding: Any, value: Value | None = None, committed: bool = False
+        self,
+        aval: Aval,
+        sharding: jax.sharding.Sharding,
+        value: Value | None = None,
+        committed: bool = False,
     ) -> None:
         self.aval, self.sharding, self.known = aval, sharding, value
         self.shape: tuple[int, ...] = aval.shape
@@ -79,7 +84,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
     def addressable_data(self, index: int) -> AbstractArray:
         return self._shard_on(list(self.sharding.devices_indices_map(self.shape))[index])
 
-    def _shard_on(self, device: Any) -> AbstractArray:
+    def _shard_on(self, device: jax.Device) -> AbstractArray:
         self.check_alive()
         data, shape = data_of(self.known), self.sharding.shard_shape(self.shape)
         index = self.sharding.devices_indices_map(self.shape)[device]
@@ -245,7 +250,7 @@ def _has_no_values(spec: object) -> NoReturn:
     raise InconclusiveError(f"the array {spec} was made in a dry run and has no values")
 
 
-def _unpickled(shape: tuple[int, ...], dtype: Any) -> AbstractArray:
+def _unpickled(shape: tuple[int, ...], dtype: object) -> AbstractArray:
     if current_session() is None:
         _has_no_values(ShapeDtypeStruct(shape, dtype))
     return unknown_array(jax.core.ShapedArray(shape, dtype))
@@ -261,7 +266,7 @@ def _as_operand(array: AbstractArray) -> Any:
     return private.typed_host_array(data, _type_of(array))
 
 
-def _type_of(array: AbstractArray) -> Any:
+def _type_of(array: AbstractArray) -> object:
     if current_session() is None:  # the devices of its run may be gone
         return jax.core.ShapedArray(array.shape, array.dtype, weak_type=array.weak_type)
     return private.with_sharding(array.aval, array.sharding)

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import jax
 import numpy as np
 
 from shapespec.run.jax import private
+from shapespec.run.jax.jaxprs import Aval, ClosedJaxpr, Equation
 from shapespec.run.jax.plans import Flags, survey_of
 from shapespec.run.jax.sites import site_of
 from shapespec.run.jax.values import (
@@ -37,7 +39,7 @@ def _part(value: Value | None, index: Any) -> Value | None:
     return Value(np.asarray(value.data[index]), origin=value.origin)
 
 
-def _assembled(aval: Any, pieces: Sequence[tuple[Any, Value | None]]) -> Value | None:
+def _assembled(aval: Aval, pieces: Sequence[tuple[Any, Value | None]]) -> Value | None:
     if not may_be_known(aval) or math.prod(aval.shape) > MAX_KNOWN_INTEGERS:
         return None
     whole, origin = np.empty(aval.shape, storage_dtype(aval.dtype)), None
@@ -52,13 +54,13 @@ def _without_spans(values: Values) -> Values:
     return [None if value is not None and value.span else value for value in values]
 
 
-def _note_cut(interpreter: Interpreter, body: Any, done: int) -> None:
+def _note_cut(interpreter: Interpreter, body: ClosedJaxpr, done: int) -> None:
     if survey_of(body.jaxpr).has_checks:
         text = f"a long loop was followed for {done} iterations; indices that it computes later "
         interpreter.session.assume(text + "were not checked", site_of(interpreter.path).location)
 
 
-def _scan(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -> Values:
+def _scan(interpreter: Interpreter, eqn: Equation, operands: Values, wanted: Flags) -> Values:
     p = eqn.params
     body, length, (constant, carried) = p["jaxpr"], p["length"], private.scan_counts(p)
     consts, rest = operands[:constant], operands[constant:]
@@ -84,7 +86,7 @@ def _scan(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -
     return [*carry, *stacked]
 
 
-def _while(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -> Values:
+def _while(interpreter: Interpreter, eqn: Equation, operands: Values, wanted: Flags) -> Values:
     p = eqn.params
     first, second = p["cond_nconsts"], p["cond_nconsts"] + p["body_nconsts"]
     test_consts, consts, carry = operands[:first], operands[first:second], operands[second:]
@@ -102,7 +104,7 @@ def _while(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) 
     return [None] * len(wanted)
 
 
-def _cond(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -> Values:
+def _cond(interpreter: Interpreter, eqn: Equation, operands: Values, wanted: Flags) -> Values:
     branches, which = eqn.params["branches"], data_of(operands[0])
     if which is not None:
         chosen = branches[min(max(int(which), 0), len(branches) - 1)]
@@ -119,11 +121,13 @@ def _agreed(results: Sequence[Value | None]) -> Value | None:
     return results[0]
 
 
-def _names(entry: Any) -> tuple[Any, ...]:
+def _names(entry: object) -> tuple[Any, ...]:
     return () if entry is None else entry if isinstance(entry, tuple) else (entry,)
 
 
-def _block(aval: Any, spec: Any, sizes: dict[Any, int], position: dict[Any, int]) -> Any:
+def _block(
+    aval: Aval, spec: jax.sharding.PartitionSpec, sizes: dict[Any, int], position: dict[Any, int]
+) -> object:
     index = []
     for length, entry in zip(aval.shape, spec, strict=False):
         number, count = 0, 1
@@ -134,7 +138,7 @@ def _block(aval: Any, spec: Any, sizes: dict[Any, int], position: dict[Any, int]
     return (*index, ...)
 
 
-def _shard_map(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -> Values:
+def _shard_map(interpreter: Interpreter, eqn: Equation, operands: Values, wanted: Flags) -> Values:
     p, outside = eqn.params, interpreter.position
     sizes = {name: n for name, n in p["mesh"].shape.items() if name in private.manual_axes(p)}
     inputs = list(zip(operands, eqn.invars, p["in_specs"], strict=True))
@@ -157,7 +161,7 @@ def _shard_map(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Fla
     ]
 
 
-def _axis_index(interpreter: Interpreter, eqn: Any, operands: Values, wanted: Flags) -> Values:
+def _axis_index(interpreter: Interpreter, eqn: Equation, operands: Values, wanted: Flags) -> Values:
     number = interpreter.position.get(eqn.params["axis_name"])
     return [None if number is None else Value(np.asarray(number, np.int32))]
 

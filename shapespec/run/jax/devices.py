@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -21,16 +22,22 @@ def install(session: Session) -> None:
     def stands_in(platform: str) -> None:
         session.assume(f"CPU devices stand in for the {platform} devices")
 
-    def default_backend(original: Any) -> str:
+    def default_backend(original: Callable[..., Any]) -> str:
         if not is_user_file(calling_frame().f_code.co_filename):  # a library would load kernels
             return str(original())
         session.assume('jax.default_backend() was answered with "gpu"')
         return "gpu"
 
-    def initialize(*args: Any, **kwargs: Any) -> None:
+    def initialize(*args: object, **kwargs: object) -> None:
         session.assume("jax.distributed.initialize was skipped; one process holds all devices")
 
-    def attention(original: Any, /, *args: Any, implementation: Any = None, **kwargs: Any) -> Any:
+    def attention(
+        original: Callable[..., Any],
+        /,
+        *args: object,
+        implementation: object = None,
+        **kwargs: object,
+    ) -> Any:
         if implementation == "cudnn":
             session.assume("cuDNN attention was checked as XLA's, which accepts more")
             implementation = "xla"
@@ -43,7 +50,9 @@ def install(session: Session) -> None:
     patches.replace(jax.distributed, "initialize", initialize)
 
 
-def _pmap_devices(original: Any, devices: Any, backend: Any, size: int, *rest: Any) -> Any:
+def _pmap_devices(
+    original: Callable[..., Any], devices: object, backend: object, size: int, *rest: object
+) -> object:
     """JAX fails here too, but later and with a message about `squeeze`."""
     chosen = original(devices, backend, size, *rest)
     if len(chosen) < size:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shapespec.run.jax.jaxprs import Equation
 from shapespec.run.jax.values import Data
 
 _COMBINERS: dict[str, np.ufunc | None] = {
@@ -59,7 +60,7 @@ def _along(size: int, axis: int, rank: int) -> Data:
     return np.arange(size).reshape([size if other == axis else 1 for other in range(rank)])
 
 
-def access_of(eqn: Any) -> Access:
+def access_of(eqn: Equation) -> Access:
     shape = eqn.invars[0].aval.shape
     view_axes, collapsed, indexed, paired, paired_in_indices = eqn.params["dimension_numbers"]
     kept = [axis for axis in range(len(shape)) if axis not in (*collapsed, *paired)]
@@ -73,12 +74,12 @@ def access_of(eqn: Any) -> Access:
     return Access(shape, tuple(window), tuple(indexed), window_axes, pairs, view)
 
 
-def drops(eqn: Any) -> bool:
+def drops(eqn: Equation) -> bool:
     """Whether a bad index is filled or dropped, and not clamped."""
     return bool(eqn.params["mode"].name == "FILL_OR_DROP")
 
 
-def gather(eqn: Any, operand: Data, indices: Data) -> Any:
+def gather(eqn: Equation, operand: Data, indices: Data) -> Any:
     if not operand.size:
         return None
     access = access_of(eqn)
@@ -92,7 +93,7 @@ def gather(eqn: Any, operand: Data, indices: Data) -> Any:
     return np.where(access.spread(np.asarray(outside)), np.asarray(fill).astype(taken.dtype), taken)
 
 
-def _scatter(eqn: Any, operand: Data, indices: Data, updates: Data) -> Data | None:
+def _scatter(eqn: Equation, operand: Data, indices: Data, updates: Data) -> Data | None:
     combine = _COMBINERS[eqn.primitive.name]
     if not operand.ndim or (combine is None and eqn.params["update_jaxpr"] is not None):
         return None

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from shapespec.run.jax import private
+from shapespec.run.jax.jaxprs import Equation
 from shapespec.run.jax.values import Value
 
 _KEEPING = frozenset(
@@ -16,7 +16,7 @@ _KEEPING = frozenset(
 )
 
 
-def _healthy_answer(eqn: Any) -> bool | None:
+def _healthy_answer(eqn: Equation) -> bool | None:
     name = eqn.primitive.name
     if name == "is_finite":
         return True
@@ -31,11 +31,11 @@ def _healthy_answer(eqn: Any) -> bool | None:
     return name == "ne" if infinite and abs(right.val) == math.inf else None
 
 
-def tests_health(eqn: Any) -> bool:
+def tests_health(eqn: Equation) -> bool:
     return _healthy_answer(eqn) is not None
 
 
-def likely_result(eqn: Any, operands: Sequence[Value | None]) -> bool | None:
+def likely_result(eqn: Equation, operands: Sequence[Value | None]) -> bool | None:
     name = eqn.primitive.name
     if name not in _KEEPING and name not in ("not", "and", "or"):
         return _healthy_answer(eqn)

@@ -28,7 +28,7 @@ class Intake:
         self._session = session
         self._tags: dict[int, tuple[weakref.ref[Any], str, BatchOrigin]] = {}
 
-    def tag_batch(self, batch: Any, origin: BatchOrigin) -> None:
+    def tag_batch(self, batch: object, origin: BatchOrigin) -> None:
         try:
             leaves = leaves_with_paths(batch)
         except ShapeSpecError:
@@ -43,7 +43,7 @@ class Intake:
             elif isinstance(leaf, AbstractArray) and (data := data_of(leaf.known)) is not None:
                 leaf.known = Value(data, origin=_described(name, data, origin))
 
-    def value_of(self, operand: Any, name: str | None = None) -> Value | None:
+    def value_of(self, operand: object, name: str | None = None) -> Value | None:
         if type(operand) is AbstractArray:
             operand.check_alive()
             known = operand.known
@@ -65,7 +65,7 @@ class Intake:
         self.check_narrowing(operand, data.dtype)
         return Value(data, origin=self.origin_of(operand, name))
 
-    def made_of(self, operand: Any, value: Value | None = None) -> Made:
+    def made_of(self, operand: object, value: Value | None = None) -> Made:
         """An argument for the record of a call. `value` is what `value_of` gave for it."""
         if type(operand) is AbstractArray:
             return operand.made or operand.node

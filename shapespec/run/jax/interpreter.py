@@ -13,6 +13,7 @@ from shapespec.report.locations import Location
 from shapespec.run.events import Lookup, Pending
 from shapespec.run.jax import control_flow, private, spans
 from shapespec.run.jax.health import likely_result
+from shapespec.run.jax.jaxprs import Atom, Equation
 from shapespec.run.jax.kernels import IDENTITIES, KERNELS
 from shapespec.run.jax.lookups import index_operands, is_one_hot, lookups_in
 from shapespec.run.jax.pending import PendingFindings, follow, is_cast_mask, marked
@@ -91,14 +92,14 @@ class Interpreter:
         self._checking = checking
         return [*map(read, jaxpr.outvars)]
 
-    def _literal(self, var: Any) -> Value | None:
+    def _literal(self, var: Atom) -> Value | None:
         if not isinstance(var.val, (int, float, np.generic, np.ndarray)):
             return self._value_of(var.val)
         if not may_be_known(var.aval):
             return None
         return Value(np.asarray(var.val).astype(storage_dtype(var.aval.dtype)))
 
-    def _step(self, eqn: Any, operands: Values, wanted: Flags) -> Values:
+    def _step(self, eqn: Equation, operands: Values, wanted: Flags) -> Values:
         name = eqn.primitive.name
         if name in IDENTITIES:
             return operands
@@ -115,7 +116,7 @@ class Interpreter:
             results[0] = marked(results[0], eqn.outvars[0].aval, raised[:1], raised[1])
         return results
 
-    def _check(self, eqn: Any, operands: Values) -> tuple[Followed, Any] | None:
+    def _check(self, eqn: Equation, operands: Values) -> tuple[Followed, Any] | None:
         """A finding to follow, and the elements of the result that it is about."""
         item, elements = None, None
         if makes_pairs(eqn) and self._by_line:
@@ -130,7 +131,7 @@ class Interpreter:
         self._findings.add(item)
         return None if elements is None else (item, elements)
 
-    def _emit_lookups(self, eqn: Any, operands: Values) -> tuple[Followed | None, Data | None]:
+    def _emit_lookups(self, eqn: Equation, operands: Values) -> tuple[Followed | None, Data | None]:
         for indexing in lookups_in(eqn, operands):
             if (pending := self.session.events.emit(indexing.lookup)) is not None:
                 site = site_of(self.path)

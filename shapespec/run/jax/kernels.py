@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from shapespec.run.jax import gathering, threefry
+from shapespec.run.jax.jaxprs import Equation
 from shapespec.run.jax.values import Data, is_whole
 
 Kernel = Callable[..., Any]
@@ -28,23 +29,23 @@ def _unsigned(x: Data) -> Data:
     return x.astype(f"u{x.itemsize}")
 
 
-def _divide(_: Any, x: Data, y: Data) -> Any:
+def _divide(_: object, x: Data, y: Data) -> object:
     if x.dtype.kind not in "iu":
         return x / y
     return np.where(y == 0, ~np.zeros_like(x), (x - np.fmod(x, y)) // y)
 
 
-def _remainder(_: Any, x: Data, y: Data) -> Any:
+def _remainder(_: object, x: Data, y: Data) -> object:
     return np.where(y == 0, x, np.fmod(x, y)) if x.dtype.kind in "iu" else np.fmod(x, y)
 
 
-def _round(eqn: Any, x: Data) -> Any:
+def _round(eqn: Equation, x: Data) -> object:
     if eqn.params["rounding_method"].name == "TO_NEAREST_EVEN":
         return np.rint(x)
     return np.trunc(x.astype(np.float64) + np.copysign(0.5, x))
 
 
-def _convert(eqn: Any, x: Data) -> Data:
+def _convert(eqn: Equation, x: Data) -> Data:
     target = eqn.outvars[0].aval.dtype
     if target.kind in "iu" and not is_whole(x.dtype):  # XLA saturates, where NumPy is undefined
         limits = np.iinfo(target)
@@ -52,42 +53,42 @@ def _convert(eqn: Any, x: Data) -> Data:
     return x
 
 
-def _bitcast(eqn: Any, x: Data) -> Data | None:
+def _bitcast(eqn: Equation, x: Data) -> Data | None:
     target = eqn.outvars[0].aval.dtype
     return x.view(target) if target.kind in "iu" and target.itemsize == x.itemsize else None
 
 
-def _integer_power(eqn: Any, x: Data) -> Any:
+def _integer_power(eqn: Equation, x: Data) -> object:
     return x ** eqn.params["y"]
 
 
-def select(_: Any, which: Data, *cases: Data) -> Any:
+def select(_: object, which: Data, *cases: Data) -> Any:
     chosen = cases[0]
     for number, case in enumerate(cases[1:], 1):
         chosen = np.where(which == number, case, chosen)
     return chosen
 
 
-def _broadcast(eqn: Any, x: Data) -> Data:
+def _broadcast(eqn: Equation, x: Data) -> Data:
     shape = [1] * len(eqn.params["shape"])
     for size, axis in zip(x.shape, eqn.params["broadcast_dimensions"], strict=True):
         shape[axis] = size
     return np.broadcast_to(x.reshape(shape), eqn.params["shape"])
 
 
-def _reshape(eqn: Any, x: Data) -> Data:
+def _reshape(eqn: Equation, x: Data) -> Data:
     order = eqn.params.get("dimensions") if eqn.primitive.name == "reshape" else None
     return (x if order is None else x.transpose(order)).reshape(eqn.outvars[0].aval.shape)
 
 
-def _slice(eqn: Any, x: Data) -> Any:
+def _slice(eqn: Equation, x: Data) -> object:
     p = eqn.params
     return x[
         tuple(map(slice, p["start_indices"], p["limit_indices"], p["strides"] or [1] * x.ndim))
     ]
 
 
-def _pad(eqn: Any, x: Data, fill: Data) -> Data:
+def _pad(eqn: Equation, x: Data, fill: Data) -> Data:
     out = np.full(eqn.outvars[0].aval.shape, fill, x.dtype)
     sources, targets = [], []
     for size, room, (low, _, gap) in zip(
@@ -101,17 +102,17 @@ def _pad(eqn: Any, x: Data, fill: Data) -> Data:
     return out
 
 
-def _split(eqn: Any, x: Data) -> list[Data]:
+def _split(eqn: Equation, x: Data) -> list[Data]:
     return np.split(x, np.cumsum(eqn.params["sizes"])[:-1], eqn.params["axis"])
 
 
-def _iota(eqn: Any) -> Data:
+def _iota(eqn: Equation) -> Data:
     shape, axis = eqn.params["shape"], eqn.params["dimension"]
     return np.arange(shape[axis]).reshape(-1, *[1] * (len(shape) - axis - 1))
 
 
 def _reduction(ufunc: np.ufunc) -> Kernel:
-    def kernel(eqn: Any, x: Data) -> Any:
+    def kernel(eqn: Equation, x: Data) -> Any:
         if not x.size and ufunc.identity is None:
             return None
         exact = x if is_whole(x.dtype) else x.astype(np.float64)
@@ -121,7 +122,7 @@ def _reduction(ufunc: np.ufunc) -> Kernel:
 
 
 def _accumulation(ufunc: np.ufunc) -> Kernel:
-    def kernel(eqn: Any, x: Data) -> Data:
+    def kernel(eqn: Equation, x: Data) -> Data:
         axis = eqn.params["axis"]
         if eqn.params["reverse"]:
             return np.flip(ufunc.accumulate(np.flip(x, axis), axis), axis)
@@ -134,20 +135,20 @@ def _sortable(x: Data) -> Data:
     return x if is_whole(x.dtype) else x.astype(np.float64)
 
 
-def _sort(eqn: Any, *operands: Data) -> list[Data]:
+def _sort(eqn: Equation, *operands: Data) -> list[Data]:
     axis = eqn.params["dimension"]
     order = np.lexsort([*map(_sortable, operands[: eqn.params["num_keys"]])][::-1], axis)
     return [np.take_along_axis(operand, order, axis) for operand in operands]
 
 
-def _top_k(eqn: Any, x: Data) -> list[Data]:
+def _top_k(eqn: Equation, x: Data) -> list[Data]:
     axis = eqn.params.get("axis", -1)
     backwards = np.argsort(np.flip(_sortable(x), axis), axis, kind="stable")
     order = (x.shape[axis] - 1 - np.flip(backwards, axis)).take(range(eqn.params["k"]), axis)
     return [np.take_along_axis(x, order, axis), order]
 
 
-def _dot(eqn: Any, x: Data, y: Data) -> Any:
+def _dot(eqn: Equation, x: Data, y: Data) -> object:
     (summed_x, summed_y), (batch_x, batch_y) = eqn.params["dimension_numbers"]
     out = eqn.outvars[0].aval
     if (
@@ -163,7 +164,7 @@ def _dot(eqn: Any, x: Data, y: Data) -> Any:
 
 
 def _comparison_with_nan_last(strict: bool) -> Kernel:
-    def kernel(_: Any, x: Data, y: Data) -> Any:
+    def kernel(_: object, x: Data, y: Data) -> Any:
         if strict:
             return (x < y) | ((x == x) & (y != y))
         return (x <= y) | (y != y)
@@ -265,7 +266,7 @@ KERNELS: dict[str, Kernel] = {
 }
 
 
-def has_kernel(eqn: Any) -> bool:
+def has_kernel(eqn: Equation) -> bool:
     name = eqn.primitive.name
     if name in ("dot_general", "bitcast_convert_type"):
         return is_whole(eqn.outvars[0].aval.dtype)

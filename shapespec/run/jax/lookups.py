@@ -12,6 +12,7 @@ from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.run.events import Bounds, Evidence, Lookup
 from shapespec.run.jax import private
 from shapespec.run.jax.gathering import DYNAMIC_SLICES, SCATTERS, access_of, drops
+from shapespec.run.jax.jaxprs import Aval, Equation
 from shapespec.run.jax.values import Data, Span, Value, is_whole, span_of
 
 
@@ -22,7 +23,7 @@ class Indexing(NamedTuple):
     gives_nan: bool = False
 
 
-def index_operands(eqn: Any) -> Sequence[Any]:
+def index_operands(eqn: Equation) -> Sequence[Any]:
     """The variables of an equation that are checked as indices."""
     name = eqn.primitive.name
     operands: Sequence[Any] = eqn.invars
@@ -33,11 +34,11 @@ def index_operands(eqn: Any) -> Sequence[Any]:
     return operands[:1] if is_one_hot(eqn) else ()
 
 
-def is_one_hot(eqn: Any) -> bool:
+def is_one_hot(eqn: Equation) -> bool:
     return bool(eqn.primitive.name == "jit" and eqn.params["name"] == private.ONE_HOT)
 
 
-def lookups_in(eqn: Any, values: Sequence[Value | None]) -> Iterator[Indexing]:
+def lookups_in(eqn: Equation, values: Sequence[Value | None]) -> Iterator[Indexing]:
     if is_one_hot(eqn):
         return _in_one_hot(eqn.invars[0].aval, eqn.outvars[0].aval, values[0])
     if eqn.primitive.name in DYNAMIC_SLICES:
@@ -45,7 +46,7 @@ def lookups_in(eqn: Any, values: Sequence[Value | None]) -> Iterator[Indexing]:
     return _in_gather_or_scatter(eqn, values[1])
 
 
-def _in_one_hot(labels: Any, out: Any, value: Value | None) -> Iterator[Indexing]:
+def _in_one_hot(labels: Aval, out: Aval, value: Value | None) -> Iterator[Indexing]:
     span = span_of(value)
     if value is None or span is None or not labels.size:
         return
@@ -59,7 +60,7 @@ def _in_one_hot(labels: Any, out: Any, value: Value | None) -> Iterator[Indexing
         yield Indexing(lookup, lambda: np.asarray(data)[..., None] >= classes)
 
 
-def _in_dynamic_slice(eqn: Any, values: Sequence[Value | None]) -> Iterator[Indexing]:
+def _in_dynamic_slice(eqn: Equation, values: Sequence[Value | None]) -> Iterator[Indexing]:
     operand, reads = eqn.invars[0].aval, eqn.primitive.name == "dynamic_slice"
     window = eqn.params["slice_sizes"] if reads else eqn.invars[1].aval.shape
     for axis, start in enumerate(values[1 if reads else 2 :]):
@@ -68,7 +69,7 @@ def _in_dynamic_slice(eqn: Any, values: Sequence[Value | None]) -> Iterator[Inde
             yield Indexing(lookup, lambda: np.asarray(True) if reads else None)
 
 
-def _in_gather_or_scatter(eqn: Any, indices: Value | None) -> Iterator[Indexing]:
+def _in_gather_or_scatter(eqn: Equation, indices: Value | None) -> Iterator[Indexing]:
     access, operand = access_of(eqn), eqn.invars[0].aval
     if indices is None or not math.prod(access.view_shape):
         return

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec, SingleDeviceSha
 
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray
+from shapespec.run.jax.jaxprs import Jaxpr
 from shapespec.run.jax.plans import survey_of
 
 
@@ -86,7 +87,7 @@ def _with_axes_of(abstract: Any, mesh: Any) -> Any:
 
 class _Guesser:
     def __init__(
-        self, jaxpr: Any, mesh: Any, inputs: Sequence[tuple[Any, Placement | None]]
+        self, jaxpr: Jaxpr, mesh: jax.sharding.Mesh, inputs: Sequence[tuple[Any, Placement | None]]
     ) -> None:
         self._jaxpr, self._mesh = jaxpr, mesh
         self._alike: dict[Any, deque[Any]] = defaultdict(deque)
@@ -127,7 +128,7 @@ class _Guesser:
         unhinted = not self._all_replicated or survey_of(self._jaxpr).has_layouts
         return Placement(sharding, guessed=True, split_evenly=spec is None and unhinted)
 
-    def _fits(self, spec: Any, shape: tuple[int, ...]) -> bool:
+    def _fits(self, spec: jax.sharding.PartitionSpec, shape: tuple[int, ...]) -> bool:
         try:
             NamedSharding(self._mesh, spec).shard_shape(shape)
         except (ValueError, TypeError):  # a constraint may be uneven, or leave axes open

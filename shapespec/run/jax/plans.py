@@ -11,6 +11,7 @@ from jax.sharding import Mesh
 
 from shapespec.run.jax import private
 from shapespec.run.jax.health import tests_health
+from shapespec.run.jax.jaxprs import Equation, Jaxpr
 from shapespec.run.jax.kernels import IDENTITIES, has_kernel
 from shapespec.run.jax.lookups import index_operands
 from shapespec.run.jax.values import may_be_known
@@ -54,7 +55,7 @@ class Survey:
 _surveys: WeakKeyDictionary[Any, Survey] = WeakKeyDictionary()
 
 
-def makes_pairs(eqn: Any) -> bool:
+def makes_pairs(eqn: Equation) -> bool:
     """Whether a row meets a column, as after `[B]` has met `[B, 1]`."""
     if eqn.primitive.name not in _COMPARING:
         return False
@@ -71,7 +72,7 @@ def survey_of(jaxpr: Any) -> Survey:
     return survey
 
 
-def _add(survey: Survey, eqn: Any) -> None:
+def _add(survey: Survey, eqn: Equation) -> None:
     scopes, name = eqn.source_info.name_stack.stack, eqn.primitive.name
     backward = private.is_backward(scopes)  # which repeats the indices of the forward pass
     checks = bool(index_operands(eqn)) or makes_pairs(eqn)
@@ -113,7 +114,7 @@ def plan(jaxpr: Any, given: Flags, wanted: Flags, thorough: bool) -> Sequence[tu
     return survey.plans[key]
 
 
-def _knowable(jaxpr: Any, given: Flags) -> set[Any]:
+def _knowable(jaxpr: Jaxpr, given: Flags) -> set[Any]:
     inputs = zip((*jaxpr.constvars, *jaxpr.invars), given, strict=True)
     knowable = {var for var, known in inputs if known}
     for eqn in jaxpr.eqns:
@@ -127,7 +128,7 @@ def _knowable(jaxpr: Any, given: Flags) -> set[Any]:
 
 
 def _needed(
-    jaxpr: Any, knowable: set[Any], wanted: Flags, thorough: bool
+    jaxpr: Jaxpr, knowable: set[Any], wanted: Flags, thorough: bool
 ) -> list[tuple[Any, Flags]]:
     def among(variables: Any) -> set[Any]:
         return {var for var in variables if type(var) is not private.Literal and var in knowable}

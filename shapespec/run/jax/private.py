@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
+from shapespec.run.jax.jaxprs import Equation
+
 if TYPE_CHECKING:
     from shapespec.run.isolation.patches import Patches
 
@@ -140,7 +142,7 @@ def key_data_sharding(aval: Any, sharding: Any) -> Any:
     return _internal("sharding_impls").physical_sharding(aval, sharding)
 
 
-def devices_of(sharding: Any) -> tuple[Any, ...] | None:
+def devices_of(sharding: jax.sharding.Sharding) -> tuple[Any, ...] | None:
     """The devices in their order; None for a sharding over an abstract mesh."""
     return tuple(sharding._device_assignment) if sharding._is_concrete else None
 
@@ -220,7 +222,7 @@ def is_backward(scopes: Sequence[Any]) -> bool:
     return any(type(s) is _source_info.Transform and s.name == "transpose" for s in scopes)
 
 
-def frames_of(eqn: Any) -> Iterator[tuple[CodeType, int]]:
+def frames_of(eqn: Equation) -> Iterator[tuple[CodeType, int]]:
     """The code and line of each frame that was running when `eqn` was traced, innermost first."""
     traceback = eqn.source_info.traceback
     if traceback is not None:

@@ -23,6 +23,7 @@ from shapespec.run.jax.calls import Calls
 from shapespec.run.jax.drawing import PickedIndices
 from shapespec.run.jax.intake import Intake
 from shapespec.run.jax.interpreter import Interpreter, Values
+from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.memory import DeviceMemory
 from shapespec.run.jax.pending import PendingFindings
 from shapespec.run.jax.placement import Placement, result_placements
@@ -68,7 +69,7 @@ class Runtime:
         session.explainers.append(partial(diagnoses.explain, session, started_before))
         session.on_finish.append(partial(self._findings.report, session))
 
-    def make_array(self, aval: Any, placement: Placement, value: Value | None) -> Any:
+    def make_array(self, aval: Aval, placement: Placement, value: Value | None) -> Any:
         if is_key(aval.dtype):
             keys = data_of(value)
             words = self.make_array(
@@ -82,13 +83,23 @@ class Runtime:
         self._memory.add(array, placement.split_evenly)
         return array
 
-    def _call(self, run: Any, call: Any, flat: Any, function: Any, args: Any, kwargs: Any) -> Any:
+    def _call(
+        self,
+        run: Callable[..., Any],
+        call: Callable[..., Any],
+        flat: Any,
+        function: Callable[..., Any],
+        args: object,
+        kwargs: object,
+    ) -> object:
         self._calls.before(call, flat)
         result = run(call, flat, function, args, kwargs)
         self._calls.after(call, function, args, kwargs)
         return result
 
-    def _reshape(self, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+    def _reshape(
+        self, original: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> object:
         return self._calls.note_reshape(args[0] if args else None, original(*args, **kwargs))
 
     def _execute(self, _: Any, /, *args: Any, **params: Any) -> tuple[Any, ...]:
@@ -134,7 +145,7 @@ class Runtime:
         if survey.has_checks and (survey.has_picks or any(takes_unknown_ids)):
             self._picked.check(frame)
 
-    def _refuse_to_compile(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def _refuse_to_compile(self, *args: object, **kwargs: object) -> NoReturn:
         self._unsupported("a call that goes straight to XLA's compiler")
 
     def _unsupported(self, what: str) -> NoReturn:
@@ -152,11 +163,15 @@ def _argument_names(jaxpr: Any) -> Sequence[str | None]:
     return names if is_user_file(info.func_filename or "<") else [None] * count
 
 
-def _get_item(original: Any, array: Any, index: Any, **options: Any) -> Any:
+def _get_item(
+    original: Callable[..., Any], array: object, index: object, **options: object
+) -> object:
     return _indexing(None, original, array, index, **options)
 
 
-def _indexing(mode_at: int | None, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _indexing(
+    mode_at: int | None, original: Callable[..., Any], /, *args: object, **kwargs: object
+) -> object:
     mode = kwargs.get("mode", args[mode_at] if mode_at and len(args) > mode_at else None)
     promised = mode is None or "promise" in str(mode).lower()
     if promised and kwargs.get("fill_value") is None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -25,14 +26,14 @@ def install(session: Session) -> None:
         session.patches.wrap(jax.numpy, name, saves.save_with_numpy)
 
 
-def is_unknown(leaf: Any) -> bool:
+def is_unknown(leaf: object) -> bool:
     return isinstance(leaf, AbstractArray) and data_of(leaf.known) is None
 
 
-def snapshot(tree: Any) -> Any:
+def snapshot(tree: object) -> Any:
     """A copy that later donation does not delete, and that counts as no device memory."""
 
-    def copy(leaf: Any) -> Any:
+    def copy(leaf: object) -> Any:
         if isinstance(leaf, private.KeyArray):
             return private.keys_around(copy(private.key_data(leaf)), leaf.dtype)
         if isinstance(leaf, AbstractArray):
@@ -82,7 +83,9 @@ class Saves:
                 return Diagnosis("cut-short", f"the script reads {path}, whose save was skipped")
         return None
 
-    def save_with_numpy(self, real: Any, /, file: Any, *args: Any, **kwargs: Any) -> None:
+    def save_with_numpy(
+        self, real: Callable[..., Any], /, file: object, *args: object, **kwargs: object
+    ) -> None:
         leaves = leaves_with_paths((args, kwargs))
         if not any(isinstance(leaf, AbstractArray) and is_unknown(leaf) for _, leaf in leaves):
             real(file, *args, **kwargs)
@@ -91,7 +94,7 @@ class Saves:
         else:
             self.session.assume(f"np.{real.__name__} of abstract arrays wrote nothing")
 
-    def restored(self, saved: Any, target: Any) -> Any:
+    def restored(self, saved: object, target: object) -> Any:
         self.session.assume("a checkpoint whose save was skipped was restored from memory")
         if target is None:
             return snapshot(integrations.first_answer("as_restored", saved))

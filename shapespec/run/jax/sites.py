@@ -22,7 +22,7 @@ class Site(NamedTuple):
     is_plain_indexing: bool
 
 
-def with_chosen_mode(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def with_chosen_mode(function: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     """A frame of this marks indexing whose author has said what a bad index does."""
     return function(*args, **kwargs)
 

@@ -7,10 +7,10 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from shapespec.run.jax.jaxprs import Equation
 from shapespec.run.jax.kernels import REARRANGING
 from shapespec.run.jax.values import Span, is_key, is_whole
 
@@ -27,7 +27,7 @@ HAS_RULE = frozenset(
 )
 
 
-def result_span(eqn: Any, spans: Sequence[Span | None]) -> Span | None:
+def result_span(eqn: Equation, spans: Sequence[Span | None]) -> Span | None:
     out = eqn.outvars[0].aval
     if not is_whole(out.dtype) or is_key(out.dtype) or not out.size:
         return None
@@ -38,7 +38,7 @@ def result_span(eqn: Any, spans: Sequence[Span | None]) -> Span | None:
     return span if limits.min <= span[0] and span[1] <= limits.max else None
 
 
-def _unchecked(eqn: Any, spans: Sequence[Span | None]) -> Span | None:
+def _unchecked(eqn: Equation, spans: Sequence[Span | None]) -> Span | None:
     name = eqn.primitive.name
     if name == "iota":
         return 0, eqn.params["shape"][eqn.params["dimension"]] - 1

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -41,7 +41,7 @@ def as_update(session: Session, update: Callable[..., T]) -> Callable[..., T]:
     """For an optimizer library: each run of the function that this returns is a step."""
 
     @functools.wraps(update)
-    def counted(*args: Any, **kwargs: Any) -> T:
+    def counted(*args: object, **kwargs: object) -> T:
         if current_session() is not session:  # an optimizer may outlive the run
             return update(*args, **kwargs)
         with jax.named_scope(UPDATE_SCOPE):
@@ -58,7 +58,7 @@ def _count(session: Session, update: bool, gradient: bool) -> None:
 
 
 def _eagerly(
-    session: Session, update: bool, function: Callable[..., T], /, *args: Any, **kwargs: Any
+    session: Session, update: bool, function: Callable[..., T], /, *args: object, **kwargs: object
 ) -> T:
     if _Eager.depth or private.is_staging():
         return function(*args, **kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from shapespec.run.jax import private
+from shapespec.run.jax.jaxprs import Equation
 from shapespec.run.jax.values import Data
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
@@ -50,19 +51,19 @@ def _counters(shape: tuple[int, ...]) -> tuple[Data, Data]:
     return _halves(np.arange(math.prod(shape), dtype=np.uint64).reshape(shape))
 
 
-def _stream(eqn: Any, keys: Data) -> tuple[Data, Data] | None:
+def _stream(eqn: Equation, keys: Data) -> tuple[Data, Data] | None:
     if not private.is_threefry(eqn.invars[0].aval.dtype) or not private.is_partitionable():
         return None
     shape = eqn.params["shape"]
     return _encrypt(*_halves(keys.reshape(keys.shape + (1,) * len(shape))), *_counters(shape))
 
 
-def _split(eqn: Any, keys: Data) -> Data | None:
+def _split(eqn: Equation, keys: Data) -> Data | None:
     words = _stream(eqn, keys)
     return None if words is None else _joined(*words)
 
 
-def _bits(eqn: Any, keys: Data) -> Data | list[Data] | None:
+def _bits(eqn: Equation, keys: Data) -> Data | list[Data] | None:
     words = _stream(eqn, keys)
     if words is None or len(eqn.outvars) > 1:
         return None
@@ -70,13 +71,13 @@ def _bits(eqn: Any, keys: Data) -> Data | list[Data] | None:
     return [bits] if eqn.primitive.multiple_results else bits  # as it has after 0.10
 
 
-def _seed(eqn: Any, seeds: Data) -> Data | None:
+def _seed(eqn: Equation, seeds: Data) -> Data | None:
     if not private.is_threefry(eqn.outvars[0].aval.dtype):
         return None
     return seeds if seeds.itemsize == 8 else seeds.astype(np.uint32)
 
 
-def _fold_in(eqn: Any, keys: Data, message: Data) -> Data | None:
+def _fold_in(eqn: Equation, keys: Data, message: Data) -> Data | None:
     if not private.is_threefry(eqn.invars[0].aval.dtype):
         return None
     return _joined(*_encrypt(*_halves(keys), *_halves(message.astype(np.uint64))))

@@ -37,7 +37,7 @@ class Transfers:
         private.hook(patches, "full", self._full)
 
     def _device_put(
-        self, _: Any, /, *operands: Any, devices: Any, copy_semantics: Any, **unused: Any
+        self, _: object, /, *operands: Any, devices: Any, copy_semantics: Any, **unused: object
     ) -> list[Any]:
         results = [*map(self._put, operands, devices, copy_semantics)]
         self._memory.settle()
@@ -95,7 +95,7 @@ class Transfers:
         private.check_shards(arrays, sharding, aval)
         return self._put_shards(None, aval, sharding, arrays, [array.device for array in arrays])
 
-    def _stage(self, stage: Any, operand: Any) -> Any:
+    def _stage(self, stage: Any, operand: Any) -> object:
         """`jnp.asarray` narrows a host array to a new one before any other hook sees it."""
         array = stage(operand)
         if isinstance(operand, np.ndarray) and operand.dtype.kind in "iu":

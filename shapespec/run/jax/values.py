@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from shapespec.report.findings import Finding
+from shapespec.run.jax.jaxprs import Aval
 
 Data = np.ndarray[Any, np.dtype[Any]]
 Span = tuple[int, int]
@@ -58,12 +59,12 @@ def storage_dtype(dtype: Any) -> np.dtype[Any] | None:
     return dtype if usable else None
 
 
-def is_whole(dtype: Any) -> bool:
+def is_whole(dtype: object) -> bool:
     stored = storage_dtype(dtype)
     return stored is not None and stored.kind in "biu"
 
 
-def may_be_known(aval: Any) -> bool:
+def may_be_known(aval: Aval) -> bool:
     """Whether anything is ever known of an array of this type. Large floats are weights."""
     if type(aval) is not jax.core.ShapedArray or storage_dtype(aval.dtype) is None:
         return False

@@ -29,7 +29,7 @@ class ValueSigns:
         self._signs: dict[Path, str] = {}
         self._votes: Counter[Path] = Counter()
 
-    def observe(self, batch: Any, summary: Summary) -> None:
+    def observe(self, batch: object, summary: Summary) -> None:
         if self._judged == _JUDGED_BATCHES:
             return
         self._judged += 1

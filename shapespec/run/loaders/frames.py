@@ -56,14 +56,14 @@ def variables(frame: FrameType) -> dict[str, Any]:
     return found
 
 
-def name_of(loader: Any) -> str | None:
+def name_of(loader: object) -> str | None:
     """The user's most telling variable that holds a loader or a wrapper of it."""
     names = [name for frame in user_frames() for name in _names_in(variables(frame), loader)]
     telling = (name for name in names if name.rpartition(".")[2].lower() not in _GENERIC_NAMES)
     return next(telling, names[0] if names else None)
 
 
-def _names_in(found: dict[str, Any], loader: Any) -> Iterator[str]:
+def _names_in(found: dict[str, Any], loader: object) -> Iterator[str]:
     members = dict(_attributes(found.get("self"), "self."))
     for name, value in (found | members).items():
         if type(value) is dict and len(value) <= _MAX_MEMBERS:
@@ -72,11 +72,11 @@ def _names_in(found: dict[str, Any], loader: Any) -> Iterator[str]:
             yield name
 
 
-def _attributes(owner: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+def _attributes(owner: object, prefix: str) -> Iterator[tuple[str, Any]]:
     yield from ((prefix + name, value) for name, value in getattr(owner, "__dict__", {}).items())
 
 
-def _holds(value: Any, loader: Any) -> bool:
+def _holds(value: object, loader: object) -> bool:
     return value is loader or integrations.first_answer("wrapped_loader", value) is loader
 
 

@@ -162,7 +162,7 @@ def _is_range(node: ast.AST) -> bool:
     )
 
 
-def _turns(loop: Loop, known: dict[str, Any]) -> Any:
+def _turns(loop: Loop, known: dict[str, Any]) -> object:
     source = iterated(loop) if isinstance(loop, ast.For) else None
     if isinstance(source, ast.Call) and _is_range(source):
         return value_of(source.args[0], known)

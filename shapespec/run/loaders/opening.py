@@ -24,7 +24,7 @@ from shapespec.run.loaders.readers import (
 from shapespec.run.session import diagnosis_of
 
 
-def open_for_trace(loader: Any, undo: Patches, fail: Callable[[Exception, int], None]) -> Reader:
+def open_for_trace(loader: object, undo: Patches, fail: Callable[[Exception, int], None]) -> Reader:
     """`fail` hears of each batch that fails without ending the pass; `undo` closes the reader."""
     loader = batches_of(loader)
     if is_indexed(loader):
@@ -37,14 +37,16 @@ def open_for_trace(loader: Any, undo: Patches, fail: Callable[[Exception, int], 
     return reader
 
 
-def _is_held_by(loader: Any, iterator: Any) -> bool:
+def _is_held_by(loader: object, iterator: object) -> bool:
     return any(value is iterator for value in getattr(loader, "__dict__", {}).values())
 
 
 class _OuterReader(StreamReader):
     """Reads any iterable, and steers the `DataLoader` that it is or that it wraps one for one."""
 
-    def __init__(self, loader: Any, undo: Patches, fail: Callable[[Exception, int], None]) -> None:
+    def __init__(
+        self, loader: object, undo: Patches, fail: Callable[[Exception, int], None]
+    ) -> None:
         super().__init__(iter(()), length_of(loader))
         self._undo, self._fail = undo, fail
         self._thread = threading.get_ident()
@@ -74,7 +76,7 @@ class _OuterReader(StreamReader):
             self.position += 1
         return batch
 
-    def _take_over(self, loader: Any, open_reader: Callable[[], Reader]) -> Iterator[Any] | None:
+    def _take_over(self, loader: object, open_reader: Callable[[], Reader]) -> Iterator[Any] | None:
         if self._busy or threading.get_ident() != self._thread:
             return None
         self._busy = True

@@ -314,6 +314,6 @@ def _payload(batch: object) -> object:
     return batch if inner is None else inner
 
 
-def _leading_size(batch: Any) -> int:
+def _leading_size(batch: object) -> int:
     shapes = (getattr(leaf, "shape", ()) for _, leaf in batch_leaves(batch))
     return next((shape[0] for shape in shapes if shape and type(shape[0]) is int), 1)

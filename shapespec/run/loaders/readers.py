@@ -78,7 +78,7 @@ def is_instance_of(value: object, module: str, name: str) -> bool:
     return isinstance(cls, type) and isinstance(value, cls)
 
 
-def is_indexed(loader: Any) -> bool:
+def is_indexed(loader: object) -> bool:
     """Whether iterating gives `loader[0]`, `loader[1]` and so on, to a known length."""
     if length_of(loader) is None or not hasattr(loader, "__getitem__"):
         return False

@@ -37,7 +37,7 @@ class SpecDataset:
 
     def __init__(
         self,
-        sample_spec: Any,
+        sample_spec: object,
         length: int,
         *,
         ranges: Mapping[Any, _Range] | _Range | None = None,
@@ -84,7 +84,7 @@ class SpecDataset:
             for name, options in self._sizes.items()
         }
 
-        def sample(path: Path, leaf: Any) -> Any:
+        def sample(path: Path, leaf: object) -> Any:
             if not isinstance(leaf, ShapeDtypeStruct):
                 return leaf
             shape = [int(substitute(size, sizes)) for size in leaf.shape]
@@ -125,7 +125,7 @@ def _values(
     return values
 
 
-def _as_tensor(values: np.ndarray[Any, Any]) -> Any:
+def _as_tensor(values: np.ndarray[Any, Any]) -> object:
     import torch
 
     if values.dtype.kind in "biufc" and values.dtype.isbuiltin == 1:
@@ -133,7 +133,7 @@ def _as_tensor(values: np.ndarray[Any, Any]) -> Any:
     return torch.from_numpy(values.astype(np.float32)).to(to_torch_dtype(values.dtype))
 
 
-def _natural(name: str, value: Any) -> int:
+def _natural(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, np.integer)):
         raise SpecTypeError(f"{name} must be an int, got {type(value).__name__}")
     if value < 0:
@@ -157,7 +157,9 @@ def _ends(what: str, given: Any) -> tuple[int, int]:
     return low, high
 
 
-def _field_ranges(specs: dict[Path, ShapeDtypeStruct], given: Any) -> dict[Path, tuple[int, int]]:
+def _field_ranges(
+    specs: dict[Path, ShapeDtypeStruct], given: object
+) -> dict[Path, tuple[int, int]]:
     integers = [path for path, spec in specs.items() if is_integer(spec.dtype)]
     ranges = dict.fromkeys(integers, (0, 1))
     if given is None:

@@ -34,7 +34,7 @@ def seed_globals(undo: ExitStack[Any]) -> None:
         torch.default_generator.manual_seed(0)
 
 
-def save_state(loader: Any, undo: ExitStack[Any]) -> list[str]:
+def save_state(loader: object, undo: ExitStack[Any]) -> list[str]:
     """Have `undo` restore all that a pass changes. Returns the iterators that can't be rewound."""
     one_shot: list[str] = []
     pending, seen = deque([(loader, "the loader", 0, True)]), {id(loader)}
@@ -71,7 +71,7 @@ def _random_state(value: Any) -> Callable[[], object] | None:
     return None
 
 
-def _position(value: Any) -> Callable[[], object] | None:
+def _position(value: object) -> Callable[[], object] | None:
     """For iterators that can be checkpointed."""
     if _is_iterator(value):
         for getter, setter in (("get_state", "set_state"), ("state_dict", "load_state_dict")):
@@ -80,22 +80,22 @@ def _position(value: Any) -> Callable[[], object] | None:
     return None
 
 
-def _is_array(value: Any) -> bool:
+def _is_array(value: object) -> bool:
     return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
 
 
-def _is_iterator(value: Any) -> bool:
+def _is_iterator(value: object) -> bool:
     """A dataset may have a `__next__`, but it starts afresh in `__iter__`."""
     is_dataset = is_instance_of(value, "torch.utils.data", "IterableDataset")
     return isinstance(value, Iterator) and not is_dataset
 
 
-def _is_own_iterator(value: Any) -> bool:
+def _is_own_iterator(value: object) -> bool:
     """A class of the user's with `__next__` keeps its position in its attributes."""
     return hasattr(value, "__dict__") and any(_user_functions(type(value)))
 
 
-def _is_indexed_dataset(value: Any) -> bool:
+def _is_indexed_dataset(value: object) -> bool:
     if isinstance(value, (list, dict, deque)) or _is_array(value):
         return False
     if is_instance_of(value, "torch.utils.data", "IterableDataset"):
@@ -134,7 +134,7 @@ def _user_functions(cls: type) -> Iterator[FunctionType]:
                 yield member
 
 
-def _children(value: Any) -> Iterator[tuple[str, Any, bool]]:
+def _children(value: object) -> Iterator[tuple[str, Any, bool]]:
     """Each object within reach: its name, itself, and whether it is part of the value's state."""
     if isinstance(value, (list, tuple, dict)):
         if len(value) <= _MAX_ITEMS:

@@ -65,7 +65,7 @@ class Summary:
         self._kinds: set[tuple[Any, ...]] = set()
         self._template: Any = None
 
-    def observe(self, position: int, batch: Any) -> Novelty:
+    def observe(self, position: int, batch: object) -> Novelty:
         self.count += 1
         novelty = Novelty()
         leaves = batch_leaves(batch)
@@ -95,7 +95,7 @@ class Summary:
         return novelty
 
     def _observe_values(
-        self, path: Path, array: Any, spec: ShapeDtypeStruct, novelty: Novelty
+        self, path: Path, array: object, spec: ShapeDtypeStruct, novelty: Novelty
     ) -> None:
         if path not in self.fields:
             if len(self.fields) >= MAX_FIELDS:
@@ -160,7 +160,7 @@ class Summary:
         rest = dict.fromkeys(history for history, _, _ in varying if history not in names)
         return names | {history: f"T{n if n > 1 else ''}" for n, history in enumerate(rest, 1)}
 
-    def alternatives(self, joined: Any) -> dict[str, list[str]]:
+    def alternatives(self, joined: object) -> dict[str, list[str]]:
         """What else a field was, in some batch, than the array that `joined` has for it."""
         kinds = [dict(kind) for kind in self._kinds]
         found = {}
@@ -188,7 +188,7 @@ class Summary:
         return notes
 
 
-def batch_leaves(batch: Any) -> list[tuple[Path, Any]]:
+def batch_leaves(batch: object) -> list[tuple[Path, Any]]:
     """Like a tree's leaves, but a list of strings or a pointer object stays whole."""
     try:
         return leaves_with_paths(batch, _is_plain)
@@ -196,7 +196,7 @@ def batch_leaves(batch: Any) -> list[tuple[Path, Any]]:
         return [((), Unwalkable())]
 
 
-def spec_texts(spec: Any) -> dict[str, str]:
+def spec_texts(spec: object) -> dict[str, str]:
     return {
         format_path(path, "batch"): (
             str(leaf) if isinstance(leaf, ShapeDtypeStruct) else placeholder_name(leaf)
@@ -205,19 +205,19 @@ def spec_texts(spec: Any) -> dict[str, str]:
     }
 
 
-def dim_bounds(spec: Any) -> dict[str, tuple[int, int | None]]:
+def dim_bounds(spec: object) -> dict[str, tuple[int, int | None]]:
     shapes = [leaf.shape for _, leaf in batch_leaves(spec) if isinstance(leaf, ShapeDtypeStruct)]
     return {str(size): size.bounds for shape in shapes for size in shape if isinstance(size, Dim)}
 
 
-def placeholder_name(leaf: Any) -> str:
+def placeholder_name(leaf: object) -> str:
     if isinstance(leaf, (list, tuple)) and not hasattr(leaf, "_fields"):
         inner = sorted({type(item).__name__.replace("NoneType", "None") for item in leaf})
         return f"list[{' | '.join(inner)}]"
     return "None" if leaf is None else type(leaf).__name__
 
 
-def known_range(array: Any) -> tuple[Any, Any] | None:
+def known_range(array: object) -> tuple[Any, Any] | None:
     try:
         return value_range(array)
     except (RuntimeError, TypeError, ValueError):  # sparse, lazy or otherwise unreadable
@@ -248,7 +248,7 @@ def _spec_or_none(leaf: Any) -> ShapeDtypeStruct | None:
     return ShapeDtypeStruct(spec.shape, spec.dtype.kind) if spec.dtype.kind in "US" else spec
 
 
-def _is_plain(node: Any, depth: int = 0) -> bool:
+def _is_plain(node: object, depth: int = 0) -> bool:
     """Whether a node is kept whole, because it holds no array."""
     if isinstance(node, (str, int, float, bytes, type(None))):
         return True

@@ -102,7 +102,7 @@ def trace_loader(
     return trace
 
 
-def _check_arguments(loader: Any, batches: Any) -> None:
+def _check_arguments(loader: object, batches: object) -> None:
     if isinstance(loader, (str, bytes, Mapping)) or not (
         isinstance(loader, Iterable) or is_indexed(loader)
     ):
@@ -156,7 +156,7 @@ class _Tracer:
 
     def read(
         self,
-        loader: Any,
+        loader: object,
         undo: Patches,
         full: bool,
         batches: int | None,
@@ -170,7 +170,9 @@ class _Tracer:
             if advance is not None:
                 advance()
 
-    def _items(self, loader: Any, undo: Patches, full: bool, batches: int | None) -> Iterator[Item]:
+    def _items(
+        self, loader: object, undo: Patches, full: bool, batches: int | None
+    ) -> Iterator[Item]:
         """The batches to look at. An error of the loader's becomes a finding."""
         try:
             self.reader = open_for_trace(loader, undo, self.fail)

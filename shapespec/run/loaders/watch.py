@@ -65,21 +65,21 @@ class LoaderWatch:
         self.reuse = ReuseWatch()
         self._passes = 0
 
-    def hook_torch(self, _: Any) -> None:
+    def hook_torch(self, _: object) -> None:
         from shapespec.run.loaders.torch import hooks
 
         patches = self._session.patches
         hooks.on_iteration(patches, self.open)
         hooks.on_loader_built(patches, self._remember)
 
-    def _remember(self, loader: Any) -> _Known:
+    def _remember(self, loader: object) -> _Known:
         key, everything = id(loader), self._known
         reference = weakref.ref(loader, lambda _: everything.pop(key, None))
         known = _Known(reference, frames.current_stack(), user_location(), self._passes)
         everything[key] = known
         return known
 
-    def open(self, loader: Any, open_reader: Callable[[], Reader]) -> PassIterator | None:
+    def open(self, loader: object, open_reader: Callable[[], Reader]) -> PassIterator | None:
         if is_reading():
             return None
 
@@ -98,7 +98,7 @@ class LoaderWatch:
             self._check_rebuilt(known, record)
         return PassIterator(Pass(self.records, record, reader, tracked))
 
-    def _record_for(self, loader: Any, known: _Known, reader: Reader) -> Record:
+    def _record_for(self, loader: object, known: _Known, reader: Reader) -> Record:
         makers = (_MAKER.fullmatch(code.co_name) for code, _ in known.stack)
         name = frames.name_of(loader) or next((found[1] for found in makers if found), None)
         if name is None:

@@ -26,7 +26,7 @@ class _WeightCasts(dict[int, tuple[torch.Tensor, torch.Tensor]]):
 def install_autocast(patches: Patches) -> None:
     registered = False
 
-    def set_enabled(original: Any, *args: Any) -> None:
+    def set_enabled(original: Callable[..., Any], *args: object) -> None:
         nonlocal registered
         original(*args)
         enabled = torch.is_autocast_enabled("cuda")
@@ -36,7 +36,7 @@ def install_autocast(patches: Patches) -> None:
         if registered:
             private.enable_spare_kernels(enabled)
 
-    def clear_cache(original: Any) -> None:
+    def clear_cache(original: Callable[..., Any]) -> None:
         current.run.extension(_WeightCasts).clear()
         original()
 
@@ -45,7 +45,7 @@ def install_autocast(patches: Patches) -> None:
     patches.wrap(torch, "clear_autocast_cache", clear_cache)
 
 
-def to_lower_precision(arguments: Any) -> Any:
+def to_lower_precision(arguments: object) -> Any:
     return _cast_all(arguments, torch.get_autocast_dtype("cuda"))
 
 
@@ -69,7 +69,7 @@ def _cast_all(arguments: Any, dtype: torch.dtype) -> Any:
     return map_tensors(cast, arguments)
 
 
-def _lower_precision(op: Overload, args: Args, kwargs: Kwargs) -> Any:
+def _lower_precision(op: Overload, args: Args, kwargs: Kwargs) -> object:
     return op(*to_lower_precision(args), **kwargs)
 
 
@@ -77,7 +77,7 @@ def _float32(op: Overload, args: Args, kwargs: Kwargs) -> Any:
     return op(*_cast_all(args, torch.float32), **kwargs)
 
 
-def _float32_result(op: Overload, args: Args, kwargs: Kwargs) -> Any:
+def _float32_result(op: Overload, args: Args, kwargs: Kwargs) -> object:
     arguments = describe(op).bind(args, kwargs)
     if arguments.get("dtype") is None and _is_eligible(args[0]):
         arguments["dtype"] = torch.float32
@@ -89,7 +89,7 @@ def _widest(op: Overload, args: Args, kwargs: Kwargs) -> Any:
     return _float32(op, args, kwargs) if torch.float32 in dtypes else op(*args, **kwargs)
 
 
-def _banned(op: Overload, args: Args, kwargs: Kwargs) -> Any:
+def _banned(op: Overload, args: Args, kwargs: Kwargs) -> object:
     if device_of(args[0]).type != "cuda":
         return op(*args, **kwargs)
     raise dtype_error(
@@ -123,7 +123,7 @@ declare(aten.binary_cross_entropy, autocast=_banned)
 
 
 def _kernel(op: Overload, policy: Callable[[Overload, Args, Kwargs], Any]) -> Callable[..., Any]:
-    def kernel(*args: Any, **kwargs: Any) -> Any:
+    def kernel(*args: object, **kwargs: object) -> Any:
         with private.without_spare_kernels(), private.DisableTorchFunction():
             if torch.is_autocast_enabled("cuda"):
                 return policy(op, args, kwargs)

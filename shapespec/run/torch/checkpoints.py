@@ -11,6 +11,7 @@ import os
 import re
 import threading
 import zipfile
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -58,7 +59,7 @@ def skip_save(path: str | os.PathLike[str]) -> str:
     return place
 
 
-def path_for(path: Any, *, writing: bool) -> Any:
+def path_for(path: object, *, writing: bool) -> Any:
     """For code in C++ or Rust, which the file hooks don't reach."""
     files = current.run.session.files
     return path if files is None else files.path_for(path, "w" if writing else "r")
@@ -95,7 +96,9 @@ def rebuild_abstract(
 AbstractTensor.rebuild = staticmethod(rebuild_abstract)
 
 
-def _save(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) -> None:
+def _save(
+    original: Callable[..., Any], obj: object, f: object, *args: object, **kwargs: object
+) -> None:
     with Patches() as undo:
         undo.set(thread, "is_saving", True)
         _save_if_real(original, obj, f, *args, **kwargs)
@@ -118,14 +121,20 @@ def _save_if_real(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) ->
         f.write(skeleton.getvalue())
 
 
-def give_skeleton(data: bytes, name: Any = None) -> None:
+def give_skeleton(data: bytes, name: object = None) -> None:
     """The script gets these bytes, and will probably write them to a file of its choice."""
     session = current.run.session
     files_of(session).notice_unsaved(data, name)
     session.assume("a checkpoint was not saved: it holds abstract tensors")
 
 
-def _load(original: Any, f: Any, map_location: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _load(
+    original: Callable[..., Any],
+    f: object,
+    map_location: object = None,
+    *args: object,
+    **kwargs: object,
+) -> object:
     f = path_for(f, writing=False)
     is_large = isinstance(f, (str, os.PathLike)) and os.path.getsize(f) >= _MAP_FROM_BYTES
     if is_large and kwargs.get("mmap") is None and zipfile.is_zipfile(f):
@@ -152,13 +161,13 @@ def _mapped(location: str) -> torch.device:
     return as_device(location if rule is None else rule)
 
 
-def _label_storage(storage: Any, location: str) -> Any:
+def _label_storage(storage: object, location: str) -> object:
     if (device := _mapped(location)) != CPU:
         setattr(storage, _LABEL, device)
     return storage
 
 
-def _placed(tensor: torch.Tensor) -> Any:
+def _placed(tensor: torch.Tensor) -> object:
     with private.DisableTorchFunction():
         device = getattr(tensor.untyped_storage(), _LABEL, None)
         if device is not None:
@@ -168,7 +177,7 @@ def _placed(tensor: torch.Tensor) -> Any:
     return tensor
 
 
-def _leave_weights_unread(tree: Any, depth: int) -> None:
+def _leave_weights_unread(tree: object, depth: int) -> None:
     if not isinstance(tree, dict) or not depth:
         return
     for name, value in tree.items():

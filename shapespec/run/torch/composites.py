@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from shapespec.run.torch.strictness import dtype_error
 from shapespec.run.torch.tensor import AbstractTensor, block_of, is_known, values_of
 
 
-def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _dropout(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """CUDA keeps a mask of one byte an element, where the CPU keeps floats."""
     if len(args) == 3 and isinstance(args[0], AbstractTensor) and args[0].is_cuda:
         source, probability, training = args
@@ -27,7 +28,7 @@ def _dropout(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return call(func, args, kwargs)
 
 
-def _one_hot(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _one_hot(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """Under a dispatch mode, C++ skips its checks of the values."""
     arguments = dict(zip(("input", "num_classes"), args, strict=False)) | kwargs
     ids, classes = arguments["input"], arguments.get("num_classes", -1)
@@ -42,7 +43,7 @@ def _one_hot(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return call(func, (ids, classes), {})
 
 
-def _likely_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _likely_true(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     result = call(func, args, kwargs)
     if (block := block_of(result)) is not None and not block.known:
         block.bounds = Bounds(0, 1, likely=True)
@@ -51,7 +52,7 @@ def _likely_true(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return result
 
 
-def _split_at(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _split_at(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """C++ reads a tensor of positions straight from memory, so it must be given a real one."""
     if len(args) > 1 and isinstance(args[1], torch.Tensor):
         args = args[0], draw(args[1], "tensor_split", is_size=True), *args[2:]
@@ -86,7 +87,7 @@ def _ctc_loss(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return (losses, losses.mean(), losses.sum())[reduction]
 
 
-def _pad_packed(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _pad_packed(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """C++ would make the lengths "on the data's device" and then write to their memory."""
     data, batch_sizes, batch_first, padding, total_length = args
     if not isinstance(data, AbstractTensor):

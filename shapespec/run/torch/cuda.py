@@ -44,7 +44,7 @@ class _Event:
     def query(self) -> bool:
         return True
 
-    def wait(self, stream: Any = None) -> None: ...
+    def wait(self, stream: object = None) -> None: ...
 
     def synchronize(self) -> None: ...
 
@@ -66,9 +66,9 @@ class _Stream:
     def is_capturing(self) -> bool:
         return False
 
-    def wait_stream(self, stream: Any) -> None: ...
+    def wait_stream(self, stream: object) -> None: ...
 
-    def wait_event(self, event: Any) -> None: ...
+    def wait_event(self, event: object) -> None: ...
 
     def synchronize(self) -> None: ...
 
@@ -89,7 +89,7 @@ class _DeviceGenerator(_RealGenerator):
 
 
 class _GeneratorType(type):
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, _RealGenerator)
 
     def __call__(cls, device: Any = "cpu") -> Any:
@@ -109,12 +109,12 @@ class _LegacyTensorType(type):
     dtype: torch.dtype
     is_cuda = True
 
-    def __instancecheck__(cls, instance: Any) -> bool:
+    def __instancecheck__(cls, instance: object) -> bool:
         return (
             isinstance(instance, torch.Tensor) and instance.is_cuda and instance.dtype == cls.dtype
         )
 
-    def __call__(cls, *args: Any, device: Any = None) -> Any:
+    def __call__(cls, *args: object, device: object = None) -> Any:
         return getattr(torch, cls.__name__)(*args).cuda(device)
 
 
@@ -150,7 +150,7 @@ def install_cuda(patches: Patches) -> None:
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
 
 
-def _set_default_tensor_type(original: Any, kind: Any) -> None:
+def _set_default_tensor_type(original: Callable[..., Any], kind: Any) -> None:
     name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
     original(name.replace(".cuda.", "."))
     torch.set_default_device("cuda" if ".cuda." in name else None)
@@ -172,7 +172,7 @@ def _exchange_device(index: int) -> int:
     return previous
 
 
-def _set_device(device: Any) -> None:
+def _set_device(device: object) -> None:
     if isinstance(device, int) and device < 0:
         return
     if _resolve(device).type != "cuda":
@@ -189,15 +189,15 @@ def _total_memory() -> int:
     return current.run.session.max_memory or _DEFAULT_MEMORY
 
 
-def _live_bytes(device: Any = None) -> int:
+def _live_bytes(device: object = None) -> int:
     return current.run.memory(_resolve(device)).live
 
 
-def _peak_bytes(device: Any = None) -> int:
+def _peak_bytes(device: object = None) -> int:
     return current.run.memory(_resolve(device)).peak
 
 
-def _memory_stats(device: Any = None) -> dict[str, int]:
+def _memory_stats(device: object = None) -> dict[str, int]:
     stats: dict[str, int] = defaultdict(int)
     for kind in ("allocated", "active", "reserved"):
         stats[f"{kind}_bytes.all.current"] = _live_bytes(device)
@@ -209,7 +209,7 @@ class _Properties(SimpleNamespace):
     """A class of ours, so that a missing attribute counts as our gap and not the user's fault."""
 
 
-def _properties(device: Any = None) -> _Properties:
+def _properties(device: object = None) -> _Properties:
     return _Properties(
         name=_NAME,
         major=_CAPABILITY[0],
@@ -234,17 +234,17 @@ def _properties(device: Any = None) -> _Properties:
     )
 
 
-def _rng_state(*_: Any, **__: Any) -> torch.Tensor:
+def _rng_state(*_: object, **__: object) -> torch.Tensor:
     return torch.zeros(16, dtype=torch.uint8, device="cpu")
 
 
 def _answers() -> dict[str, Callable[..., Any]]:
     streams: dict[torch.device, _Stream] = {}
 
-    def stream_of(device: Any = None) -> _Stream:
+    def stream_of(device: object = None) -> _Stream:
         return streams.setdefault(_resolve(device), _Stream(device))
 
-    def free_and_total(device: Any = None) -> tuple[int, int]:
+    def free_and_total(device: object = None) -> tuple[int, int]:
         return max(_total_memory() - _live_bytes(device), 0), _total_memory()
 
     true = ("is_available", "is_initialized", "is_bf16_supported", "is_tf32_supported")

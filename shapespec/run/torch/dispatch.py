@@ -163,7 +163,7 @@ def _add_to_key(values: Any, key: list[Any], tensors: list[torch.Tensor], any_fl
             key += cls, value  # 1, 1.0 and True are equal, and promote differently
 
 
-def _layout_of_other(tensor: torch.Tensor) -> Any:
+def _layout_of_other(tensor: torch.Tensor) -> object:
     if isinstance(tensor, AbstractTensor):
         return tensor.abstract_state[0]
     if is_sparse(tensor):

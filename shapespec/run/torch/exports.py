@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -31,22 +32,22 @@ def install_exports(patches: Patches) -> None:
     )
 
 
-def _compile(original: Any, model: Any = None, **options: Any) -> Any:
+def _compile(original: Callable[..., Any], model: object = None, **options: object) -> object:
     """The real wrapper, with its `_orig_mod.` keys, but without loading a compiler."""
     return original(model, backend="eager", disable=options.get("disable", False))
 
 
-def _skip(*_: Any, **__: Any) -> None:
+def _skip(*_: object, **__: object) -> None:
     current.run.session.assume("an exported model was not saved: it holds abstract tensors")
 
 
-def _script(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
+def _script(original: Callable[..., Any], obj: object, *args: object, **kwargs: object) -> object:
     """Scripted code would ask C++ for a tensor's device, and be told "cpu"."""
     torch_wants_its_graph = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
     return original(obj, *args, **kwargs) if torch_wants_its_graph else _scripted(obj)
 
 
-def _scripted(obj: Any) -> Any:
+def _scripted(obj: object) -> object:
     if isinstance(obj, torch.nn.Module):
         obj = copy.copy(obj)
         vars(obj)["save"] = _skip
@@ -57,13 +58,15 @@ def _run_on(model: Any, inputs: Any, **keywords: Any) -> None:
     model(*(inputs if isinstance(inputs, (tuple, list)) else (inputs,)), **keywords)
 
 
-def _traced(func: Any, example_inputs: Any = None, *_: Any, **__: Any) -> Any:
+def _traced(
+    func: Callable[..., Any], example_inputs: object = None, *_: object, **__: object
+) -> object:
     if example_inputs is not None:
         _run_on(func, example_inputs)
     return _scripted(func)
 
 
-def _export_onnx(model: Any, args: Any = (), *_: Any, **options: Any) -> None:
+def _export_onnx(model: Any, args: Any = (), *_: object, **options: Any) -> None:
     _run_on(model, args, **(options.get("kwargs") or {}))
     _skip()
 

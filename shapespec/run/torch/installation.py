@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -73,7 +73,7 @@ def _modes() -> Iterator[None]:
         yield
 
 
-def _start_thread(original: Any, thread: threading.Thread) -> None:
+def _start_thread(original: Callable[..., Any], thread: threading.Thread) -> None:
     """Modes belong to a thread, so each new one has to enter them itself."""
     run, started_in = thread.run, current.run
 
@@ -87,7 +87,7 @@ def _start_thread(original: Any, thread: threading.Thread) -> None:
     original(thread)
 
 
-def _as_subclass(original: Any, tensor: torch.Tensor, cls: type) -> Any:
+def _as_subclass(original: Callable[..., Any], tensor: torch.Tensor, cls: type) -> object:
     if not isinstance(tensor, AbstractTensor):
         return original(tensor, cls)
     with private.DisableTorchFunction():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -107,7 +108,7 @@ def _check_generator(generator: Any, device: torch.device) -> None:
         )
 
 
-def _to(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _to(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> Any:
     tensor, *rest = args
     kwargs = dict(kwargs)
     other = kwargs.pop("tensor", None) if not rest else rest[0]
@@ -129,7 +130,7 @@ def _cuda(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return move(args[0], device, **options)
 
 
-def _type_as(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _type_as(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     other = args[1] if args[1:] else kwargs["other"]
     return move(args[0], device_of(other), other.dtype)
 
@@ -185,7 +186,7 @@ def _from_data(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return result.requires_grad_() if requires_grad else result
 
 
-def _may_hold_tensors(data: Any) -> bool:
+def _may_hold_tensors(data: torch.Tensor) -> bool:
     """By the ends of each list only, because a list of a million ids is common."""
     while isinstance(data, (list, tuple)) and data:
         if len(data) <= 16 and any(isinstance(item, torch.Tensor) for item in data):
@@ -203,7 +204,7 @@ def _readable(tensor: torch.Tensor) -> torch.Tensor:
         return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
 
 
-def _legacy_new(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _legacy_new(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     tensor, *rest = args
     if not isinstance(tensor, AbstractTensor):
         return call(func, args, kwargs)
@@ -212,7 +213,7 @@ def _legacy_new(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return move(func(torch.empty(0, dtype=tensor.dtype, device=CPU), *rest), tensor.device)
 
 
-def _pin_memory(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _pin_memory(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     tensor = args[0]
     if device_of(tensor) != CPU:
         raise device_error(
@@ -228,14 +229,14 @@ def _marked_pinned(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _parse_to(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _parse_to(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """`Module.to` asks C++ which device and dtype its arguments mean."""
     if args and isinstance(args[0], torch.Tensor):
         args = device_of(args[0]), args[0].dtype, *args[1:]
     return func(*args, **kwargs)
 
 
-def _device(func: Any, args: Args, kwargs: Kwargs) -> Any:
+def _device(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     is_index = len(args) == 1 and type(args[0]) is int
     return as_device(args[0]) if is_index else func(*args, **kwargs)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 
@@ -27,7 +26,7 @@ _MAX_OPERANDS = 4
 _MAX_TAGGED = 256
 
 
-def tag_batch(batch: Any, origin: BatchOrigin) -> None:
+def tag_batch(batch: object, origin: BatchOrigin) -> None:
     try:
         leaves = leaves_with_paths(batch)
     except ShapeSpecError:  # a cyclic batch only goes without names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -32,7 +33,9 @@ _Parameter = torch.nn.Parameter
 def install_parameters(patches: Patches) -> None:
     seen: weakref.WeakValueDictionary[int, torch.nn.Module] = weakref.WeakValueDictionary()
 
-    def construct(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    def construct(
+        original: Callable[..., Any], module: torch.nn.Module, /, *args: object, **kwargs: object
+    ) -> None:
         seen[id(module)] = module
         original(module, *args, **kwargs)
 
@@ -60,7 +63,7 @@ def notice_trainable(tensor: torch.Tensor) -> None:
             declare_weight(annotate(tensor), tensor.dtype)
 
 
-def assign_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def assign_data(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """`tensor.data = value`, which `Module.to` uses so that tied weights stay tied."""
     tensor, value = args
     ours = isinstance(tensor, AbstractTensor), isinstance(value, AbstractTensor)
@@ -76,7 +79,7 @@ def assign_data(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Non
         declare_weight(value.abstract_state[1], value.dtype)
 
 
-def abstract_stand_in(value: Any) -> Any:
+def abstract_stand_in(value: torch.Tensor) -> Any:
     """A tensor that a run may write to in place of one that existed before it."""
     if not isinstance(value, torch.Tensor) or not _is_real(value):
         return value
@@ -93,7 +96,9 @@ def _is_real(tensor: torch.Tensor) -> bool:
         return is_plain(tensor) and dense and not (tensor.is_meta and current.run.reads_values)
 
 
-def _new_parameter(original: Any, cls: type, data: Any = None, requires_grad: bool = True) -> Any:
+def _new_parameter(
+    original: Callable[..., Any], cls: type, data: Any = None, requires_grad: bool = True
+) -> object:
     if isinstance(data, AbstractTensor) or (isinstance(data, torch.Tensor) and _is_real(data)):
         return _tracked(as_parameter(cls, data, requires_grad))
     if isinstance(data, torch.Tensor) and is_sparse(data) and not data.is_meta:
@@ -106,7 +111,9 @@ def _new_parameter(original: Any, cls: type, data: Any = None, requires_grad: bo
     return parameter
 
 
-def _make_subclass(original: Any, cls: type, data: Any, *args: Any, **kwargs: Any) -> Any:
+def _make_subclass(
+    original: Callable[..., Any], cls: type, data: torch.Tensor, *args: object, **kwargs: object
+) -> object:
     if not isinstance(data, AbstractTensor):
         return original(cls, data, *args, **kwargs)
     requires_grad = bool(args[0] if args else kwargs.get("require_grad", False))

@@ -102,7 +102,7 @@ def base_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
-def inner_tensors(tensor: Any) -> list[Any]:
+def inner_tensors(tensor: torch.Tensor) -> list[Any]:
     """What a wrapper holds, such as a DTensor or an argument inside `vmap`."""
     if is_transformed(tensor):
         return [_C._functorch.get_unwrapped(tensor)]
@@ -128,7 +128,7 @@ def default_device() -> torch.device | None:
 
 
 @contextmanager
-def function_mode_entered(mode: Any) -> Iterator[None]:
+def function_mode_entered(mode: object) -> Iterator[None]:
     """Put a mode on this thread's stack, and leave the stack and default device as they were."""
     holder = vars(torch._GLOBAL_DEVICE_CONTEXT)
     held = dict(holder)  # torch 2.9 tells an absent `device_context` from one that is None
@@ -157,7 +157,9 @@ def dispatch_mode_entered(mode: DispatchMode) -> Iterator[None]:
         _C._pop_torch_dispatch_stack(None)
 
 
-def set_geometry(tensor: torch.Tensor, shape: Any, strides: Any, offset: int, nbytes: int) -> None:
+def set_geometry(
+    tensor: torch.Tensor, shape: object, strides: object, offset: int, nbytes: int
+) -> None:
     """Change a wrapper's sizes in place, as `unsqueeze_` or a resized `out=` does."""
     included = _C._meta_in_tls_dispatch_include()
     with no_python_dispatch():
@@ -173,7 +175,7 @@ class _Sized(torch.Tensor):
     """Lends its storage, which is a CPU storage with a size and no memory."""
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
+    def __torch_dispatch__(cls, *args: object, **kwargs: object) -> Any:
         return NotImplemented
 
 
@@ -210,7 +212,9 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
 def watch_modules(patches: Patches, seen: Callable[[torch.nn.Module], None]) -> None:
     """Call `seen` before a module is moved, cast or called."""
 
-    def around(original: Any, module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    def around(
+        original: Callable[..., Any], module: torch.nn.Module, /, *args: object, **kwargs: object
+    ) -> Any:
         seen(module)
         return original(module, *args, **kwargs)
 
@@ -279,7 +283,7 @@ def wrap_make_subclass(patches: Patches, around: Callable[..., Any]) -> None:
 def keep_wrappers_off_the_gpu(patches: Patches) -> None:
     """A wrapper of our tensors is a CPU tensor to C++ too, or autograd would call the driver."""
 
-    def make(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def make(cls: type, *args: object, **kwargs: object) -> Any:
         if hasattr(cls, "__tensor_flatten__"):
             if str(kwargs.get("device")).startswith("cuda"):
                 kwargs["device"] = "cpu"
@@ -312,14 +316,16 @@ def wrap_jagged(
 ) -> None:
     """Call `around(implementation, args, kwargs)` for each operator on a jagged tensor."""
 
-    def lookup(original: Any, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def lookup(original: Callable[..., Any], op: object, /, *args: object, **kwargs: object) -> Any:
         found = original(op, *args, **kwargs)
         return found and (lambda *args, **kwargs: around(found, args, kwargs))
 
-    def function(original: Any, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def function(
+        original: Callable[..., Any], func: Callable[..., Any], /, *args: object, **kwargs: object
+    ) -> Any:
         return around(partial(original, func), args, kwargs)
 
-    def patch(ops: Any) -> None:
+    def patch(ops: object) -> None:
         patches.wrap(ops, "lookup_jagged", lookup)
         patches.wrap(ops, "jagged_torch_function", function)
         sdpa = import_module("torch.nested._internal.sdpa")
@@ -356,7 +362,9 @@ def stay_eager(patches: Patches) -> None:
 def skip_rejection_sampling(patches: Patches, is_known: Callable[[torch.Tensor], bool]) -> None:
     """`trunc_normal_` redraws until no value is outside its bounds, which we can't see."""
 
-    def around(original: Any, tensor: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+    def around(
+        original: Callable[..., Any], tensor: torch.Tensor, /, *args: object, **kwargs: object
+    ) -> Any:
         return original(tensor, *args, **kwargs) if is_known(tensor) else tensor
 
     patches.wrap(torch.nn.init, "_no_grad_trunc_normal_", around)

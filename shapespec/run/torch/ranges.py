@@ -157,7 +157,7 @@ def _compared(test: Callable[[int, int], bool]) -> Rule:
     return rule
 
 
-def _truth(value: Any) -> Bounds:
+def _truth(value: torch.Tensor) -> Bounds:
     return fitted(_of(value), torch.bool) or Bounds(0, 1)
 
 

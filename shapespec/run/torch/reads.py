@@ -36,7 +36,7 @@ _read_array = _reader(".numpy()", one=False)
 _read_item = _reader(".item()")
 
 
-def _numpy(func: Callable[..., object], args: Args, kwargs: Kwargs) -> Any:
+def _numpy(func: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
     tensor = args[0]
     if not kwargs.get("force"):
         if isinstance(tensor, AbstractTensor) and not tensor.is_cpu:

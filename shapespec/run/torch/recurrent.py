@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -45,7 +46,7 @@ class _Recurrence(torch.autograd.Function):
             )
 
 
-def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _recurrent(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
     if len(args) != 9 or args[0].is_meta:
         return call(func, args, kwargs)
     if isinstance(args[3], bool):
@@ -78,7 +79,7 @@ def _recurrent(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return output.transpose(0, 1) if batch_first else output, *finals
 
 
-def _checked_dtype(source: Any, states: list[Any], weights: list[Any]) -> torch.dtype:
+def _checked_dtype(source: torch.Tensor, states: list[Any], weights: list[Any]) -> torch.dtype:
     device = device_of(source)
     autocasts = torch.is_autocast_enabled(device.type) and source.dtype != torch.float64
     for kind, others in (("hidden", states), ("parameter", weights)):

@@ -193,7 +193,9 @@ def _compute(
 
 
 # This and `_build` are no closures: a recursive one is a cycle, which would keep tensors alive.
-def _from_real(recipe: Any, value: Any, device: torch.device, tensors: list[torch.Tensor]) -> Any:
+def _from_real(
+    recipe: object, value: torch.Tensor, device: torch.device, tensors: list[torch.Tensor]
+) -> object:
     if isinstance(recipe, (list, tuple)):
         pairs = zip(recipe, value, strict=True)
         return type(recipe)(_from_real(part, real, device, tensors) for part, real in pairs)
@@ -209,7 +211,7 @@ def _without_values(
     tensors: list[torch.Tensor],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
-) -> Any:
+) -> object:
     recipe = plan.results
     if type(recipe) is Fresh and recipe.layout.dtype.is_floating_point and not plan.written:
         return _fresh(recipe.layout, None)
@@ -224,11 +226,11 @@ def _without_values(
 
 
 def _build(
-    recipe: Any,
+    recipe: object,
     tensors: list[torch.Tensor],
     ranges: Iterator[Bounds | None],
     written: dict[int, Bounds | None],
-) -> Any:
+) -> object:
     if isinstance(recipe, Fresh):
         return _fresh(recipe.layout, fitted(next(ranges, None), recipe.layout.dtype))
     if isinstance(recipe, View):
@@ -242,7 +244,7 @@ def _build(
     return recipe
 
 
-def _returns_integers(recipe: Any, tensors: list[torch.Tensor]) -> bool:
+def _returns_integers(recipe: object, tensors: list[torch.Tensor]) -> bool:
     return not isinstance(recipe, Same) or is_integral(tensors[recipe.position].dtype)
 
 

@@ -17,7 +17,7 @@ from shapespec.run.torch import private
 def keep_global_settings(patches: Patches) -> None:
     def keep(read: Callable[[], Any], write: Callable[[Any], Any]) -> None:
         # torch refuses some writes in its own tests, and some reads after old and new switches mix.
-        def restore(before: Any) -> None:
+        def restore(before: object) -> None:
             with suppress(RuntimeError):
                 if read() != before:
                     write(before)

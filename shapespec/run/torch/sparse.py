@@ -69,7 +69,7 @@ def run_sparse(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs)
 
 @rule("run", aten._to_sparse, aten._to_sparse_csr, aten._to_sparse_csc)
 @rule("run", aten._to_sparse_bsr, aten._to_sparse_bsc)
-def _from_dense(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _from_dense(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     return SparseCall(operator, args, kwargs).at_full_size()
 
 

@@ -82,7 +82,7 @@ def _placed(indices: object, device: torch.device, *, moves: bool) -> torch.Tens
     return move(indices, device)  # type: ignore[no-any-return]
 
 
-def _checked_coordinates(indices: torch.Tensor, values: torch.Tensor, size: Any) -> Any:
+def _checked_coordinates(indices: torch.Tensor, values: torch.Tensor, size: Any) -> object:
     """The size. torch takes indices outside it on trust, and its kernels then corrupt memory."""
     if indices.dim() != 2:
         raise shape_error(f"indices must be sparse_dim x nnz, but got: {list(indices.shape)}")
@@ -110,7 +110,7 @@ def _checked_coordinates(indices: torch.Tensor, values: torch.Tensor, size: Any)
 
 
 def _inferred_size(
-    func: Any, indices: list[torch.Tensor], values: torch.Tensor, options: Kwargs
+    func: Callable[..., Any], indices: list[torch.Tensor], values: torch.Tensor, options: Kwargs
 ) -> torch.Size:
     real = [drawn(x) for x in indices]
     with private.plain_torch():
@@ -135,7 +135,7 @@ def _check_compressed(
 
 
 @rule("run", aten._embedding_bag_backward)
-def _bag_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _bag_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     given = operator.bind(args, kwargs)
     if not given["sparse"]:
         return planned(operator, args, kwargs)
@@ -160,7 +160,7 @@ def _product(func: Any, args: Args, kwargs: Kwargs) -> Any:
     return call(func, args, kwargs)
 
 
-def _validate(func: Any, args: Args, kwargs: Kwargs) -> None:
+def _validate(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
     """`torch.load` checks what it has read, straight in memory."""
     if not any(isinstance(x, AbstractTensor) for x in args):
         call(func, args, kwargs)

@@ -64,7 +64,9 @@ class SparseTensor(torch.Tensor):
     __torch_function__ = private.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: object, types: object, args: object = (), kwargs: object = None
+    ) -> Any:
         return AbstractTensor.run_op(op, types, args, kwargs)
 
     # With this protocol, the engine finds its device, its memory and whether it is known.
@@ -98,7 +100,7 @@ class SparseTensor(torch.Tensor):
     def get_device(self) -> int:
         return self.parts.values.get_device()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         parts = self.parts
         where = "" if self.device == CPU else f", device='{self.device}'"
         spec = f"{dtype_text(self.dtype)}{list(parts.shape)}"
@@ -113,7 +115,7 @@ class SparseTensor(torch.Tensor):
         vars(twin).update(copy.deepcopy(extras, memo))
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         parts = self.parts
         flags = (parts.is_coalesced,) if parts.layout is torch.sparse_coo else ()
         return private.rebuild_sparse, (parts.layout, (*parts.tensors, self.shape, *flags))

@@ -30,7 +30,9 @@ class AbstractTensor(torch.Tensor):
     __torch_function__ = private.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: object, types: object, args: object = (), kwargs: object = None
+    ) -> Any:
         require_a_run()
         return AbstractTensor.run_op(op, types, args, kwargs)
 
@@ -78,7 +80,7 @@ class AbstractTensor(torch.Tensor):
             bounds = bounds_of(self)
         return bounds[:2] if bounds is not None and bounds.evidence == Evidence.PRESENT else None
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         geometry, block, _ = self.abstract_state
         where = "" if geometry.on_host else f", device='{geometry.device}'"
         with private.plain_torch():
@@ -99,7 +101,7 @@ class AbstractTensor(torch.Tensor):
         vars(twin).update(copy.deepcopy(extras, memo))
         return twin
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         require_a_run()
         geometry, block, _ = self.abstract_state
         current.run.skipped_saves += 1

@@ -139,7 +139,7 @@ def _assign_role(tensors: Iterable[torch.Tensor], role: Role) -> None:
                 block.assign_role(role)
 
 
-def _group_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = False) -> Any:
+def _group_by_device_and_dtype(lists: list[list[Any]], with_indices: bool = False) -> object:
     groups: dict[Any, tuple[list[list[Any]], list[int]]] = {}
     with private.DisableTorchFunction():
         for index, first in enumerate(lists[0]):
@@ -171,7 +171,7 @@ def _data_parallel(self: Any, *inputs: Any, **kwargs: Any) -> Any:
         results.append(self.module(*args, **named))
     columns = zip(*([leaf for _, leaf in leaves_with_paths(each)] for each in results), strict=True)
 
-    def joined(path: Any, leaf: Any) -> Any:
+    def joined(path: object, leaf: Any) -> Any:
         parts = next(columns)
         is_tensor = isinstance(leaf, torch.Tensor)
         return torch.cat(torch.atleast_1d(list(parts)), self.dim) if is_tensor else leaf

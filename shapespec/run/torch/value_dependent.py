@@ -88,7 +88,7 @@ def _device(operator: Operator, args: Args, kwargs: Kwargs) -> torch.device:
 
 
 @rule("run", aten.index, aten.index_put, aten._index_put_impl)
-def _subscript(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _subscript(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     """Replace each boolean mask by the positions that it selects."""
     source, indices = args[:2]
     if not any(index is not None and index.dtype in _MASK_DTYPES for index in indices):
@@ -140,7 +140,7 @@ def _count_is_irrelevant(operator: Operator, args: Args, axis: int, mask: torch.
 
 
 @rule("run", aten.masked_select)
-def _masked_select(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _masked_select(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     source, mask = args
     if mask.dtype != torch.bool:
         raise dtype_error("masked_select: expected BoolTensor for mask")
@@ -205,7 +205,7 @@ def _recorded(result: torch.Tensor, operator: Operator, args: Args, kwargs: Kwar
 
 
 @rule("run", aten._pack_padded_sequence)
-def _pack_sequence(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _pack_sequence(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     source, lengths, batch_first = args
     if lengths.device != CPU:
         raise device_error(
@@ -249,7 +249,7 @@ def _corner(planned: Planned, tensor: torch.Tensor) -> torch.Tensor:
 
 
 @rule("run", aten._local_scalar_dense)
-def _scalar(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _scalar(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     """C++ reads a tensor that was passed for a number, as in `x[i]` or `torch.zeros(n)`."""
     tensor = args[0]
     if is_known(tensor) or (current.run.reads_values and tensor.dtype != torch.bool):
@@ -278,14 +278,14 @@ def _assume_finite(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
 
 
 @rule("run", aten._ctc_loss_backward, aten.multilabel_margin_loss_backward)
-def _loss_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _loss_gradient(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     """For the losses whose backward has no meta kernel."""
     scores = args[1]
     return unknown(contiguous(tuple(scores.shape), scores.dtype, scores.device))
 
 
 @rule("run", aten.set)
-def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     tensor, *rest = args
     if not isinstance(tensor, AbstractTensor):
         unsupported("set_() can't point a real tensor at abstract memory")

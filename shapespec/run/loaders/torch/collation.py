@@ -68,7 +68,7 @@ def explain_failure(samples: list[Any], error: Exception, location: Location | N
     return Remark("collate", f"the collate function raised {raised}", location=location)
 
 
-def surprises(samples: list[Any], batch: Any, is_default: bool) -> list[Remark]:
+def surprises(samples: list[Any], batch: object, is_default: bool) -> list[Remark]:
     """What went through without an error, although it is hardly what was meant."""
     remarks = list(_transposed(samples[0], batch, (), len(samples), is_default))
     if is_default and not _look_alike(samples):
@@ -99,7 +99,7 @@ def _look_alike(samples: list[Any]) -> bool:
     return len(set(map(_kind, samples))) == 1
 
 
-def _kind(value: Any) -> Any:
+def _kind(value: torch.Tensor) -> object:
     return value.dtype if isinstance(value, (torch.Tensor, np.ndarray)) else type(value)
 
 
@@ -140,7 +140,7 @@ def _differences_inside(values: list[Any], path: Path) -> Iterator[tuple[str, Re
 
 
 def _odd_ones(
-    kind: str, values: list[Any], path: Path, traits: list[Any], usual: Any = None
+    kind: str, values: list[Any], path: Path, traits: list[Any], usual: object = None
 ) -> tuple[str, Remark]:
     """Set the samples with the first unusual trait against those with the commonest."""
     if usual is None:
@@ -159,7 +159,7 @@ def _trait(array: Any, kind: str) -> Any:
     return tuple(array.shape) if kind == "shape" else str(array.dtype).removeprefix("torch.")
 
 
-def _family(value: Any) -> str:
+def _family(value: torch.Tensor) -> str:
     if isinstance(value, (list, tuple)):
         return "sequence"
     if isinstance(value, Mapping):
@@ -167,7 +167,7 @@ def _family(value: Any) -> str:
     return "number" if isinstance(value, (int, float, np.number)) else type(value).__name__
 
 
-def _described(value: Any) -> str:
+def _described(value: torch.Tensor) -> str:
     if value is None or value is _MISSING:
         return "None" if value is None else "missing"
     if isinstance(value, (list, tuple)):
@@ -220,7 +220,7 @@ def _is_run_of_values(items: Sequence[Any], path: Path) -> bool:
     return isinstance(first, _SCALARS)
 
 
-def _is_column(entry: Any, rows: int) -> bool:
+def _is_column(entry: object, rows: int) -> bool:
     while isinstance(entry, list) and entry and entry is not entry[0]:
         entry = entry[0]
     if isinstance(entry, torch.Tensor):

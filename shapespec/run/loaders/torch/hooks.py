@@ -28,7 +28,7 @@ def on_iteration(
 
 
 def on_loader_built(patches: Patches, hear: Callable[[DataLoader[Any]], object]) -> None:
-    def init(original: Callable[..., None], built: Any, /, *args: Any, **kwargs: Any) -> None:
+    def init(original: Callable[..., None], built: Any, /, *args: object, **kwargs: object) -> None:
         original(built, *args, **kwargs)
         hear(built)
 

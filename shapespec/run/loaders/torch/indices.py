@@ -132,5 +132,5 @@ def _order_of(sampler: Any) -> Any:
     return torch.randperm(len(sampler), generator=generator).numpy()
 
 
-def _data_of(sampler: Any) -> Any:
+def _data_of(sampler: object) -> object:
     return getattr(sampler, "data_source", getattr(sampler, "dataset", None))

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from shapespec import integrations
 
 
-def copy_of(loader: DataLoader[Any], indices: Any, collate: Callable[[Any], Any]) -> Any:
+def copy_of(loader: DataLoader[Any], indices: object, collate: Callable[[Any], Any]) -> Any:
     """A copy that takes other indices, keeps their order and has workers of its own."""
     copy = object.__new__(type(loader))
     source = "sampler" if loader.batch_sampler is None else "batch_sampler"
@@ -28,7 +28,7 @@ def hands_on_batches(loader: DataLoader[Any]) -> bool:
     )
 
 
-def stop_workers(iterator: Any) -> None:
+def stop_workers(iterator: object) -> None:
     if hasattr(iterator, "_shutdown_workers"):
         iterator._shutdown_workers()
 

@@ -42,7 +42,7 @@ class _Collator:
     collate: Callable[[Any], Any]
     batched: bool
 
-    def __call__(self, samples: Any) -> _Parcel:
+    def __call__(self, samples: object) -> _Parcel:
         listed = list(samples) if self.batched and isinstance(samples, list) else []
         label = _Label(len(listed) or None)
         if get_worker_info() is not None and (session := current_session()):

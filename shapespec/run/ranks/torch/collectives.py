@@ -61,7 +61,7 @@ def install_collectives(patches: Patches) -> None:
         patches.replace(module, "monitored_barrier", lambda group=None, *_, **__: _barrier(group))
 
 
-def _barrier(group: Any, *_: Any, **__: Any) -> Any:
+def _barrier(group: object, *_: object, **__: object) -> object:
     record("barrier", find_group(group))
     meet_at_barrier(find_group(group))
     return private.finished_work(boxed=False)
@@ -97,7 +97,7 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
     return (None, work, (args[0], work))[operator.result_count]
 
 
-def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> Any:
+def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) -> object:
     kind = _kind(operator)
     if kind is None:
         return args[0] if operator.name == "wait_tensor" else run_planned(operator, args, kwargs)

@@ -204,7 +204,7 @@ def _record_unless_joining(*event: Any) -> None:
 
 
 @contextmanager
-def _join(enable: bool = True, **_: Any) -> Iterator[None]:
+def _join(enable: bool = True, **_: object) -> Iterator[None]:
     joining = current.run.extension(_Joining)
     joining.depth += enable
     try:
@@ -213,19 +213,21 @@ def _join(enable: bool = True, **_: Any) -> Iterator[None]:
         joining.depth -= enable
 
 
-def _prepare_join(self: Any, joinables: Any, enable: bool = True, *_: Any, **__: Any) -> None:
+def _prepare_join(
+    self: Any, joinables: object, enable: bool = True, *_: object, **__: object
+) -> None:
     self.shapespec_context = _join(enable)
 
 
 def _sync_batch_norm(
-    source: Any,
-    weight: Any,
-    bias: Any,
-    mean: Any,
-    var: Any,
+    source: torch.Tensor,
+    weight: torch.Tensor,
+    bias: torch.Tensor,
+    mean: torch.Tensor,
+    var: torch.Tensor,
     eps: float,
     momentum: float,
-    group: Any,
+    group: object,
     size: int,
 ) -> torch.Tensor:
     _record_unless_joining("SyncBatchNorm's all_gather", find_group(group), (source.shape[1],))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from functools import partial
 from types import SimpleNamespace
@@ -41,17 +41,17 @@ class Groups:
         self._groups[name] = Group(members, self._serials[members]), backend.lower()
         self._serials[members] += 1
 
-    def find(self, group: Any) -> tuple[Group, str]:
+    def find(self, group: object) -> tuple[Group, str]:
         """A group's identity on every rank, and the backend that the script asked for."""
         name = private.group_name_of(dist.group.WORLD if group is None else group)
         return self._groups.get(name) or (Group((dist.get_rank(),)), "fake")
 
 
-def find_group(group: Any) -> Group:
+def find_group(group: object) -> Group:
     return current.run.extension(Groups).find(group)[0]
 
 
-def require_supported_device(group: Any, device: torch.device) -> None:
+def require_supported_device(group: object, device: torch.device) -> None:
     backend = current.run.extension(Groups).find(group)[1]
     if device.type == "cpu" and backend in ("nccl", "cuda:nccl"):
         raise device_error(
@@ -60,7 +60,7 @@ def require_supported_device(group: Any, device: torch.device) -> None:
         )
 
 
-def require_sparse_support(group: Any, device: torch.device) -> None:
+def require_sparse_support(group: object, device: torch.device) -> None:
     backend = current.run.extension(Groups).find(group)[1]
     if device.type == "cuda" and backend != "gloo" and "cuda:gloo" not in backend:
         error = RuntimeError("NCCL does not support all_reduce with sparse tensors.")
@@ -68,7 +68,7 @@ def require_sparse_support(group: Any, device: torch.device) -> None:
         raise diagnosed(error, Diagnosis("exception", help=help))
 
 
-def nccl_gpu(group: Any, device: torch.device) -> int | None:
+def nccl_gpu(group: object, device: torch.device) -> int | None:
     """The GPU's number, unless the script picks its GPU by hiding the others."""
     groups = current.run.extension(Groups)
     renumbered = os.environ.get("CUDA_VISIBLE_DEVICES") != groups.visible_devices
@@ -112,20 +112,20 @@ def install_groups(patches: Patches) -> None:
 
 
 class _LocalStore(dist.HashStore):  # type: ignore[misc,name-defined]
-    def __init__(self, *_: Any, **__: Any) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         super().__init__()
         super().set_timeout(_STORE_PATIENCE)
 
     def set_timeout(self, timeout: timedelta) -> None: ...
 
 
-def _init_process_group(original: Any, *args: Any, **kwargs: Any) -> None:
+def _init_process_group(original: Callable[..., Any], *args: object, **kwargs: object) -> None:
     for name in ("device_id", "pg_options"):  # they would connect to the GPU at once
         kwargs.pop(name, None)
     original(*args, **kwargs)
 
 
-def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Iterator[Any]:
+def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: object) -> Iterator[Any]:
     session = current.run.session
     if rank < 0:
         rank = int(os.environ.get("RANK", session.rank))
@@ -146,7 +146,9 @@ def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: Any) -> Ite
     yield _LocalStore(), rank, world_size
 
 
-def _spawn(fn: Any, args: tuple[Any, ...] = (), nprocs: int = 1, *_: Any, **__: Any) -> Any:
+def _spawn(
+    fn: Callable[..., Any], args: tuple[Any, ...] = (), nprocs: int = 1, *_: object, **__: object
+) -> object:
     """Each rank already has a process, so it only calls its own share."""
     session = current.run.session
     if session.world_size == 1 < nprocs:

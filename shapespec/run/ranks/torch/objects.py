@@ -91,16 +91,16 @@ def _join(name: str, group: Any, root: int | None = None) -> Group | None:
     return members
 
 
-def _root(rank: int | None, position: int | None, group: Any) -> int:
+def _root(rank: int | None, position: int | None, group: object) -> int:
     return find_group(group).ranks[position] if position is not None else rank or 0
 
 
-def _all_gather(object_list: list[Any], obj: Any, group: Any = None, **_: Any) -> None:
+def _all_gather(object_list: list[Any], obj: Any, group: object = None, **_: object) -> None:
     if members := _join("all_gather_object", group):
         _fill(object_list, members, _share("gather", members, obj), obj)
 
 
-def _fill(object_list: list[Any], members: Group, key: str, own: Any) -> None:
+def _fill(object_list: list[Any], members: Group, key: str, own: object) -> None:
     for position, rank in enumerate(members.ranks):
         object_list[position] = _from_rank(rank, key, own, none_will_do=True)
 
@@ -109,9 +109,9 @@ def _gather(
     obj: Any,
     object_gather_list: list[Any] | None = None,
     dst: int | None = None,
-    group: Any = None,
+    group: object = None,
     group_dst: int | None = None,
-    **_: Any,
+    **_: object,
 ) -> None:
     root = _root(dst, group_dst, group)
     if members := _join("gather_object", group, root):
@@ -153,9 +153,9 @@ def _send(
     object_list: list[Any],
     dst: int | None = None,
     group: Any = None,
-    device: Any = None,
+    device: object = None,
     group_dst: int | None = None,
-    **_: Any,
+    **_: object,
 ) -> None:
     peer = _root(dst, group_dst, group)
     record("send", find_group(group), ("objects",), "objects", peer=peer)

@@ -35,7 +35,7 @@ def group_name_of(group: Any) -> str:
 def make_groups_fake(patches: Patches, created: Callable[[str, list[int], str], None]) -> None:
     """Give each new group the fake backend, while it reports the one that was asked for."""
 
-    def around(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def around(original: Callable[..., Any], *args: object, **kwargs: object) -> Any:
         from torch.testing._internal.distributed import fake_pg  # noqa: F401  # registers it
 
         call = inspect.signature(original).bind(*args, **kwargs)

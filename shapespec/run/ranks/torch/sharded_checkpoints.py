@@ -15,7 +15,7 @@ from shapespec.run.ranks.torch.groups import find_group, record
 from shapespec.run.torch.runtime import current
 
 
-def install_sharded_checkpoints(patches: Patches, package: Any) -> None:
+def install_sharded_checkpoints(patches: Patches, package: object) -> None:
     patches.replace(package, "save", _save)
     patches.replace(package, "async_save", _save_in_background)
     patches.replace(package, "load", _load)
@@ -31,7 +31,7 @@ def _meet(name: str, options: dict[str, Any]) -> None:
         record(name, find_group(options.get("process_group")))
 
 
-def _save(state: Any, **options: Any) -> None:
+def _save(state: object, **options: object) -> None:
     _meet("a sharded checkpoint's save", options)
     folder, session = _folder(options), current.run.session
     if folder and "://" not in folder and not os.path.exists(folder):
@@ -40,14 +40,14 @@ def _save(state: Any, **options: Any) -> None:
     session.assume(f"{display_path(folder)} was not saved: it holds abstract tensors")
 
 
-def _save_in_background(state: Any, **options: Any) -> Future[None]:
+def _save_in_background(state: object, **options: object) -> Future[None]:
     _save(state, **options)
     saved: Future[None] = Future()
     saved.set_result(None)
     return saved
 
 
-def _load(state: Any, **options: Any) -> None:
+def _load(state: object, **options: object) -> None:
     _meet("a sharded checkpoint's load", options)
     folder = _folder(options)
     if folder and "://" not in folder:
