@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
+from shapespec.run.loaders import frames
 from shapespec.run.session import Session
 
 
@@ -63,3 +65,18 @@ def _grant_gpus(session: Session, device_parser: ModuleType) -> None:
         return original(gpus, *args, **kw)
 
     session.patches.wrap(device_parser, "_sanitize_gpu_ids", check)
+
+
+def planned_steps(frame: FrameType) -> float | None:
+    """The optimizer steps of the whole fit, if this is the frame of its loop."""
+    if not frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
+        return None
+    trainer = getattr(frames.variables(frame).get("self"), "trainer", None)
+    if trainer is None:
+        return None
+    epochs, steps = (
+        n if n and n > 0 else math.inf for n in (trainer.max_epochs, trainer.max_steps)
+    )
+    return float(
+        min(steps, epochs * trainer.num_training_batches / trainer.accumulate_grad_batches)
+    )

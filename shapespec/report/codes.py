@@ -26,6 +26,7 @@ WARNINGS = {
     "exhausted-iterator": "a later epoch reads an iterator that is used up",
     "loader-mismatch": "the training and evaluation loaders disagree",
     "workers-rebuilt": "a loader with persistent workers is rebuilt every epoch",
+    "memory-growth": "GPU memory rises with each step until it runs out",
     "recompile": "a jitted function compiles again and again",
     "narrowed-dtype": "JAX narrows 64-bit input to 32 bits",
     "rank-batch-keys": "ranks disagree on a batch's keys",

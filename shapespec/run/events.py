@@ -162,6 +162,7 @@ class Batch(NamedTuple):
 
     batch: object
     origin: BatchOrigin
+    length: int | None = None  # of a whole pass, in batches
 
 
 class Backward(NamedTuple):

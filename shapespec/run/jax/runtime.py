@@ -65,7 +65,7 @@ class Runtime:
         Transfers(self._intake, self._memory, self.make_array).install(patches)
         steps.install(session)
         saving.install(session)
-        session.events.on(Batch, lambda event: self._intake.tag_batch(*event))
+        session.events.on(Batch, lambda event: self._intake.tag_batch(*event[:2]))
         session.explainers.append(partial(diagnoses.explain, session, started_before))
         session.on_finish.append(partial(self._findings.report, session))
 

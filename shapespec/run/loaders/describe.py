@@ -48,4 +48,11 @@ def loader_lines(data: dict[str, Any]) -> list[str]:
     bounded = ((name, *ends) for name, ends in data["dims"].items() if ends[1] is not None)
     if bounds := [f"{name} in {low}..{high}" for name, low, high in bounded]:
         lines.append(f"  where {', '.join(bounds[:_MAX_FIELD_LINES])}")
+    if samples := coverage.get("samples"):
+        read, total = samples["read"], samples["total"]
+        share = f"{100 * read // total}%" if 100 * read >= total else "under 1%"
+        found = plural(len(samples["odd"]), "odd one")
+        lines.append(f"  scanned {read:,} of {plural(total, 'sample')} ({share}) and found {found}")
+    if repeats := coverage.get("repeated_samples"):
+        lines.append(f"  slow to build, so {plural(repeats, 'sample')} were copies of others")
     return [head, *lines]

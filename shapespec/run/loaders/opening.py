@@ -71,7 +71,7 @@ class _OuterReader(StreamReader):
                 self.position = self._steered.position if self._steered else self.position
                 raise
         if self._fetched:
-            self.position, _, self.rows, self.inferred, self.remarks = self._fetched.popleft()
+            self.position, _, self.rows, self.inferred, self.remarks, *_ = self._fetched.popleft()
         else:
             self.position += 1
         return batch

@@ -19,7 +19,7 @@ from shapespec.report.locations import is_user_file, user_location
 from shapespec.run.budget import BACKWARDS_PER_STEP
 from shapespec.run.events import Batch, BatchOrigin, Fetch
 from shapespec.run.loaders import batch_checks, frames, loops
-from shapespec.run.loaders.readers import Item, Reader, take
+from shapespec.run.loaders.readers import Item, Reader, reading, take
 from shapespec.run.loaders.records import Cut, Record, Records
 from shapespec.run.loaders.scan import Scan
 from shapespec.run.loaders.selection import RANK_PERIOD, Selection, longest_whole_pass, rank_count
@@ -78,7 +78,7 @@ class Pass:
             raise
         self._count(item)
         origin = BatchOrigin(self._record.name, item.position)
-        self._session.events.emit(Batch(_payload(item.batch), origin))
+        self._session.events.emit(Batch(_payload(item.batch), origin, self.reader.length))
         return item.batch
 
     def _note_training(self) -> None:
@@ -145,6 +145,7 @@ class Pass:
     def _observe(self, item: Item) -> Novelty:
         record, where = self._record, self._location
         self._read += 1
+        record.repeats += item.repeats
         record.read = max(record.read, self._read)
         novelty = record.summary.observe(item.position, _payload(item.batch))
         record.signs.observe(_payload(item.batch), record.summary)
@@ -224,9 +225,13 @@ class Pass:
             stop = None if reader.seekable else _FULL_STREAM_BATCHES
         count = None if self._first or not alone else 0
         seconds = _SCAN_SECONDS if alone else math.inf
+        if self._first and not partners:
+            with reading():
+                self._record.odd_samples = reader.seek_odd_samples(self._rows)
+        odd = self._record.odd_samples.indices if self._first and self._record.odd_samples else ()
         self._scan = Scan(reader, full=full, count=count, stop=stop, seconds=seconds, hurry=alone)
         spares = self._whole - self._given if reader.length is None or not alone else 0
-        self._selection = Selection(spares, full and alone and not partners)
+        self._selection = Selection(spares, full and alone and not partners, odd)
         self._record.scanned = True
         self._phase = Pass._next_scanned
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from shapespec import integrations
 from shapespec.core.trees import Path
+from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.session import Diagnosis
 
 _ENDLESS_LENGTH = 2**48  # a repeated dataset may have the length `sys.maxsize`, less batching
@@ -30,8 +31,13 @@ class Reader(Protocol):
     rows: int | None
     inferred: bool
     remarks: list[tuple[Path, Diagnosis]]
+    indices: Sequence[Any] | None  # of its samples in the dataset
+    repeats: int  # samples that stand in for ones that are slow to build
 
     def __next__(self) -> Any: ...
+
+    def seek_odd_samples(self, given: int) -> OddSamples | None:
+        """Scan the dataset, and from now on pass over no batch that has one of its odd samples."""
 
     def close(self) -> None: ...
 
@@ -42,12 +48,23 @@ class Item(NamedTuple):
     rows: int | None
     inferred: bool
     remarks: list[tuple[Path, Diagnosis]]
+    indices: Sequence[Any] | None = None
+    repeats: int = 0
 
 
 def take(reader: Reader) -> Item:
     with reading():
         batch = next(reader)
-    return Item(reader.position, batch, reader.rows, reader.inferred, reader.remarks)
+    facts = reader.rows, reader.inferred, reader.remarks, reader.indices, reader.repeats
+    return Item(reader.position, batch, *facts)
+
+
+def samples_among(indices: Any, wanted: Set[int]) -> Set[int]:
+    """A sampler may give anything at all for a batch's indices."""
+    try:
+        return wanted & set(indices.tolist() if hasattr(indices, "tolist") else indices)
+    except TypeError:
+        return frozenset()
 
 
 @contextmanager
@@ -108,6 +125,11 @@ class StreamReader:
         self.position = -1
         self.rows: int | None = None
         self.remarks: list[tuple[Path, Diagnosis]] = []
+        self.indices: Sequence[Any] | None = None
+        self.repeats = 0
+
+    def seek_odd_samples(self, given: int) -> OddSamples | None:
+        return None
 
     def __next__(self) -> Any:
         batch = next(self.iterator)

@@ -11,6 +11,7 @@ from shapespec.report.locations import Location
 from shapespec.run.loaders.batch_checks import ValueSigns
 from shapespec.run.loaders.frames import Stack
 from shapespec.run.loaders.loops import Site
+from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.loaders.summary import Summary
 from shapespec.run.session import Diagnosis, Session
 
@@ -33,13 +34,18 @@ class Record:
     given_rows: int = 0
     read: int = 0  # in the pass that read the most
     last_batch: str = "not reached"
+    odd_samples: OddSamples | None = None
+    repeats: int = 0  # samples that stood in for ones that are slow to build
     scanned: bool = False
     trained: bool = False
     after_training: bool = False  # unlike a loader that only computes statistics beforehand
 
     def coverage(self) -> dict[str, Any]:
         counts = {"length": self.length, "read": self.read, "last_batch": self.last_batch}
-        return {**counts, "given": self.given, "passes": self.passes}
+        coverage: dict[str, Any] = {**counts, "given": self.given, "passes": self.passes}
+        if (odd := self.odd_samples) is not None:
+            coverage["samples"] = {"total": odd.total, "read": odd.read, "odd": list(odd.indices)}
+        return coverage | ({"repeated_samples": self.repeats} if self.repeats else {})
 
 
 @dataclass(eq=False)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from shapespec.run.loaders.readers import Item
+from collections.abc import Iterable
+
+from shapespec.run.loaders.readers import Item, samples_among
 from shapespec.run.loaders.summary import Extreme, Novelty
 
 _MAX_NEW_SPECS = 16  # padding to the longest sample makes almost every batch new
@@ -27,9 +29,11 @@ def rank_count(length: int, whole: int) -> int:
 
 
 class Selection:
-    """Holds the batches with a new spec, those at the end of a range, some spare, and the last."""
+    """Holds the batches with an odd sample, a new spec or a range's end, some spare, the last."""
 
-    def __init__(self, spares: int, full: bool) -> None:
+    def __init__(self, spares: int, full: bool, odd_samples: Iterable[int] = ()) -> None:
+        self._odd_samples = set(odd_samples)
+        self._odd: list[Item] = []
         self.last: Item | None = None
         self.spares: list[Item] = []
         self._spares_wanted, self._full = spares, full
@@ -40,6 +44,9 @@ class Selection:
         self.last = item
         if len(self.spares) < self._spares_wanted:
             self.spares.append(item)
+        if found := self._odd_samples and samples_among(item.indices, self._odd_samples):
+            self._odd_samples -= found
+            self._odd.append(item)
         has_room = self._full or len(self._novel) < _MAX_NEW_SPECS
         if (novelty.new_spec and has_room) or (novelty.new_kind and len(self._novel) < _MAX_HELD):
             self._novel.append(item)
@@ -54,13 +61,14 @@ class Selection:
         early, self._novel = self._novel[:-1], self._novel[-1:]
         given = {item.position for item in early}
         self._extremes = {k: v for k, v in self._extremes.items() if v.position not in given}
+        self._odd = [item for item in self._odd if item.position not in given]
         return early
 
     def chosen(self, count: int | None = None) -> list[Item]:
         """In the epoch's order, ending with the last one read; exactly `count`, if there are."""
         if self.last is None:
             return []
-        pool = [*self._extremes.values(), *self._novel, *(self.spares if count else ())]
+        pool = [*self._odd, *self._extremes.values(), *self._novel, *(self.spares if count else ())]
         items = {item.position: item for item in pool if item.position != self.last.position}
         kept = list(items)[: count and count - 1]
         return [*(items[position] for position in sorted(kept)), self.last]

@@ -70,6 +70,7 @@ class LoaderWatch:
 
         patches = self._session.patches
         hooks.on_iteration(patches, self.open)
+        hooks.reuse_slow_samples(patches)
         hooks.on_loader_built(patches, self._remember)
 
     def _remember(self, loader: object) -> _Known:

@@ -56,7 +56,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         patches.wrap(torch.Tensor, "as_subclass", _as_subclass)
         patches.wrap(threading.Thread, "start", _start_thread)
         patches.enter_context(_modes())
-    session.events.on(Batch, lambda event: tag_batch(*event))
+    session.events.on(Batch, lambda event: tag_batch(event.batch, event.origin))
     install_drawing(session)
     session.explainers.append(explain)
     session.on_finish.append(lambda: run.extension(CaughtErrors).report(session))

@@ -9,7 +9,8 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.loaders.torch.reader import DataLoaderReader
+from shapespec.run.loaders.torch import private
+from shapespec.run.loaders.torch.reader import Collator, DataLoaderReader
 
 
 def on_iteration(
@@ -25,6 +26,10 @@ def on_iteration(
         return original(loader)
 
     patches.wrap(DataLoader, "__iter__", iterate)
+
+
+def reuse_slow_samples(patches: Patches) -> None:
+    private.let_collators_fetch(patches, Collator)
 
 
 def on_loader_built(patches: Patches, hear: Callable[[DataLoader[Any]], object]) -> None:

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from itertools import count, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils import data
 
 from shapespec import integrations
-from shapespec.run.loaders.readers import length_of
+from shapespec.run.loaders.readers import length_of, samples_among
 
 # Up to here, running through a sampler takes a few seconds at most.
 _MAX_WALKED_INDICES = 50_000_000
@@ -41,6 +42,7 @@ class IndexFeed:
         self.tickets: deque[Ticket] = deque()  # one for each batch that was ordered
         self.length = length_of(loader)
         self.is_stream = isinstance(loader.dataset, data.IterableDataset)
+        self.wanted: set[int] = set()  # samples whose batches are not passed over
         self._choose = choose
         source: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
         self._source = source
@@ -102,7 +104,11 @@ class IndexFeed:
         while True:
             chosen = self._choose(position)
             if order is not None:
+                chosen = self._first_wanted(order, position * size, chosen * size) // size
                 indices = list(map(int, order[chosen * size : (chosen + 1) * size]))
+            elif self.wanted:
+                batches = iter(lambda: list(islice(stream, size)), [])
+                chosen, indices = self._walk(batches, position, chosen) or (chosen, [])
             else:
                 skipped = (chosen - position) * size
                 indices = list(islice(stream, skipped, skipped + size))
@@ -113,10 +119,29 @@ class IndexFeed:
 
     def _skipping_batches(self) -> Iterator[Ticket]:
         """A custom sampler may be shorter than its `len()`; its true last batch still comes."""
-        stream, position = zip(count(), self._source), 0
-        while reached := deque(islice(stream, self._choose(position) - position + 1), maxlen=1):
-            yield Ticket(*reached[0])
-            position = reached[0][0] + 1
+        stream, position = iter(self._source), 0
+        while reached := self._walk(stream, position, self._choose(position)):
+            yield Ticket(*reached)
+            position = reached[0] + 1
+
+    def _walk(self, batches: Iterator[Any], position: int, chosen: int) -> tuple[int, Any] | None:
+        """The chosen batch, or an earlier one that has a wanted sample or is the last."""
+        reached = None
+        for reached in enumerate(islice(batches, chosen - position + 1), position):
+            if self.wanted and (found := samples_among(reached[1], self.wanted)):
+                self.wanted -= found
+                break
+        return reached
+
+    def _first_wanted(self, order: Any, start: int, stop: int) -> int:
+        if isinstance(order, range):
+            return min((index for index in self.wanted if start <= index < stop), default=stop)
+        found = (
+            np.flatnonzero(np.isin(order[start:stop], [*self.wanted])).tolist()
+            if self.wanted
+            else []
+        )
+        return start + int(found[0]) if found else stop
 
 
 def _order_of(sampler: Any) -> Any:

@@ -12,10 +12,12 @@ from torch.utils.data import DataLoader, default_collate, get_worker_info
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.trees import Path
 from shapespec.report.locations import error_location
+from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.torch import private
 from shapespec.run.loaders.torch.collation import Remark, explain_failure, surprises
 from shapespec.run.loaders.torch.indices import IndexFeed, Ticket
+from shapespec.run.loaders.torch.samples import BuildTime, SampleReuse, find_odd_samples
 from shapespec.run.session import Diagnosis, current_session, diagnosed, diagnosis_of
 
 
@@ -25,6 +27,8 @@ class _Label:
     remarks: list[Remark] = field(default_factory=list)
     failure: Remark | Diagnosis | None = None
     error: Exception | None = None  # in the main process
+    seconds: float = 0.0  # that its samples took, if they were slow
+    repeats: int = 0  # samples that are copies of others
     reraise: Callable[[], None] | None = None  # from a worker
 
 
@@ -36,11 +40,19 @@ class _Parcel(NamedTuple):
 
 
 @dataclass
-class _Collator:
+class Collator:
     """Runs where the samples are, which may be a worker, and sends back what it saw."""
 
     collate: Callable[[Any], Any]
     batched: bool
+    reuse: SampleReuse | None = None
+
+    def fetch(self, dataset: Any, indices: Any) -> _Parcel | None:
+        if self.reuse is None or not isinstance(indices, list):
+            return None
+        parcel = self(self.reuse.samples(dataset.__getitem__, indices))
+        parcel.label.seconds, parcel.label.repeats = self.reuse.waited, self.reuse.repeats
+        return parcel
 
     def __call__(self, samples: object) -> _Parcel:
         listed = list(samples) if self.batched and isinstance(samples, list) else []
@@ -82,10 +94,12 @@ class DataLoaderReader:
         self.position, self.inferred = -1, False
         self.rows: int | None = None
         self.remarks: list[tuple[Path, Diagnosis]] = []
-        self._streamed = 0
+        self.indices: Sequence[Any] | None = None
+        self.repeats = self._streamed = 0
+        self._loader = loader
         collator = loader.collate_fn
         if private.hands_on_batches(loader):
-            collator = _Collator(collator, loader.batch_sampler is not None)
+            collator = Collator(collator, loader.batch_sampler is not None, self._reuse())
         self.iterator = start(private.copy_of(loader, feed, collator))
 
     def __next__(self) -> Any:
@@ -103,6 +117,9 @@ class DataLoaderReader:
         batch, label = parcel if isinstance(parcel, _Parcel) else (parcel, _Label(None))
         self.position, self.inferred, self.rows = ticket.position, ticket.inferred, label.rows
         names = self._sample_names(ticket, label.rows or 0)
+        self.indices, self.repeats = None if self._feed.is_stream else ticket.indices, label.repeats
+        if label.seconds and (session := current_session()):
+            session.extension(BuildTime).seconds += label.seconds
         self.remarks = [(remark.path, remark.about(names)) for remark in label.remarks]
         if label.failure is not None:
             _raise_failure(label, names)
@@ -110,6 +127,18 @@ class DataLoaderReader:
 
     def close(self) -> None:
         private.stop_workers(self.iterator)
+
+    def seek_odd_samples(self, given: int) -> OddSamples | None:
+        found = find_odd_samples(self._loader, given) if self.seekable else None
+        if found is not None:
+            self._feed.wanted.update(found.indices)
+        return found
+
+    def _reuse(self) -> SampleReuse | None:
+        session, loader = current_session(), self._loader
+        if session is None or session.full or not SampleReuse.suits(loader.dataset):
+            return None
+        return SampleReuse(session.extension(BuildTime).seconds, max(loader.num_workers, 1))
 
     def _sample_names(self, ticket: Ticket, rows: int) -> Sequence[Any]:
         self._streamed += rows

@@ -1,0 +1,1 @@
+"""What a job keeps from step to step: the variable, the line that adds to it, and for how long."""
