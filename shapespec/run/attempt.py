@@ -77,7 +77,9 @@ def lead_ranks(job: Job, options: RunOptions, policy: Policy, folder: str) -> No
     """Run each rank in a process of its own. They leave their notes and outcomes in `folder`."""
     ranks, is_alone = _ranks_of(job, options), _is_one_process(job)
     if not is_alone:
-        import_shared(job.imports(), options.stubs)
+        with Patches() as patches:  # an import may write files too
+            guard.Files(policy, patches).share()
+            import_shared(job.imports(), options.stubs)
     # One process with many devices gets no launcher's variables.
     job = replace(job, world=World(job.world.nodes)) if is_alone and job.world.size > 1 else job
 

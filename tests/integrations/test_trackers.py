@@ -7,8 +7,11 @@ import os
 import subprocess
 import sys
 import threading
+from types import ModuleType
 
 import pytest
+
+from shapespec import dry_run
 
 JOBS = {
     "wandb": """
@@ -88,3 +91,28 @@ def test_nothing_is_sent(library, server, tmp_path):
     assert any(NAMES[library] in text for text in json.loads(done.stdout)["assumptions"])
     reads = ("GET", "HEAD") if library == "huggingface_hub" else ()  # it looks for a model card
     assert [request for request in server.requests if not request.startswith(reads)] == []
+
+
+def test_a_script_can_t_turn_a_tracker_back_on(monkeypatch):
+    """With mocks of the libraries, so that it runs where they are not installed."""
+    calls = []
+
+    def record(*_, **options):
+        calls.append(options)
+
+    wandb, comet = ModuleType("wandb"), ModuleType("comet_ml")
+    wandb.init = wandb.login = comet.start = record
+    comet.Experiment = type("Experiment", (), {"__init__": record})
+    for module in (wandb, comet):
+        monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setenv("WANDB_MODE", "online")
+
+    def job():
+        assert os.environ["WANDB_MODE"] == "disabled"
+        wandb.login(key="secret"), wandb.init(mode="online")
+        comet.Experiment(disabled=False), comet.start(online=True)
+
+    report = dry_run(job)
+    assert calls == [{"mode": "disabled"}, {"disabled": True}, {"online": False}]
+    assert report.status == "ok" and len(report.assumptions) == 2
+    assert wandb.init is record and os.environ["WANDB_MODE"] == "online"

@@ -129,7 +129,7 @@ def test_some_launchers_pass_the_local_rank(line, argv):
 
 
 def test_accelerate_reads_its_config_file():
-    Path("fsdp.yaml").write_text(FSDP)
+    Path("fsdp.yaml").write_text(FSDP, "utf-8-sig", newline="\r\n")
     view = run("accelerate launch --config_file fsdp.yaml train.py", "--only-ranks", "3")[0]
     names = "GROUP_RANK", "ACCELERATE_MIXED_PRECISION", "ACCELERATE_USE_FSDP", "FSDP_OFFLOAD_PARAMS"
     assert [view[name] for name in names] == ["1", "bf16", "true", "true"]
