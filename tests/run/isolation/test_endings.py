@@ -58,8 +58,6 @@ def in_a_rank(job, **options):
 @pytest.fixture
 def start(tmp_path, level):
     """Starts the command on two ranks that never end, and afterwards checks that all is gone."""
-    if "without" in level:
-        pytest.skip("the command can't be told to do without its privileges")
     (scratch := tmp_path / "scratch").mkdir()
     script(ENDLESS)
 
@@ -76,6 +74,7 @@ def start(tmp_path, level):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.parametrize("level", ["overlay", "landlock", "python"], indirect=True)
 @pytest.mark.parametrize("send", [os.kill, os.killpg])
 def test_a_signal_ends_everything(start, number, send):
     with start() as run:

@@ -24,7 +24,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from shapespec import dry_run
-from tests.run.isolation.running import make_a_model, supervised, tree
+from tests.run.isolation.running import LEVELS, make_a_model, supervised, tree
 
 PYTHON = {
     "write": "Path({a}).write_text('new')",
@@ -206,9 +206,8 @@ def test_a_shell_can_remove_nothing_or_is_named(level):
         assert tree() == before
 
 
+@pytest.mark.parametrize("level", LEVELS[:-1], indirect=True)
 def test_the_kernel_stops_c_code(level):
-    if level == "python":
-        return
     Path("old").write_text("precious")
     libc = ctypes.CDLL(None)
     supervised(lambda: (libc.truncate(b"old", 0), libc.unlink(b"old")), level)
