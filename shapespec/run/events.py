@@ -235,7 +235,11 @@ class Events:
         self._listeners[event].append(listener)
 
     def wants(self, event: type) -> bool:
-        return event in self._listeners
+        return bool(self._listeners.get(event))
+
+    def listeners_of(self, event: type[E]) -> Sequence[Callable[[E], object]]:
+        """A live list, for an engine to call by itself where `emit` would cost too much."""
+        return self._listeners[event]
 
     def emit(self, event: object) -> Pending | None:
         pending = None

@@ -15,15 +15,15 @@ import stat
 import sys
 import threading
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from shapespec.report.findings import Finding
-from shapespec.run.events import Backward, Collective, Fetch, StepEnd
+from shapespec.run.events import Backward, Collective, Ended, Fetch, StepEnd
+from shapespec.run.isolation import processes
 from shapespec.run.session import Session
-from shapespec.run.verdict import record_error
+from shapespec.run.verdict import is_chosen, record_error
 
 _MAX_OPS = 50_000
 _MAX_SECONDS, _POLL_SECONDS, _POLLS_ASLEEP = 120.0, 0.1, 5
@@ -43,6 +43,8 @@ class Outcome(NamedTuple):
     errors: Sequence[Finding] = ()
     collectives: Sequence[Collective] = ()  # up to the first whose result the copy went by
     ended: bool = False  # the job ran to its end
+    chose_to_stop: bool = False  # by an `assert`, a `raise` or an exit of its own
+    asserted: bool = False  # it ended on an `AssertionError`, whoever raised that
 
 
 class Trials:
@@ -65,15 +67,15 @@ class Trials:
         if self.is_copy and self._collectives_end is None:
             self._collectives_end = len(self._session.collectives)
 
-    def start(self) -> Outcome | None:
+    def start(self, cpu_seconds: float | None = None) -> Outcome | None:
         """Returns None in the copy, and in the run what became of the copy."""
         receiver, sender = os.pipe()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*fork.*")
-            pid = os.fork()
+        pid = processes.fork_unseen()
         if not pid:
             try:
                 self._become_copy(sender)
+                signal.signal(signal.SIGVTALRM, signal.SIG_DFL)
+                signal.setitimer(signal.ITIMER_VIRTUAL, cpu_seconds or 0)
             except BaseException:
                 _exit(1)
             return None
@@ -83,7 +85,7 @@ class Trials:
         finally:
             os.close(receiver)
             with suppress(ProcessLookupError, ChildProcessError):
-                os.kill(pid, signal.SIGKILL)
+                processes.send(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         try:
             outcome: Outcome = pickle.loads(data)  # the copy pickled it a moment ago
@@ -97,6 +99,7 @@ class Trials:
         session.owner = os.getpid(), threading.get_ident()
         findings, collectives = len(session.report.findings), len(session.collectives)
         count_ops, last_op, has_stepped = budget.count_ops, budget.ops + _MAX_OPS, False
+        endings = list[BaseException]()
 
         def end(*_: object, ended: bool = False) -> NoReturn:
             try:
@@ -109,7 +112,10 @@ class Trials:
                 errors = [f for f in new if f.severity == "error"]
                 errors = [f for f in errors if not f.message.startswith(_ARTEFACTS)]
                 made = session.collectives[collectives : self._collectives_end]
-                data = pickle.dumps(Outcome(errors, made, ended and self._collectives_end is None))
+                is_whole = ended and self._collectives_end is None
+                chose = any(map(is_chosen, endings))
+                asserted = any(isinstance(error, AssertionError) for error in endings)
+                data = pickle.dumps(Outcome(errors, made, is_whole, chose, asserted))
                 while data:
                     data = data[os.write(sender, data) :]
             finally:
@@ -135,6 +141,7 @@ class Trials:
             sys.modules["torch"].set_num_threads(1)  # OpenMP's pool does not survive a fork
         vars(budget)["count_ops"] = counted
         session.events.on(Fetch, end)
+        session.events.on(Ended, lambda event: endings.append(event.error))
         session.events.on(StepEnd, note_step)
         session.events.on(Backward, lambda _: end() if has_stepped else None)
         session.on_finish[:] = [lambda: end(ended=not session.stopped and not session.raised)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import os
 import re
 import traceback
@@ -134,3 +135,15 @@ def _whereabouts(error: BaseException) -> list[str]:
     if callers:
         notes.append(f"called from {', '.join(list(dict.fromkeys(callers))[:_MAX_CALLERS])}")
     return notes
+
+
+def is_chosen(error: BaseException) -> bool:
+    """Whether the job stopped itself: by an exit, or by an `assert` or `raise` in its own code."""
+    if isinstance(error, SystemExit):
+        return True
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None:
+        step = step.tb_next
+    if step is None or not is_user_file(step.tb_frame.f_code.co_filename):
+        return False
+    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"

@@ -15,6 +15,7 @@ import os
 import shutil
 import stat
 import subprocess
+import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
@@ -141,6 +142,8 @@ class Files:
 
     def path_for(self, path: Any, mode: object) -> Any:
         """What code in C or Rust is to open in place of `path`. `mode` is as for `open`."""
+        if set(str(mode)) & set("wax+"):
+            sys.audit("shapespec.write", path)  # Python's own event does not cover such code
         if self._diversion is None or not self._patches.apply_here():
             return path
         return file_hooks.path_for_mode(self._diversion, path, mode)
@@ -159,6 +162,7 @@ class Files:
 
     def place_for_unsaved(self, path: str | os.PathLike[str], *, is_folder: bool = False) -> str:
         """Where to write a checkpoint without weights: the job finds it, and nobody later."""
+        sys.audit("shapespec.write", path)
         if not self.policy.discards:
             return self.diversion().skip_save(path)
         self.end_preparation()

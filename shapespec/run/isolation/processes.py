@@ -34,15 +34,19 @@ class Process(NamedTuple):
     ticks: int  # of CPU time; 0 where the system doesn't say
 
 
-def fork(work: Callable[[], object]) -> int:
-    """Run `work` in a new process, which never returns into the caller's code."""
+def fork_unseen() -> int:
+    """`os.fork` for a process of our own, which is no child of the job's."""
     if _fork is None:
         raise UsageError("running several ranks needs fork(), which this system lacks")
-    flush_streams()
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*fork.*")  # about threads that the child never uses
-        pid: int = _fork()
-    if pid:
+        return int(_fork())
+
+
+def fork(work: Callable[[], object]) -> int:
+    """Run `work` in a new process, which never returns into the caller's code."""
+    flush_streams()
+    if pid := fork_unseen():
         return pid
     status = 1
     try:

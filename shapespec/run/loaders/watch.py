@@ -139,7 +139,8 @@ class LoaderWatch:
             if record.after_training and not record.trained:
                 self._compare(record, [other for other in records if other.trained])
         listed = [
-            {**loader_data(r.name, r.summary, r.batch_size, r.coverage()), **r.location._asdict()}
+            loader_data(r.name, r.summary, r.batch_size, r.coverage())
+            | {**r.location._asdict(), "trained": r.trained}
             for r in records
         ]
         listed += self._session.traced_loaders[:_MAX_RECORDS]

@@ -34,7 +34,7 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
         )
     groups = _alike(outcomes)
     report.details = {
-        **reports[0].details,
+        **{key: value for each in reversed(reports) for key, value in each.details.items()},
         **{key: fullest.details[key] for key in ("memory",) if key in fullest.details},
         "steps": max(outcome.steps for outcome in outcomes),
         "operations": sum(each.details.get("operations", 0) for each in reports),
@@ -179,13 +179,11 @@ def _uneven_loaders(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
         reduction = next(
             (e for e in outcome.collectives if e.name.startswith("DDP's gradient")), None
         )
-        for loader in _loaders(outcome)[:1]:
+        loaders = _loaders(outcome)
+        for loader in [each for each in loaders if each.get("trained") or len(loaders) == 1][:1]:
             coverage = loader["coverage"]
-            length, is_training = (
-                coverage["length"],
-                len(_loaders(outcome)) == 1 or "train" in loader["name"],
-            )
-            if reduction and length and is_training and coverage["last_batch"] != "not reached":
+            length = coverage["length"]
+            if reduction and length and coverage["last_batch"] != "not reached":
                 lengths[loader["name"], reduction.group, reduction.location][length].append(
                     outcome.rank
                 )

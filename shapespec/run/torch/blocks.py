@@ -48,6 +48,7 @@ class Block:
         "node",
         "origin",
         "pending",
+        "starts_positive",
         "values",
     )
 
@@ -58,6 +59,7 @@ class Block:
         self.values = values
         self.known = values is not None
         self.is_weight = False
+        self.starts_positive = False  # of a weight, such as a scale, which is then drawn so
         self.bounds: Bounds | None = None
         self.geometry: Layout | None = None  # of the result that it was made for
         self.node: TensorNode | None = None  # its contents, for `records`

@@ -31,6 +31,7 @@ from shapespec.run.torch.value_dependent import run_custom, run_dynamic
 
 _PLAN_LIMIT = 20_000
 _Tensor = torch.Tensor
+_ONLY_OURS = (AbstractTensor,)
 _OPAQUE = torch.Generator, torch.ScriptObject
 
 # For operators that are not aten's, such as "c10d": `handler(operator, args, kwargs)` runs a call.
@@ -53,6 +54,9 @@ def run_op(
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None,
 ) -> Any:
+    if types == _ONLY_OURS and (operator := describe(op)).is_ordinary and not operator.rules.run:
+        with private.DisableTorchFunction():
+            return run_planned(operator, args, kwargs or {})
     has_abstract = has_foreign = has_sparse = False
     for cls in types:
         if cls is AbstractTensor or issubclass(cls, AbstractTensor):

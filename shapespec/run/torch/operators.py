@@ -118,6 +118,10 @@ class Operator:
         # Only the shape of its tensor argument matters, as in `zeros_like`.
         self.ignores_values = self.is_like or (self.is_aten and self.name.startswith("new_"))
         self.leaves_uninitialised = self.is_aten and "empty" in self.name
+        # With abstract arguments it needs a plan and no more.
+        self.is_ordinary = self.is_aten and not (
+            self.is_composite or self.takes_device or self.shape_needs_values
+        )
         trusts = self.rules.trusts_values
         self.trusts_values = bool(_TRUSTS_VALUES.search(self.name)) if trusts is None else trusts
 

@@ -54,6 +54,8 @@ class Plan:
     results: Any  # shaped like the operator's result, with a recipe in place of each tensor
     written: tuple[int, ...] = ()  # positions among the tensor arguments
     resized: tuple[tuple[int, Layout, int], ...] = ()  # position, new layout, new offset
+    # How many, if it reads floats and only makes one new tensor of them or writes to its first.
+    makes_floats: int = 0
     computable: bool = False  # small enough to run for real when the arguments are known
 
 
@@ -98,6 +100,14 @@ def make_plan(
             plan.resized += ((position, geometry, int(after.storage_offset())),)
         if isinstance(tensors[position], AbstractTensor):
             fresh.append(geometry)
+    in_place = plan.written == (0,) and plan.results == Same(0) and not plan.resized
+    is_fresh = type(plan.results) is Fresh and not plan.written
+    is_plain = not (
+        operator.ignores_values or operator.rules.overwrites or operator.reshapes_in_place
+    )
+    if (in_place or is_fresh) and is_plain and fresh and tensors and device != META:
+        floats = tensors[0].is_floating_point() and fresh[0].dtype.is_floating_point
+        plan.makes_floats = fresh[0].numel * floats
     on_host = device.type == "cpu" and not operator.takes_device
     plan.computable = (
         operator.is_aten

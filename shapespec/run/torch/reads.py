@@ -12,7 +12,7 @@ from shapespec.run.torch.drawing import draw
 from shapespec.run.torch.layouts import layout_like
 from shapespec.run.torch.operators import Args, Kwargs
 from shapespec.run.torch.placement import device_error
-from shapespec.run.torch.tensor import AbstractTensor, is_known, is_plain
+from shapespec.run.torch.tensor import AbstractTensor, is_known, is_plain, values_of
 
 Handler = Callable[[Any, Args, Kwargs], Any]
 
@@ -25,7 +25,9 @@ def _reader(how: str, *, one: bool = True) -> Handler:
                 return func(*args, **kwargs)
             tensor = next(iter(private.inner_tensors(tensor)), tensor)
         with private.plain_torch():
-            if one and tensor.numel() != 1 and not is_known(tensor):  # for torch's own error
+            if is_known(tensor):
+                return func(values_of(tensor), *args[1:], **kwargs)
+            if one and tensor.numel() != 1:  # for torch's own error
                 return func(torch.empty((), dtype=tensor.dtype).expand(tensor.shape))
             return func(draw(tensor, how), *args[1:], **kwargs)
 

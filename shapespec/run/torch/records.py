@@ -208,9 +208,9 @@ class TensorNode(Node):
         return (value.float() if is_narrow else value).numpy()
 
     def without_nan(self, value: torch.Tensor) -> torch.Tensor:
-        if value.element_size() < 2 or not (nan := value.isnan()).any():
+        if value.element_size() < 2 or value.equal(value):
             return value
-        return laid_out(value.masked_fill(nan, 0.5), self.geometry)
+        return laid_out(value.masked_fill(value.isnan(), 0.5), self.geometry)
 
 
 def narrowed(view: View) -> View:
@@ -310,6 +310,9 @@ def _first_node(tensor: torch.Tensor, geometry: Layout, block: Block) -> TensorN
     node.bounds = block.bounds
     is_state = block.allocation is not None and block.allocation.role != "activations"
     node.is_weight = block.is_weight or is_state
+    if block.starts_positive and not block.known:
+        node = block.node = SetSource(whole, Source(sign=1, is_replicated=True))
+        node.is_weight = True
     if block.known:
         storage = block.values if isinstance(tensor, AbstractTensor) else tensor.untyped_storage()
         assert storage is not None
@@ -386,6 +389,9 @@ def note_results(call: Call, tensors: list[torch.Tensor], result: object) -> Non
 def _attach(block: Block, node: TensorNode) -> None:
     assert node.call is not None
     if block.is_weight:
+        if node.call.operator.base in (aten.fill, aten.zero, aten.uniform, aten.normal):
+            value = node.call.args[-1] if node.call.operator.base is aten.fill else 0
+            block.starts_positive = isinstance(value, (int, float)) and value > 0
         return
     block.node, node.bounds = node, block.bounds
     if node.call.depth >= MAX_DEPTH:

@@ -64,6 +64,8 @@ def produce(
         x.abstract_state[1] if isinstance(x, AbstractTensor) else _host_block(x, plan)
         for x in tensors
     ]
+    if plan.makes_floats and (thread.in_autograd or _is_update(plan)) and not blocks[0].known:
+        return _unrecorded(operator, plan, tensors, blocks)
     if plan.written and not operator.is_multi_tensor:
         _check_overlap(operator, plan, tensors, blocks)
     for position, geometry, offset in plan.resized:
@@ -94,6 +96,26 @@ def produce(
     return result
 
 
+def _is_update(plan: Plan) -> bool:
+    """Whether an optimizer is at work on whole tensors. It may still read one number of its own."""
+    return current.run.is_stepping and plan.makes_floats > 1 and not torch.is_grad_enabled()
+
+
+def _unrecorded(
+    operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
+) -> torch.Tensor:
+    """Gradients and updates, which are most of a step, are drawn as they are."""
+    if plan.written:
+        if blocks.count(blocks[0]) > 1:
+            _check_overlap(operator, plan, tensors, blocks)
+        blocks[0].forget()
+        return tensors[0]
+    geometry = plan.results.layout
+    block = Block(geometry.nbytes, geometry.device)
+    block.geometry, block.origin = geometry, blocks[0].origin
+    return wrap(geometry, block)
+
+
 def _record(
     operator: Operator,
     plan: Plan,
@@ -102,7 +124,6 @@ def _record(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> records.Call | None:
-    """Gradients and updates are not recorded, so they are drawn as they are."""
     run = current.run
     if not run.reads_values or plan.device.type == "meta":
         return None

@@ -27,7 +27,8 @@ class DeviceMemory:
 
     def __init__(self, device: torch.device, events: Events) -> None:
         self.live = self.peak = 0
-        self._name, self._emit = str(device), events.emit
+        self._name = str(device)
+        self._taken, self._released = events.listeners_of(Allocation), events.listeners_of(Release)
         self._granularity = _CUDA_GRANULARITY if device.type == "cuda" else 1
 
     def allocate(self, nbytes: int) -> Allocation:
@@ -35,12 +36,14 @@ class DeviceMemory:
         self.live += allocation.nbytes
         if self.live > self.peak:
             self.peak = self.live
-        self._emit(allocation)
+        for listener in self._taken:
+            listener(allocation)
         return allocation
 
     def free(self, allocation: Allocation) -> None:
         self.live -= allocation.nbytes
-        self._emit(Release(allocation))
+        for listener in self._released:
+            listener(Release(allocation))
 
 
 class Run:
@@ -56,7 +59,7 @@ class Run:
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
-        self.counted_gpus = False
+        self.counted_gpus = self.is_stepping = False
         self.skipped_saves = 0
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         self.late_patches = Patches()  # those that are only worth making once they are needed

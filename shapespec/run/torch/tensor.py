@@ -18,6 +18,7 @@ from shapespec.run.torch.runtime import current, thread
 
 State = tuple[Layout, Block, int]  # the last is the storage offset
 
+_MAX_SCALES, _LEAST_SCALE = 1 << 12, 1e-12
 _C_DATA = vars(private.TensorBase)["data"]
 
 
@@ -200,8 +201,18 @@ def as_parameter(cls: type, data: torch.Tensor, requires_grad: bool) -> Abstract
             if is_integral(data.dtype) and is_known(data) and not data.is_meta:
                 with private.plain_torch():
                     geometry, block, offset = holding(data.detach().clone(), CPU).abstract_state
+        block.starts_positive |= _is_positive(data)
         declare_weight(block, geometry.dtype)
         return wrap(geometry, block, offset, abstract_class(cls)).requires_grad_(requires_grad)  # type: ignore[return-value]
+
+
+def _is_positive(data: torch.Tensor) -> bool:
+    """Not for a matrix, which is mostly uninitialised at this point."""
+    is_small = 0 < data.numel() <= _MAX_SCALES and sum(size > 1 for size in data.shape) < 2
+    if not is_small or not data.is_floating_point() or data.is_meta or not is_known(data):
+        return False
+    with private.plain_torch():
+        return bool(values_of(data).float().min() > _LEAST_SCALE)
 
 
 def declare_weight(block: Block, dtype: torch.dtype) -> None:
@@ -225,6 +236,7 @@ def abstract_class(cls: type) -> type[AbstractTensor]:
 
 def set_data(tensor: AbstractTensor, data: AbstractTensor) -> None:
     _C_DATA.__set__(tensor, data)
+    data.abstract_state[1].starts_positive |= tensor.abstract_state[1].starts_positive
     tensor.abstract_state = data.abstract_state
 
 

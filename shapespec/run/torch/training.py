@@ -77,9 +77,10 @@ class _StepHooks:
         if self._outermost != call:  # or a subclass calls `super().step()`
             self._outermost = call
             budget.begin_step(optimizer)
+        current.run.is_stepping = True
 
     def after(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
-        self._outermost = None
+        self._outermost, current.run.is_stepping = None, False
         _assign_role(tensors_in(list(optimizer.state.values())), "optimizer_state")
         current.run.session.events.emit(StepEnd(optimizer))
 

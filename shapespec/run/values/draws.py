@@ -138,8 +138,7 @@ class Draws:
         if self._has_lost_patience(where) and (node.kind == "b" or question.has(Effect.PICKS)):
             self._session.assume("a loop that waits for a certain output was given it", where)
             return self._ending(question, chosen, values, where)
-        follows = is_size or node.kind == "b" or (node.kind == "i" and question.has(Effect.COUNTS))
-        selection = selection_in(question) if follows else None
+        selection = selection_in(question, is_size)
         if selection is None:
             return values
         is_branch = node.kind == "b" and math.prod(node.shape) == 1
@@ -161,7 +160,7 @@ class Draws:
         """By shape and turn, so that neither the job's lines nor its other draws have a say."""
         counts[key] += not self.outlook.is_perfect
         turn = max(counts[key], 1)
-        return np.random.default_rng([zlib.crc32(repr(key).encode()), turn, salt])
+        return np.random.default_rng(zlib.crc32(repr(key).encode()) << 64 | salt << 32 | turn)
 
     def _noise(self, node: Node, counts: Counter[object], positive: bool = False) -> Data:
         source = node.source()

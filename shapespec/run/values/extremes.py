@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -33,6 +34,9 @@ _ONE = "exactly one element passes the test"
 _ALL = "every element passes the test"
 _SAME = "all rows make the same choice, so that other choices get none"
 _ALONE = "one row is alone in its choice"
+_LOW, _HIGH = "all values are very low", "all values are very high"
+_HOST_SECONDS = 3.0  # of a copy whose work is in Python, where no operations are counted
+_MAX_ON_HOST = 1 << 20
 _HELP = "a typical step passes; handle this case, since a long run may meet it"
 _RANK_HELP = "make the same collectives on every rank whatever it selects, or exchange sizes first"
 
@@ -42,6 +46,8 @@ class Selection(NamedTuple):
 
     node: Node
     picks: Node | None
+    is_size: bool = False  # of an array, and not a number that Python reads
+    on_host: bool = False  # Python gets the numbers, and we can't see what it selects of them
 
     def condition(self, values: Values) -> str | None:
         """What is extreme about a mask, if anything is."""
@@ -61,13 +67,20 @@ class Selection(NamedTuple):
         return [condition for condition in found if condition is not None]
 
 
-def selection_in(question: Question) -> Selection | None:
-    arrays = [node for node in question.nearest_first() if math.prod(node.shape) > 1]
-    effects = {node: recipe.effect for node, recipe in question.recipes.items()}
-    mask = next((node for node in arrays if node.kind == "b"), None)
+def selection_in(question: Question, is_size: bool) -> Selection | None:
+    """None where no size can follow: for one float, or one position such as a sampled token."""
+    node = question.node
+    arrays = [each for each in question.nearest_first() if math.prod(each.shape) > 1]
+    is_array = math.prod(node.shape) > 1
+    if node.kind == "f" and not is_size:
+        return Selection(node, None, on_host=True) if is_array else None
+    effects = {each: recipe.effect for each, recipe in question.recipes.items()}
+    mask = next((each for each in arrays if each.kind == "b"), None)
     picks = next((n for n in arrays if n.kind == "i" and effects.get(n) is Effect.PICKS), None)
-    nearest = mask or picks
-    return None if nearest is None else Selection(nearest, picks)
+    counts = is_size or node.kind == "b" or question.has(Effect.COUNTS)
+    nearest = mask or (picks if counts or is_array else None)
+    on_host = is_array and not counts
+    return None if nearest is None else Selection(nearest, picks, is_size, on_host)
 
 
 def skewed_draws(
@@ -94,6 +107,10 @@ def skewed_draws(
 def _extreme_draws(
     question: Question, selection: Selection, usual: Fills, targets: Mapping[Node, Target]
 ) -> dict[str, Values]:
+    if selection.node.kind == "f":
+        shifted = islice(skewed_draws(question, usual, {}), 2)
+        ordered = sorted((v for _, v in shifted), key=lambda v: _level(selection.node, v))
+        return dict(zip((_LOW, _HIGH), ordered, strict=False))
     found: dict[str, tuple[Fills, Values]] = {}
     wanted = 3 * (selection.node.kind == "b") + 2 * (selection.picks is not None)
 
@@ -118,6 +135,10 @@ def _extreme_draws(
             for mixed in fills.mixtures(most[node], odd[node]) if most[node].size else ():
                 offer({**most, node: mixed}, question.try_replay({**most, node: mixed}))
     return {each: found[each][1] for each in (_NOTHING, _ONE, _ALL, _SAME, _ALONE) if each in found}
+
+
+def _level(node: Node, values: Values) -> float:
+    return float(node.to_numpy(values[node]).real.mean())
 
 
 class _Diverging(NamedTuple):
@@ -160,16 +181,20 @@ class Extremes:
         # The first rank and the last stand for all, and for both ends of a pipeline.
         if not trials.can_start or session.rank not in (0, session.world_size - 1):
             return None
+        if selection.on_host and math.prod(question.node.shape) > _MAX_ON_HOST:
+            return None
         tried = [values]
         for condition, extreme in _extreme_draws(question, selection, usual, targets).items():
             if condition in selection.conditions(values) or any(extreme is x for x in tried):
                 continue
             tried.append(extreme)
             start, text = len(session.collectives), f"{condition} at {where}"
-            outcome = trials.start()
+            outcome = trials.start(_HOST_SECONDS if selection.on_host else None)
             if outcome is None:
                 return extreme
-            self._failures += [_as_warning(error, text, where) for error in outcome.errors[:1]]
+            # A check that stops a bad model does what it is there for.
+            if not (outcome.chose_to_stop or (outcome.asserted and not selection.is_size)):
+                self._failures += [_as_warning(e, text, where) for e in outcome.errors[:1]]
             differs = not all(node.source().is_replicated for node in question.sources)
             if not outcome.errors and differs and session.world_size > 1:
                 self._diverging.append(_Diverging(start, outcome.collectives, outcome.ended, text))

@@ -8,17 +8,17 @@ further stands for the job. If none does, the stop is the job's own.
 
 from __future__ import annotations
 
-import dis
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
 from shapespec.report.findings import Report
-from shapespec.report.locations import Location, error_location, is_user_file, user_frames_of
+from shapespec.report.locations import Location, error_location, user_frames_of
 from shapespec.run.events import Ended
 from shapespec.run.loaders import dependence, frames, loops
 from shapespec.run.session import Session
 from shapespec.run.values.draws import Draws, Outlook
+from shapespec.run.verdict import is_chosen
 
 STOP_KEY = "stop"  # in a report's details, from an attempt to `with_retries`
 
@@ -47,26 +47,17 @@ def prepare(session: Session, outlook: Outlook) -> None:
 
 def _note_stop(session: Session, error: BaseException) -> None:
     draws, where = session.extension(Draws), error_location(error)
-    is_exit = isinstance(error, SystemExit)
     findings = [f for f in session.report.findings if (f.file, f.line) == where]
-    if not draws.count or not any(f.code == "exception" for f in findings):
+    is_python_s = isinstance(error, AssertionError) or any(f.code == "exception" for f in findings)
+    if not draws.count or not is_python_s:
         return
-    is_deliberate = is_exit or isinstance(error, AssertionError) or _was_raised_by_user(error)
+    is_deliberate = isinstance(error, AssertionError) or is_chosen(error)
     never_set = isinstance(error, _NEVER_SET) or "NoneType" in str(error)
     if is_deliberate or (never_set and draws.last_score):
         line = draws.last_score and draws.last_score[0]
         numbers = tuple(f"{number:.4g}" for number in _numbers(error, draws))
         progress = session.budget.ops + draws.count
         session.report.details[STOP_KEY] = Stop(where, progress, is_deliberate, line, numbers)
-
-
-def _was_raised_by_user(error: BaseException) -> bool:
-    step = error.__traceback__
-    while step is not None and step.tb_next is not None:
-        step = step.tb_next
-    if step is None or not is_user_file(step.tb_frame.f_code.co_filename):
-        return False
-    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _numbers(error: BaseException, draws: Draws) -> Iterator[float]:
@@ -136,7 +127,7 @@ def _doubt(report: Report, where: Location) -> None:
             message=f"{finding.message}, which depends on how good the model gets",
             help="no draw passed this check; turn it off for the dry run to see what follows",
         )
-        if (finding.file, finding.line) == where and finding.code == "exception"
+        if (finding.file, finding.line) == where and finding.severity == "error"
         else finding
         for finding in report.findings
     ]

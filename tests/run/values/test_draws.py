@@ -271,3 +271,15 @@ def test_a_grouped_matmul_agrees_with_the_real_kernel(left, right, groups, dtype
     seen = []
     dry_run(lambda: seen.append(multiply("cuda")))
     assert seen == [multiply("cpu")]
+
+
+def test_a_scale_that_starts_positive_is_drawn_positive():
+    def job():
+        policy = nn.ParameterList(
+            [torch.ones(6), nn.init.constant_(nn.Parameter(torch.empty(6)), 0.5)]
+        ).cuda()
+        for scale in policy:
+            torch.distributions.Normal(output(8, 6), scale).sample().tolist()
+
+    clean(job)
+    assert only_finding(lambda: torch.distributions.Normal(0, output(8, 6))).severity == "error"

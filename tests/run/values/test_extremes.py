@@ -103,6 +103,18 @@ def finished_rows_dropped_from_one_side(faulty):
     nn.Embedding(3, 16).cuda()(tokens[alive]) + (cache if faulty else cache[alive])  # FAULT
 
 
+def filtered_in_python(faulty):
+    scores, boxes = output(30, 1)[:, 0].sigmoid().tolist(), output(30, 4)
+    kept = [box for box, score in zip(boxes, scores, strict=True) if score > 0.5]
+    if faulty or kept:
+        torch.stack(kept)  # FAULT
+
+
+def cut_at_the_last_end_token(faulty):
+    length = (output(4, 20, 6).argmax(-1) == 5).int().argmax(1).max().item()
+    output(4, 20, 3)[:, : length + (not faulty)].max(1)  # FAULT
+
+
 TYPICAL = [
     weight_without_its_axis,
     split_forgets_k,
@@ -121,6 +133,8 @@ EXTREME = {
     more_hard_negatives_than_there_are: "no element",
     no_background_left: "no element",
     no_end_token_in_a_row: "no element",
+    filtered_in_python: "very low",
+    cut_at_the_last_end_token: "no element",
 }
 
 
@@ -155,6 +169,25 @@ def test_a_guard_by_exception_counts():
             print("nothing")
 
     clean(job)
+
+
+def test_a_check_that_the_job_makes_itself_is_no_fault():
+    def job():
+        scores = output(64)
+        if not len(scores[scores > 0]):
+            raise ValueError("nothing is left")
+
+    clean(job)
+
+
+def test_a_trial_saves_nothing_through_c(tmp_path):
+    def job():
+        scores = output(64)
+        path = f"{tmp_path}/kept-{len(scores[scores > 0])}"
+        torch.save(torch.zeros(2), path)
+
+    clean(job)
+    assert len(list(tmp_path.glob("kept-*"))) == 1
 
 
 def test_the_peak_is_that_of_a_typical_draw():

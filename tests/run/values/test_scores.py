@@ -101,7 +101,7 @@ def test_several_checks_in_a_row():
         assert reward > 195
         assert model(1)(X.cuda()).mean().item() < -50
         net = model()
-        assert torch.allclose(net(X.cuda()), net(X.cuda()))
+        torch.testing.assert_close(net(X.cuda()), net(X.cuda()))
 
     clean(job)
 
