@@ -42,6 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="keep every new file, although it may hold made-up values",
     )
     parser.add_argument(
+        "--no-late",
+        action="store_true",
+        help="stop after the traced steps, without later evaluations, saves and the restart",
+    )
+    parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="end the run as inconclusive after this"
     )
 
@@ -71,5 +76,6 @@ def execute(args: argparse.Namespace) -> Report:
         protect_files=not args.allow_overwrite,
         keep_files=args.keep_files,
         timeout=args.timeout,
+        late=not args.no_late,
         owns_process=args.owns_process,
     )

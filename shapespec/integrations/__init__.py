@@ -17,12 +17,13 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapespec.integrations import _catalog as catalog
+from shapespec.integrations._pytest import source_rewriter
 from shapespec.report.locations import is_user_file
 
 if TYPE_CHECKING:
     from shapespec.run.session import Session
 
-__all__ = ["answers", "catalog", "first_answer", "install", "libraries"]
+__all__ = ["answers", "catalog", "first_answer", "install", "libraries", "source_rewriter"]
 
 
 @cache
@@ -43,7 +44,9 @@ def install(session: Session) -> None:
                 hook(session)
 
     for library in libraries():
-        session.patches.when_imported(library, partial(prepare, library))
+        session.patches.when_imported(
+            catalog.IN_NAMESPACE.get(library, library), partial(prepare, library)
+        )
 
 
 def answers(hook: str, *args: object) -> Iterator[Any]:

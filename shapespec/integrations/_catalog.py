@@ -65,3 +65,9 @@ LAUNCHERS = {
 }
 # Progress bars that hand on the items of their first argument, and those that stand for `range`.
 PROGRESS_BARS, COUNTING_BARS = ("tqdm", "track"), ("trange",)
+# They compile a function from its bytecode, so a file that imports them gets no probes.
+COMPILE_BYTECODE = frozenset({"numba"})
+# The generators of these modules hand on each item of one iterator.
+PASS_ITEMS_ON = ("tqdm", "rich.progress", "accelerate.data_loader")
+# A namespace package runs no code as it is imported, so we wait for this module in it.
+IN_NAMESPACE = {"orbax": "orbax.checkpoint"}

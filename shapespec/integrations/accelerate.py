@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 
 from shapespec.integrations._hardware import forget_hardware
@@ -20,6 +21,13 @@ def install(session: Session) -> None:
     forget_hardware(patches, "accelerate.utils.imports")
     forget_hardware(patches, "accelerate.utils.environment")
     patches.when_imported("accelerate.state", isolate_state)
+
+
+def forget_job() -> None:
+    """Before a restart, which a real job makes in a new process."""
+    if (state := sys.modules.get("accelerate.state")) is not None:
+        for cls in (state.PartialState, state.AcceleratorState, state.GradientState):
+            cls._shared_state.clear()
 
 
 def wrapped_loader(value: object) -> object:

@@ -19,6 +19,8 @@ _NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
 
 
 def install(session: Session) -> None:
+    from shapespec.run.late.jumps import Jumps
+
     def watch(action: Callable[[Saves, ModuleType], None], module: ModuleType) -> None:
         from shapespec.run.jax.saving import Saves
 
@@ -27,6 +29,8 @@ def install(session: Session) -> None:
     when_imported = session.patches.when_imported
     when_imported("flax.training.checkpoints", partial(watch, _watch_flax_checkpoints))
     when_imported("flax.serialization", partial(watch, _watch_flax_serialization))
+    allow_moving = session.extension(Jumps).allow_moving
+    when_imported("flax.nnx", lambda nnx: allow_moving(nnx.Optimizer, nnx.Variable))
 
 
 def forwards_jit(file: str) -> bool | None:
@@ -73,6 +77,9 @@ def _is_module(api: str, value: object) -> bool:
 
 def _watch_flax_checkpoints(saves: Saves, checkpoints: ModuleType) -> None:
     latest: dict[str, str] = {}  # a folder or a checkpoint -> the checkpoint
+    from shapespec.run.late.restart import Remembered
+
+    remembered = saves.session.extension(Remembered)
 
     def save(
         ckpt_dir: Any, target: Any, step: Any, prefix: str = "checkpoint_", *_: Any, **__: Any
@@ -82,13 +89,16 @@ def _watch_flax_checkpoints(saves: Saves, checkpoints: ModuleType) -> None:
         if len(latest) >= saves.MAX_REMEMBERED:
             latest.clear()
         latest[os.path.abspath(ckpt_dir)] = latest[os.path.abspath(path)] = os.path.abspath(path)
+        remembered.note_save(os.path.abspath(ckpt_dir), os.path.abspath(path))
         return path
 
     def restore(
         real: Callable[..., Any], /, ckpt_dir: Any, target: object, *args: object, **kwargs: object
     ) -> Any:
-        path = latest.get(os.path.abspath(ckpt_dir), "")
+        folder = os.path.abspath(ckpt_dir)
+        path = str(remembered.seek(folder) or latest.get(folder, ""))
         if path in saves.saved:
+            remembered.was_read = remembered.is_restart
             return saves.restored(saves.saved[path], target)
         return real(ckpt_dir, target, *args, **kwargs)
 
@@ -106,7 +116,7 @@ def _watch_flax_serialization(saves: Saves, serialization: ModuleType) -> None:
     ) -> Any:
         if not any(map(saves.is_unknown, sys.modules["jax"].tree.leaves(pytree))):
             return real(pytree, *args, **kwargs)
-        saves.session.assume("flax's to_bytes gave a short placeholder in place of the weights")
+        saves.note("flax's to_bytes gave a short placeholder in place of the weights")
         placeholder = _PLACEHOLDER + str(next(numbers)).encode()
         if len(trees) >= saves.MAX_REMEMBERED:
             del trees[next(iter(trees))]

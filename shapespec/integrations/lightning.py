@@ -1,4 +1,4 @@
-"""Lightning finds an epoch's end by counting batches, so it is told of a shortened one."""
+"""Lightning: it is told of a shortened epoch, and its loops are followed to their late steps."""
 
 from __future__ import annotations
 
@@ -8,8 +8,34 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
+from shapespec.run.late.jumps import Jumps
 from shapespec.run.loaders import frames
 from shapespec.run.session import Session
+
+# The functions that run the loops or decide by their counters, by module and class.
+_FOLLOWED = {
+    ("loops.fit_loop", "_FitLoop"): ("run",),
+    ("loops.utilities", ""): ("_is_max_limit_reached",),
+    ("loops.training_epoch_loop", "_TrainingEpochLoop"): (
+        "run",
+        "_num_ready_batches_reached",
+        "_should_check_val_epoch",
+        "_should_check_val_fx",
+    ),
+    ("callbacks.model_checkpoint", "ModelCheckpoint"): ("on_train_batch_end", "on_train_epoch_end"),
+    ("callbacks.timer", "Timer"): ("_check_time_remaining", "time_elapsed"),
+    ("trainer.connectors.logger_connector.logger_connector", "_LoggerConnector"): (
+        "should_update_logs",
+    ),
+}
+# The classes that hold those counters, or lead to them.
+_COUNTING = {
+    "loops.progress": ("_BaseProgress",),
+    "loops.loop": ("_Loop",),
+    "loops.fetchers": ("_DataFetcher",),
+    "utilities.combined_loader": ("CombinedLoader", "_ModeIterator"),
+    "trainer.trainer": ("Trainer",),
+}
 
 
 def install(session: Session, package: str = "lightning.pytorch") -> None:
@@ -21,6 +47,7 @@ def install(session: Session, package: str = "lightning.pytorch") -> None:
         return
     patches, records = session.patches, session.loaders.records
     ended: set[int] = set()
+    _follow_loops(session, package)
 
     def fetch(original: Callable[[Any], Any], fetcher: Any) -> Any:
         before = records.final_batches
@@ -80,3 +107,18 @@ def planned_steps(frame: FrameType) -> float | None:
     return float(
         min(steps, epochs * trainer.num_training_batches / trainer.accumulate_grad_batches)
     )
+
+
+def _follow_loops(session: Session, package: str) -> None:
+    jumps, when_imported = session.extension(Jumps), session.patches.when_imported
+
+    def follow(owner: str, names: tuple[str, ...], module: Any) -> None:
+        jumps.follow(getattr(module, owner, module), *names)
+
+    def allow_moving(names: tuple[str, ...], module: Any) -> None:
+        jumps.allow_moving(*(getattr(module, name) for name in names if hasattr(module, name)))
+
+    for (name, owner), functions in _FOLLOWED.items():
+        when_imported(f"{package}.{name}", partial(follow, owner, functions))
+    for name, classes in _COUNTING.items():
+        when_imported(f"{package}.{name}", partial(allow_moving, classes))

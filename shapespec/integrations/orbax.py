@@ -12,6 +12,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from shapespec.run.late.restart import Remembered
 from shapespec.run.session import Session
 
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def _item(args: object) -> object:
 
 
 def _watch_orbax(saves: Saves, orbax: ModuleType) -> None:
-    patches = saves.session.patches
+    patches, remembered = saves.session.patches, saves.session.extension(Remembered)
 
     def tree_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given = args[0] if args else kwargs.get("args") or kwargs.get("item")
@@ -87,13 +88,24 @@ def _watch_orbax(saves: Saves, orbax: ModuleType) -> None:
         remember(step_path(manager, int(step)), args, kwargs)
         now = datetime.datetime.now(datetime.UTC)
         _remember_checkpoint(manager, int(step), kwargs.get("metrics"), now)
+        remembered.note_save(step_path(manager, ""), (int(step), kwargs.get("metrics"), now))
         return True
+
+    def latest_step(
+        real: Callable[..., object], manager: Any, /, *args: object, **kwargs: object
+    ) -> object:
+        is_own = sys._getframe(2).f_globals.get("__name__", "").startswith("orbax.")
+        first: Any = None if is_own else remembered.seek(step_path(manager, ""))
+        if first is not None and not len(manager._checkpoints):
+            _remember_checkpoint(manager, *first)
+        return real(manager, *args, **kwargs)
 
     def restore_step(
         real: Callable[..., Any], manager: Any, /, step: Any, *args: object, **kwargs: object
     ) -> Any:
         path = step_path(manager, manager.latest_step() if step is None else step)
         if path in saves.saved:
+            remembered.was_read = remembered.is_restart
             return restored(path, args, kwargs)
         return real(manager, step, *args, **kwargs)
 
@@ -106,6 +118,8 @@ def _watch_orbax(saves: Saves, orbax: ModuleType) -> None:
     patches.wrap(orbax.Checkpointer, "restore", restore)
     patches.replace(orbax.CheckpointManager, "save", save_step)
     patches.wrap(orbax.CheckpointManager, "restore", restore_step)
+    for name in ("latest_step", "all_steps"):
+        patches.wrap(orbax.CheckpointManager, name, latest_step)
     patches.replace(orbax.CheckpointManager, "delete", delete_step)
 
 

@@ -22,6 +22,7 @@ WARNINGS = {
     "transposed-list": "the default collate transposed a list field",
     "label-shift": "next-token labels are shifted twice or not at all",
     "token-width": "token ids look read with the wrong integer width",
+    "no-step": "the job builds an optimizer and never steps it",
     "empty-epoch": "a loader yields no batch",
     "exhausted-iterator": "a later epoch reads an iterator that is used up",
     "loader-mismatch": "the training and evaluation loaders disagree",

@@ -30,6 +30,7 @@ from shapespec.run.isolation.patches import Patches
 from shapespec.run.isolation.policy import Level, Policy
 from shapespec.run.isolation.progress import Heartbeat
 from shapespec.run.isolation.supervisor import Supervision, supervise
+from shapespec.run.late.reach import Reach
 from shapespec.run.launching.launch import World
 from shapespec.run.loaders import watch
 from shapespec.run.options import Job, RunOptions
@@ -134,6 +135,7 @@ def run_session(
             install_stubs(patches, options.stubs)
         analyses.install(session)
         retries.prepare(session, options.outlook)
+        reach = Reach(session, interrupts, late=options.late)
         session.entry_frame = sys._getframe()
 
         def start() -> None:
@@ -141,13 +143,14 @@ def run_session(
                 patches.when_imported(name, partial(_install_engine, name, session))
             watch.install(session)
             integrations.install(session)
-            job.start()
+            reach.start(job.start, is_child=is_child)
 
         def tell_the_other_ranks() -> None:
             if session.mailbox is not None:
                 session.mailbox.post(ENDED)
 
-        for part in (start, ending.finish, tell_the_other_ranks, children.finish):
+        again = partial(reach.restart, job.start), ending.finish
+        for part in (start, ending.finish, *again, tell_the_other_ranks, children.finish):
             status = _run_part(part, session, interrupts)
             children.leave_if_forked(status)
         interrupts.is_over = True

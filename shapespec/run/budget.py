@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import NoReturn
 from weakref import WeakSet
 
+from shapespec.report.locations import Location, user_location
 from shapespec.report.text import plural
 from shapespec.run.events import Backward, Events, Step
 
@@ -22,6 +23,13 @@ class Budget:
         self.max_steps = max_steps
         self.steps = self.backwards = self.ops = 0
         self.has_optimizer = False
+        self.optimizer_line: Location | None = None
+        # The job's own count: with the steps of late code, and with those that a jump has skipped.
+        self.position = 0
+        self.has_skipped = False
+        # Whether the coming step is one of late code, and whether late code follows the budget.
+        self.is_extra: Callable[[], bool] = bool
+        self.go_on: Callable[[], bool] = bool
         # Steps up to this count may pass `max_steps`, so that a first epoch can reach its end.
         self.allowance = 0
         self._events, self._stop = events, stop
@@ -36,14 +44,25 @@ class Budget:
         """
         self._events.emit(Step(optimizer))
         if optimizer is None or optimizer in self._in_this_step or not self._in_this_step:
-            if self.steps >= max(self.max_steps, self.allowance):
-                self._stop("stopped at the step budget")
-            self.steps += 1
+            if not self.is_extra():
+                if self.steps < max(self.max_steps, self.allowance):
+                    self.steps += 1
+                elif not self.go_on():
+                    self._stop("stopped at the step budget")
+            self.position += 1
             self._in_this_step.clear()
             self._backwards_at_step = self.backwards
             self.note_progress()
         if optimizer is not None:
             self._in_this_step.add(optimizer)
+
+    def skip(self, steps: int) -> None:
+        self.position += steps
+        self.has_skipped = True
+
+    def note_optimizer(self) -> None:
+        self.has_optimizer = True
+        self.optimizer_line = self.optimizer_line or user_location()
 
     def begin_backward(self) -> None:
         self._events.emit(Backward())

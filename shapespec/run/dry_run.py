@@ -15,6 +15,7 @@ from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
 from shapespec.run.attempt import attempt
 from shapespec.run.isolation.guard import list_kept_files
+from shapespec.run.late import coverage, unreached
 from shapespec.run.launching.torchrun import default_world
 from shapespec.run.options import Job, RunOptions
 from shapespec.run.ranks.imports import imports_of_function
@@ -35,6 +36,7 @@ def dry_run(
     protect_files: bool = False,
     timeout: float | None = None,
     keep_files: bool = False,
+    late: bool = True,
 ) -> Report:
     """Call `fn()` as if on a GPU, and report whether it would survive.
 
@@ -43,13 +45,14 @@ def dry_run(
     `only_ranks` ("0,8-15"). `full` scans every batch of each loader, `max_memory` ("80GiB") fails
     a run whose peak exceeds it, `stubs` names modules that need a GPU to import, and `timeout` ends
     the run after so many seconds. `protect_files` keeps existing files from being changed, and
-    removes the new ones that may hold made-up values, unless `keep_files` is set.
+    removes the new ones that may hold made-up values, unless `keep_files` is set. With `late`,
+    the run goes on to the job's later evaluations, saves, last step and restart.
     """
     require_no_arguments(fn, "dry_run's function")
     limit = None if max_memory is None else parse_size(max_memory)
     modules = (stubs,) if isinstance(stubs, str) else tuple(stubs)
     options = RunOptions(
-        steps, ranks, only_ranks, full, limit, modules, protect_files, keep_files, timeout
+        steps, ranks, only_ranks, full, limit, modules, protect_files, keep_files, timeout, late
     )
     return run_job(Job(fn, default_world(ranks), cache(lambda: imports_of_function(fn))), options)
 
@@ -69,6 +72,8 @@ def run_job(job: Job, options: RunOptions) -> Report:
     if "signal" in report.details and not options.owns_process:
         signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
+    unreached.publish(report)
+    report.summary += coverage.summary(report)
     return report
 
 

@@ -234,6 +234,10 @@ class Events:
     def on(self, event: type[E], listener: Callable[[E], Pending | None]) -> None:
         self._listeners[event].append(listener)
 
+    def mute(self, *events: type) -> None:
+        for event in events:
+            self._listeners.pop(event, None)
+
     def wants(self, event: type) -> bool:
         return bool(self._listeners.get(event))
 

@@ -24,6 +24,7 @@ class RunOptions:
     protect_files: bool = False
     keep_files: bool = False
     timeout: float | None = None
+    late: bool = True
     rules: str | None = None  # a Python file to run first, which registers shape rules
     outlook: Outlook = field(default_factory=Outlook)
     started: float = field(default_factory=time.monotonic)  # the timeout is for all attempts

@@ -22,6 +22,7 @@ from shapespec.report.locations import Location, counting_as_user_code, is_user_
 from shapespec.report.settings import did_you_mean
 from shapespec.run.dry_run import require_no_arguments, run_job
 from shapespec.run.isolation.patches import Patches
+from shapespec.run.late.reach import with_probes
 from shapespec.run.launching.launch import Launch
 from shapespec.run.launching.lines import launch_of
 from shapespec.run.launching.torchrun import default_world
@@ -114,7 +115,7 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _P
         module = ModuleType(name)
         module.__file__ = code.co_filename
         patches.set_item(sys.modules, name, module)
-        exec(code, vars(module))
+        exec(with_probes(code), vars(module))
         if function is not None:
             _function_in(module, function, path)()
         elif _only_defines(code.co_filename) and (session := current_session()) is not None:

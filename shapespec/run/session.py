@@ -88,6 +88,11 @@ class Session:
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
     files: Files | None = None  # see `guard.files_of`
     guessed_objects: bool = False  # whether what another rank sent was made up
+    # Set for late code: whether an error is no finding, what to report in place of a finding, and
+    # who is told of a program or a signal that is held back.
+    screen_error: Callable[[BaseException], bool] | None = None
+    screen_finding: Callable[[Finding], Finding | None] | None = None
+    hold_back: Callable[[str], None] | None = None
 
     def __post_init__(self, max_steps: int) -> None:
         self.gpus = min(self.world_size, GPUS_PER_NODE)  # of this rank's node
@@ -124,7 +129,8 @@ class Session:
     def add_finding(self, finding: Finding) -> None:
         if (key := (finding.code, finding.file, finding.line)) not in self._seen:
             self._seen.add(key)
-            self.report.findings.append(finding)
+            if screened := self.screen_finding(finding) if self.screen_finding else finding:
+                self.report.findings.append(screened)
 
     def assume(self, text: str, location: Location | None = None) -> None:
         where = location or user_location()
@@ -157,6 +163,10 @@ class Session:
         if self._stops > _SWALLOWED_STOPS:
             self._raise_on_next_line(reason)
         raise StopRun(reason)
+
+    def resume(self) -> None:
+        """The job is about to be started again."""
+        self.stopped, self.exited, self._stops = None, False, 0
 
     def _raise_on_next_line(self, reason: str) -> None:
         """A bare `except:` swallows the stop, so raise it again from inside that handler."""

@@ -28,6 +28,8 @@ def record_error(session: Session, error: BaseException | None) -> None:
     if isinstance(error, SystemExit) and error.code in (None, 0):
         session.exited = True
         return
+    if session.screen_error is not None and session.screen_error(error):
+        return
     found = _diagnose(session, error)
     session.add(
         "warning" if found.code in INCONCLUSIVE else "error",

@@ -54,7 +54,39 @@ def peak_kib(**options):
     return peaks[0]
 
 
+def long_job(steps):
+    def job():
+        model = nn.Sequential(nn.Embedding(VOCAB, WIDTH), nn.Linear(WIDTH, VOCAB))
+        optimizer = torch.optim.AdamW(model.parameters())
+        for step in range(steps):
+            tokens = torch.randint(VOCAB, (BATCH, 129))
+            loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step % 1000 == 0:
+                loss.item()
+
+    assert dry_run(job).coverage["total_steps"] == steps
+
+
+def long_job_kib(steps):
+    tracemalloc.start()
+    long_job(steps)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return peak / 1024
+
+
 def comparisons():
+    for work, run, unit in (
+        ("Dry run of a job of 1,000,000 steps", long_job, None),
+        ("The same, peak memory", long_job_kib, "KiB"),
+    ):
+        long, short = partial(run, 1_000_000), partial(run, 10_000)
+        yield Comparison(
+            work, "the same job with 10,000", long, short, 1 / 1.5, rounds=3, unit=unit
+        )
     work = "Dry run of 10 transformer training steps"
     yield Comparison(work, "FakeTensorMode", ours, fake, 3, rounds=3)
     mine, theirs = itertools.count(100), itertools.count(100)

@@ -11,6 +11,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -50,6 +51,7 @@ _IDLE_SECONDS, _IDLE_SECONDS_AFTER_STOP, _BUSY_SECONDS = 5.0, 1.0, 60.0
 _POPEN_PARAMETERS = ("args", "bufsize", "executable", "stdin", "stdout", "stderr", "preexec_fn")
 _POPEN_PARAMETERS += ("close_fds", "shell", "cwd", "env")  # type: ignore[assignment]
 _MAX_COMMAND = 120
+_NOTHING = shutil.which("true") or "true"  # runs in place of a program that is held back
 
 
 class Children:
@@ -169,6 +171,9 @@ class Children:
             return command
         is_script = shell or (os.path.basename(words[0]).endswith("sh") and "-c" in words)
         text = " ".join(words) if is_script else shlex.join(words)
+        if self._session.hold_back is not None:
+            self._session.hold_back(f"the program `{text[:_MAX_COMMAND]}`")
+            return _NOTHING if shell else [_NOTHING]
         if _ISOLATED.search(text if is_script else " ".join(words[:4])):
             self._refuse(text, "Python's options -I, -E and -S keep shapespec out")
         if shell or not (is_python(words[0]) or is_launcher(words[0])):
@@ -198,6 +203,8 @@ class Children:
         if len(args) > len(_POPEN_PARAMETERS) or "args" not in kwargs:
             raise TypeError("pass Popen its command, and the options after `env` by name")
         kwargs["args"] = self._admit(kwargs["args"], shell=bool(kwargs.get("shell")))
+        if self._session.hold_back is not None:
+            kwargs["executable"] = None
         given = kwargs.get("env")
         kwargs["env"] = self._environment(os.environ if given is None else given)
         original(process, **kwargs)
@@ -211,6 +218,7 @@ class Children:
     def _spawn(self, original: Original, path: Any, argv: Any, env: Any, **options: Any) -> int:
         if sys._getframe(2).f_globals.get("__name__") != "subprocess":
             argv, env = self._admit(argv), self._environment(os.environ if env is None else env)
+            path = path if self._session.hold_back is None else _NOTHING
         self._notice(pid := original(path, argv, env, **options))
         return int(pid)
 
@@ -219,6 +227,7 @@ class Children:
         if self._at_fork is not None:
             argv, env = self._admit(argv), self._environment(os.environ if env is None else env)
             self._journal.add("signalled", os.getpid())  # it owes no outcome now
+            path = path if self._session.hold_back is None else _NOTHING
             getattr(os.execve, "__wrapped__", os.execve)(path, argv, env)
         os.stat(path)  # `execvp` tries each folder of the PATH in turn
         processes.flush_streams()
@@ -226,6 +235,10 @@ class Children:
         raise SystemExit(subprocess.call(argv, executable=executable, env=env, close_fds=False))
 
     def _kill(self, original: Original, pid: int, number: int) -> None:
+        hold_back = self._session.hold_back
+        if number and hold_back and pid not in (os.getpid(), *self._started, *self._alive()):
+            hold_back(f"signal {number} to the process {pid}")
+            return
         if number and pid != os.getpid():
             self._journal.add("signalled", pid)
         original(pid, number)
@@ -296,7 +309,8 @@ class Children:
             command = " ".join(map(os.fsdecode, argv))
             if "multiprocessing.resource_tracker" in command:
                 return int(original(path, argv, descriptors))
-            self._admit(argv)
+            if self._session.hold_back is None:  # a worker holds back what it does itself
+                self._admit(argv)
             with Patches() as patches:
                 for name, value in self._environment(os.environ).items():
                     patches.set_item(os.environ, name, value)

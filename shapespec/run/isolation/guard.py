@@ -17,7 +17,7 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -127,6 +127,7 @@ class Files:
         self.policy, self._patches = policy, patches
         self._diversion: Diversion | None = None
         self.has_abstract_arrays = False  # this process has made one
+        self.saves = 0  # of checkpoints without weights
 
     def diversion(self) -> Diversion:
         """Python sees it from the first call on. An overlay or an unguarded run may never ask."""
@@ -163,6 +164,7 @@ class Files:
     def place_for_unsaved(self, path: str | os.PathLike[str], *, is_folder: bool = False) -> str:
         """Where to write a checkpoint without weights: the job finds it, and nobody later."""
         sys.audit("shapespec.write", path)
+        self.saves += 1
         if not self.policy.discards:
             return self.diversion().skip_save(path)
         self.end_preparation()
@@ -170,12 +172,21 @@ class Files:
 
     def notice_unsaved(self, data: bytes, name: object = None) -> None:
         """The job gets these bytes in place of a checkpoint, to write to a file of its choice."""
+        self.saves += 1
         self.end_preparation()
         settling.note_weightless(self.policy, data)
         if self.policy.level == "off":
             if isinstance(name, str) and not self.diversion().protects:
                 self.diversion().record("created", os.path.realpath(name))
             self.diversion().protects = True
+
+    def guard_from_now_on(self, own_folders: Iterable[str]) -> None:
+        """For late code, also in an unguarded run. `own_folders` are those that the job made."""
+        if self.policy.level == "off":
+            for folder in filter(real_paths.is_folder, own_folders):
+                self.diversion().record("created", folder)
+            self.diversion().protects = True
+        journal.Journal(self.policy.folder).add("late")
 
     def end_preparation(self, _: object = None) -> None:
         """From now on, what the job writes may be made up."""

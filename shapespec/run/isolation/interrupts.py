@@ -87,6 +87,10 @@ class Interrupts:
         if self._is_main and _WAKE is not None:
             self._handle(_WAKE, self._on_wake)
 
+    @property
+    def is_stopping(self) -> bool:
+        return self._reason is not None
+
     def take_signals(self) -> None:
         for number in ENDING_SIGNALS if self._is_main else ():
             if (

@@ -16,6 +16,7 @@ import time
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import dropwhile
 from typing import NamedTuple
 
 from shapespec.run.isolation import journal, overlay, real_paths
@@ -122,7 +123,7 @@ class _Choice:
         # A later run would resume from such a folder, and find no weights in it.
         hollow = {os.path.dirname(path) for path in weightless} & folders
         hollow = set(filter(is_checkpoint_folder, hollow))
-        doomed = weightless | hollow
+        doomed = weightless | hollow | self._made_by_late_code()
         keeps_empty = self._keeps_empty_folders()
         staying = {
             path
@@ -137,6 +138,15 @@ class _Choice:
                 if target in new and target not in staying:
                     staying.discard(path)
         return staying
+
+    def _made_by_late_code(self) -> set[str]:
+        """They go in an unguarded run too."""
+        policy = self._policy
+        if policy.level != "off" or policy.keep_files:
+            return set()
+        entries = dropwhile(lambda entry: entry[0] != "late", journal.Journal(policy.folder).news())
+        made = {facts[0] for kind, *facts in entries if kind in ("created", "diverted")}
+        return {path for path in made if not policy.caches.holds(path)}
 
     def _keeps_empty_folders(self) -> bool:
         may_be_old_one_renamed = any(map(real_paths.is_folder, self._spared))

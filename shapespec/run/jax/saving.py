@@ -64,8 +64,13 @@ class Saves:
         self.session = session
         self.saved: dict[str, Any] = {}
 
+    def note(self, assumption: str) -> None:
+        self.session.assume(assumption)
+        if self.session.files is not None:
+            self.session.files.saves += 1
+
     def skip(self, what: str, path: Any, tree: Any = None) -> None:
-        self.session.assume(f"{what} wrote nothing")
+        self.note(f"{what} wrote nothing")
         if len(self.saved) >= self.MAX_REMEMBERED:
             del self.saved[next(iter(self.saved))]
         self.saved[os.path.abspath(path)] = snapshot(tree)

@@ -20,6 +20,7 @@ from shapespec.run.isolation import journal, processes
 from shapespec.run.isolation.children import RUN_VARIABLE, SETTINGS
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.isolation.progress import Heartbeat
+from shapespec.run.late.reach import with_probes
 from shapespec.run.launching.launch import World
 from shapespec.run.launching.lines import is_launcher, launch_of, program_of
 from shapespec.run.options import Job
@@ -128,6 +129,6 @@ def _starter(target: str, arguments: Sequence[str]) -> Callable[[], object]:
             main.__file__ = os.path.abspath(target)
             with open(target, "rb") as file:
                 code = compile(file.read(), main.__file__, "exec", dont_inherit=True)
-            exec(code, vars(main))
+            exec(with_probes(code), vars(main))
 
     return start

@@ -4,7 +4,8 @@ A `Pass` moves through phases, each a method that gives the next batch. `_next_l
 the first batches in order, for most of the step budget. `_next_scanned` then reads ahead for
 batches unlike those seen, and `_next_chosen` hands on what it found, and the last batch. Code that
 calls `next()` with no guard counts on the loader's true length, so it gets `_next_refilled` or
-`_next_in_order`, which cut nothing.
+`_next_in_order`, which cut nothing. For late code, `_next_whole` fills a pass up to its true
+length, most of which a jump then `skip`s.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from shapespec import integrations
@@ -30,6 +32,7 @@ _MAX_RESERVE = 7  # steps left for the last batch and for later epochs
 _MAX_ACCUMULATED = 2 * BACKWARDS_PER_STEP + 2
 _FULL_STREAM_BATCHES = 100_000  # a full dry run has to end, though its stream may not
 _ENDLESS_BATCHES = 10**7
+_FEW = 4  # batches, which late code reads sooner than skip
 
 
 class Pass:
@@ -49,7 +52,7 @@ class Pass:
         self._phase: Callable[[Pass], Item] = Pass._next_leading
         self._queue: deque[Item] = deque()
         self._cut: Cut | None = None
-        self._given = self._rows = self._read = 0
+        self._given = self._rows = self._read = self._first_position = 0
         self._stack: frames.Stack = ()
         self._site: loops.Site | None = None
         self._limit: int | None = None  # of the batches that the loop would really take
@@ -58,8 +61,62 @@ class Pass:
         self._steps_per_batch = 1
         self._may_overrun = self._prefetched = self._trained = self._endless = False
         self._warn_if_read = self._in_step = False
+        self._was_asked = self._went_whole = self._has_skipped = self._needs_reopening = False
+        self._latest_batch: Callable[[], Any] | None = None  # while it only repeats one
         record.passes += 1
         record.after_training |= self._start != (0, 0)
+
+    @property
+    def name(self) -> str:
+        return self._record.name
+
+    @property
+    def given(self) -> int:
+        return self._given
+
+    @property
+    def left(self) -> int | None:
+        """The batches that a real pass would still give."""
+        length = self.reader.length or self._record.length
+        if self._in_step and self._limit is not None:
+            length = self._limit
+        return None if length is None else max(length - self._given, 0)
+
+    @property
+    def surely_left(self) -> int:
+        return max(self._record.read - self._given, 0)
+
+    @property
+    def steps_left_out(self) -> int:
+        """If it went on to its chosen batches now."""
+        steps = self._session.budget.position - self._first_position + self._prefetched
+        batches = max((self.left or 0) - len(self._queue), 0)
+        return round(batches * steps / max(self._given, 1))
+
+    @property
+    def is_trained_on(self) -> bool:
+        return self._trained
+
+    @property
+    def is_whole(self) -> bool:
+        return self._phase is Pass._next_whole and not self.over
+
+    def skip(self, count: int) -> None:
+        """Count batches as given."""
+        self._given += count
+        self._has_skipped = True
+        if self._phase is Pass._next_in_order and self._record.length is not None:
+            self._phase = Pass._next_refilled
+
+    def repeat(self, is_on: bool) -> None:
+        """While on, give one batch over and over, to wrappers that must count each."""
+        self._latest_batch = cache(lambda: self._next_filler().batch) if is_on else None
+
+    def shorten(self) -> None:
+        """Go on to the last batch after all."""
+        if self.is_whole:
+            self._phase, self._went_whole = Pass._next_chosen, False
+            self._records.cuts.extend(filter(None, [self._cut]))
 
     def iterate_again(self) -> None:
         """A loop starts on this very iterator."""
@@ -69,6 +126,9 @@ class Pass:
         if self.over:
             self._check_reuse()
             raise StopIteration
+        if self._latest_batch is not None:
+            self._given += 1
+            return self._latest_batch()
         self._session.events.emit(Fetch())
         self._note_training()
         try:
@@ -86,6 +146,7 @@ class Pass:
         records, session = self._records, self._session
         now = (session.budget.steps, session.budget.backwards)
         if not self._stack:
+            self._first_position = session.budget.position
             self._stack, self._location, self._start = frames.current_stack(), user_location(), now
             self._site = loops.reading_site()
             records.running.add(self)
@@ -190,6 +251,10 @@ class Pass:
         session, given = self._session, self._given
         length = self._record.length if self.reader.length is None else self.reader.length
         lengths = [length, *(other.reader.length for other in self._partners())]
+        if self._has_skipped:
+            return False
+        if given > 1 and session.budget.is_extra() and (length or math.inf) > given + _FEW:
+            return self._first and not self._trained and given < self._lead
         if not given or any(n is not None and given <= n <= self._whole for n in lengths):
             return True
         if session.world_size > 1:
@@ -254,7 +319,9 @@ class Pass:
         if ended:
             self._note_end()
         length, count = self._record.length, None
-        if self._session.world_size > 1:
+        if self._has_skipped:
+            count = None
+        elif self._session.world_size > 1:
             count = rank_count(length or self._whole, self._whole) - self._given
         elif ended and length is not None and length <= self._whole:
             count = length - self._given
@@ -280,6 +347,8 @@ class Pass:
         # Where no end was found, the budget is better spent on more batches than left over.
         spending = self._endless and session.budget.steps > self._start[0] and self._limit is None
         spending &= session.world_size == 1
+        if self._goes_on_whole():
+            return self._next_whole()
         if self._queue:
             item = self._queue.popleft()
         elif self._cut is None:
@@ -293,8 +362,45 @@ class Pass:
         has_more = self._queue or (spending and session.budget.steps + 1 < session.budget.max_steps)
         if self._cut is not None and not has_more:
             self._cut.ended = True
-            self._records.final_batches += 1
+            self._records.final_batches += not self._went_whole
         return item
+
+    def _goes_on_whole(self) -> bool:
+        wants, is_late = self._records.wants_whole, self._session.budget.is_extra()
+        is_near_end = len(self._queue) <= 1 or self._has_skipped or (is_late and not self._first)
+        is_trained = self._trained or self._record.trained
+        if self._was_asked or not (wants and self._cut and is_trained and is_near_end):
+            return False
+        self._was_asked = True
+        if not (self._has_skipped or (frames.expects_an_end() and wants(self))):
+            return False
+        while len(self._queue) > (1 if is_late else math.inf) or len(self._queue) > (
+            self.left or 1
+        ):
+            self._queue.popleft()
+        if self._cut in self._records.cuts:
+            self._records.cuts.remove(self._cut)
+        self._needs_reopening = self._scan.reached_end or self.reader.seekable
+        self._phase, self._went_whole = Pass._next_whole, True
+        return True
+
+    def _next_whole(self) -> Item:
+        if self.left is not None and self.left <= len(self._queue):
+            self._phase, self._endless = Pass._next_chosen, False
+            return self._next_chosen()
+        try:
+            return self._next_filler()
+        except StopIteration:  # it can be read only once, or its end was not known
+            self.shorten()
+            self._endless = False
+            return self._next_chosen()
+
+    def _next_filler(self) -> Item:
+        if self._needs_reopening:
+            self._needs_reopening = False
+            self.reader.close()
+            self.reader = self._reopen()
+        return take(self.reader)
 
     def _begin_refill(self) -> Item:
         """A bare `next()` counts on the loader's true length, so it gets that many batches."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakSet
@@ -69,6 +70,8 @@ class Records:
     final_batches: int = 0  # how often a shortened pass has given its last batch
     current: Site | None = None  # of the pass that gave the latest batch, until that pass ends
     running: WeakSet[Any] = field(default_factory=WeakSet)  # the passes that have not ended
+    # Asked as a shortened pass that trains nears its end: whether it is to have its true length.
+    wants_whole: Callable[[Any], bool] | None = None
 
     def warn(self, found: Diagnosis, location: Location) -> None:
         message = found.message or ""

@@ -15,7 +15,8 @@ _WAITING = "waiting"
 _JOINED = "joined"
 _POLL_SECONDS = 0.01
 _JOIN_SECONDS = 60.0  # it may have to import torch on a busy machine
-_open, _replace = open, os.replace  # bound before the file hooks patch them
+_INSISTINGS = 20
+_open, _replace, _remove = open, os.replace, os.remove  # bound before the file hooks patch them
 
 
 class Mailbox:
@@ -27,7 +28,7 @@ class Mailbox:
     world: str | None = None  # see `SelfStartedMailbox`
 
     def __init__(self, folder: str, ranks: Sequence[int], rank: int) -> None:
-        self._folder, self._ranks, self._rank = folder, frozenset(ranks), rank
+        self._folder, self.ranks, self._rank = folder, frozenset(ranks), rank
 
     def post(self, key: str, note: Any = None) -> None:
         path = self._path(self._rank, key)
@@ -37,13 +38,21 @@ class Mailbox:
 
     def collect(self, rank: int, key: str) -> list[Any]:
         """A list of the note, or an empty one if that rank can't or didn't leave it."""
-        if rank not in self._ranks or rank == self._rank:
+        if rank not in self.ranks or rank == self._rank:
             return []
         if self._is_pending(rank, key):
             self.post(_WAITING, (rank, key))
             while self._is_pending(rank, key):
                 self._pause(rank, key)
         return self._read(rank, key)
+
+    def insist(self, rank: int, key: str) -> list[Any]:
+        """Like `collect`, but when all ranks wait for each other, the others give up first."""
+        for _ in range(_INSISTINGS):
+            if (note := self.collect(rank, key)) or real_paths.exists(self._path(rank, ENDED)):
+                return note or self._read(rank, key)
+            _remove(self._path(self._rank, f"without-{rank}-{key}"))
+        return []
 
     def awaited(self) -> tuple[int, str] | None:
         """For the launcher: the rank and note that this rank is waiting for."""

@@ -131,7 +131,7 @@ class _Replay:
         return None
 
     def _kept_pace(self, ranks: Any) -> bool:
-        return len({self._ranks[rank].steps for rank in ranks}) == 1
+        return len({self._ranks[rank].position for rank in ranks}) == 1
 
     def _abandoned(self, slot: _Slot) -> Finding | None:
         """A message for which some rank has nothing left to post."""
@@ -142,7 +142,7 @@ class _Replay:
             outcome = self._ranks[other]
             if other in events or self._waiting_at(other) or outcome.ended_early:
                 return False
-            far_ahead = outcome.steps - event.step >= _STEPS_APART and self._kept_pace(
+            far_ahead = outcome.position - event.step >= _STEPS_APART and self._kept_pace(
                 (rank, other)
             )
             return not outcome.stopped or far_ahead
@@ -169,7 +169,9 @@ class _Replay:
             last = (
                 f"its last was {earlier[-1]} at {earlier[-1].location}" if earlier else "none made"
             )
-            endings[f"ended after {plural(self._ranks[rank].steps, 'step')}; {last}"].append(rank)
+            endings[f"ended after {plural(self._ranks[rank].position, 'step')}; {last}"].append(
+                rank
+            )
         return (f"{name_ranks(members)}: {text}" for text, members in endings.items())
 
     def _deadlock(self) -> Iterator[Finding]:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location
 from shapespec.report.text import plural
+from shapespec.run.late import unreached
 from shapespec.run.ranks.matching import compare_communication
 from shapespec.run.ranks.outcomes import Outcome
 from shapespec.run.ranks.selection import format_ranks, name_ranks
 from shapespec.run.verdict import traced
+
+T = TypeVar("T")
 
 
 def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Report:
@@ -36,6 +39,8 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
     report.details = {
         **{key: value for each in reversed(reports) for key, value in each.details.items()},
         **{key: fullest.details[key] for key in ("memory",) if key in fullest.details},
+        unreached.KEY: unreached.common(reports),
+        "held_back": _distinct(each.details.get("held_back", []) for each in reports),
         "steps": max(outcome.steps for outcome in outcomes),
         "operations": sum(each.details.get("operations", 0) for each in reports),
         "ranks": {"world_size": world_size, "run": run, "groups": list(map(_group_data, groups))},
@@ -43,6 +48,10 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
     report.sections = {
         "ranks": [line for group in groups for line in _group_lines(group)],
         "memory": fullest.sections.get("memory", []),
+        **{
+            title: _distinct(each.sections.get(title, []) for each in reports)
+            for title in ("late code", "held back")
+        },
     }
     messages = plural(
         sum(len(outcome.collectives) for outcome in outcomes),
@@ -81,6 +90,10 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     report.findings = list(places.values())
     reports = [report, *(child.report for child in children)]
     report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
+    report.details[unreached.KEY] = unreached.common(reports)
+    for title in ("late code", "held back"):
+        report.sections[title] = _distinct(each.sections.get(title, []) for each in reports)
+    report.details["held_back"] = _distinct(each.details.get("held_back", []) for each in reports)
     at_work = [child for child in children if child.report.details.get("operations")]
     if not at_work:
         return
@@ -88,6 +101,8 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
         report.details = child.report.details | report.details
     fullest = max(reports, key=lambda each: each.peak_bytes)
     report.peak_bytes = fullest.peak_bytes
+    if not report.details.get("steps") and "coverage" in fullest.details:
+        report.details["coverage"] = fullest.details["coverage"]
     for key in ("memory", "loaders"):
         source = report if key == "loaders" and report.details.get(key) else fullest
         if key in source.details:
@@ -105,6 +120,10 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     report.summary = (
         f"{summary}; {traced(steps, 0, ops)} in {plural(len(at_work), 'child', 'children')}"
     )
+
+
+def _distinct(lists: Iterable[list[T]]) -> list[T]:
+    return list({repr(item): item for each in lists for item in each}.values())
 
 
 def _after_a_stop(found: Finding) -> Finding:

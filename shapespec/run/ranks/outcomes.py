@@ -24,6 +24,7 @@ class Outcome:
     ended_early: bool = False  # by an error, or by something that we can't follow
     guessed: bool = False  # what another rank sent, so it may have gone another way
     node: int = 0
+    position: int = 0  # its steps, with those of late code
     world: str | None = None  # the same for ranks that the job started itself, and that meet
 
 
@@ -32,6 +33,7 @@ def outcome_of(session: Session) -> Outcome:
     outcome = Outcome(
         session.rank, session.report, session.collectives, session.budget.steps, *ending
     )
+    outcome.position = session.budget.position
     outcome.world = session.mailbox.world if session.mailbox else None
     return outcome
 

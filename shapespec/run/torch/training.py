@@ -86,7 +86,7 @@ class _StepHooks:
 
 
 def _new_optimizer(original: Callable[..., None], /, *args: object, **kwargs: object) -> None:
-    current.run.session.budget.has_optimizer = True
+    current.run.session.budget.note_optimizer()
     original(*args, **kwargs)
 
 

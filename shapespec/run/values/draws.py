@@ -183,7 +183,7 @@ class Draws:
     ) -> Fills:
         """Each evaluation gets the same noise as the one before, and a model that is better."""
         budget, chosen = self._session.budget, {}
-        progress = budget.steps / max(budget.max_steps, budget.steps + 1)
+        progress = budget.position / max(budget.max_steps, budget.position + 1)
         quality = _FIRST_QUALITY + (_LAST_QUALITY - _FIRST_QUALITY) * progress
         if self.outlook.is_perfect:
             quality = _PERFECT_QUALITY + progress

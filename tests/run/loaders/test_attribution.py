@@ -182,7 +182,7 @@ def asks_a_list_for_more():
 )
 def test_errors_of_our_making_are_inconclusive(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    report = dry_run(job)
+    report = dry_run(job, late=job is not sets_a_variable_rarely)  # late code does set it
     assert (report.status, [f.code for f in report.findings]) == ("inconclusive", ["cut-short"])
     assert dry_run(job, steps=200).status == "ok"
 

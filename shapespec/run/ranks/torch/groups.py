@@ -87,7 +87,7 @@ def record(
     if session.events.wants(Collective) and len(group.ranks) > 1:
         where = location or user_location()
         session.events.emit(
-            Collective(name, group, signature, text, where, session.budget.steps, **details)
+            Collective(name, group, signature, text, where, session.budget.position, **details)
         )
 
 

@@ -1,0 +1,313 @@
+"""Whether an error in late code may come from the steps that were skipped.
+
+A jump leaves some variables other than a real run would have them. One is *wrong* if even its
+size or its count may be off, and *rough* if only its floats or its elements are. Both spread
+through assignments, returns and branches. A wrong variable puts in doubt any branch that it
+decides, and most errors of a statement that reads it. A rough one only does so for a check of its
+value. No variable explains a misspelt name or a tensor on another device.
+"""
+
+from __future__ import annotations
+
+import ast
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from types import TracebackType
+
+from shapespec.report.locations import is_user_file
+from shapespec.run.late.formulas import Formula
+from shapespec.run.late.rewriting import Function
+from shapespec.run.late.state import Path
+from shapespec.run.loaders import loops
+from shapespec.run.session import diagnosis_of
+
+Name = tuple[str, str]  # the outermost function, or "" for a global, or "." for an attribute
+
+_MUTATORS = {"append", "appendleft", "extend", "add", "update", "insert", "setdefault", "pop"}
+_MUTATORS |= {"popleft", "remove", "put", "write", "add_", "mul_", "add_batch"}
+_SIZES = {"shape", "dtype", "ndim", "device", "size", "len"}
+_OF_CODE = (TypeError, AttributeError, ImportError, NotImplementedError)
+_OF_VALUES = (AssertionError, ArithmeticError, SystemExit, NameError)
+_ABOUT_NO_COUNT = re.compile(r"device|dtype|requires grad|serializable|pickle", re.IGNORECASE)
+_WAYS_OUT = ast.Break | ast.Return | ast.Continue
+
+
+@dataclass
+class Doubts:
+    """What the jumps have left behind."""
+
+    wrong: set[Path] = field(default_factory=set)
+    rough: set[Path] = field(default_factory=set)
+    exact: set[Path] = field(default_factory=set)
+    erratic: set[Path] = field(default_factory=set)  # wrong, unless each step sets them anew
+    unforeseen: set[Formula] = field(default_factory=set)  # may have gone the other way meanwhile
+    closing_in: set[Formula] = field(default_factory=set)  # likely did
+    left_behind: set[Formula] = field(default_factory=set)  # read a counter that was not moved
+    held_lines: set[tuple[str | None, int | None]] = field(default_factory=set)
+    has_jumped: bool = False
+    skipped_branches: bool = False  # which may have written files
+
+
+@dataclass
+class _Statement:
+    node: ast.stmt
+    file: str
+    scope: _Scope
+    guards: tuple[ast.expr, ...]
+    around: tuple[ast.stmt, ...]  # its loops
+    function: str
+    sets: set[Name] = field(default_factory=set)
+    changes: set[Name] = field(default_factory=set)  # in place
+
+    @property
+    def parts(self) -> list[ast.AST]:
+        children = ast.iter_child_nodes(self.node)
+        return [each for each in children if isinstance(each, ast.expr | ast.withitem)]
+
+
+class _Scope:
+    def __init__(self, name: str = "", function: ast.AST | None = None) -> None:
+        self.name = name
+        nodes = list(ast.walk(function)) if function else []
+        self._own = {n.id for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store}
+        self._own |= {n.arg for n in nodes if isinstance(n, ast.arg)}
+        self._own -= {name for n in nodes if isinstance(n, ast.Global) for name in n.names}
+
+    def name_of(self, node: ast.AST) -> Name | None:
+        match node:
+            case ast.Name(id=name):
+                return self.name * (name in self._own), name
+            case ast.Attribute(attr=name) | ast.Subscript(slice=ast.Constant(value=str(name))):
+                return ".", name
+            case ast.Subscript():
+                return self.name_of(node.value)
+        return None
+
+    def reads(self, nodes: Iterable[ast.AST], *, sizes: bool = True) -> set[Name]:
+        found, pending = set[Name](), list(nodes)
+        while pending:
+            node = pending.pop()
+            if sizes or (getattr(node, "attr", None) or loops.called(node)) not in _SIZES:
+                pending += ast.iter_child_nodes(node)
+                if type(getattr(node, "ctx", None)) is ast.Load and (name := self.name_of(node)):
+                    found.add(name)
+        return found
+
+
+class Blame:
+    def __init__(self, doubts: Doubts, files: Iterable[str]) -> None:
+        self._doubts = doubts
+        self._statements = [
+            statement
+            for file in files
+            for statement in _statements(loops.parse_file(file), file, _Scope(), "", (), (), "")
+        ]
+        carried = self._carried()
+        wrong = _names(doubts.wrong) | (_names(doubts.erratic) & carried)
+        rough = _names(doubts.rough) | (
+            carried - _names(doubts.exact) if doubts.has_jumped else set()
+        )
+        for each in self._statements:
+            if (each.file, each.node.lineno) in doubts.held_lines:
+                wrong |= each.sets | self._results(each)
+            if any(self._holds(each, guard, doubts.unforeseen) for guard in each.guards):
+                rough |= each.sets | each.changes
+        self._wrong = self._spread(wrong | self._operands(doubts.left_behind), sizes=True)
+        self._rough = self._spread(rough, sizes=False)
+        self._ending = self._spread(self._operands(doubts.closing_in), sizes=True) | self._wrong
+
+    def reason(self, error: BaseException) -> str | None:
+        """Why the error does not count, or None if it does."""
+        places = [
+            (statement, _failing_part(statement, step))
+            for step in _steps(error)
+            if (statement := self._statement_at(step)) is not None
+        ]
+        for statement, _ in places:
+            if names := statement.scope.reads(statement.guards) & self._wrong:
+                return f"whether it runs depends on {_shown(names)}"
+            if names := self._may_have_left(statement):
+                return f"the loop may end before, depending on {_shown(names)}"
+        text, known = str(error), diagnosis_of(error)
+        is_unset = "NoneType" in text or "has no attribute" in text
+        may_be_skipped = isinstance(error, OSError) and self._doubts.skipped_branches
+        if may_be_skipped and not _lacks_folder(error) and _has_numbered_path(error):
+            return "a skipped step may have written that file"
+        if isinstance(error, _OF_CODE) and not is_unset:
+            return None
+        if _ABOUT_NO_COUNT.search(f"{text} {known.code if known else ''}"):
+            return None
+        is_check = bool(places) and isinstance(places[-1][0].node, ast.Raise)
+        by_value = is_check or isinstance(error, _OF_VALUES) or "NoneType" in text
+        by_value |= isinstance(error, ValueError) and not re.search("shape|size|format", text)
+        for statement, parts in places:
+            parts = [*parts, *(statement.guards if is_check or type(error) is SystemExit else ())]
+            names = statement.scope.reads(parts) & self._wrong
+            if by_value:
+                names |= statement.scope.reads(parts, sizes=False) & self._rough
+            if isinstance(error, AttributeError) and "NoneType" not in text:
+                names = {(".", str(error.name))} & (self._wrong | self._rough)
+            if names:
+                return f"it depends on {_shown(names)}"
+        return None
+
+    def _statement_at(self, step: TracebackType) -> _Statement | None:
+        file, line = step.tb_frame.f_code.co_filename, step.tb_lineno
+        inside = (s for s in reversed(self._statements) if s.file == file)
+        return next((s for s in inside if s.node.lineno <= line <= (s.node.end_lineno or 0)), None)
+
+    def _may_have_left(self, statement: _Statement) -> set[Name]:
+        tests = [loop.test for loop in statement.around if isinstance(loop, ast.While)]
+        for each in self._statements:
+            is_exit = isinstance(each.node, ast.Break | ast.Return)
+            is_exit |= loops.called(getattr(each.node, "value", each.node)) == "exit"
+            if is_exit and each.around and each.around[-1] in statement.around:
+                tests += each.guards
+        return statement.scope.reads(tests) & self._ending
+
+    def _carried(self) -> set[Name]:
+        """The variables whose value in one step goes into the next."""
+        updated, fresh = set[Name](), set[Name]()
+        for each in self._statements:
+            own = each.sets & each.scope.reads(each.parts)
+            own |= each.sets if isinstance(each.node, ast.AugAssign) else set()
+            is_sometimes = bool(each.guards) and each.guards[-1].lineno > max(
+                (loop.lineno for loop in each.around), default=0
+            )
+            updated |= own | each.changes | (each.sets if is_sometimes else set())
+            is_inner = not any(
+                isinstance(part, ast.For | ast.While)
+                for loop in each.around[-1:]
+                for part in loops.statements_in(loop)
+            )
+            if isinstance(each.node, ast.For) or (each.around and is_inner and not is_sometimes):
+                fresh |= each.sets - own
+        return updated - fresh
+
+    def _spread(self, names: set[Name], *, sizes: bool) -> set[Name]:
+        flows = [
+            (each.scope.reads([*each.parts, *each.guards], sizes=sizes), targets)
+            for each in (self._statements if names else ())
+            if (targets := each.sets | each.changes | self._results(each))
+        ]
+        while more := {n for reads, targets in flows if reads & names for n in targets} - names:
+            names = names | more
+        return names
+
+    @staticmethod
+    def _results(each: _Statement) -> set[Name]:
+        gives = isinstance(each.node, ast.Return) or isinstance(
+            getattr(each.node, "value", None), ast.Yield
+        )
+        return {("", each.function), (".", each.function)} if gives else set()
+
+    @staticmethod
+    def _holds(each: _Statement, part: ast.AST, formulas: set[Formula]) -> bool:
+        lines = range(getattr(part, "lineno", 0), getattr(part, "end_lineno", 0) + 1)
+        return any(f.file == each.file and f.operands[0].lineno in lines for f in formulas)
+
+    def _operands(self, formulas: set[Formula]) -> set[Name]:
+        return {
+            name
+            for formula in formulas
+            for each in self._statements
+            if any(self._holds(each, part, {formula}) for part in each.parts)
+            for operand in formula.operands
+            for name in each.scope.reads([operand])
+            if name == each.scope.name_of(operand) or isinstance(operand, ast.Call)
+        }
+
+
+def _statements(
+    node: ast.AST,
+    file: str,
+    scope: _Scope,
+    prefix: str,
+    guards: tuple[ast.expr, ...],
+    around: tuple[ast.stmt, ...],
+    function: str,
+) -> Iterator[_Statement]:
+    """In the order of the source. A statement's guards are the tests on which its running hangs."""
+    for child in ast.iter_child_nodes(node):
+        if isinstance(child, Function):
+            inner = scope if scope.name else _Scope(prefix + child.name, child)
+            yield from _statements(child, file, inner, "", (), (), child.name)
+        elif isinstance(child, ast.ClassDef):
+            yield from _statements(child, file, scope, f"{prefix}{child.name}.", (), (), function)
+        elif not isinstance(child, ast.expr):
+            if isinstance(child, ast.stmt):
+                yield _with_targets(_Statement(child, file, scope, guards, around, function))
+            tests = (*guards, child.test) if isinstance(child, ast.If) else guards
+            within = (*around, child) if isinstance(child, ast.For | ast.While) else around
+            yield from _statements(child, file, scope, prefix, tests, within, function)
+            if isinstance(child, ast.If) and isinstance(child.body[-1], _WAYS_OUT):
+                guards = tests
+
+
+def _with_targets(statement: _Statement) -> _Statement:
+    name_of = statement.scope.name_of
+    for node in (node for part in statement.parts for node in ast.walk(part)):
+        if type(getattr(node, "ctx", None)) is ast.Store and (name := name_of(node)):
+            is_element = isinstance(node, ast.Subscript) and name == name_of(node.value)
+            (statement.changes if is_element else statement.sets).add(name)
+        elif isinstance(node, ast.Call) and loops.called(node) in _MUTATORS:
+            statement.changes.update(filter(None, [name_of(getattr(node.func, "value", node))]))
+    return statement
+
+
+def _names(paths: set[Path]) -> set[Name]:
+    found = set()
+    for scope, variable, *rest in paths:
+        keys = [key for key in rest if isinstance(key, str)]
+        if keys or scope.startswith(":"):
+            found.add((".", keys[-1] if keys else variable))
+        if not keys:
+            found.add(("" if scope.startswith(":") else scope.partition(".<")[0], variable))
+    return found
+
+
+def _steps(error: BaseException) -> Iterator[TracebackType]:
+    step = error.__traceback__
+    while step is not None:
+        if is_user_file(step.tb_frame.f_code.co_filename):
+            yield step
+        step = step.tb_next
+
+
+def _failing_part(statement: _Statement, step: TracebackType) -> list[ast.AST]:
+    """The expression that raised, as far as its position tells."""
+    positions = step.tb_frame.f_code.co_positions()
+    position = next(itertools.islice(positions, max(step.tb_lasti, 0) // 2, None), None)
+    if isinstance(statement.node, ast.Assert):
+        return [statement.node.test]
+    for node in (node for part in statement.parts for node in ast.walk(part)):
+        fields = ("lineno", "end_lineno", "col_offset", "end_col_offset")
+        if tuple(getattr(node, name, None) for name in fields) == position:
+            is_division = isinstance(getattr(node, "op", None), ast.Div | ast.FloorDiv)
+            return [node.right] if is_division and isinstance(node, ast.BinOp) else [node]
+    return statement.parts
+
+
+def _lacks_folder(error: BaseException) -> bool:
+    """Whether it is the folder that is missing, which no visited step has made either."""
+    folder = os.path.dirname(name) if isinstance(name := getattr(error, "filename", 0), str) else ""
+    return (
+        bool(folder)
+        and not re.search(r"\d", os.path.basename(folder))
+        and not os.path.isdir(folder)
+    )
+
+
+def _has_numbered_path(error: BaseException) -> bool:
+    """A name without a number is the same in each step, so a visit would have written it."""
+    name = getattr(error, "filename", None)
+    parts = str(error if name is None else name).split(os.sep)
+    is_in_folder = len(parts) > 1 and not os.path.isdir(os.sep.join(parts[:-1]))
+    return bool(re.search(r"\d", "".join(parts[-2:] if is_in_folder else parts[-1:])))
+
+
+def _shown(names: set[Name]) -> str:
+    return f"`{min(name for _, name in names)}`, which the skipped steps would have changed"

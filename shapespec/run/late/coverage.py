@@ -1,0 +1,82 @@
+"""Which of a job's steps a run has covered, in words and as data."""
+
+from __future__ import annotations
+
+import ast
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shapespec.report.findings import Report
+from shapespec.report.locations import Location
+from shapespec.run.late.jumps import Jumps
+from shapespec.run.loaders.frames import Stack
+from shapespec.run.session import Session
+
+RESTARTED = "stopped after the restart's first steps"
+
+_MAX_SPANS = 5
+
+
+class Coverage(NamedTuple):
+    spans: list[tuple[int, int]]  # the first and the last step of each stretch that ran
+    total: float | None  # the job's steps: infinite if it has no end, None if that is not known
+    has_restarted: bool = False
+
+
+def of(session: Session, jumps: Jumps) -> Coverage:
+    spans, first, last = [], 1, session.budget.position
+    for after, count in (*jumps.skipped, (last, 0)):
+        spans += [(first, after)] * (after >= first)
+        first = after + count + 1
+    has_ended = not (session.stopped or session.raised)
+    return Coverage(spans, last + jumps.left_out if has_ended else jumps.planned)
+
+
+def when(session: Session, jumps: Jumps, lines: Stack) -> str:
+    """The step that is under way, with the job's own name and number for it where that differs."""
+    position, now = session.budget.position, jumps.conditions.now
+    if not (loops := jumps.loops_around(lines)):
+        return f"after the loop, at step {position + jumps.left_out:,}"
+    is_before_update = position == now and not all(loop.is_outer for loop in loops)
+    step = position + jumps.left_out + is_before_update
+    text = f"at step {step:,}"
+    for test in jumps.conditions.moving():
+        if test.changes[-1:] == [now]:
+            for node, series in zip(test.formula.operands, test.operands, strict=True):
+                value = series.values[-1]
+                if series.moves and isinstance(value, int) and value != step:
+                    return f"{text}, when {ast.unparse(node)} is {value:,}"
+            return text
+    has_just_landed = any(after + count == now for after, count in jumps.skipped)
+    return f"{text}, or in the skipped steps before it" if has_just_landed else text
+
+
+def add_to(
+    report: Report, covered: Coverage, held: Sequence[tuple[Location, str]], notes: list[str]
+) -> None:
+    total = covered.total
+    report.details["coverage"] = {
+        "steps": [list(span) for span in covered.spans],
+        "total_steps": None if total is None or total == math.inf else int(total),
+        "is_endless": total == math.inf,
+        "restarted": covered.has_restarted,
+    }
+    report.details["held_back"] = [{**where._asdict(), "what": what} for where, what in held]
+    report.sections["late code"] = notes
+    report.sections["held back"] = [f"{where}: {what}" for where, what in held]
+
+
+def summary(report: Report) -> str:
+    """The end of a report's last line."""
+    data = report.details.get("coverage")
+    if not data or not data["steps"]:
+        return ""
+    spans = [f"{a:,}" if a == b else f"{a:,}-{b:,}" for a, b in data["steps"]]
+    if len(spans) > _MAX_SPANS:
+        spans[_MAX_SPANS - 2 : -1] = ["..."]
+    total = "an endless loop" if data["is_endless"] else "an unknown number"
+    total = total if data["total_steps"] is None else f"{data['total_steps']:,}"
+    word = "step" if data["steps"] == [[1, 1]] else "steps"
+    restart = ", and a restart" if data["restarted"] else ""
+    return f"; covered {word} {', '.join(spans)} of {total}{restart}"

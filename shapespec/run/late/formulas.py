@@ -1,0 +1,112 @@
+"""A test in the job's source, as arithmetic on the numbers that it reads."""
+
+from __future__ import annotations
+
+import ast
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Numbers = NDArray[np.float64]
+Operands = Sequence[Any]  # for each, an array of numbers, or the members of a container
+
+_ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Add: np.add,
+    ast.Sub: np.subtract,
+    ast.Mult: np.multiply,
+    ast.Div: np.divide,
+    ast.FloorDiv: np.floor_divide,
+    ast.Mod: np.mod,
+}
+_COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+}
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    """`left` compared with `right`. A bare number is compared with 0."""
+
+    left: ast.expr
+    comparison: type[ast.cmpop]
+    right: ast.expr
+    operands: tuple[ast.expr, ...]  # the parts that are no arithmetic, in the order of evaluation
+    file: str = ""
+    ends_loop: bool = False  # whether a way out of a loop depends on it
+
+    @classmethod
+    def of(cls, node: ast.expr, file: str = "", *, ends_loop: bool = False) -> Formula | None:
+        sides: tuple[ast.expr, type[ast.cmpop], ast.expr] = node, ast.NotEq, ast.Constant(0)
+        if isinstance(node, ast.Compare):
+            sides = node.left, type(node.ops[0]), node.comparators[0]
+        operands = (*_operands(sides[0]), *_operands(sides[2]))
+        has_text = any(isinstance(each, ast.Constant | ast.JoinedStr) for each in operands)
+        if has_text or not operands or sides[1] in (ast.Is, ast.IsNot):
+            return None
+        return cls(*sides, operands, file, ends_loop)
+
+    @property
+    def is_membership(self) -> bool:
+        return self.comparison in (ast.In, ast.NotIn)
+
+    def moduli(self, values: Operands) -> list[float]:
+        """What it takes remainders by, which makes it periodic."""
+        parts = (part for side in (self.left, self.right) for part in _arithmetic(side))
+        divisors = [part.right for part in parts if isinstance(part.op, ast.Mod)]
+        return [float(np.max(np.abs(self._value(each, values)))) for each in divisors]
+
+    def outcomes(self, values: Operands) -> NDArray[np.bool_]:
+        with np.errstate(all="ignore"):
+            left, right = self._value(self.left, values), self._value(self.right, values)
+            if self.is_membership:
+                return np.isin(left, right)
+            return np.asarray(_COMPARISONS[self.comparison](left, right))
+
+    def sides(self, values: Operands) -> NDArray[Any]:
+        """Like `outcomes`, but a number that has passed its mark does not come back."""
+        with np.errstate(all="ignore"):
+            left, right = self._value(self.left, values), self._value(self.right, values)
+            if self.is_membership:
+                below = np.searchsorted(right, left)
+                return np.asarray(below + np.searchsorted(right, left, "right"))
+            if self.comparison in (ast.Eq, ast.NotEq):
+                return np.asarray(np.sign(left - right))
+        return self.outcomes(values)
+
+    def distances(self, values: Operands) -> Numbers:
+        with np.errstate(all="ignore"):
+            apart = self._value(self.left, values) - self._value(self.right, values)
+        return np.asarray(np.abs(apart))
+
+    def _value(self, node: ast.expr, values: Operands) -> Any:
+        if _is_number(node):
+            return float(node.value)  # type: ignore[attr-defined]
+        if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+            sides = self._value(node.left, values), self._value(node.right, values)
+            return _ARITHMETIC[type(node.op)](*sides)
+        return values[self.operands.index(node)]
+
+
+def _is_number(node: ast.expr) -> bool:
+    return isinstance(node, ast.Constant) and type(node.value) in (int, float)
+
+
+def _arithmetic(node: ast.expr) -> list[ast.BinOp]:
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        return [node, *_arithmetic(node.left), *_arithmetic(node.right)]
+    return []
+
+
+def _operands(node: ast.expr) -> list[ast.expr]:
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
+        return [*_operands(node.left), *_operands(node.right)]
+    return [] if _is_number(node) else [node]

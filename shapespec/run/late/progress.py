@@ -1,0 +1,128 @@
+"""A running loop, and how the job's variables have changed from one of its steps to the next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from shapespec.run.late.blame import Doubts
+from shapespec.run.late.conditions import Test
+from shapespec.run.late.series import Series, Trend
+from shapespec.run.late.state import Path, Slot, move
+
+Cycle = tuple[int, int]  # the turns of a loop from one step to the next, and the steps in them
+
+
+@dataclass(eq=False)
+class History:
+    """Of one loop in the source, over all the times that it has run."""
+
+    series: dict[Path, Series] = field(default_factory=dict)  # of the variables that have changed
+    steps: list[tuple[int, bool]] = field(default_factory=list)
+    numbers: dict[Path, float] = field(default_factory=dict)
+    cycles: list[Cycle] = field(default_factory=list)
+    counters: set[str] = field(default_factory=set)  # their names
+    is_outer: bool = False
+    has_ended: bool = False
+    _since: dict[Path, int] = field(default_factory=dict)
+
+    @property
+    def cycle(self) -> Cycle | None:
+        """What the last two were, if they were alike."""
+        return self.cycles[-1] if self.cycles[-2:-1] == self.cycles[-1:] != [] else None
+
+    def add(self, step: int, slots: dict[Path, Slot], *, follows: bool) -> None:
+        for path, slot in slots.items():
+            if (before := self.numbers.get(path)) is None:
+                self._since[path] = len(self.steps)
+            elif path not in self.series and before != slot.number:
+                series = self.series[path] = Series()
+                for earlier, followed in self.steps[self._since[path] :]:
+                    series.add(earlier, before, follows=followed)
+            if path in self.series:
+                self.series[path].add(step, slot.number, follows=follows)
+                is_count = slot.kind in ("number", "count") and isinstance(slot.number, int)
+                if follows and is_count and slot.store is not None and before != slot.number:
+                    self.counters.add(next(key for key in path[::-1] if isinstance(key, str)))
+        self.numbers = {path: slot.number for path, slot in slots.items()}
+        self.steps.append((step, follows))
+
+
+@dataclass(eq=False, slots=True)
+class Loop:
+    key: tuple[CodeType, int]  # its function and its line
+    iterator: Iterator[Any]
+    frame: FrameType
+    first_op: int
+    marks: list[Any] | None  # see `Repeats`
+    turn: int = 0
+    has_stepped: bool = False  # since its last boundary
+    is_outer: bool = False  # whether another loop inside it makes the steps
+    last: tuple[int, int] | None = None  # its turn and the step, at its last boundary
+    boundaries: int = 0
+    is_reading: bool = False  # whether its last cycle took batches from a loader
+    vain_cycles: int = 0
+    given: WeakKeyDictionary[Any, int] | None = None  # by each loader's pass, at its last boundary
+    openings: dict[str, int] = field(default_factory=dict)  # of each loader
+
+
+def carry_forward(
+    history: History,
+    inner: list[History],
+    slots: dict[Path, Slot],
+    span: tuple[int, int],
+    tests: tuple[list[Test], list[Test]],
+    doubts: Doubts,
+) -> None:
+    """Give each variable the value that it would have at the end of a span of steps.
+
+    `tests` has those that would change sides within the span, and all that can be foreseen.
+    """
+    (start, end), (passed, foreseen), gap = span, tests, history.cycles[-1][1]
+    for path, series in history.series.items():
+        if (slot := slots.get(path)) is None:
+            continue
+        trend = series.trend(gap)
+        if not trend.is_steady:
+            is_count = trend.change and slot.kind in ("number", "list")
+            moved = move(slot, trend.growth(start, end)) if is_count else "not"
+            is_rough = slot.kind == "number" and (moved != "not" or isinstance(slot.number, float))
+            (doubts.rough if is_rough else doubts.erratic).add(path)
+            continue
+        causes = [test for test in passed if _explained(trend, [test]) >= 2]
+        follows_rule = any(test.period == trend.period for test in causes) and trend.period
+        if (causes and not follows_rule) or _is_out_of_step(path, trend, inner, passed):
+            is_float = slot.kind == "number" and isinstance(slot.number, float)
+            (doubts.rough if is_float else doubts.wrong).add(path)
+            continue
+        is_flag = trend.period == 2 * gap
+        growth = trend.growth(start, end, with_bumps=bool(causes) or is_flag)
+        moved = move(slot, growth) if growth else "exact"
+        early = sum(bump <= history.steps[0][0] + gap for bump in trend.bumps)
+        if moved == "not":
+            (doubts.erratic if slot.kind in ("token", "value") else doubts.wrong).add(path)
+        elif moved == "roughly" or _explained(trend, foreseen) + early < len(trend.bumps):
+            doubts.rough.add(path)
+        elif slot.kind in ("number", "count") or growth:
+            doubts.exact.add(path)
+
+
+def _explained(trend: Trend, tests: list[Test]) -> int:
+    """How many of a variable's bumps came as one of these tests changed sides."""
+    changes = [step for test in tests for step in test.changes]
+    return sum(any(b <= step <= b + trend.gap for step in changes) for b in trend.bumps)
+
+
+def _is_out_of_step(path: Path, trend: Trend, inner: list[History], passed: list[Test]) -> bool:
+    """Whether it changes now and then within an epoch, and not alike in all epochs."""
+    for history in inner if passed else ():
+        if path in history.series and history.cycles:
+            within = history.series[path].trend(history.cycles[-1][1])
+            causes = [test for test in passed if _explained(within, [test]) >= 2]
+            periods = [test.period for test in causes]
+            if causes and not any(p and (trend.gap % p == 0 or p == trend.period) for p in periods):
+                return True
+    return False

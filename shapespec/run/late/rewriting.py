@@ -1,0 +1,287 @@
+"""Compiling a file's source with probes that report its blocks, loops, tests and clock readings.
+
+The probes keep every line and column, and leave each operation in the job's own frame, so
+tracebacks and `inspect.getsource` are as without them. They are a constant of the code, and do
+nothing once their run is over.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import repeat
+from types import CodeType
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from shapespec.run.late.formulas import Formula
+
+T = TypeVar("T")
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+CLOCKS = frozenset({"time", "monotonic", "perf_counter", "default_timer", "now", "utcnow"})
+_PLACEHOLDER = "\0shapespec probes"
+_NOT_RUN = ("annotation", "returns", "type_params", "pattern")
+
+
+class Block(NamedTuple):
+    """The statements from a probe to the end of their list."""
+
+    statements: list[ast.stmt]
+    is_handler: bool  # whether only an exception leads to it
+
+
+class Listener(Protocol):
+    def turns(self, line: int, iterable: Iterable[T]) -> Iterable[T]: ...
+
+    def operand(self, probes: Probes, test: int, index: int, value: object) -> None: ...
+
+    def clock_reader(self, function: Callable[[], object]) -> Callable[[], object]: ...
+
+
+class Probes:
+    """What the rewritten code of one file, or of one function in it, reports to."""
+
+    def __init__(self, file: str = "", blocks: int = 0, tests: int = 0) -> None:
+        self.file = file
+        self.blocks: list[Block] = []
+        self.formulas: list[Formula] = []
+        self.tree = ast.Module([], [])
+        self.listener: Listener | None = None
+        self.ran: bytearray | mmap.mmap = bytearray(blocks)
+        self.watched = bytearray(tests)
+        self.unused: object = None  # the variable of a `while` loop that became a `for`
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Probes, (self.file, len(self.ran), len(self.watched))
+
+    @cached_property
+    def reads(self) -> set[tuple[str, int]]:
+        """Each name, attribute or key that the source reads, with its line."""
+        found = set()
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.expr) and type(getattr(node, "ctx", None)) is ast.Load:
+                key = getattr(getattr(node, "slice", None), "value", None)
+                if isinstance(name := getattr(node, "id", getattr(node, "attr", key)), str):
+                    found.add((name, node.lineno))
+        return found
+
+    def attach(self, listener: Listener) -> None:
+        self.listener = listener
+        self.ran = mmap.mmap(-1, len(self.blocks) + 1)  # shared with a loader's forked workers
+
+    def detach(self) -> None:
+        self.listener, self.ran = None, bytearray(self.ran[:])
+        self.watched[:] = bytes(len(self.watched))
+
+    def loop(self, line: int, iterable: Iterable[T]) -> Iterable[T]:
+        return iterable if self.listener is None else self.listener.turns(line, iterable)
+
+    def forever(self, line: int) -> Iterable[None]:
+        return repeat(None) if self.listener is None else self.listener.turns(line, repeat(None))
+
+    def operand(self, test: int, index: int, value: T) -> T:
+        if self.listener is not None:
+            self.listener.operand(self, test, index, value)
+        return value
+
+    def clock(self, function: Callable[[], object]) -> Callable[[], object]:
+        return function if self.listener is None else self.listener.clock_reader(function)
+
+
+def rewrite(
+    tree: ast.Module, file: str, finish: Callable[[ast.Module], object] | None = None
+) -> tuple[CodeType, Probes]:
+    """`finish` changes the result as the module's own importer would. `tree` is left as it is."""
+    probes = Probes(file)
+    probes.tree = tree
+    rewritten = _Rewriter(probes, tree).visit(tree)
+    probes.ran, probes.watched = bytearray(len(probes.blocks)), bytearray(len(probes.formulas))
+    if finish is not None:
+        finish(rewritten := copy.deepcopy(rewritten))
+    return _with_probes(compile(rewritten, file, "exec", dont_inherit=True), probes), probes
+
+
+def probes_in(code: CodeType) -> Probes | None:
+    return next((each for each in code.co_consts if type(each) is Probes), None)
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def _with_probes(code: CodeType, probes: Probes) -> CodeType:
+    def replaced(constant: object) -> object:
+        if isinstance(constant, CodeType):
+            return _with_probes(constant, probes)
+        return probes if type(constant) is str and constant == _PLACEHOLDER else constant
+
+    return code.replace(co_consts=tuple(map(replaced, code.co_consts)))
+
+
+def _placed(node: T, at: ast.AST) -> T:
+    """Give the new parts of `node` the position of `at`."""
+    pending: list[Any] = [node]
+    while pending:
+        if not hasattr(part := pending.pop(), "lineno"):
+            pending += ast.iter_child_nodes(ast.copy_location(part, at))
+    return node
+
+
+def _member(name: str, context: ast.expr_context | None = None) -> ast.Attribute:
+    return ast.Attribute(ast.Constant(_PLACEHOLDER), name, context or ast.Load())
+
+
+def _call(name: str, *arguments: int | ast.expr) -> ast.Call:
+    given = [ast.Constant(each) if isinstance(each, int) else each for each in arguments]
+    return ast.Call(_member(name), given, [])
+
+
+def _leaves_loop(node: ast.If) -> bool:
+    last = [block[-1] for block in (node.body, node.orelse) if block]
+    for statement in last:
+        callee = getattr(getattr(statement, "value", None), "func", None)
+        exits = getattr(callee, "attr", getattr(callee, "id", None)) in ("exit", "_exit", "quit")
+        if exits or isinstance(statement, ast.Break | ast.Raise):
+            return True
+        if isinstance(statement, ast.If) and _leaves_loop(statement):
+            return True
+    return False
+
+
+class _Rewriter:
+    """Builds a new tree, which shares the unchanged nodes with the old one."""
+
+    def __init__(self, probes: Probes, tree: ast.Module) -> None:
+        self._probes = probes
+        self._ends_loop = self._in_loop = self._in_handler = False
+        imports = (node for node in tree.body if isinstance(node, ast.ImportFrom))
+        aliases = (alias for node in imports for alias in node.names)
+        self._clocks = CLOCKS | {each.asname for each in aliases if each.name in CLOCKS}
+
+    def visit(self, node: Any) -> Any:
+        match node:
+            case ast.Assert() | ast.Constant() | ast.Name() | ast.JoinedStr():
+                return node
+            case ast.Compare() | ast.BinOp(op=ast.Mod()):
+                return self._test(node)
+            case ast.Call(args=[] | [_]) if self._is_clock(node.func):
+                new = self._copy(node)
+                new.func = _placed(_call("clock", new.func), node.func)
+                return new
+            case ast.For() if self._calls(node.body):
+                new = self._copy(node)
+                new.iter = _placed(_call("loop", node.lineno, new.iter), node.target)
+                return new
+            case ast.While(orelse=[]) if self._calls(node.body):
+                new = self._copy(node)
+                leave = _placed(
+                    ast.If(ast.UnaryOp(ast.Not(), new.test), [ast.Break()], []), node.test
+                )
+                turns = _placed(_call("forever", node.lineno), node.test)
+                target = _placed(_member("unused", ast.Store()), node.test)
+                return _placed(ast.For(target, turns, [leave, *new.body], []), node)
+        return self._copy(node)
+
+    def _copy(self, node: Any) -> Any:
+        new, outer = copy.copy(node), (self._ends_loop, self._in_loop, self._in_handler)
+        self._in_handler |= isinstance(node, ast.ExceptHandler)
+        if isinstance(node, Function | ast.For | ast.While):
+            self._in_loop = not isinstance(node, Function)
+        for name, value in ast.iter_fields(node):
+            if name == "test" and isinstance(node, ast.If | ast.While):
+                self._ends_loop = isinstance(node, ast.While) or _leaves_loop(node)
+                self._ends_loop |= self._in_loop and isinstance(node.body[-1], ast.Return)
+                new.test = self._condition(value)
+                self._ends_loop = outer[0]
+            elif isinstance(value, list) and value and self._is_block(node, name):
+                setattr(new, name, self._probed(value, node))
+            elif isinstance(value, list) and name not in _NOT_RUN:
+                setattr(new, name, [self.visit(x) if isinstance(x, ast.AST) else x for x in value])
+            elif isinstance(value, ast.AST) and value._fields and name not in _NOT_RUN:
+                setattr(new, name, self.visit(value))
+        self._ends_loop, self._in_loop, self._in_handler = outer
+        return new
+
+    @staticmethod
+    def _is_block(node: ast.AST, field: str) -> bool:
+        return field in ("body", "orelse", "finalbody") and not isinstance(node, ast.ClassDef)
+
+    def _probed(self, statements: list[ast.stmt], owner: ast.AST) -> list[ast.stmt]:
+        """A block begins with each list of statements, and after each that a run may end in."""
+        has_text = isinstance(owner, Function | ast.Module) and ast.get_docstring(owner, False)
+        skipped = int(isinstance(has_text, str))
+        new, blocks = statements[:skipped], self._probes.blocks
+        begins = not isinstance(owner, ast.Module)
+        for index, statement in enumerate(statements[skipped:], skipped):
+            if begins:
+                flag = ast.Subscript(_member("ran"), ast.Constant(len(blocks)), ast.Store())
+                new.append(_placed(ast.Assign([flag], ast.Constant(1)), statement))
+                blocks.append(Block(statements[index:], self._in_handler))
+            new.append(self.visit(statement))
+            begins = not isinstance(statement, Function | ast.ClassDef) and (
+                hasattr(statement, "body") or self._calls([statement])
+            )
+        return new
+
+    def _condition(self, node: ast.expr) -> ast.expr:
+        """A number that is tested for truth is a test too, as in `while remaining:`."""
+        if isinstance(node, ast.BoolOp):
+            return ast.copy_location(
+                ast.BoolOp(node.op, [*map(self._condition, node.values)]), node
+            )
+        if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
+            return ast.copy_location(ast.UnaryOp(node.op, self._condition(node.operand)), node)
+        is_number = isinstance(node, ast.Name | ast.Attribute | ast.BinOp | ast.Subscript)
+        visited: ast.expr = self._test(node) if is_number else self.visit(node)
+        return visited
+
+    def _test(self, node: ast.expr) -> ast.expr:
+        """`test` becomes `(test that reports its operands) if watched else test`."""
+        if isinstance(node, ast.Compare) and len(node.ops) > 1:
+            return self._chain(node)
+        formula = Formula.of(node, self._probes.file, ends_loop=self._ends_loop)
+        if formula is None:
+            return self._copy(node) if node._fields and not isinstance(node, ast.Name) else node
+        number = len(self._probes.formulas)
+        self._probes.formulas.append(formula)
+        plain = [self.visit(each) for each in formula.operands]
+        reporting = [_placed(_call("operand", number, i, x), x) for i, x in enumerate(plain)]
+
+        def build(part: Any, operands: list[Any]) -> Any:
+            if part in formula.operands and (part is not node or len(plain) == 1):
+                return operands[formula.operands.index(part)]
+            new = copy.copy(part)
+            if isinstance(part, ast.Compare):
+                new.comparators = [build(part.comparators[0], operands)]
+            for side in ("left", "right"):
+                if hasattr(part, side):
+                    setattr(new, side, build(getattr(part, side), operands))
+            return new
+
+        is_on = ast.Subscript(_member("watched"), ast.Constant(number), ast.Load())
+        return _placed(ast.IfExp(is_on, build(node, reporting), build(node, plain)), node)
+
+    def _chain(self, node: ast.Compare) -> ast.expr:
+        """`a < b < c` is `a < b and b < c`, if reading `b` twice does no harm."""
+        parts = [node.left, *node.comparators]
+        if self._calls(parts[1:-1]):
+            copied: ast.expr = self._copy(node)
+            return copied
+        pairs = (ast.Compare(parts[i], [op], [parts[i + 1]]) for i, op in enumerate(node.ops))
+        tests = [self._test(ast.copy_location(pair, node)) for pair in pairs]
+        return ast.copy_location(ast.BoolOp(ast.And(), tests), node)
+
+    def _is_clock(self, callee: ast.expr) -> bool:
+        name = getattr(callee, "attr", getattr(callee, "id", ""))
+        return name.removesuffix("_ns") in self._clocks
+
+    @staticmethod
+    def _calls(nodes: Iterable[ast.AST]) -> bool:
+        effects = ast.Call | ast.NamedExpr | ast.Await | ast.Yield
+        return any(isinstance(part, effects) for node in nodes for part in ast.walk(node))

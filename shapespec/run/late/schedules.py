@@ -1,0 +1,34 @@
+"""torch's learning-rate schedules: their counters move with a jump, and their ends are visited."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable
+from typing import Any
+
+from shapespec.run.late.formulas import Formula
+from shapespec.run.late.jumps import Jumps
+from shapespec.run.session import Session
+
+_AT_A_MARK = Formula.of(ast.parse("last_epoch in marks", mode="eval").body)
+_ENDS = ("total_steps", "total_iters", "T_max")
+_MILESTONES = ("milestones", "_milestones")
+
+
+def install(session: Session, torch: Any) -> None:
+    jumps, module = session.extension(Jumps), torch.optim.lr_scheduler
+
+    def step(original: Callable[..., None], schedule: Any, *args: Any, **kwargs: Any) -> None:
+        settings = vars(schedule)
+        marks = [settings[name] for name in _ENDS if name in settings]
+        marks += [mark - 1 for name in _MILESTONES for mark in settings.get(name, ())]
+        count = settings.get("last_epoch")
+        if isinstance(count, int) and session.budget.position and _AT_A_MARK:
+            jumps.roots.add(schedule)
+            if marks:
+                jumps.conditions.note(_AT_A_MARK, [count, sorted(marks)], id(schedule))
+        original(schedule, *args, **kwargs)
+
+    jumps.allow_moving(module.LRScheduler)
+    for kind in (module.LRScheduler, module.SequentialLR):
+        session.patches.wrap(kind, "step", step)

@@ -1,0 +1,77 @@
+"""Generated loops get the same verdict from a dry run as from running them to their end."""
+
+import runpy
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from shapespec.run.scripts import run_script
+
+HEAD = """\
+import torch
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+def main():
+    step = count = rare = 0
+    seen, window = [], []
+"""
+periods, marks = st.sampled_from([7, 50, 64, 100, 250, 333, 1000]), st.integers(30, 1500)
+tests = st.one_of(
+    st.builds("step % {} == 0".format, periods),
+    st.builds("(step + 1) % {} == 0".format, periods),
+    st.builds("step {} {}".format, st.sampled_from(["==", ">", ">="]), marks),
+    st.builds("count >= {}".format, marks),
+    st.builds("len(seen) == {}".format, marks),
+    st.builds("step > {} and step % {} == 0".format, marks, periods),
+)
+checks = st.sampled_from(
+    [
+        "assert len(seen) == step",
+        "assert count == 3 * step",
+        "assert seen[step // 2] == step // 2 + 1",
+        "assert sum(seen) == step * (step + 1) // 2",
+        "assert rare == step // PERIOD",
+        "assert len(window) == step % PERIOD",
+        "print(end=''[: seen[-20]] if step > 20 else '')",
+    ]
+)
+actions = st.one_of(checks, checks, st.sampled_from(["{}['missing']", "None + 1", "return"]))
+headers = st.one_of(
+    st.builds("for _ in range({}):".format, marks),
+    st.builds("while step < {}:".format, marks),
+    st.builds(
+        "for epoch in range({}):\n      for _ in range({}):".format,
+        st.integers(2, 12),
+        st.integers(25, 130),
+    ),
+)
+
+
+@st.composite
+def scripts(draw):
+    lines = [
+        "optimizer.step()",
+        "step += 1",
+        "count += 3",
+        "seen.append(step)",
+        "window.append(0.5)",
+    ]
+    lines += ["if step % PERIOD == 0:", "    rare += 1", "    window.clear()"]
+    for test, action in draw(st.lists(st.tuples(tests, actions), min_size=1, max_size=3)):
+        lines += [f"if {test}:", f"    {action}"]
+    body = "".join(f"        {line}\n" for line in lines)
+    text = f"{HEAD}    {draw(headers)}\n{body}    {draw(actions)}\nmain()\n"
+    return text.replace("PERIOD", str(draw(periods)))
+
+
+@settings(max_examples=40)
+@given(scripts())
+def test_the_verdict_is_that_of_the_real_run(tmp_path_factory, text):
+    path = tmp_path_factory.mktemp("loop") / "train.py"
+    path.write_text(text)
+    try:
+        runpy.run_path(str(path))
+        expected = "ok"
+    except (KeyError, TypeError):
+        expected = "failed"
+    report = run_script(str(path))
+    assert report.status == expected, f"{text}\n{report}"

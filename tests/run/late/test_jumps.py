@@ -1,0 +1,249 @@
+import inspect
+import traceback
+
+import pytest
+import torch
+
+from shapespec import dry_run
+from tests.run.late.jobs import fault, run, unreached_text
+
+LOOP = "for step in range(1, 100_001):\n    loss = train()\n"
+
+# Each job calls `wrong()` first at the given step.
+REACHED = {
+    "every n steps": (LOOP + "    if step % 1000 == 0: wrong()", "1,000"),
+    "bare remainder": (LOOP + "    if not step % 777: wrong()", "777"),
+    "remainder in a variable": (LOOP + "    r = step % 640\n    if r == 0: wrong()", "640"),
+    "after a warm-up": (LOOP + "    if step > 5000: wrong()", "5,001"),
+    "both": (LOOP + "    if step > 5000 and step % 300 == 0: wrong()", "5,100"),
+    "both, the other way": (LOOP + "    if step % 300 == 0 and step > 5000: wrong()", "5,100"),
+    "a window": (LOOP + "    if 7000 <= step < 7002: wrong()", "7,000"),
+    "milestones": (LOOP + "    if step in (300, 4000):\n        if step > 300: wrong()", "4,000"),
+    "a helper": (
+        "def every(n): return step % n == 0\n"
+        + LOOP
+        + "    if every(10): pass\n    if every(2500): wrong()",
+        "2,500",
+    ),
+    "a second phase": (
+        "late = False\n"
+        + LOOP
+        + "    if step == 5050: late = True\n    if step % 100 == 0:\n        if late: wrong()",
+        "5,100",
+    ),
+    "tokens": (
+        "tokens = 0\nwhile True:\n    train()\n    tokens += 4096\n    if tokens >= 1e9: wrong()",
+        "244,141",
+    ),
+    "a counter that is reset": (
+        "n = saves = 0\n"
+        + LOOP
+        + "    n += 1\n    if n == 500:\n        n = 0\n        saves += 1\n"
+        + "        if saves == 40: wrong()",
+        "20,000",
+    ),
+    "a moving mark": (
+        "due = 800\n" + LOOP + "    if step >= due:\n        due += 800\n        wrong()",
+        "800",
+    ),
+    "an attribute": (
+        "class Run:\n    def go(self):\n        self.n = 0\n        while self.n < 9000:\n"
+        "            train()\n            self.n += 1\n            if self.n == 8000: wrong()\n"
+        "Run().go()",
+        "8,000",
+    ),
+    "accumulation": (
+        "updates = 0\nfor i in range(80_000):\n    if (i + 1) % 4 == 0:\n        train()\n"
+        "        updates += 1\n        if updates % 500 == 0: wrong()",
+        "500",
+    ),
+    "a later epoch": (
+        "for epoch in range(90):\n    for (x,) in loader(500):\n        train(x)\n"
+        "    if epoch == 59: wrong()",
+        "30,000",
+    ),
+    "within a shortened epoch": (
+        "for i, (x,) in enumerate(loader(5000)):\n    train(x)\n    if i == 2999: wrong()",
+        "3,000",
+    ),
+    "behind a progress bar": (
+        "from tqdm import tqdm\n"
+        "for i, (x,) in tqdm(enumerate(loader(5000), 1), disable=True):\n"
+        "    train(x)\n    if i == 3000: wrong()",
+        "3,000",
+    ),
+    "a loader that is opened again": (
+        "data = loader(100)\nbatches = iter(data)\nfor step in range(1, 9000):\n"
+        "    try:\n        (x,) = next(batches)\n    except StopIteration:\n"
+        "        batches = iter(data)\n        (x,) = next(batches)\n"
+        "    train(x)\n    if step == 7000: wrong()",
+        "7,000",
+    ),
+    "an endless generator": (
+        "def batches():\n    while True:\n        yield torch.ones(2, 4)\n"
+        "for step, x in zip(range(1, 10**9), batches()):\n    train(x)\n"
+        "    if step == 10**8: wrong()",
+        "100,000,000",
+    ),
+    "after the loop": (LOOP + "wrong()", "100,000"),
+    "after a break": (
+        "import itertools\nfor step in itertools.count(1):\n    train()\n"
+        "    if step == 4321: break\nwrong()",
+        "4,321",
+    ),
+    "a list's length": (
+        "seen = []\n" + LOOP + "    seen.append(loss.item())\n    if len(seen) == 900: wrong()",
+        "900",
+    ),
+}
+
+CLEAN = {
+    "beyond the end": "for step in range(3000):\n    train()\n    if step == 3000: wrong()",
+    "beyond a break": LOOP + "    if step == 900: break\n    if step % 1000 == 0: wrong()",
+    "beyond the data": (
+        "n = 0\nfor epoch in range(3):\n    for (x,) in loader(300):\n        train(x)\n"
+        "        n += 1\n        if n > 900: wrong()\nassert n == 900"
+    ),
+    "beyond a generator": (
+        "def batches():\n    for i in range(700):\n        yield i\n"
+        "for i in batches():\n    train()\n    if i >= 700: wrong()"
+    ),
+    "a short last batch from a generator": (
+        "def batches():\n    for i in range(0, 7003, 10):\n        yield min(10, 7003 - i)\n"
+        "n = 0\nfor rows in batches():\n    train()\n    n += rows\nassert n == 7003"
+    ),
+    "an iterator that wraps around": (
+        "class Data:\n    at = 0\n    def __iter__(self): return self\n    def __next__(self):\n"
+        "        self.at = [*range(1, 300), 0][self.at]\n"
+        "for step, _ in zip(range(2000), Data()): train()"
+    ),
+    "beyond a decay": (
+        "lr = 1.0\n"
+        + LOOP
+        + "    lr *= 0.99\n    if lr < 1e-3: break\n    if step == 5000: wrong()"
+    ),
+    "never together": LOOP + "    if step % 100 == 0 and step % 2 == 1: wrong()",
+    "a list": (
+        "seen = []\n"
+        + LOOP
+        + "    seen.append(loss.item())\n    if step % 1000 == 0: seen[step - 1], seen[-900]\n"
+        + "assert len(seen) == 100_000"
+    ),
+    "a list of tensors": (
+        "seen = []\n"
+        + LOOP
+        + "    seen.append(loss.detach())\n"
+        + "    if step == 5000: torch.stack(seen).view(50, 100)"
+    ),
+    "a dict": "seen = {}\n" + LOOP + "    seen[step] = 1\n    if step == 5000: seen[2500]",
+    "a set": "seen = set()\n" + LOOP + "    seen.add(step)\nif len(seen) < 1000: wrong()",
+    "a rare counter": "n = 0\n" + LOOP + "    if step % 70 == 0: n += 1\nassert n == 1428",
+    "a counter that stops": (
+        "n = 0\n" + LOOP + "    if step % 70 == 0 and step < 800: n += 1\nassert n == 11"
+    ),
+    "a tensor that counts": (
+        "n = torch.zeros(())\n" + LOOP + "    n += 1\nassert n.item() == 100_000"
+    ),
+    "an array": (
+        "import numpy as np\nseen = np.zeros(100_001)\n"
+        + LOOP
+        + "    seen[step] = 1\nassert seen[1:].all()"
+    ),
+    "files": (
+        LOOP
+        + "    if step % 100 == 0:\n        open(f'{step}.txt', 'w').close()\n"
+        + "open('5000.txt').close()"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", REACHED)
+def test_a_late_fault_is_found_with_its_step(tmp_path, name):
+    body, step = REACHED[name]
+    report = run(tmp_path, body)
+    assert f"at step {step}" in fault(report), report
+    assert report.steps <= 20
+
+
+@pytest.mark.parametrize("name", CLEAN)
+def test_skipped_steps_cause_no_finding(tmp_path, name):
+    report = run(tmp_path, CLEAN[name])
+    assert report.findings == [], report
+
+
+@pytest.mark.parametrize("clock", ["time.time()", "now()", "datetime.now().timestamp()"])
+def test_a_save_by_the_clock_is_reached(tmp_path, clock):
+    body = (
+        f"from time import monotonic as now\nfrom datetime import datetime\nlast = {clock}\n"
+        f"{LOOP}    if {clock} - last > 1800: wrong()"
+    )
+    assert "at step 1,8" in fault(run(tmp_path, body))
+
+
+def test_what_cannot_be_followed_is_listed(tmp_path):
+    report = run(tmp_path, CLEAN["a dict"])
+    assert "seen[2500]" in unreached_text(report)
+    assert "could not be followed, as it depends on `seen`" in str(report)
+
+
+def test_an_endless_loop_stops_when_nothing_new_is_ahead(tmp_path):
+    report = run(tmp_path, "n = 0\nwhile True:\n    train()\n    n += 1\n    if n % 500 == 0: pass")
+    assert (report.status, report.steps) == ("ok", 20)
+    assert report.coverage["is_endless"] and report.coverage["steps"][-1][1] >= 1500
+
+
+def test_without_late_code_the_run_ends_at_the_budget(tmp_path):
+    report = run(tmp_path, REACHED["every n steps"][0], late=False)
+    assert (report.status, report.steps) == ("ok", 20)
+    assert report.summary.endswith("covered steps 1-20 of 100,000")
+    assert "wrong()" in unreached_text(report)
+
+
+def test_a_longer_job_costs_no_more_steps(tmp_path):
+    body = "for step in range({}):\n    train()\n    if step % 1000 == 0: print(end='')"
+    short, long = (run(tmp_path, body.format(steps)) for steps in (10_000, 1_000_000))
+    assert long.coverage["total_steps"] == 1_000_000 and long.operations == short.operations
+
+
+def test_a_function_gets_its_code_back_and_keeps_its_source_and_tracebacks(capsys):
+    def job():
+        optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+        for step in range(5000):
+            optimizer.step()
+            if step == 4000:
+                print(traceback.extract_stack()[-1].line, inspect.getsource(job), end="")
+
+    code = job.__code__
+    assert dry_run(job).status == "ok" and job.__code__ is code
+    printed = capsys.readouterr().out
+    assert printed.startswith("print(traceback") and printed.endswith(inspect.getsource(job))
+
+
+def test_the_caller_s_counters_and_lists_are_left_as_after_the_traced_steps():
+    counts, seen = {"steps": 0}, []
+
+    def job():
+        optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters())
+        for step in range(5000):
+            optimizer.step()
+            counts["steps"] += 1
+            seen.append(step)
+
+    assert dry_run(job).coverage["total_steps"] == 5000
+    assert (counts["steps"], seen) == (20, list(range(20)))
+
+
+def test_ranks_jump_together_to_a_branch_that_only_one_has(tmp_path):
+    body = """
+        import torch.distributed as dist
+        dist.init_process_group("gloo")
+        for step in range(1, 5000):
+            train()
+            dist.all_reduce(torch.ones(1))
+            if dist.get_rank() == 0 and step % 1000 == 0:
+                {}  # FAULT
+        dist.barrier()
+    """
+    assert run(tmp_path, body.format("pass"), ranks=2).findings == []
+    report = run(tmp_path, body.format("dist.barrier()"), ranks=2)
+    assert fault(report) and "after 1,000 steps" in str(report)
