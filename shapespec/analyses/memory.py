@@ -95,10 +95,20 @@ def _report(session: Session, devices: list[_Usage]) -> None:
     details, report.sections["memory"] = (_lower_bound if fullest.left_out else _whole)(fullest)
     report.peak_bytes = fullest.peak
     report.details["memory"] = {"peak_bytes": fullest.peak, **details, **where._asdict()}
-    if session.max_memory is not None and fullest.peak > session.max_memory:
-        sizes = format_bytes(fullest.peak), format_bytes(session.max_memory)
-        message = "the peak of {} exceeds {}".format(*sizes)
-        session.add("error", "out-of-memory", message, help=_HELP, location=where)
+    peak, card = f"the peak of {format_bytes(fullest.peak)}", session.card
+    if session.max_memory is not None:
+        if fullest.peak > session.max_memory:
+            message = f"{peak} exceeds {format_bytes(session.max_memory)}"
+            session.add("error", "out-of-memory", message, help=_HELP, location=where)
+    elif accelerators and fullest.peak > card.memory:
+        message = f"{peak} exceeds the {format_bytes(card.memory)} of "
+        if session.gpu is not None:
+            session.add("error", "out-of-memory", message + card.name, help=_HELP, location=where)
+        else:
+            help = f"name your card with --gpu, or {_HELP}"
+            session.add(
+                "warning", "out-of-memory", message + "a large GPU", help=help, location=where
+            )
 
 
 def _whole(usage: _Usage) -> tuple[dict[str, object], list[str]]:

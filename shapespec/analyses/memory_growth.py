@@ -21,7 +21,6 @@ from shapespec.run.keeping.horizon import Horizon, Pace, horizon
 from shapespec.run.loaders import frames, loops
 from shapespec.run.session import Session
 
-_USUAL_GPU = 80 << 30
 _RISES = 3
 _MAX_STEPS = 10**7  # slower growth is not looked into
 _MIN_RATE = 4096
@@ -128,7 +127,7 @@ class _Growth:
 
     @property
     def _capacity(self) -> int:
-        return self._session.max_memory or _USUAL_GPU
+        return self._session.max_memory or self._session.card.memory
 
     def report(self) -> None:
         self.stop_tracing()

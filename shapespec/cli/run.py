@@ -21,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--ranks", type=int, metavar="N", help="run as N ranks, as torchrun would")
     parser.add_argument("--only-ranks", metavar="LIST", help="run only these, such as 0,8-15")
+    parser.add_argument("--gpu", metavar="NAME", help="the card to run on, such as h100 or t4")
     parser.add_argument("--max-memory", metavar="SIZE", help="fail above this peak, such as 80GiB")
     parser.add_argument("--full", action="store_true", help="scan every batch of each loader")
     parser.add_argument(
@@ -71,6 +72,7 @@ def execute(args: argparse.Namespace) -> Report:
         only_ranks=args.only_ranks,
         stubs=tuple(name.strip() for names in args.stub for name in names.split(",")),
         rules=args.rules,
+        gpu=args.gpu,
         full=args.full,
         max_memory=None if args.max_memory is None else parse_size(args.max_memory),
         protect_files=not args.allow_overwrite,

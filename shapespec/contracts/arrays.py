@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -24,6 +25,10 @@ def framework_of(cls: type) -> str | None:
         if package in _FRAMEWORKS:
             return _FRAMEWORKS[package]
     return None
+
+
+# A dry run adds a test for the host values that it has drawn. Their range says nothing.
+drawn_tests: list[Callable[[object], bool]] = []
 
 
 def is_spec(value: object) -> bool:

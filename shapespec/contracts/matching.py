@@ -275,7 +275,8 @@ class Matcher:
         if dtype and not _ORDERED.allows(dtype):
             self.mismatches.append(leaf.mismatch(f"only real numbers can lie in {span}"))
             return
-        found = None if low is None and high is None else arrays.value_range(array)
+        is_open = (low is None and high is None) or any(t(array) for t in arrays.drawn_tests)
+        found = None if is_open else arrays.value_range(array)
         if found is None:
             return
         low, high = (end and as_stored(end, dtype) for end in (low, high))

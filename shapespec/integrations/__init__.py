@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import cache, partial
 from importlib import import_module
 from types import ModuleType
@@ -36,13 +36,17 @@ def libraries() -> tuple[str, ...]:
 def install(session: Session) -> None:
     """Have each library prepared for a dry run, now or as soon as it has been imported."""
 
+    def around(library: str) -> AbstractContextManager[object]:
+        # A module of the user's may have the library's name, and none of its contents.
+        file = getattr(sys.modules.get(library), "__file__", None) or "<none>"
+        is_users = library in libraries() and is_user_file(file)
+        return suppress(AttributeError, ImportError) if is_users else session.supporting(library)
+
     def prepare(library: str, module: ModuleType) -> None:
         if hook := getattr(import_module(f"{__name__}.{library}"), "install", None):
-            # A module of the user's may have the library's name, and none of its contents.
-            is_users = is_user_file(getattr(module, "__file__", None) or "<none>")
-            with suppress(AttributeError, ImportError) if is_users else session.supporting(library):
-                hook(session)
+            hook(session)
 
+    session.patches.set(session.patches, "around_import_actions", around)
     for library in libraries():
         session.patches.when_imported(
             catalog.IN_NAMESPACE.get(library, library), partial(prepare, library)

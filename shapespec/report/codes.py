@@ -11,7 +11,7 @@ ERRORS = {
     "lock-drift": "a batch spec differs from the lock file",
     "collective-mismatch": "ranks disagree on the count, order, shape or dtype of collectives",
     "unmatched-send": "a send has no receive, or a receive no send",
-    "out-of-memory": "the peak on one device exceeds --max-memory",
+    "out-of-memory": "the peak on one device exceeds the card's memory, or --max-memory",
     "token-range": "a token file holds ids outside the vocabulary",
 }
 
@@ -29,6 +29,7 @@ WARNINGS = {
     "workers-rebuilt": "a loader with persistent workers is rebuilt every epoch",
     "memory-growth": "GPU memory rises with each step until it runs out",
     "recompile": "a jitted function compiles again and again",
+    "emulated-dtype": "the card has no bfloat16, so matrix products in it are emulated",
     "narrowed-dtype": "JAX narrows 64-bit input to 32 bits",
     "rank-batch-keys": "ranks disagree on a batch's keys",
     "no-blocks": "a token dataset has no block of the given size",
@@ -49,6 +50,6 @@ INCONCLUSIVE = {
 }
 
 # These errors are warnings where the fault is not certain, or raises nothing.
-SILENCEABLE = frozenset({*WARNINGS, "collate", "index-range"})
+SILENCEABLE = frozenset({*WARNINGS, "collate", "index-range", "out-of-memory"})
 
 CODES = ERRORS | WARNINGS | INCONCLUSIVE

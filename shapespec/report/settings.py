@@ -3,21 +3,36 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
 import shlex
 import tomllib
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shapespec.core.errors import UsageError
+from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.codes import CODES, SILENCEABLE
+from shapespec.report.gpus import FLOP_DTYPES, GPUS, Gpu, find_gpu
+from shapespec.report.sizes import parse_size
 
 MAX_BYTES = 4 << 20
-_KEYS = ("exclude", "given", "ignore", "loaders", "lock", "paths", "scripts", "stubs")
+_KEYS = (
+    "exclude",
+    "given",
+    "gpu",
+    "gpus",
+    "ignore",
+    "loaders",
+    "lock",
+    "paths",
+    "scripts",
+    "stubs",
+)
+_GPU_KEYS = ("like", "name", "memory", "capability", "multiprocessors", "bandwidth", "flops")
 _LOADER_KEYS = ("target", "name", "full")
-_SCRIPT_KEYS = ("target", "name", "args", "steps", "ranks")
+_SCRIPT_KEYS = ("target", "name", "args", "steps", "ranks", "gpu")
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,7 @@ class Script:
     args: tuple[str, ...] = ()
     steps: int = 20
     ranks: int | None = None  # None: as the launch line says, or one
+    gpu: str | None = None
 
     @property
     def source(self) -> str:
@@ -61,6 +77,8 @@ class Settings:
     scripts: tuple[Script, ...] = ()
     given: Mapping[str, Any] = field(default_factory=dict)
     file: Path | None = None
+    gpu: str | None = None
+    gpus: Mapping[str, Gpu] = field(default_factory=dict)
 
     @property
     def root(self) -> Path:
@@ -157,6 +175,22 @@ class _Table:
             self.fail(f"must be at least 1, got {number}", key)
         return number
 
+    def number(self, key: str, default: float) -> float:
+        value = self.entries.get(key, default)
+        if type(value) not in (int, float) or not 0 < value < math.inf:
+            self.fail(f"must be a number above 0, got {value!r:.80}", key)
+        return float(value)
+
+    def card(self, key: str, own: Mapping[str, Gpu]) -> str | None:
+        if key not in self.entries:
+            return None
+        name = self.text(key)
+        try:
+            find_gpu(name, own)
+        except UsageError as error:
+            self.fail(f"names an {error}", key)
+        return name
+
     def words(self, key: str) -> list[str]:
         value = self.entries.get(key, [])
         try:
@@ -202,6 +236,8 @@ def _settings(table: _Table) -> Settings:
             table.fail(f"has {module!r}, which is not a module's name as it is imported", "stubs")
     loaders = table.pipelines("loaders", _LOADER_KEYS)
     scripts = table.pipelines("scripts", _SCRIPT_KEYS)
+    cards = table.table("gpus")
+    gpus = {name: _gpu(name, cards.table(name)) for name in cards.entries}
     return Settings(
         ignore=ignore,
         stubs=table.texts("stubs"),
@@ -209,9 +245,38 @@ def _settings(table: _Table) -> Settings:
         exclude=table.texts("exclude"),
         lock=table.text("lock", Settings.lock),
         loaders=tuple(_loader(name, entry) for name, entry in loaders.items()),
-        scripts=tuple(_script(name, entry) for name, entry in scripts.items()),
+        scripts=tuple(_script(name, entry, gpus) for name, entry in scripts.items()),
         given=table.table("given").entries,
         file=table.file,
+        gpu=table.card("gpu", gpus),
+        gpus=gpus,
+    )
+
+
+def _gpu(name: str, table: _Table) -> Gpu:
+    """What the table leaves out is as on the card that it is `like`."""
+    table.allow(_GPU_KEYS)
+    like = table.card("like", {})
+    if like is None and not {"memory", "capability"} <= table.entries.keys():
+        table.fail('needs memory and capability, or a known card as in like = "a100"')
+    base, flops = find_gpu(like, {}) if like else GPUS["a100"], table.table("flops")
+    flops.allow(FLOP_DTYPES)
+    try:
+        memory = parse_size(table.entries.get("memory", base.memory))
+    except ShapeSpecError as error:
+        table.fail(f"is no size: {error}", "memory")
+    given = table.entries.get("capability", base.capability)
+    text = ".".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
+    if not (digits := re.fullmatch(r"([0-9]{1,2})\.([0-9])", text)):
+        table.fail(f'must look like "8.9", got {given!r:.80}', "capability")
+    return replace(
+        base,
+        name=table.text("name", name),
+        memory=memory,
+        capability=(int(digits[1]), int(digits[2])),
+        multiprocessors=table.count("multiprocessors", base.multiprocessors),
+        bandwidth=table.number("bandwidth", base.bandwidth),
+        flops={**(base.flops if like else {}), **{d: flops.number(d, 1) for d in flops.entries}},
     )
 
 
@@ -222,7 +287,7 @@ def _loader(name: str, table: _Table) -> Loader:
     return Loader(name, table.text("target"), table.get("full", False, "true or false"))
 
 
-def _script(name: str, table: _Table) -> Script:
+def _script(name: str, table: _Table, gpus: Mapping[str, Gpu]) -> Script:
     """A target may be a whole command line, such as `torchrun --nproc_per_node 2 train.py`."""
     words = table.words("target")
     has_options = len(words) > 1 and words[1].startswith("-") and words[1] != "-m"
@@ -237,4 +302,5 @@ def _script(name: str, table: _Table) -> Script:
         (*args, *table.words("args")),
         table.count("steps", Script.steps),
         table.count("ranks", 1) if "ranks" in table.entries else None,
+        table.card("gpu", gpus),
     )

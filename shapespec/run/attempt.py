@@ -33,6 +33,7 @@ from shapespec.run.isolation.supervisor import Supervision, supervise
 from shapespec.run.late.reach import Reach
 from shapespec.run.launching.launch import World
 from shapespec.run.loaders import watch
+from shapespec.run.machine import install_nvidia_smi
 from shapespec.run.options import Job, RunOptions
 from shapespec.run.ranks import outcomes
 from shapespec.run.ranks.exchange import ENDED, Mailbox
@@ -126,6 +127,7 @@ def run_session(
         _set_variables(job.world, session.rank)
         if is_own_process:
             _seed(session)
+        install_nvidia_smi(session, policy.folder)
         guard.guard_files(session, policy, owns_process=is_own_process)
         interrupts = _take_interrupts(session, options, policy, is_own_process, is_child)
         ending = Ending(session, interrupts)

@@ -10,6 +10,7 @@ from functools import cache
 
 from shapespec.core.errors import SpecTypeError, UsageError
 from shapespec.report.findings import Report
+from shapespec.report.gpus import find_gpu
 from shapespec.report.settings import load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
@@ -59,9 +60,10 @@ def dry_run(
 
 def run_job(job: Job, options: RunOptions) -> Report:
     settings = load_settings()
-    only_ranks = options.only_ranks
+    only_ranks, gpu = options.only_ranks, settings.gpu if options.gpu is None else options.gpu
     options = replace(
         options,
+        card=None if gpu is None else find_gpu(gpu, settings.gpus),
         stubs=(*options.stubs, *settings.stubs),
         only_ranks=only_ranks if isinstance(only_ranks, str | None) else list(only_ranks),
     )

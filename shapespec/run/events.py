@@ -214,6 +214,8 @@ class Collective(NamedTuple):
     peer: int | None = None  # of a send or receive; None receives from any rank
     tag: int = 0
     gpu: int | None = None  # the one that NCCL would use
+    store_key: str | None = None  # under which the group's members find each other
+    waits_in_line: int = 0  # the bytes of a transfer that NCCL runs in order with the pair's others
     splits: tuple[tuple[int, ...], ...] = ()  # all-to-all: elements sent to and due from each rank
 
     def __str__(self) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 from shapespec.core.errors import SpecValueError
+from shapespec.report.gpus import Gpu
 from shapespec.run.launching.launch import World
 from shapespec.run.session import GPUS_PER_NODE, Session
 from shapespec.run.values.draws import Outlook
@@ -26,6 +27,8 @@ class RunOptions:
     timeout: float | None = None
     late: bool = True
     rules: str | None = None  # a Python file to run first, which registers shape rules
+    gpu: str | None = None  # None: as the settings say, or no card in particular
+    card: Gpu | None = None  # the one that `gpu` names
     outlook: Outlook = field(default_factory=Outlook)
     started: float = field(default_factory=time.monotonic)  # the timeout is for all attempts
     owns_process: bool = False  # the caller is our own command, which has loaded no framework
@@ -47,6 +50,7 @@ class RunOptions:
 
     def new_session(self, rank: int, world: World) -> Session:
         session = Session(self.steps, self.full, world.size, rank, self.max_memory)
+        session.gpu = self.card
         session.gpus = (
             world.place_of(rank).local_size if world.is_given else min(world.size, GPUS_PER_NODE)
         )

@@ -7,12 +7,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.findings import Finding, Report, Severity
+from shapespec.report.gpus import DEFAULT_GPU, Gpu
 from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.run.budget import Budget
 from shapespec.run.events import Collective, Events
@@ -68,6 +69,7 @@ class Session:
     world_size: int = 1
     rank: int = 0
     max_memory: int | None = None
+    gpu: Gpu | None = None  # if the user has named one
 
     report: Report = field(default_factory=Report)
     patches: Patches = field(default_factory=Patches)
@@ -104,6 +106,11 @@ class Session:
         if self.world_size > 1:
             self.events.on(Collective, self.collectives.append)
         self.owner = os.getpid(), threading.get_ident()  # where the job itself runs
+
+    @property
+    def card(self) -> Gpu:
+        """What a job is told about each of its GPUs."""
+        return self.gpu or replace(DEFAULT_GPU, memory=self.max_memory or DEFAULT_GPU.memory)
 
     def extension(self, cls: Callable[[Session], T]) -> T:
         """This run's one instance of a class in which several modules share some state."""

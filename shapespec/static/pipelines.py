@@ -134,7 +134,7 @@ class Pipelines:
 
     def _run_script(self, script: Script, outcome: Outcome) -> Batches:
         report = run_script(
-            script.target, list(script.args), steps=script.steps, ranks=script.ranks
+            script.target, list(script.args), steps=script.steps, ranks=script.ranks, gpu=script.gpu
         )
         outcome.findings += report.findings
         outcome.assumptions += report.assumptions

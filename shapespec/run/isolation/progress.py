@@ -52,6 +52,7 @@ class Heartbeat:
         self._thread = get_ident()
         path = os.path.join(folder, f"stack-{os.getpid()}")
         descriptor = _os_open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        faulthandler.disable()  # or a library's later handler would stay in front of it
         faulthandler.enable(descriptor)
         faulthandler.register(signal.SIGURG, descriptor)  # by default it is ignored
         self.post()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -46,8 +47,24 @@ def install(session: Session) -> None:
     patches.wrap(jax.nn, "dot_product_attention", attention)
     private.answer_for_every_platform(patches, stands_in)
     private.hook(patches, "pmap_devices", _pmap_devices)
+    card = session.card
+    for name, answer in (("platform", "gpu"), ("device_kind", card.name)):
+        patches.set(jax.Device, name, _told_to_the_user(getattr(jax.Device, name), answer))
+    patches.set(jax.Device, "compute_capability", "{}.{}".format(*card.capability))
+    limit = {"bytes_limit": card.memory * 3 // 4}  # what JAX takes unless it is told otherwise
+    stats = {**limit, "bytes_in_use": 0, "peak_bytes_in_use": 0}
+    patches.set(jax.Device, "memory_stats", lambda _: dict(stats))
     patches.wrap(jax, "default_backend", default_backend)
     patches.replace(jax.distributed, "initialize", initialize)
+
+
+def _told_to_the_user(real: Any, answer: str) -> property:
+    """JAX and its libraries would load kernels, so they learn the truth."""
+
+    def read(device: object) -> str:
+        return answer if is_user_file(sys._getframe(1).f_code.co_filename) else real.__get__(device)
+
+    return property(read)
 
 
 def _pmap_devices(

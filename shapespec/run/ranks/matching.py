@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from shapespec.report.findings import Finding
 from shapespec.report.text import plural
-from shapespec.run.events import Collective
+from shapespec.run.events import Collective, Group
 from shapespec.run.ranks.outcomes import Outcome
 from shapespec.run.ranks.selection import format_ranks, name_ranks
 
 # Ranks may be cut off on either side of the same optimizer step, so one step apart proves nothing.
 _STEPS_APART = 2
+_BUFFER_BYTES = 32 << 20  # more than NCCL holds for a pair of ranks
 _SAME_HELP = "every rank of a group must make the same collectives in the same order"
 _UNEVEN_HELP = "give every rank the same number of batches (DistributedSampler, drop_last, or Join)"
 
@@ -64,7 +66,38 @@ class _Replay:
         for slot in unfinished:
             if finding := self._abandoned(slot):
                 abandoned.setdefault((finding.file, finding.line), finding)
-        yield from abandoned.values() or self._deadlock()
+        ends = abandoned.values() or list(self._deadlock())
+        yield from ends or islice(chain(self._mixed_up_groups(), self._blocked_pairs()), 1)
+
+    def _mixed_up_groups(self) -> Iterator[Finding]:
+        """torch numbers groups by the calls of `new_group`, and members meet under that number."""
+        by_key: dict[str, dict[int, Collective]] = defaultdict(dict)
+        by_group: dict[Group, dict[int, Collective]] = defaultdict(dict)
+        for rank, outcome in self._ranks.items():
+            for event in outcome.collectives:
+                if event.store_key is not None:
+                    by_key[event.store_key].setdefault(rank, event)
+                    by_group[event.group].setdefault(rank, event)
+        for events in (*by_key.values(), *by_group.values()):
+            if len({(event.group.ranks, event.store_key) for event in events.values()}) > 1:
+                help = "every rank must call new_group for every group, in the same order"
+                yield _finding("ranks have made different groups at the same turn", events, help)
+
+    def _blocked_pairs(self) -> Iterator[Finding]:
+        """NCCL runs a pair's single transfers one after another, even `isend` and `irecv`."""
+        lines: dict[tuple[Group, int, int], deque[Collective]] = defaultdict(deque)
+        for rank, outcome in self._ranks.items():
+            for event in outcome.collectives:
+                if event.waits_in_line and event.peer is not None:
+                    lines[event.group, rank, event.peer].append(event)
+        for (group, rank, peer), mine in list(lines.items()):
+            if rank < peer and (heads := _stuck_heads(mine, lines[group, peer, rank])):
+                yield _finding(
+                    f"{name_ranks([rank, peer])} would wait for each other forever",
+                    dict(zip((rank, peer), heads, strict=True)),
+                    "let one side send first and the other receive, or use batch_isend_irecv",
+                    "unmatched-send",
+                )
 
     def _slots(self, outcome: Outcome) -> Iterator[tuple[_Slot, Collective]]:
         turns: dict[tuple[Any, ...], int] = defaultdict(int)
@@ -193,6 +226,27 @@ class _Replay:
             yield _finding(
                 f"{name_ranks(events)} would wait for each other forever", events, help, code
             )
+
+
+def _stuck_heads(*lines: deque[Collective]) -> list[Collective]:
+    """The two transfers that block each other, if any. A small send only fills a buffer."""
+    buffered = [0, 0]
+    while all(lines):
+        heads = [line[0] for line in lines]
+        for side, head in enumerate(heads):
+            if head.name == "recv" and buffered[1 - side]:
+                buffered[1 - side] -= 1
+            elif head.name == "send" and (
+                head.waits_in_line <= _BUFFER_BYTES or heads[1 - side].name == "recv"
+            ):
+                buffered[side] += 1
+            else:
+                continue
+            lines[side].popleft()
+            break
+        else:
+            return heads
+    return []
 
 
 def _uneven_splits(events: dict[int, Collective]) -> str | None:

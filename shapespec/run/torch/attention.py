@@ -2,25 +2,36 @@
 
 from __future__ import annotations
 
-from functools import lru_cache
+from collections.abc import Callable
+from functools import lru_cache, partial
+from types import ModuleType
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from shapespec.run.events import Kind
-from shapespec.run.torch import private
+from shapespec.run.isolation.patches import Patches
+from shapespec.run.torch import factories, private
+from shapespec.run.torch.attention_kernels import (
+    Attention,
+    Refusal,
+    cudnn_refusal,
+    efficient_refusal,
+    flash_refusal,
+    kernels_in_order,
+)
 from shapespec.run.torch.autocast import to_lower_precision
 from shapespec.run.torch.calls import call
 from shapespec.run.torch.emitting import emit_call
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.placement import mixed_devices
+from shapespec.run.torch.runtime import current
 from shapespec.run.torch.strictness import dtype_error, shape_error
 from shapespec.run.torch.tensor import device_of
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
-_HALF = (torch.float16, torch.bfloat16)
-_MAX_FLASH_HEAD = 256
 
 
 def attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -29,6 +40,8 @@ def attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not all(isinstance(x, torch.Tensor) and not x.is_nested for x in tensors[:3]):
         return call(func, args, kwargs)
     assert query is not None and key is not None and value is not None
+    if isinstance(mask, private.causal_bias_class()):
+        mask = tensors[3] = None  # the kernels apply it without making a tensor
     causal, grouped = bool(given.get("is_causal")), bool(given.get("enable_gqa"))
     emit_call(Kind.ATTENTION, [mask], causal=causal)
     device = device_of(query)
@@ -42,46 +55,122 @@ def attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if torch.is_autocast_enabled("cuda"):
         query, key, value, mask = to_lower_precision(tensors)
     _check_dtypes(query, key, value, mask)
-    if not _kernel_is_enabled(query, mask):
-        raise dtype_error(
-            "No available kernel: flash attention takes half precision and no mask",
-            "use autocast, or enable another backend in sdpa_kernel",
+    request = Attention(query, key, value, mask, given.get("dropout_p", 0.0), causal, grouped)
+    return _run(_kernel_for(request), request, given.get("scale"))
+
+
+def install_attention(patches: Patches) -> None:
+    """Questions about the kernels, which C++ would answer for a machine without a GPU."""
+    cuda = torch.backends.cuda
+
+    def can_use(
+        refusal: Refusal, is_on: Callable[[], bool], params: Any, debug: bool = False
+    ) -> bool:
+        request = Attention(*(getattr(params, name) for name in Attention._fields))
+        return is_on() and request.query.is_cuda and refusal(request) is None
+
+    for name, refusal, is_on in (
+        ("flash", flash_refusal, cuda.flash_sdp_enabled),
+        ("efficient", efficient_refusal, cuda.mem_efficient_sdp_enabled),
+        ("cudnn", cudnn_refusal, cuda.cudnn_sdp_enabled),
+    ):
+        patches.replace(cuda, f"can_use_{name}_attention", partial(can_use, refusal, is_on))
+    patches.replace(cuda, "is_flash_attention_available", lambda: True)
+    patches.when_imported(
+        "torch.nn.attention.flex_attention",
+        lambda flex: patches.replace(flex, "flex_attention", partial(_flex_attention, flex)),
+    )
+    patches.when_imported("torch.nn.attention.bias", partial(private.plain_causal_bias, patches))
+
+
+def _flex_attention(
+    flex: ModuleType,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    score_mod: object = None,
+    block_mask: Any = None,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    return_lse: bool = False,
+    kernel_options: object = None,
+    *,
+    return_aux: Any = None,
+) -> Any:
+    """As it is when compiled: one kernel, whose score and mask functions change no shape."""
+    current.run.session.assume("flex_attention's score and mask functions were not checked")
+    if not query.dim() == key.dim() == value.dim() == 4:
+        raise shape_error("query, key and value must have four axes", cls=NotImplementedError)
+    if not enable_gqa and query.shape[1] != key.shape[1]:
+        help = "pass enable_gqa=True"
+        raise shape_error(
+            "Expect query and key/value to have the same number of heads", help, ValueError
         )
-    if not _can_fuse(query, key, value, grouped):
-        return call(func, args, kwargs)
-    options = given.get("dropout_p", 0.0), causal
-    scale = {"scale": given.get("scale")}
-    fits_flash = query.shape[-1] == value.shape[-1] <= _MAX_FLASH_HEAD
-    if mask is None and query.dtype in _HALF and fits_flash:
-        return call(private.flash_attention, (query, key, value, *options), scale)[0]
+    lengths = query.shape[-2], key.shape[-2]
+    if block_mask is not None and tuple(block_mask.shape[-2:]) != lengths:
+        message = f"block_mask was created for {tuple(block_mask.shape[-2:])} but got {lengths}"
+        raise shape_error(message, "create the mask for these lengths", ValueError)
+    key, value = (x.expand(len(query), -1, -1, -1) if len(x) == 1 else x for x in (key, value))
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        result = F.scaled_dot_product_attention(
+            query, key, value, scale=scale, enable_gqa=enable_gqa
+        )
+    if return_aux is None and not return_lse:
+        return result
+    per_row = result[..., 0].float()
+    if return_aux is None:
+        return result, per_row
+    wanted = return_aux._asdict()
+    return result, flex.AuxOutput(
+        **{name: per_row if is_on else None for name, is_on in wanted.items()}
+    )
+
+
+def _kernel_for(request: Attention) -> str:
+    reasons = []
+    for name, refusal in kernels_in_order():
+        if (reason := refusal(request)) is None:
+            return name
+        reasons.append(f"{name} attention {reason}")
+    raise dtype_error(
+        f"No available kernel: {'; '.join(reasons) or 'all are turned off'}",
+        "enable another backend in sdpa_kernel",
+    )
+
+
+def _run(kernel: str, request: Attention, scale: float | None) -> Any:
+    query, key, value, mask, dropout, causal, grouped = request
+    options = {"scale": scale}
+    if mask is not None and causal:
+        raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
+    if kernel == "math":
+        bias = call(_as_floats, (mask, query), {})
+        arguments = query, key, value, bias, dropout, causal
+        with torch.autocast("cuda", enabled=False):
+            return call(private.math_attention, arguments, {**options, "enable_gqa": grouped})[0]
+    if kernel != "efficient" and mask is None and query.shape[-1] == value.shape[-1]:
+        return call(private.flash_attention, (query, key, value, dropout, causal), options)[0]
+    if kernel == "efficient" and mask is not None and mask.dtype not in (torch.bool, query.dtype):
+        raise dtype_error(
+            "invalid dtype for bias - should match query's dtype",
+            f"cast the mask with .to({query.dtype}), or use a boolean one",
+        )
     if (copies := query.shape[1] // key.shape[1]) > 1:
         key, value = (call(torch.repeat_interleave, (x, copies, 1), {}) for x in (key, value))
     if mask is not None:
         mask = call(_as_bias, (mask, query, key), {})
-    trains = torch.is_grad_enabled() and any(x.requires_grad for x in (query, key, value))
-    return call(private.efficient_attention, (query, key, value, mask, trains, *options), scale)[0]
+    given = query, key, value, mask, request.trains, dropout, causal
+    return call(private.efficient_attention, given, options)[0]
 
 
-def _kernel_is_enabled(query: torch.Tensor, mask: Any) -> bool:
-    cuda = torch.backends.cuda
-    if cuda.math_sdp_enabled() or cuda.mem_efficient_sdp_enabled():
-        return True
-    return query.dtype in _HALF and (mask is None or cuda.cudnn_sdp_enabled())
+def _as_floats(mask: torch.Tensor | None, query: torch.Tensor) -> torch.Tensor | None:
+    return query.new_empty(mask.shape) if mask is not None and mask.dtype == torch.bool else mask
 
 
 def _as_bias(mask: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     if mask.dtype == torch.bool:
         mask = query.new_empty(mask.shape)
     return mask.to(query.dtype).expand(*query.shape[:-1], key.shape[-2])
-
-
-def _can_fuse(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, grouped: bool) -> bool:
-    if not query.dim() == key.dim() == value.dim() == 4 or query.dtype == torch.float64:
-        return False
-    same_heads = key.shape[1] == value.shape[1] and (grouped or query.shape[1] == key.shape[1])
-    return (
-        same_heads and len(query) == len(key) == len(value) and 0 not in (*query.shape, *key.shape)
-    )
 
 
 def _check_dtypes(query: Any, key: Any, value: Any, mask: Any) -> None:
@@ -102,8 +191,8 @@ def _check_dtypes(query: Any, key: Any, value: Any, mask: Any) -> None:
 def _shape_problem(query: Any, key: Any, value: Any, mask: Any, grouped: bool) -> str | None:
     """The fused kernels' meta functions check nothing, so ask the plain formula."""
     with private.plain_torch():
-        q, k, v = (torch.empty(shape, device="meta") for shape in (query, key, value))
-        m = None if mask is None else torch.empty(mask, device="meta")
+        q, k, v = (factories.empty(shape, device="meta") for shape in (query, key, value))
+        m = None if mask is None else factories.empty(mask, device="meta")
         try:
             result = F.scaled_dot_product_attention(q, k, v, m, enable_gqa=grouped)
             if m is not None:

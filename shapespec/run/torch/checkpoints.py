@@ -19,7 +19,7 @@ import torch
 from shapespec.report.locations import display_path
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import is_large_on_host
 from shapespec.run.torch.layouts import CPU, contiguous, layout_like
 from shapespec.run.torch.moves import move
@@ -79,7 +79,7 @@ def rebuild_abstract(
     with private.DisableTorchFunction():
         tensor: torch.Tensor
         if label.type == "meta":
-            tensor = torch.empty(shape, dtype=dtype, device=label)
+            tensor = factories.empty(shape, dtype=dtype, device=label)
         elif values is None:
             tensor = unknown(contiguous(shape, dtype, label))
         else:

@@ -12,11 +12,24 @@ from shapespec.run.events import Bounds
 from shapespec.run.torch import private
 from shapespec.run.torch.calls import call
 from shapespec.run.torch.drawing import draw
+from shapespec.run.torch.layouts import contiguous
 from shapespec.run.torch.lookups import emit_lookup
 from shapespec.run.torch.operators import Args, Kwargs
+from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.reads import Handler
+from shapespec.run.torch.runtime import current
 from shapespec.run.torch.strictness import dtype_error
-from shapespec.run.torch.tensor import AbstractTensor, block_of, is_known, values_of
+from shapespec.run.torch.tensor import (
+    AbstractTensor,
+    block_of,
+    ensure_block,
+    is_known,
+    unknown,
+    values_of,
+)
+
+_MAX_UNFUSED = 1 << 16  # smaller ones keep their operators, from which values can be drawn
+_HALF = torch.float16, torch.complex32
 
 
 def _dropout(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
@@ -55,6 +68,12 @@ def _likely_true(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object
 def _split_at(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """C++ reads a tensor of positions straight from memory, so it must be given a real one."""
     if len(args) > 1 and isinstance(args[1], torch.Tensor):
+        if args[1].is_cuda:
+            raise device_error(
+                "tensor_split expected tensor_indices_or_sections to be on cpu, but it's on "
+                f"{args[1].device}",
+                "move the positions with .cpu()",
+            )
         args = args[0], draw(args[1], "tensor_split", is_size=True), *args[2:]
     return call(func, args, kwargs)
 
@@ -99,8 +118,74 @@ def _pad_packed(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     return padded.transpose(0, 1) if batch_first else padded, present.sum(0)
 
 
+class _FusedRmsNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, weight: torch.Tensor | None, axes: int) -> Any:
+        current.run.session.budget.count_ops()
+        scales = unknown(contiguous(tuple(source.shape[:-axes]), torch.float32, source.device))
+        ctx.save_for_backward(source, weight, scales)
+        result = unknown(contiguous(tuple(source.shape), source.dtype, source.device))
+        ensure_block(result).origin = ensure_block(source).origin
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        source, weight, _ = ctx.saved_tensors
+        of_weight = gradient.sum_to_size(weight.shape) if ctx.needs_input_grad[1] else None
+        return gradient * source, of_weight, None
+
+
+def _rms_norm(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+    """CUDA has one kernel, where the CPU keeps several float32 copies of a large input."""
+    given = dict(zip(("input", "normalized_shape", "weight"), args, strict=False)) | kwargs
+    source, shape, weight = given["input"], given["normalized_shape"], given.get("weight")
+    is_large = isinstance(source, AbstractTensor) and source.numel() > _MAX_UNFUSED
+    if (
+        is_large
+        and source.is_cuda
+        and source.is_floating_point()
+        and isinstance(shape, list | tuple)
+    ):
+        like = source.dtype, source.device, tuple(shape)
+        fits = weight is None or (
+            isinstance(weight, AbstractTensor)
+            and (weight.dtype, weight.device, weight.shape) == like
+        )
+        is_plain = not torch.is_autocast_enabled("cuda") and not private.has_transforms()
+        if fits and is_plain and source.shape[-len(shape) :] == tuple(shape):
+            return _FusedRmsNorm.apply(source, weight, len(shape))  # type: ignore[no-untyped-call]
+    return call(func, args, kwargs)
+
+
+def _fourier(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+    """cuFFT takes half precision, which C++ refuses for what it takes to be the CPU."""
+    source = args[0] if args else None
+    if not isinstance(source, AbstractTensor) or not source.is_cuda or source.dtype not in _HALF:
+        return call(func, args, kwargs)
+    wide = torch.complex64 if source.is_complex() else torch.float32
+    result = call(func, (call(private.TensorBase.to, (source, wide), {}), *args[1:]), kwargs)
+    name, given = func.__name__, dict(zip(("n", "dim"), args[1:], strict=False)) | kwargs
+    axes = given.get("dim", {"2": (-2, -1), "n": range(source.dim())}.get(name[-1], -1))
+    is_halved = result.is_complex() and not source.is_complex() and result.shape != source.shape
+    if axes is not None and given.get("n") is given.get("s") is None:
+        signal = source if is_halved else result
+        sizes = [signal.shape[axis] for axis in ([axes] if isinstance(axes, int) else axes)]
+        if any(size & (size - 1) for size in sizes):
+            raise dtype_error(
+                "cuFFT only supports dimensions whose sizes are powers of two when computing in "
+                f"half precision, but got a signal size of {sizes}",
+                "cast the input with .float()",
+            )
+    return call(private.TensorBase.to, (result, _HALF[result.is_complex()]), {})
+
+
+_TRANSFORMS = ("fft", "ifft", "rfft", "irfft", "hfft", "ihfft")
 COMPOSITES: dict[Any, Handler] = {
     torch.dropout: _dropout,
+    torch.rms_norm: _rms_norm,
+    **{
+        getattr(torch.fft, name + axes): _fourier for name in _TRANSFORMS for axes in ("", "2", "n")
+    },
     F.one_hot: _one_hot,
     **dict.fromkeys((torch.isfinite, torch.Tensor.isfinite), _likely_true),
     **dict.fromkeys((torch.isclose, torch.Tensor.isclose), _likely_true),

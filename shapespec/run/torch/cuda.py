@@ -14,18 +14,27 @@ import torch
 
 from shapespec.report.locations import is_user_file
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.torch import private
-from shapespec.run.torch.moves import LEGACY_DTYPES
+from shapespec.run.machine import uuid_of
+from shapespec.run.torch import factories, private
+from shapespec.run.torch.moves import LEGACY_DTYPES, require_ordinal
+from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.runtime import as_device, current, thread
 
-_NAME = "shapespec abstract GPU"
-_CAPABILITY = 8, 0  # bfloat16, TF32 and flash attention, without Hopper's own kernels
-_DEFAULT_MEMORY = 80 << 30
+# From CUDA's programming guide: a multiprocessor's threads and its KiB of shared memory.
+_MULTIPROCESSORS = {
+    (7, 0): (2048, 96),
+    (7, 5): (1024, 64),
+    (8, 0): (2048, 164),
+    (8, 6): (1536, 100),
+    (9, 0): (2048, 228),
+    (12, 0): (1536, 100),
+}
+_BUS_BITS = 5120
 _RealGenerator = torch.Generator
 
 _DO_NOTHING = (
     *("init", "synchronize", "empty_cache", "empty_host_cache", "ipc_collect", "set_stream"),
-    *("manual_seed", "manual_seed_all", "seed", "seed_all", "set_rng_state", "set_rng_state_all"),
+    *("manual_seed", "manual_seed_all", "seed", "seed_all"),
     *("reset_peak_memory_stats", "reset_max_memory_allocated", "reset_max_memory_cached"),
     *("reset_accumulated_memory_stats", "set_per_process_memory_fraction", "set_sync_debug_mode"),
 )
@@ -147,6 +156,8 @@ def install_cuda(patches: Patches) -> None:
     for kind, dtype in LEGACY_DTYPES.items():
         members = {"dtype": dtype, "__module__": "torch.cuda"}
         patches.set(torch.cuda, f"{kind}Tensor", _LegacyTensorType(f"{kind}Tensor", (), members))
+    for module in (torch, torch.random):
+        patches.wrap(module, "set_rng_state", _set_host_rng_state)
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
 
 
@@ -177,6 +188,7 @@ def _set_device(device: object) -> None:
         return
     if _resolve(device).type != "cuda":
         raise ValueError(f"Expected a cuda device, but got: {device}")
+    require_ordinal(_resolve(device))
     thread.cuda_index = _resolve(device).index
 
 
@@ -186,7 +198,7 @@ def _device_count() -> int:
 
 
 def _total_memory() -> int:
-    return current.run.session.max_memory or _DEFAULT_MEMORY
+    return current.run.session.card.memory
 
 
 def _live_bytes(device: object = None) -> int:
@@ -210,32 +222,51 @@ class _Properties(SimpleNamespace):
 
 
 def _properties(device: object = None) -> _Properties:
+    card, index = current.run.session.card, _resolve(device).index
+    like = max((each for each in _MULTIPROCESSORS if each <= card.capability), default=(7, 0))
+    threads, shared = _MULTIPROCESSORS[like]
     return _Properties(
-        name=_NAME,
-        major=_CAPABILITY[0],
-        minor=_CAPABILITY[1],
-        total_memory=_total_memory(),
-        multi_processor_count=108,
-        max_threads_per_multi_processor=2048,
+        name=card.name,
+        major=card.capability[0],
+        minor=card.capability[1],
+        total_memory=card.memory,
+        multi_processor_count=card.multiprocessors,
+        max_threads_per_multi_processor=threads,
         regs_per_multiprocessor=65536,
         L2_cache_size=40 << 20,
         warp_size=32,
         clock_rate=1_410_000,  # kHz
-        memory_clock_rate=1_593_000,
-        memory_bus_width=5120,
+        memory_clock_rate=round(card.bandwidth * 4 / _BUS_BITS / 1000),  # two bits a tick
+        memory_bus_width=_BUS_BITS,
         shared_memory_per_block=48 << 10,
-        shared_memory_per_block_optin=163 << 10,
-        shared_memory_per_multiprocessor=164 << 10,
+        shared_memory_per_block_optin=(shared - (like >= (8, 0))) << 10,
+        shared_memory_per_multiprocessor=shared << 10,
         max_threads_per_block=1024,
         is_integrated=0,
         is_multi_gpu_board=0,
-        gcnArchName=_NAME,
-        uuid=f"00000000-0000-0000-0000-{_resolve(device).index:012d}",
+        gcnArchName=card.name,
+        uuid=uuid_of(index),
+        pci_domain_id=0,
+        pci_bus_id=index + 1,
+        pci_device_id=0,
     )
 
 
 def _rng_state(*_: object, **__: object) -> torch.Tensor:
-    return torch.zeros(16, dtype=torch.uint8, device="cpu")
+    return factories.zeros(16, dtype=torch.uint8, device="cpu")
+
+
+def _set_rng_state(new_state: object, device: object = None) -> None:
+    """As after `torch.load(..., map_location="cuda")`, which moves the saved state too."""
+    is_tensor = isinstance(new_state, torch.Tensor)
+    if not (is_tensor and new_state.is_cpu and new_state.dtype == torch.uint8):  # type: ignore[attr-defined]
+        help = "a generator's state stays on the host; call .cpu() on it"
+        raise device_error("RNG state must be a torch.ByteTensor", help, TypeError)
+
+
+def _set_host_rng_state(original: Callable[..., None], new_state: torch.Tensor) -> None:
+    _set_rng_state(new_state)
+    original(new_state)
 
 
 def _answers() -> dict[str, Callable[..., Any]]:
@@ -247,7 +278,11 @@ def _answers() -> dict[str, Callable[..., Any]]:
     def free_and_total(device: object = None) -> tuple[int, int]:
         return max(_total_memory() - _live_bytes(device), 0), _total_memory()
 
-    true = ("is_available", "is_initialized", "is_bf16_supported", "is_tf32_supported")
+    def has_bfloat16(including_emulation: bool = True) -> bool:
+        return including_emulation or card.has_bfloat16
+
+    card = current.run.session.card
+    true = ("is_available", "is_initialized")
     zero = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
     index = ("current_device", "current_device_index", "current_device_idx")
     live = ("memory_allocated", "memory_reserved", "memory_cached", "device_memory_used")
@@ -261,18 +296,21 @@ def _answers() -> dict[str, Callable[..., Any]]:
         **dict.fromkeys(live, _live_bytes),
         **dict.fromkeys((f"max_{name}" for name in live), _peak_bytes),
         **dict.fromkeys(("mem_get_info", "get_memory_info"), free_and_total),
-        **dict.fromkeys(("memory_summary", "list_gpu_processes"), _constant(_NAME)),
+        **dict.fromkeys(("memory_summary", "list_gpu_processes"), _constant(card.name)),
         "current_accelerator": _constant(torch.device("cuda")),
         "device_count": _device_count,
         "get_allocator_backend": _constant("native"),
-        "get_arch_list": lambda: ["sm_{}{}".format(*_CAPABILITY)],
-        "get_device_capability": _constant(_CAPABILITY),
-        "get_device_name": _constant(_NAME),
+        "get_arch_list": lambda: ["sm_{}{}".format(*card.capability)],
+        "get_device_capability": _constant(card.capability),
+        "get_device_name": _constant(card.name),
         "get_device_properties": _properties,
         "get_rng_state": _rng_state,
         "get_rng_state_all": lambda: [_rng_state() for _ in range(current.run.device_count)],
         "initial_seed": torch.initial_seed,
-        "is_current_stream_capturing": _constant(False),
+        "is_bf16_supported": has_bfloat16,
+        "is_tf32_supported": _constant(card.capability >= (8, 0)),
+        "set_rng_state": _set_rng_state,
+        "set_rng_state_all": lambda new_states: list(map(_set_rng_state, new_states)) and None,
         "make_graphed_callables": lambda callables, *_, **__: callables,
         "memory_snapshot": lambda *_, **__: [],
         "memory_stats": _memory_stats,

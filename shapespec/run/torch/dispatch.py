@@ -130,8 +130,7 @@ def run_planned(
         given = {**dict(zip(operator.arguments, args, strict=False)), **kwargs}
         plan = make_plan(operator, given, target, strict=not in_autograd)
         if len(_plans) >= _PLAN_LIMIT:
-            _plans.clear()
-            run.listeners.clear()
+            forget_plans()
         if operator.is_aten:  # a rule may be replaced, and a group's name reused
             _plans[frozen] = plan
     if in_autograd:
@@ -144,6 +143,12 @@ def run_planned(
     if not in_autograd and (emit_lookups := operator.rules.lookups):
         emit_lookups(operator.bind(args, kwargs))
     return results.produce(operator, plan, tensors, args, kwargs)
+
+
+def forget_plans() -> None:
+    """They were checked for another card, or outside deterministic mode."""
+    _plans.clear()
+    current.run.listeners.clear()
 
 
 def _add_to_key(values: Any, key: list[Any], tensors: list[torch.Tensor], any_float: bool) -> None:
@@ -235,6 +240,8 @@ def _is_large(
     if (arguments.get("device") or CPU).type == "meta":
         return False
     size = arguments.get("size", tensors[0].shape if tensors else ())
+    if not isinstance(size, Sequence):  # `from_file` has one number, and reads real data
+        return False
     integral = operator.base is aten.randint or isinstance(arguments.get("fill_value"), int)
     default = tensors[0].dtype if tensors else torch.int64 if integral else torch.float32
     return is_large_on_host(math.prod(size), arguments.get("dtype") or default)

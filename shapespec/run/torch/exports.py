@@ -26,10 +26,6 @@ def install_exports(patches: Patches) -> None:
         torch.export, "export", lambda *_, **__: unsupported("torch.export can't be dry-run")
     )
     patches.when_imported("torch.onnx", lambda onnx: patches.replace(onnx, "export", _export_onnx))
-    patches.when_imported(
-        "torch.nn.attention.flex_attention",
-        lambda flex: patches.replace(flex, "flex_attention", _flex),
-    )
 
 
 def _compile(original: Callable[..., Any], model: object = None, **options: object) -> object:
@@ -69,12 +65,3 @@ def _traced(
 def _export_onnx(model: Any, args: Any = (), *_: object, **options: Any) -> None:
     _run_on(model, args, **(options.get("kwargs") or {}))
     _skip()
-
-
-def _flex(query: Any, key: Any, value: Any, *_: Any, **options: Any) -> Any:
-    """Its score and mask functions change no shape."""
-    if options.get("return_lse") or options.get("return_aux"):
-        unsupported("flex_attention's extra results have no shape rule")
-    current.run.session.assume("flex_attention's score and mask functions were not checked")
-    grouped = options.get("enable_gqa", False)
-    return torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=grouped)

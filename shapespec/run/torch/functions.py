@@ -44,6 +44,8 @@ class AbstractFunctions(TorchFunctionMode):
         if kind is FunctionType and thread.entered is not func and _all_plain(types):
             return self._enter(func, types, args, kwargs)
         places = kwargs and kind is not FunctionType and not _PLACEMENT_KEYWORDS.isdisjoint(kwargs)
+        if thread.in_autograd and private.is_overload(func):  # handed on by the user's own mode
+            return func(*args, **kwargs)
         if places and thread.in_autograd and private.relays_cpp_device(func, kwargs):
             return call(func, args, kwargs)
         if places or func in private.FACTORIES:

@@ -14,17 +14,19 @@ from shapespec.report.locations import Location
 from shapespec.run.events import Batch
 from shapespec.run.ranks.torch import install_distributed
 from shapespec.run.session import Session
-from shapespec.run.torch import grouped_products, lookups, private  # noqa: F401  # their rules
+from shapespec.run.torch import cuda_dtypes, cuda_limits, grouped_products, lookups, private  # noqa: F401  # their rules
+from shapespec.run.torch.attention import install_attention
 from shapespec.run.torch.autocast import install_autocast
 from shapespec.run.torch.blocks import drop_annotations
 from shapespec.run.torch.caught import CaughtErrors
 from shapespec.run.torch.checkpoints import install_checkpoints
 from shapespec.run.torch.cuda import install_cuda
 from shapespec.run.torch.diagnosis import explain
-from shapespec.run.torch.dispatch import AbstractDispatch
+from shapespec.run.torch.dispatch import AbstractDispatch, forget_plans
 from shapespec.run.torch.drawing import install_drawing
 from shapespec.run.torch.exports import install_exports
 from shapespec.run.torch.functions import AbstractFunctions
+from shapespec.run.torch.graphs import install_graphs
 from shapespec.run.torch.layouts import contiguous
 from shapespec.run.torch.nested import install_nested
 from shapespec.run.torch.operands import tag_batch
@@ -47,6 +49,11 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
     if not nested:
         for install in (install_cuda, install_autocast, install_parameters, install_training):
             install(patches)
+        install_attention(patches)
+        install_graphs(patches)
+        private.on_deterministic_mode(patches, forget_plans)
+        if session.gpu is not None or torch.are_deterministic_algorithms_enabled():
+            forget_plans()
         install_checkpoints(patches)
         install_exports(patches)
         install_nested(patches)

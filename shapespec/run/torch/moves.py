@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.calls import call
 from shapespec.run.torch.drawing import as_drawn, draw
 from shapespec.run.torch.layouts import CPU, META, dtype_text, layout_like
@@ -54,8 +54,19 @@ def use_device(device: torch.device) -> torch.device:
                 "return host tensors from datasets and collators, and move them in the loop",
             )
         if device.index >= run.device_count and device not in run.memories:
+            require_ordinal(device)
             run.session.assume(f"the machine has at least {device.index + 1} GPUs")
     return CPU
+
+
+def require_ordinal(device: torch.device) -> None:
+    """On one node the machine may have more GPUs than ranks. On several, a rank is no ordinal."""
+    session = current.run.session
+    if session.world_size > session.gpus <= device.index == session.rank:
+        raise device_error(
+            f"CUDA error: invalid device ordinal {device.index}, on a node of {session.gpus} GPUs",
+            "pick the GPU by the local rank (LOCAL_RANK), and not by the global one",
+        )
 
 
 def call_placed(func: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -201,7 +212,7 @@ def _readable(tensor: torch.Tensor) -> torch.Tensor:
     with private.plain_torch():
         if is_known(tensor) or current.run.reads_values:
             return draw(tensor, "torch.tensor()").detach()
-        return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+        return factories.zeros((), dtype=tensor.dtype).expand(tensor.shape)
 
 
 def _legacy_new(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
@@ -210,7 +221,7 @@ def _legacy_new(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
         return call(func, args, kwargs)
     if rest and isinstance(rest[0], torch.Tensor):
         return rest[0].view_as(rest[0])
-    return move(func(torch.empty(0, dtype=tensor.dtype, device=CPU), *rest), tensor.device)
+    return move(func(factories.empty(0, dtype=tensor.dtype, device=CPU), *rest), tensor.device)
 
 
 def _pin_memory(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:

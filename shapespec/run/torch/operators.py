@@ -33,6 +33,9 @@ class Rules:
 
     kind: Kind | None = None  # as the analyses know it
     check: Callable[[Operator, Kwargs, torch.device], None] | None = None  # raises, given layouts
+    cuda_check: Callable[[Operator, Kwargs], None] | None = None  # the same, on a GPU only
+    determinism: Callable[[Operator, Kwargs], None] | None = None  # and in deterministic mode only
+    cuda_lacks: frozenset[torch.dtype] = frozenset()  # for its first tensor
     lookups: Callable[[Kwargs], None] | None = None  # emits what it uses as indices
     ranges: Callable[[Kwargs], Bounds | tuple[Bounds | None, ...] | None] | None = None
     run: Callable[..., object] | None = None  # in place of a plan
@@ -46,6 +49,7 @@ class Rules:
     updates_statistics: bool = False  # although its schema doesn't say so
     shape_is_static: bool = False  # although it is tagged as dynamic
     may_mix_devices: bool = False
+    refuses_host_scalars: bool = False
     takes_host_indices: bool = False
     may_grow: bool = False  # it can make a huge result out of small tensors
     overwrites: bool = False  # all of its first argument, without reading it

@@ -59,6 +59,8 @@ def device_for(operator: Operator, arguments: dict[str, Any], *, strict: bool) -
                     "move the indices with .cpu(), or the tensor to their device",
                 )
         operands = [(name, x) for name, x in operands if name != "indices"]
+    if operator.rules.refuses_host_scalars:
+        return _common([x for _, x in operands])
     return _common([x for name, x in operands if name in operator.written or not _is_scalar(x)])
 
 

@@ -10,7 +10,7 @@ import torch
 from shapespec.core.dtypes import to_torch_dtype
 from shapespec.core.errors import UnsupportedError
 from shapespec.core.struct import ShapeDtypeStruct
-from shapespec.run.torch import probing
+from shapespec.run.torch import factories, probing
 from shapespec.run.torch.blocks import may_be_known
 from shapespec.run.torch.layouts import META, Layout, contiguous, layout_like
 from shapespec.run.torch.messages import asks_for_values
@@ -72,7 +72,8 @@ def make_plan(
     check_call(operator, bound, device)
     if not operator.is_aten and (rule := find_rule(f"torch.ops.{operator}")):
         return _plan_from_rule(rule, arguments, device)
-    inputs, result = _consult_kernels(operator, given, arguments, device)
+    with factories.unwrapped():
+        inputs, result = _consult_kernels(operator, given, arguments, device)
     positions = {id(tensor): position for position, tensor in enumerate(tensors_in(inputs))}
     fresh: list[Layout] = []
 
@@ -171,7 +172,9 @@ def _on_meta(tensor: torch.Tensor, operator: Operator) -> torch.Tensor:
         return torch.empty_strided(
             geometry.shape, geometry.strides, dtype=geometry.dtype, device=META
         )
-    flat = torch.empty(block.nbytes // geometry.dtype.itemsize, dtype=geometry.dtype, device=META)
+    flat = factories.empty(
+        block.nbytes // geometry.dtype.itemsize, dtype=geometry.dtype, device=META
+    )
     return flat.as_strided(geometry.shape, geometry.strides, offset)
 
 

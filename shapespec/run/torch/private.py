@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
@@ -29,10 +30,12 @@ make_wrapper: Any = torch.Tensor._make_wrapper_subclass
 push_function_mode: Callable[[Any], None] = _C._push_on_torch_function_stack
 pop_function_mode: Callable[[], Any] = _C._pop_torch_function_stack
 flash_attention: Any = aten._scaled_dot_product_flash_attention.default
+math_attention: Any = aten._scaled_dot_product_attention_math.default
 efficient_attention: Any = aten._scaled_dot_product_efficient_attention.default
 pad_packed_sequence: Any = torch._pad_packed_sequence
 parse_to: Any = _C._nn._parse_to
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
+has_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
 rebuild_sparse: Callable[..., torch.Tensor] = torch._utils._rebuild_sparse_tensor
 SPARSE_VALIDATORS = (
     torch._validate_sparse_coo_tensor_args,
@@ -417,3 +420,31 @@ def decompose(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def has_cpu_kernel(op: Overload) -> bool:
     return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(op.name(), "CPU"))
+
+
+def causal_bias_class() -> tuple[type, ...]:
+    module = sys.modules.get("torch.nn.attention.bias")
+    return () if module is None else (module.CausalBias,)
+
+
+def plain_causal_bias(patches: Patches, module: Any) -> None:
+    """Its constructor makes an empty tensor, which C++ can't adopt under a dispatch mode."""
+
+    def new(cls: type, *_: object) -> Any:
+        with plain_torch():
+            return TensorBase._make_subclass(cls, torch.empty(0, device="cpu"))
+
+    patches.set(module.CausalBias, "__new__", staticmethod(new))
+
+
+def on_deterministic_mode(patches: Patches, action: Callable[[], None]) -> None:
+    def switch(original: Callable[..., None], mode: bool, **options: object) -> None:
+        original(mode, **options)
+        if mode:
+            action()
+
+    patches.wrap(_C, "_set_deterministic_algorithms", switch)
+
+
+def is_overload(func: object) -> bool:
+    return isinstance(func, torch._ops.OpOverload)

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.layouts import CPU, Layout, contiguous, is_integral
 from shapespec.run.torch.messages import code_for
 from shapespec.run.torch.operators import Operator
@@ -93,5 +93,7 @@ def _shrunk(value: Layout | int) -> Layout | int:
 
 def _filled(geometry: Layout, argument: str) -> torch.Tensor:
     value = int(not _INDEX_ARGUMENT.search(argument)) if is_integral(geometry.dtype) else 0.5
-    flat = torch.full((geometry.nbytes // geometry.dtype.itemsize,), value, dtype=geometry.dtype)
+    flat = factories.full(
+        (geometry.nbytes // geometry.dtype.itemsize,), value, dtype=geometry.dtype
+    )
     return flat.as_strided(geometry.shape, geometry.strides)

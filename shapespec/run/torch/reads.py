@@ -7,12 +7,14 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.drawing import draw
 from shapespec.run.torch.layouts import layout_like
 from shapespec.run.torch.operators import Args, Kwargs
 from shapespec.run.torch.placement import device_error
+from shapespec.run.torch.runtime import current
 from shapespec.run.torch.tensor import AbstractTensor, is_known, is_plain, values_of
+from shapespec.run.values.handed_out import HandedOut
 
 Handler = Callable[[Any, Args, Kwargs], Any]
 
@@ -24,12 +26,18 @@ def _reader(how: str, *, one: bool = True) -> Handler:
             if not one:
                 return func(*args, **kwargs)
             tensor = next(iter(private.inner_tensors(tensor)), tensor)
+        if current.run.is_capturing and isinstance(tensor, AbstractTensor) and tensor.is_cuda:
+            raise RuntimeError(
+                f"CUDA error: operation not permitted when stream is capturing: {how} waits for "
+                "the GPU"
+            )
         with private.plain_torch():
             if is_known(tensor):
                 return func(values_of(tensor), *args[1:], **kwargs)
             if one and tensor.numel() != 1:  # for torch's own error
-                return func(torch.empty((), dtype=tensor.dtype).expand(tensor.shape))
-            return func(draw(tensor, how), *args[1:], **kwargs)
+                return func(factories.empty((), dtype=tensor.dtype).expand(tensor.shape))
+            value = func(draw(tensor, how), *args[1:], **kwargs)
+        return current.run.session.extension(HandedOut).note(value)
 
     return handle
 

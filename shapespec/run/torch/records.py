@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from shapespec.run.events import Bounds, Kind
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.layouts import CPU, META, Layout, contiguous, is_integral
 from shapespec.run.torch.operators import Args, Kwargs, Operator, declare
@@ -265,12 +265,14 @@ def laid_out(value: torch.Tensor, geometry: Layout) -> torch.Tensor:
     fits = value.dtype == geometry.dtype and value.stride() == geometry.strides
     if fits and not value.storage_offset() and not value.is_conj() and not value.is_neg():
         return value
-    flat = torch.zeros(geometry.nbytes // geometry.dtype.itemsize, dtype=geometry.dtype, device=CPU)
+    flat = factories.zeros(
+        geometry.nbytes // geometry.dtype.itemsize, dtype=geometry.dtype, device=CPU
+    )
     return flat.as_strided(geometry.shape, geometry.strides).copy_(value)
 
 
 def _on_storage(storage: torch.UntypedStorage, geometry: Layout, offset: int) -> torch.Tensor:
-    real = torch.empty(0, dtype=geometry.dtype, device=CPU)
+    real = factories.empty(0, dtype=geometry.dtype, device=CPU)
     return real.set_(storage, offset, geometry.shape, geometry.strides)
 
 

@@ -94,6 +94,8 @@ def _checked_dtype(source: torch.Tensor, states: list[Any], weights: list[Any]) 
                     f"Input and {kind} tensors are not the same dtype, found input tensor with "
                     f"{dtype_text(source.dtype)} and {kind} tensor with {dtype_text(other.dtype)}"
                 )
+    if autocasts and device.type == "cuda" and torch.backends.cudnn.enabled:
+        return torch.float16  # whichever dtype autocast was asked for
     dtype: torch.dtype = torch.get_autocast_dtype(device.type) if autocasts else source.dtype
     return dtype
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shapespec.run.events import Bounds
-from shapespec.run.torch import emitting, private, probing, records
+from shapespec.run.torch import emitting, factories, private, probing, records
 from shapespec.run.torch.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, META, Layout, is_integral
 from shapespec.run.torch.operators import Operator, declare
@@ -301,7 +301,9 @@ def _overwrite(tensor: torch.Tensor, bounds: Bounds | None) -> None:
 def _bounds_of_whole(tensor: torch.Tensor, block: Block) -> Bounds | None:
     if not block.known:
         return block.bounds
-    return bounds_of(torch.empty(0, dtype=tensor.dtype).set_(values_of(tensor).untyped_storage()))
+    return bounds_of(
+        factories.empty(0, dtype=tensor.dtype).set_(values_of(tensor).untyped_storage())
+    )
 
 
 def _resize(operator: Operator, tensor: torch.Tensor, geometry: Layout, offset: int) -> None:

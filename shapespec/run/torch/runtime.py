@@ -59,7 +59,7 @@ class Run:
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
-        self.counted_gpus = self.is_stepping = False
+        self.counted_gpus = self.is_stepping = self.is_capturing = False
         self.skipped_saves = 0
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         self.late_patches = Patches()  # those that are only worth making once they are needed

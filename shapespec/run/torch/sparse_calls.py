@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shapespec.run.torch import probing, records
+from shapespec.run.torch import factories, probing, records
 from shapespec.run.torch.blocks import Block, may_be_known
 from shapespec.run.torch.drawing import as_drawn, draw
 from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout, layout_like
@@ -249,12 +249,12 @@ class SparseCall:
                 dense = shape[operand.dense_start :]
                 stored = operand.values.shape[: operand.values.dim() - len(dense)]
                 self._require_room(math.prod((*stored, *dense)))
-                values = torch.ones((*stored, *dense), dtype=operand.values.dtype)
+                values = factories.ones((*stored, *dense), dtype=operand.values.dtype)
                 return with_tensors(operand._replace(shape=shape), [*indices, values]).real()
             is_source = not self._sparse and not thread.in_autograd  # a gradient has no zeros
             if is_source or (is_integral(operand.dtype) and operand.dim() == 1):
                 return drawn(operand)
-            return torch.ones((), dtype=operand.dtype).expand(scale.down(operand.shape))
+            return factories.ones((), dtype=operand.dtype).expand(scale.down(operand.shape))
 
         self._require_room(sum(x.numel() for parts in self._sparse for x in parts.indices))
         return [real(operand) for operand in self._operands]

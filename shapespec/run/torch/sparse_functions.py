@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.calls import call
 from shapespec.run.torch.drawing import as_drawn
 from shapespec.run.torch.layouts import CPU, contiguous
@@ -114,7 +114,7 @@ def _inferred_size(
 ) -> torch.Size:
     real = [drawn(x) for x in indices]
     with private.plain_torch():
-        zeros = torch.zeros(()).expand(values.shape)
+        zeros = factories.zeros(()).expand(values.shape)
         return func(*real, zeros, layout=options.get("layout"), check_invariants=False).shape  # type: ignore[no-any-return]
 
 

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import torch
 
+from shapespec.run.torch import factories
 from shapespec.run.torch.layouts import is_integral
 from shapespec.run.torch.sparse_tensor import Parts
 
@@ -74,7 +75,7 @@ def miniature(source: Outline, scale: Scale) -> torch.Tensor:
     shape = scale.down(source.shape)
     if source.layout is torch.strided:
         is_index = is_integral(source.dtype) and source.dtype != torch.bool
-        return torch.full(shape, int(not is_index), dtype=source.dtype)
+        return factories.full(shape, int(not is_index), dtype=source.dtype)
     sparse, dense = shape[: source.dense_start], shape[source.dense_start :]
     cells = math.prod(sparse)
     count = min(source.entries, cells)
@@ -86,7 +87,7 @@ def miniature(source: Outline, scale: Scale) -> torch.Tensor:
         for axis, size in enumerate(sparse)
     ]
     indices = torch.tensor(rows, dtype=torch.int64).reshape(len(sparse), len(positions))
-    values = torch.ones(len(positions), *dense, dtype=source.dtype)
+    values = factories.ones(len(positions), *dense, dtype=source.dtype)
     coo = Parts(torch.sparse_coo, shape, (indices,), values, source.is_coalesced).real()
     if source.layout is torch.sparse_coo:
         return coo

@@ -26,6 +26,24 @@ def check_call(operator: Operator, arguments: Arguments, device: torch.device) -
     _check_written(operator, arguments)
     if operator.rules.check is not None:
         operator.rules.check(operator, arguments, device)
+    if device.type == "cuda":
+        _check_on_gpu(operator, arguments)
+
+
+def _check_on_gpu(operator: Operator, arguments: Arguments) -> None:
+    rules = operator.rules
+    if rules.cuda_lacks:
+        first = arguments[operator.arguments[0]]
+        for x in first if isinstance(first, list | tuple) else [first]:
+            if isinstance(x, Layout) and x.dtype in rules.cuda_lacks and x.numel:
+                raise dtype_error(
+                    f'"{operator.name.strip("_")}_cuda" not implemented for {dtype_text(x.dtype)}',
+                    "CUDA has no such kernel; compute this step in float32",
+                )
+    if rules.cuda_check is not None:
+        rules.cuda_check(operator, arguments)
+    if rules.determinism is not None and torch.get_deterministic_debug_mode() == 2:
+        rules.determinism(operator, arguments)
 
 
 def shape_error(message: str, help: str | None = None, cls: type = RuntimeError) -> Exception:

@@ -11,7 +11,7 @@ import torch
 
 from shapespec.core.errors import InconclusiveError
 from shapespec.run.events import Bounds, Evidence
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import Block, annotate, annotation_of
 from shapespec.run.torch.layouts import CPU, Layout, is_integral, layout, layout_like
 from shapespec.run.torch.runtime import current, thread
@@ -94,7 +94,11 @@ class AbstractTensor(torch.Tensor):
                 "Only Tensors created explicitly by the user (graph leaves) "
                 "support the deepcopy protocol at the moment"
             )
-        twin = self.detach().clone().requires_grad_(self.requires_grad)
+        twin = self.detach().clone()
+        geometry = self.abstract_state[0]
+        if not geometry.is_dense and not geometry.repeats_memory:  # torch copies the strides too
+            twin = twin.new_empty_strided(geometry.shape, geometry.strides).copy_(twin)
+        twin.requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
             twin = as_parameter(type(self), twin, self.requires_grad)
         memo[id(self)] = twin
@@ -285,7 +289,7 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor:
     geometry, block, offset = tensor.abstract_state
     assert block.values is not None
     with private.no_python_dispatch():
-        real = torch.empty(0, dtype=geometry.dtype)
+        real = factories.empty(0, dtype=geometry.dtype)
         return real.set_(block.values, offset, geometry.shape, geometry.strides)
 
 

@@ -18,7 +18,7 @@ from torch.optim.optimizer import (
 from shapespec.core.trees import leaves_with_paths, map_with_paths
 from shapespec.run.events import Role, StepEnd
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.torch import private
+from shapespec.run.torch import factories, private
 from shapespec.run.torch.layouts import CPU
 from shapespec.run.torch.parameters import abstract_stand_in
 from shapespec.run.torch.runtime import current, thread
@@ -46,7 +46,7 @@ def start_autograd_without_threads() -> None:
     """
     if not torch.cuda.is_available():
         with suppress(RuntimeError), torch.inference_mode(False), torch.enable_grad():
-            torch.zeros((), requires_grad=True, device="cpu").backward()
+            factories.zeros((), requires_grad=True, device="cpu").backward()
 
 
 def install_training(patches: Patches) -> None:

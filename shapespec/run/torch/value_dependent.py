@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import private, records
+from shapespec.run.torch import factories, private, records
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.drawing import as_drawn, cannot_know, draw
 from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout
@@ -51,7 +51,7 @@ def run_dynamic(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs
 
     def real(tensor: torch.Tensor) -> torch.Tensor:
         if tensor is out and not is_known(tensor):
-            return torch.empty(0, dtype=tensor.dtype)
+            return factories.empty(0, dtype=tensor.dtype)
         return draw(tensor, f"the size of {operator.name}'s result", is_size=True)
 
     result = operator.op(*map_tensors(real, args), **map_tensors(real, kwargs))
@@ -217,7 +217,7 @@ def _pack_sequence(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
     if is_known(source) and not source.requires_grad:
         data, batch_sizes = operator.op(values_of(source), lengths, batch_first)
         return data if source.device == CPU else holding(data, source.device), batch_sizes
-    data, batch_sizes = operator.op(torch.zeros(source.shape[:2]), lengths, batch_first)
+    data, batch_sizes = operator.op(factories.zeros(source.shape[:2]), lengths, batch_first)
     return unknown(
         contiguous((len(data), *source.shape[2:]), source.dtype, source.device)
     ), batch_sizes
@@ -274,6 +274,11 @@ def _only_indexes(func: object, args: Args, kwargs: Kwargs) -> bool:
 @rule("run", aten._amp_foreach_non_finite_check_and_unscale)
 def _assume_finite(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> None:
     """GradScaler looks for overflow; leaving `found_inf` at zero lets the step go ahead."""
+    if any(x.dtype == torch.bfloat16 and x.is_cuda for x in args[0]):
+        raise dtype_error(
+            f"\"{operator.name.rstrip('_')}_cuda\" not implemented for 'BFloat16'",
+            "bfloat16 needs no loss scaling; pass enabled=False to the GradScaler",
+        )
     current.run.session.assume("gradients were taken to be finite")
 
 
@@ -289,7 +294,7 @@ def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> ob
     tensor, *rest = args
     if not isinstance(tensor, AbstractTensor):
         unsupported("set_() can't point a real tensor at abstract memory")
-    source = rest[0] if rest else torch.empty(0, dtype=tensor.dtype)
+    source = rest[0] if rest else factories.empty(0, dtype=tensor.dtype)
     if isinstance(source, AbstractStorage):
         block: Block = source.block
         size = block.nbytes // tensor.element_size()
@@ -300,7 +305,7 @@ def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> ob
             layout(tuple(shape), tuple(strides), tensor.dtype, source.label), block, offset
         )
     elif not isinstance(source, AbstractTensor):
-        real = operator.op(torch.empty(0, dtype=tensor.dtype), *rest, **kwargs)
+        real = operator.op(factories.empty(0, dtype=tensor.dtype), *rest, **kwargs)
         source = holding(real, tensor.device)
     _point_at(tensor, source)
     return tensor

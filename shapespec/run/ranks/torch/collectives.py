@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,19 +12,22 @@ import torch.distributed as dist
 
 from shapespec.run.events import Group
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.ranks.torch import private
+from shapespec.run.ranks.torch import nccl, private
 from shapespec.run.ranks.torch.groups import (
     find_group,
     nccl_gpu,
     record,
     require_sparse_support,
     require_supported_device,
+    uses_nccl,
+    uses_only_nccl,
 )
 from shapespec.run.ranks.torch.objects import meet_at_barrier
 from shapespec.run.ranks.torch.values import Exchange
 from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.runtime import current
 from shapespec.run.torch.sparse_tensor import parts_of
 from shapespec.run.torch.strictness import dtype_error, shape_error
 from shapespec.run.torch.tensor import device_of, ensure_block, state_of, tensors_in
@@ -58,7 +62,32 @@ def install_collectives(patches: Patches) -> None:
         patches.set_item(NAMESPACE_HANDLERS, namespace, _run_functional)
     patches.set(dist.ProcessGroup, "barrier", _barrier)
     for module in (dist, private.c10d):
-        patches.replace(module, "monitored_barrier", lambda group=None, *_, **__: _barrier(group))
+        patches.replace(module, "monitored_barrier", _monitored_barrier)
+        patches.wrap(module, "recv", _receive)
+
+
+def _monitored_barrier(group: object = None, *_: object, **__: object) -> None:
+    if uses_only_nccl(group):
+        raise ValueError("monitored_barrier is only implemented for GLOO backend.")
+    _barrier(group)
+
+
+def _receive(
+    original: Callable[..., int],
+    tensor: torch.Tensor,
+    src: int | None = None,
+    group: object = None,
+    tag: int = 0,
+    group_src: int | None = None,
+) -> int:
+    """The fake backend can't say who sent to a receive from any rank."""
+    if src is not None or group_src is not None or group == dist.GroupMember.NON_GROUP_MEMBER:
+        return original(tensor, src, group, tag, group_src)
+    if _is_nccl(group, [tensor]):
+        raise RuntimeError("ProcessGroupNCCL does not support recvAnysource")
+    dist.irecv(tensor, None, group, tag)  # type: ignore[arg-type]
+    current.run.session.assume("a receive from any rank was answered by the first other one")
+    return next((rank for rank in find_group(group).ranks if rank != dist.get_rank()), -1)
 
 
 def _barrier(group: object, *_: object, **__: object) -> object:
@@ -88,6 +117,12 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
             ensure_block(parts_of(outputs[0]).values).forget()
             return args[0], private.finished_work(boxed=True)
         _check_buffers(kind, operator, outputs, inputs, len(group.ranks))
+        if _is_nccl(arguments["process_group"], [*outputs, *inputs]):
+            nccl.check_values(inputs, private.reduction_name(arguments.get("reduce_op")))
+            if "coalesced" not in operator.name:
+                nccl.check_strides(kind, outputs, inputs)
+            if "tag" in arguments:
+                arguments["tag"] = 0  # NCCL pairs transfers by their order alone
         _record(kind, operator, group, outputs, inputs, arguments)
         if kind in ("all_reduce", "broadcast"):
             meet_at_barrier(group, is_barrier=False)
@@ -103,6 +138,10 @@ def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments
         return args[0] if operator.name == "wait_tensor" else run_planned(operator, args, kwargs)
     arguments = operator.bind(args, kwargs)
     inputs, group = list(tensors_in(args[0])), find_group(arguments["group_name"])
+    for tensor in inputs:
+        require_supported_device(arguments["group_name"], device_of(tensor))
+    if _is_nccl(arguments["group_name"], inputs):
+        nccl.check_values(inputs, private.reduction_name(arguments.get("reduce_op")))
     # Those that write in place would lose what they are to send.
     result = (
         args[0]
@@ -114,6 +153,10 @@ def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments
     if operator.namespace != "_dtensor":
         _exchange(kind, group, inputs, arguments).run(inputs, outputs)
     return result
+
+
+def _is_nccl(group: object, tensors: Tensors) -> bool:
+    return bool(tensors) and device_of(tensors[0]).type == "cuda" and uses_nccl(group)
 
 
 def _exchange(kind: str, group: Group, inputs: Tensors, given: Arguments) -> Exchange:
@@ -160,7 +203,13 @@ def _record(
     if kind in ("send", "recv"):
         position = given.get("dst", given.get("src"))
         peer = None if position is None else _member(group, position)
-        details = {"peer": peer, "tag": given["tag"], "blocks": _is_blocking_transfer()}
+        details = {"peer": peer, "tag": given["tag"], "blocks": _is_within("send", "recv")}
+        is_batched = _is_within("batch_isend_irecv") or private.is_coalescing()
+        if (
+            _is_nccl(given.get("process_group", given.get("group_name")), outputs)
+            and not is_batched
+        ):
+            details["waits_in_line"] = sum(x.numel() * x.element_size() for x in outputs)
         record(kind, group, _sizes(outputs), _text(outputs), **details)
         return
     blocks = not given.get("async_op", True)
@@ -190,11 +239,11 @@ def _member(group: Group, position: int) -> int:
     return group.ranks[position]
 
 
-def _is_blocking_transfer() -> bool:
-    """`send` and `recv` are `isend` and `irecv` with a wait, which C++ does not show us."""
+def _is_within(*functions: str) -> bool:
+    """C++ does not show us that `send` is `isend` with a wait, or that transfers are batched."""
     frame: Any = sys._getframe()
     while frame is not None:
-        if frame.f_globals is vars(private.c10d) and frame.f_code.co_name in ("send", "recv"):
+        if frame.f_globals is vars(private.c10d) and frame.f_code.co_name in functions:
             return True
         frame = frame.f_back
     return False

@@ -67,6 +67,7 @@ class _Reducer:
         self._sparse, self._process_group = {id(m.weight) for m in tables}, ddp.process_group
         self._buckets = None
         self._allows_unused = ddp.find_unused_parameters or ddp.static_graph
+        self._ddp = weakref.ref(ddp)
         check = weakref.WeakMethod(self.check_all_used)
         current.run.session.extension(Trials).last_checks.append(lambda: (check() or int)())
         if not ddp.gradient_as_bucket_view:
@@ -87,6 +88,8 @@ class _Reducer:
         if self.is_due and not self._used:
             current.run.extension(AfterBackward).append(self._reduce)
         if self.is_due:
+            if name in self._used and not getattr(self._ddp(), "static_graph", True):
+                raise _ready_twice(name, self.called_at)
             self._used.add(name)
             self._check_layout(name, self._parameters[name])
 
@@ -193,6 +196,14 @@ def _unused_parameters(names: list[str], where: Location | None) -> Exception:
         f"{', '.join(names[:5])}{' and others' * (len(names) > 5)} got no gradient"
     )
     help = "use or freeze these parameters, or pass find_unused_parameters=True"
+    return diagnosed(
+        RuntimeError(message), Diagnosis("collective-mismatch", help=help, location=where)
+    )
+
+
+def _ready_twice(name: str, where: Location | None) -> Exception:
+    message = f"Expected to mark a variable ready only once, but {name} got two gradients"
+    help = "checkpoint with use_reentrant=False, or pass static_graph=True"
     return diagnosed(
         RuntimeError(message), Diagnosis("collective-mismatch", help=help, location=where)
     )

@@ -25,6 +25,7 @@ from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.runtime import current
 
+_HASH_DIGITS = 8
 _STORE_PATIENCE = timedelta(seconds=1)  # no other rank will ever set the key
 
 
@@ -35,10 +36,17 @@ class Groups:
         self._groups: dict[str, tuple[Group, str]] = {}
         self.visible_devices = os.environ.get("CUDA_VISIBLE_DEVICES")
         self._serials: Counter[tuple[int, ...]] = Counter()
+        self._worlds = 0
+        self.store_keys: dict[Group, str] = {}
 
     def add(self, name: str, ranks: list[int], backend: str) -> None:
         members = tuple(ranks)
-        self._groups[name] = Group(members, self._serials[members]), backend.lower()
+        # With no backend named, torch takes only the accelerator's.
+        backend = "nccl" if backend.lower() == "undefined" else backend.lower()
+        self._groups[name] = (group := Group(members, self._serials[members])), backend
+        self._worlds += name == "0"
+        if name.isdigit() and len(name) < _HASH_DIGITS:  # torch counts the calls of `new_group`
+            self.store_keys[group] = f"{self._worlds}/{name}"
         self._serials[members] += 1
 
     def find(self, group: object) -> tuple[Group, str]:
@@ -51,9 +59,17 @@ def find_group(group: object) -> Group:
     return current.run.extension(Groups).find(group)[0]
 
 
+def uses_nccl(group: object) -> bool:
+    """For tensors on a GPU."""
+    return "nccl" in current.run.extension(Groups).find(group)[1]
+
+
+def uses_only_nccl(group: object) -> bool:
+    return current.run.extension(Groups).find(group)[1] in ("nccl", "cuda:nccl")
+
+
 def require_supported_device(group: object, device: torch.device) -> None:
-    backend = current.run.extension(Groups).find(group)[1]
-    if device.type == "cpu" and backend in ("nccl", "cuda:nccl"):
+    if device.type == "cpu" and uses_only_nccl(group):
         raise device_error(
             "No backend type associated with device type cpu",
             "NCCL takes only GPU tensors; move this one to the rank's device",
@@ -72,7 +88,7 @@ def nccl_gpu(group: object, device: torch.device) -> int | None:
     """The GPU's number, unless the script picks its GPU by hiding the others."""
     groups = current.run.extension(Groups)
     renumbered = os.environ.get("CUDA_VISIBLE_DEVICES") != groups.visible_devices
-    return device.index if "nccl" in groups.find(group)[1] and not renumbered else None
+    return device.index if uses_nccl(group) and not renumbered else None
 
 
 def record(
@@ -86,6 +102,7 @@ def record(
     session = current.run.session
     if session.events.wants(Collective) and len(group.ranks) > 1:
         where = location or user_location()
+        details["store_key"] = current.run.extension(Groups).store_keys.get(group)
         session.events.emit(
             Collective(name, group, signature, text, where, session.budget.position, **details)
         )

@@ -11,9 +11,9 @@ import torch.distributed as dist
 from shapespec.run.events import Group
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import private
-from shapespec.run.ranks.torch.groups import find_group, record
+from shapespec.run.ranks.torch.groups import find_group, nccl_gpu, record, uses_only_nccl
 from shapespec.run.torch.drawing import cannot_know
-from shapespec.run.torch.runtime import current
+from shapespec.run.torch.runtime import as_device, current
 from shapespec.run.trials import Trials
 
 _COLLECTIVES_AS_BARRIERS = 4
@@ -82,12 +82,14 @@ def _from_rank(rank: int, key: str, own: Any, *, none_will_do: bool = False) -> 
     return own
 
 
-def _join(name: str, group: Any, root: int | None = None) -> Group | None:
+def _join(name: str, group: Any, root: int | None = None, is_placed: bool = False) -> Group | None:
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         return None
     dist.get_rank(group)  # raises as torch does before there is a process group
     members = find_group(group)
-    record(name, members, (root,), "" if root is None else f"with root {root}")
+    # Their bytes travel through the current GPU, unless the group can use the host.
+    gpu = nccl_gpu(group, as_device("cuda")) if uses_only_nccl(group) and not is_placed else None
+    record(name, members, (root,), "" if root is None else f"with root {root}", gpu=gpu)
     return members
 
 
@@ -129,7 +131,7 @@ def _broadcast(
     **_: Any,
 ) -> None:
     root = _root(src, group_src, group)
-    if members := _join("broadcast_object_list", group, root):
+    if members := _join("broadcast_object_list", group, root, is_placed=device is not None):
         key = _share("broadcast", members, object_list, post=root == dist.get_rank())
         object_list[:] = _from_rank(root, key, object_list)
 

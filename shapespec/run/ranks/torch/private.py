@@ -121,3 +121,7 @@ def infer_pipeline_shapes(patches: Patches, stage: Any) -> None:
     elif hasattr(stage.PipelineStage, "_get_init_p2p_neighbors_ops"):
         # Older stages warm NCCL up by sending an int64 to where a float32 is due.
         patches.replace(stage.PipelineStage, "_get_init_p2p_neighbors_ops", lambda _: [])
+
+
+def is_coalescing() -> bool:
+    return bool(c10d._world.pg_coalesce_state)

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from shapespec.run.events import Group
 from shapespec.run.ranks.torch.objects import Rounds
-from shapespec.run.torch import private, records
+from shapespec.run.torch import factories, private, records
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.dispatch import run_planned
 from shapespec.run.torch.drawing import draw
@@ -87,7 +87,7 @@ class Exchange:
     def _share(self, tensors: Tensors, gives: bool) -> _Share:
         def values(tensor: torch.Tensor) -> torch.Tensor:
             if not gives and not is_known(tensor):
-                return torch.zeros(tensor.numel(), dtype=tensor.dtype)
+                return factories.zeros(tensor.numel(), dtype=tensor.dtype)
             is_told = is_integral(tensor.dtype) or tensor.numel() == 1
             return draw(tensor, self.kind if is_told else None).detach().flatten()
 

@@ -1,0 +1,107 @@
+"""Kernels that exist only on a GPU, and code that hooks into torch."""
+
+import copy
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from shapespec import dry_run
+from tests.run.torch.helpers import clean, only_finding
+
+
+def weights(*shape, dtype=torch.float32):
+    return torch.empty(*shape, dtype=dtype, device="cuda").requires_grad_()
+
+
+def test_a_replay_gives_a_graph_s_results_new_values():
+    def job():
+        graph, count = torch.cuda.CUDAGraph(), torch.zeros(100, device="cuda")
+        with torch.cuda.graph(graph):
+            assert torch.cuda.is_current_stream_capturing()
+            count += 1
+        graph.replay()
+        assert count.tolist() != [1] * 100
+
+    clean(job)
+
+
+def test_a_capture_can_t_wait_for_the_gpu():
+    def job():
+        with torch.cuda.graph(torch.cuda.CUDAGraph()):
+            weights(4).sum().item()
+
+    assert "when stream is capturing" in only_finding(job).message
+
+
+def test_flex_attention_gives_its_extra_results_and_checks_its_mask():
+    def job(length):
+        from torch.nn.attention import flex_attention as flex
+
+        query = weights(1, 4, 128, 64, dtype=torch.bfloat16)
+        mask = flex.create_block_mask(lambda b, h, i, j: i >= j, None, None, length, length, "cuda")
+        request = flex.AuxRequest(lse=True)
+        out, aux = flex.flex_attention(query, query, query, block_mask=mask, return_aux=request)
+        assert (aux.lse.shape, aux.lse.dtype, aux.max_scores) == ((1, 4, 128), torch.float32, None)
+        out.sum().backward()
+        assert query.grad.shape == query.shape
+
+    clean(lambda: job(128))
+    assert only_finding(lambda: job(256)).code == "shape-mismatch"
+
+
+def test_a_triton_launch_makes_unknown_only_what_it_stores_to():
+    triton = pytest.importorskip("triton")
+    tl = triton.language
+
+    @triton.autotune([triton.Config({"BLOCK": 8})], key=[])
+    @triton.jit
+    def double(source, target, BLOCK: tl.constexpr):
+        offsets = tl.arange(0, BLOCK)
+        pointers = target + offsets
+        tl.store(pointers, 2 * tl.load(source + offsets))
+
+    def job(device):
+        source, target = torch.ones(8, device=device), torch.zeros(8, device="cuda")
+        double[lambda meta: (8 // meta["BLOCK"],)](source, target)
+        assert source.tolist() == [1] * 8 and target.tolist() != [0] * 8
+
+    clean(lambda: job("cuda"))
+    assert only_finding(lambda: job("cpu")).code == "device-mismatch"
+
+
+def test_factories_that_a_framework_has_wrapped(monkeypatch):
+    def on_gpu(real):
+        return lambda *args, **options: real(*args, **options | {"device": "cuda"})
+
+    def job():
+        with monkeypatch.context() as patch:
+            for name in ("empty", "zeros", "ones", "full"):
+                patch.setattr(torch, name, on_gpu(getattr(torch, name)))
+            weight = torch.nn.init.ones_(torch.nn.Parameter(torch.empty(2049, 3).bfloat16()))
+            assert weight.is_cuda and weight.softmax(0).sum().item()
+
+    clean(job)
+
+
+def test_a_dispatch_mode_of_the_job_s_own():
+    class Through(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            return op(*args, **kwargs or {})
+
+    def job():
+        with Through():
+            labels = torch.zeros(8, dtype=torch.long, device="cuda")
+            torch.nn.functional.cross_entropy(weights(8, 4), labels).backward()
+
+    clean(job)
+
+
+def test_a_deep_copy_keeps_strides_and_a_file_is_read():
+    def job(device):
+        strides = copy.deepcopy(torch.ones(3, 3, device=device)[:, :1]).stride()
+        seen.append((strides, torch.from_file(__file__, size=4, dtype=torch.uint8).tolist()))
+
+    seen = []
+    job("cpu")
+    assert dry_run(lambda: job("cuda")).status == "ok" and seen[0] == seen[1]
