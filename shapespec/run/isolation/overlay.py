@@ -168,11 +168,16 @@ class _Tree:
                     open(copy, "x").close()
                     mounted.append(entry.path)
         self._overlay(folder, lower)
-        for path in mounted:
-            if os.access(path, os.R_OK):
-                self._mirror(path)
-            else:
-                self._bind(path)  # its owner's modes hold as they would
+        # The project comes first, in case the layers run out.
+        for path in sorted(mounted, key=lambda path: not is_inside(self._project, path)):
+            try:
+                if os.access(path, os.R_OK):
+                    self._mirror(path)
+                else:
+                    self._bind(path)  # its owner's modes hold as they would
+            except FileNotFoundError:
+                if os.path.exists(path):  # and else another program has just removed it
+                    raise
 
     def _overlay(self, path: str, lower: str) -> None:
         if len(self._upper_of) >= _MAX_LAYERS:
