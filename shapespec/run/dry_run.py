@@ -38,6 +38,7 @@ def dry_run(
     timeout: float | None = None,
     keep_files: bool = False,
     late: bool = True,
+    gpu: str | None = None,
 ) -> Report:
     """Call `fn()` as if on a GPU, and report whether it would survive.
 
@@ -47,7 +48,8 @@ def dry_run(
     a run whose peak exceeds it, `stubs` names modules that need a GPU to import, and `timeout` ends
     the run after so many seconds. `protect_files` keeps existing files from being changed, and
     removes the new ones that may hold made-up values, unless `keep_files` is set. With `late`,
-    the run goes on to the job's later evaluations, saves, last step and restart.
+    the run goes on to the job's later evaluations, saves, last step and restart. `gpu` ("h100")
+    names the card, whose memory is then the limit.
     """
     require_no_arguments(fn, "dry_run's function")
     limit = None if max_memory is None else parse_size(max_memory)
@@ -55,7 +57,8 @@ def dry_run(
     options = RunOptions(
         steps, ranks, only_ranks, full, limit, modules, protect_files, keep_files, timeout, late
     )
-    return run_job(Job(fn, default_world(ranks), cache(lambda: imports_of_function(fn))), options)
+    job = Job(fn, default_world(ranks), cache(lambda: imports_of_function(fn)))
+    return run_job(job, replace(options, gpu=gpu))
 
 
 def run_job(job: Job, options: RunOptions) -> Report:
