@@ -26,7 +26,14 @@ def install(session: Session) -> None:
 
         action(session.extension(Saves), module)
 
+    def watch_activations(module: ModuleType) -> None:
+        from shapespec.run.jax.losses import Losses
+
+        session.extension(Losses).watch_functions_of(module)
+
     when_imported = session.patches.when_imported
+    when_imported("flax.linen", watch_activations)
+    when_imported("flax.nnx", watch_activations)
     when_imported("flax.training.checkpoints", partial(watch, _watch_flax_checkpoints))
     when_imported("flax.serialization", partial(watch, _watch_flax_serialization))
     allow_moving = session.extension(Jumps).allow_moving

@@ -1,4 +1,4 @@
-"""optax: a call of an optimizer's `update` is a step."""
+"""optax: a call of an optimizer's `update` is a step, and its losses want certain scores."""
 
 from __future__ import annotations
 
@@ -6,7 +6,18 @@ import sys
 from collections.abc import Callable
 from functools import partial
 
+from shapespec.run.learning import Form
 from shapespec.run.session import Session
+
+# What each wants, and whether its last axis holds classes.
+_LOSSES = {
+    "softmax_cross_entropy": (Form.RAW, True),
+    "softmax_cross_entropy_with_integer_labels": (Form.RAW, True),
+    "safe_softmax_cross_entropy": (Form.RAW, True),
+    "sigmoid_binary_cross_entropy": (Form.RAW, False),
+    "sigmoid_focal_loss": (Form.RAW, False),
+    "kl_divergence": (Form.LOG_PROBABILITIES, False),
+}
 
 
 def install(session: Session) -> None:
@@ -22,3 +33,12 @@ def install(session: Session) -> None:
         return new(cls, init, as_update(session, update) if callable(update) else update)
 
     session.patches.wrap(sys.modules["optax"].GradientTransformation, "__new__", create)
+    session.patches.when_imported("jax", lambda _: _watch_losses(session))
+
+
+def _watch_losses(session: Session) -> None:
+    from shapespec.run.jax.losses import Losses
+
+    for module in map(sys.modules.get, ("optax", "optax.losses")):
+        for name, (wants, has_classes) in _LOSSES.items():
+            session.extension(Losses).watch_loss(module, name, wants, has_classes=has_classes)

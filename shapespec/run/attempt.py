@@ -22,6 +22,7 @@ import numpy as np
 from shapespec import analyses, integrations
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
+from shapespec.run import seeding
 from shapespec.run.isolation import guard, journal, processes
 from shapespec.run.isolation.children import Children
 from shapespec.run.isolation.endings import Ending
@@ -136,6 +137,7 @@ def run_session(
         if options.stubs:
             install_stubs(patches, options.stubs)
         analyses.install(session)
+        seeding.install(session)
         retries.prepare(session, options.outlook)
         reach = Reach(session, interrupts, late=options.late)
         session.entry_frame = sys._getframe()

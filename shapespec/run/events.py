@@ -42,6 +42,7 @@ class Kind(Enum):
     ELEMENTWISE_LOSS = auto()  # operands: the prediction, the target; option: `reduces`
     ATTENTION = auto()  # operands: its masks; option: `causal`
     RECURRENCE = auto()  # option: `bidirectional`
+    TRAINING = auto()  # only confirms a `Pending`: any operation that a gradient flows through
 
 
 class Operand(Protocol):
@@ -157,12 +158,26 @@ class Fetch(NamedTuple):
     """The loop asks a loader for a batch."""
 
 
+class Source(NamedTuple):
+    """How a loader came by a batch."""
+
+    dataset: int  # the same number for the same object
+    shuffles: bool
+    is_split: bool  # between ranks
+    workers: int
+    indices: tuple[Hashable, ...] | None = None  # of its samples, unless they are a stream's
+    draws: Mapping[str, int] = {}  # each generator that its samples drew on, with its states
+    epoch: int = 0  # the number of the pass
+    location: Location = Location()  # of the loop
+
+
 class Batch(NamedTuple):
     """A loader is about to hand a batch to the loop."""
 
     batch: object
     origin: BatchOrigin
     length: int | None = None  # of a whole pass, in batches
+    source: Source | None = None
 
 
 class Backward(NamedTuple):

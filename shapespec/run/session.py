@@ -86,6 +86,7 @@ class Session:
     entry_frame: FrameType | None = None  # ours, from which the user's code was called
     loaders: LoaderWatch | None = None
     traced_loaders: list[dict[str, Any]] = field(default_factory=list)  # by `trace_loader`
+    notes: dict[str, object] = field(default_factory=dict)  # see `analyses.compare`
     mailbox: Mailbox | None = None  # set when this is one of several ranks
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
     files: Files | None = None  # see `guard.files_of`

@@ -46,6 +46,7 @@ class Survey:
     has_callback: bool = False
     has_layouts: bool = False
     has_picks: bool = False
+    has_draws: bool = False
     producers: dict[Any, tuple[Any, int]] = field(default_factory=dict)  # see `records`
     mesh: Any = None  # a concrete one that it names
     checked: set[int] = field(default_factory=set)  # ids of its own equations
@@ -80,6 +81,7 @@ def _add(survey: Survey, eqn: Equation) -> None:
     survey.has_update |= any(scope.name == UPDATE_SCOPE for scope in scopes)
     survey.has_callback |= name in _CALLBACKS
     survey.has_picks |= name in ("argmax", "argmin", "top_k")
+    survey.has_draws |= name == "random_bits"
     if name in NESTING:
         for inner in map(survey_of, private.jaxprs_in(eqn.params)):
             survey.equations += inner.equations
@@ -87,6 +89,7 @@ def _add(survey: Survey, eqn: Equation) -> None:
             survey.has_update |= inner.has_update
             survey.has_callback |= inner.has_callback
             survey.has_picks |= inner.has_picks
+            survey.has_draws |= inner.has_draws
             survey.has_layouts |= inner.has_layouts
             survey.mesh = survey.mesh or inner.mesh
             checks |= inner.has_checks

@@ -24,6 +24,8 @@ from shapespec.run.jax.drawing import PickedIndices
 from shapespec.run.jax.intake import Intake
 from shapespec.run.jax.interpreter import Interpreter, Values
 from shapespec.run.jax.jaxprs import Aval
+from shapespec.run.jax.keys import Keys
+from shapespec.run.jax.losses import Losses
 from shapespec.run.jax.memory import DeviceMemory
 from shapespec.run.jax.pending import PendingFindings
 from shapespec.run.jax.placement import Placement, result_placements
@@ -41,7 +43,7 @@ class Runtime:
         self._session = session
         self._intake, self._memory = Intake(session), DeviceMemory(session.events)
         self._findings, self._calls = PendingFindings(), Calls(session.events)
-        self._picked = PickedIndices(session)
+        self._picked, self._keys = PickedIndices(session), Keys(session)
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches
@@ -64,6 +66,7 @@ class Runtime:
         patches.wrap(jax.numpy, "take_along_axis", partial(_indexing, 3))
         Transfers(self._intake, self._memory, self.make_array).install(patches)
         steps.install(session)
+        session.extension(Losses).watch_functions_of(jax.nn)
         saving.install(session)
         session.events.on(Batch, lambda event: self._intake.tag_batch(*event[:2]))
         session.explainers.append(partial(diagnoses.explain, session, started_before))
@@ -125,6 +128,7 @@ class Runtime:
         ]
         self._memory.settle()
         self._record(closed, args, values, results)
+        self._keys.note_call(closed.jaxpr, args, values, results, is_in_gradient=steps.is_eager())
         return results, None, None, []
 
     def _record(

@@ -28,6 +28,11 @@ def install(session: Session) -> None:
     private.hook(session.patches, "gradient", functools.partial(_eagerly, session, False))
 
 
+def is_eager() -> bool:
+    """Whether a gradient or an update is under way outside `jit`."""
+    return _Eager.depth > 0
+
+
 def note_call(session: Session, survey: Survey) -> None:
     if not _Eager.depth:
         gradient = survey.has_gradient and not private.is_backward(private.current_scopes())

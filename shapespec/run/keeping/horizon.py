@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 from shapespec import integrations
 from shapespec.report.locations import is_user_file
+from shapespec.run import reachable
 from shapespec.run.keeping.holders import Holder
 from shapespec.run.loaders import frames, loops
 
@@ -53,12 +54,9 @@ def horizon(holder: Holder, stack: list[tuple[FrameType, int]], pace: Pace) -> H
         _Level(loops.statements_around(frame.f_code.co_filename, line), frames.variables(frame))
         for frame, line in stack
     ]
-    modules = {
-        file: loops.parse_file(file) for file in {frame.f_code.co_filename for frame, _ in stack}
-    }
-    if not all(map(linecache.getlines, modules)):
+    if not all(linecache.getlines(frame.f_code.co_filename) for frame, _ in stack):
         return Horizon(0)
-    reading = _Reading(holder, levels, list(modules.values()), pace)
+    reading = _Reading(holder, levels, pace)
     return reading.horizon()
 
 
@@ -67,15 +65,16 @@ class _Reading:
         self,
         holder: Holder,
         levels: list[_Level],
-        modules: list[ast.Module],
         pace: Pace,
     ) -> None:
         self._holder, self._levels = holder, levels
         self._per_step, self._epoch, self._stepping = pace.items, pace.epoch_steps, pace.loops
         self._steps_per_turn = pace.steps_per_backward
         self._library_depth = 0  # how many of the user's frames a library's loop has called
-        self._nodes = [node for module in modules for node in ast.walk(module)]
-        self._parents = {child: n for n in self._nodes for child in ast.iter_child_nodes(n)}
+        parts = list(reachable.reachable_parts())
+        self._nodes = [part.node for part in parts]
+        whole = (n for file in {p.file for p in parts} for n in ast.walk(loops.parse_file(file)))
+        self._parents = {child: node for node in whole for child in ast.iter_child_nodes(node)}
         value = holder.read()
         aliases = (name for level in levels for name, held in level.known.items() if held is value)
         self._names = {holder.names[-1], *aliases}

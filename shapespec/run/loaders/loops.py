@@ -220,7 +220,7 @@ def parse_file(file: str) -> ast.Module:
     return _parse("".join(linecache.getlines(file)))
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=256)
 def _parse(text: str) -> ast.Module:
     try:
         return ast.parse(text)

@@ -63,7 +63,7 @@ class Pass:
         self._warn_if_read = self._in_step = False
         self._was_asked = self._went_whole = self._has_skipped = self._needs_reopening = False
         self._latest_batch: Callable[[], Any] | None = None  # while it only repeats one
-        record.passes += 1
+        self._number = record.passes = record.passes + 1
         record.after_training |= self._start != (0, 0)
 
     @property
@@ -138,7 +138,8 @@ class Pass:
             raise
         self._count(item)
         origin = BatchOrigin(self._record.name, item.position)
-        self._session.events.emit(Batch(_payload(item.batch), origin, self.reader.length))
+        source = item.source and item.source._replace(epoch=self._number, location=self._location)
+        self._session.events.emit(Batch(_payload(item.batch), origin, self.reader.length, source))
         return item.batch
 
     def _note_training(self) -> None:

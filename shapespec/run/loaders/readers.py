@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shapespec import integrations
 from shapespec.core.trees import Path
+from shapespec.run.events import Source
 from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.session import Diagnosis
 
@@ -32,6 +33,7 @@ class Reader(Protocol):
     inferred: bool
     remarks: list[tuple[Path, Diagnosis]]
     indices: Sequence[Any] | None  # of its samples in the dataset
+    source: Source | None
     repeats: int  # samples that stand in for ones that are slow to build
 
     def __next__(self) -> Any: ...
@@ -50,13 +52,14 @@ class Item(NamedTuple):
     remarks: list[tuple[Path, Diagnosis]]
     indices: Sequence[Any] | None = None
     repeats: int = 0
+    source: Source | None = None
 
 
 def take(reader: Reader) -> Item:
     with reading():
         batch = next(reader)
     facts = reader.rows, reader.inferred, reader.remarks, reader.indices, reader.repeats
-    return Item(reader.position, batch, *facts)
+    return Item(reader.position, batch, *facts, reader.source)
 
 
 def samples_among(indices: Any, wanted: Set[int]) -> Set[int]:
@@ -127,6 +130,7 @@ class StreamReader:
         self.remarks: list[tuple[Path, Diagnosis]] = []
         self.indices: Sequence[Any] | None = None
         self.repeats = 0
+        self.source: Source | None = None
 
     def seek_odd_samples(self, given: int) -> OddSamples | None:
         return None

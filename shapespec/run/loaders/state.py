@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import pickle
 import random
 import sys
+import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -59,6 +61,37 @@ def save_state(loader: object, undo: ExitStack[Any]) -> list[str]:
                 seen.add(id(child))
                 pending.append((child, f"`{key}`", depth + 1, rewind and is_state))
     return one_shot
+
+
+def generators_of(dataset: Any) -> Iterator[tuple[str, Callable[[], int]]]:
+    """The global generators and those within a dataset's reach, each with a hash of its state."""
+    yield "Python's generator", lambda: _hash_of(random.getstate())
+    yield "NumPy's global generator", lambda: _hash_of(np.random.get_state())
+    yield (
+        "torch's generator",
+        functools.partial(_hash_of_state, sys.modules["torch"].default_generator),
+    )
+    pending, seen = deque([(dataset, "the dataset", 0)]), {id(dataset)}
+    while pending and len(seen) < _MAX_OBJECTS // 10:
+        value, name, depth = pending.popleft()
+        if _random_state(value):
+            yield name, functools.partial(_hash_of_state, value)
+            continue
+        for key, child, _ in _children(value) if depth < _MAX_DEPTH else ():
+            if id(child) not in seen and not isinstance(child, _ATOMS):
+                seen.add(id(child))
+                pending.append((child, f"`{key}`", depth + 1))
+
+
+def _hash_of_state(generator: Any) -> int:
+    if isinstance(generator, np.random.Generator):
+        return _hash_of(generator.bit_generator.state)
+    state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+    return _hash_of(state.numpy() if hasattr(state, "numpy") else state)
+
+
+def _hash_of(state: object) -> int:
+    return zlib.crc32(pickle.dumps(state))
 
 
 def _random_state(value: Any) -> Callable[[], object] | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from shapespec import analyses
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location
@@ -27,6 +28,7 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
     report = Report(peak_bytes=fullest.peak_bytes)
     report.findings = [*_grouped(outcomes, world_size), *compare_communication(outcomes)]
     report.findings += _key_disagreements(outcomes)
+    report.findings += _compared(outcomes)
     if report.status == "ok":
         report.findings += _uneven_loaders(outcomes)
     report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
@@ -83,6 +85,7 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
         if child.world is not None:
             worlds[child.world].append(child)
     theirs += [found for ranks in worlds.values() for found in compare_communication(ranks)]
+    theirs += [found for ranks in worlds.values() for found in _compared(ranks)]
     places = {
         (found.code, found.file, found.line, found.file or found.message): found
         for found in (*theirs, *own)
@@ -124,6 +127,11 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
 
 def _distinct(lists: Iterable[list[T]]) -> list[T]:
     return list({repr(item): item for each in lists for item in each}.values())
+
+
+def _compared(outcomes: Sequence[Outcome]) -> list[Finding]:
+    """A rank that went by a guess may have done what no real one does."""
+    return analyses.compare({each.rank: each.notes for each in outcomes if not each.guessed})
 
 
 def _after_a_stop(found: Finding) -> Finding:

@@ -26,6 +26,7 @@ class Outcome:
     node: int = 0
     position: int = 0  # its steps, with those of late code
     world: str | None = None  # the same for ranks that the job started itself, and that meet
+    notes: dict[str, object] = field(default_factory=dict)  # see `analyses.compare`
 
 
 def outcome_of(session: Session) -> Outcome:
@@ -35,6 +36,7 @@ def outcome_of(session: Session) -> Outcome:
     )
     outcome.position = session.budget.position
     outcome.world = session.mailbox.world if session.mailbox else None
+    outcome.notes = session.notes
     return outcome
 
 

@@ -50,6 +50,8 @@ class Block:
         "pending",
         "starts_positive",
         "values",
+        "writes",
+        "written_by",
     )
 
     def __init__(
@@ -60,6 +62,8 @@ class Block:
         self.known = values is not None
         self.is_weight = False
         self.starts_positive = False  # of a weight, such as a scale, which is then drawn so
+        self.writes = 0
+        self.written_by: object = None  # the operator that last wrote to it
         self.bounds: Bounds | None = None
         self.geometry: Layout | None = None  # of the result that it was made for
         self.node: TensorNode | None = None  # its contents, for `records`

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -136,13 +137,24 @@ def run_planned(
     if in_autograd:
         thread.backward_device = plan.device
     recipe = plan.results
+    waiting = (
+        [f(operator, plan, tensors, args, kwargs) for f in run.followers] if run.followers else ()
+    )
     if type(recipe) is View and isinstance(source := tensors[0], AbstractTensor):
         _, block, offset = source.abstract_state
         start = 0 if operator.offset_matters else offset
         return view_of(source, recipe.layout, block, start + recipe.offset)
     if not in_autograd and (emit_lookups := operator.rules.lookups):
         emit_lookups(operator.bind(args, kwargs))
-    return results.produce(operator, plan, tensors, args, kwargs)
+    if operator.is_random and run.around_draw is not None:
+        produce = partial(results.produce, operator, plan, tensors, args, kwargs)
+        result = run.around_draw(operator, plan.device, operator.bind(args, kwargs), produce)
+    else:
+        result = results.produce(operator, plan, tensors, args, kwargs)
+    if waiting:
+        for note in filter(None, waiting):
+            note(result)
+    return result
 
 
 def forget_plans() -> None:
@@ -255,7 +267,11 @@ def _run_on_host(
         for tensor in tensors_in([arguments.get(name) for name in operator.written]):
             if (block := annotation_of(tensor)) is not None:
                 records.before_real_write(block)
-    result = operator.op(*args, **kwargs)
+    if operator.is_random and (around_draw := current.run.around_draw) is not None:
+        draw = partial(operator.op, *args, **kwargs)
+        result = around_draw(operator, CPU, operator.bind(args, kwargs), draw)
+    else:
+        result = operator.op(*args, **kwargs)
     if operator.rules.kind is Kind.TRIANGLE:  # masks are often built on the host
         emitting.emit_call(Kind.TRIANGLE, tensors)
     if operator.is_view:
@@ -264,4 +280,7 @@ def _run_on_host(
     origin = next((block.origin for block in sources if block.origin is not None), None)
     if origin is not None and isinstance(result, _Tensor) and result.layout is torch.strided:
         annotate(result).origin = origin
+    for block in sources:
+        if block.pending is not None and block.pending.confirmed_by is Kind.TRAINING:
+            emitting.follow(block.pending, operator, tensors, result)
     return result

@@ -48,6 +48,8 @@ def draw(tensor: torch.Tensor, how: str | None, *, is_size: bool = False) -> tor
         if not current.run.reads_values:
             help = "keep the shape fixed, as torch.where(mask, x, 0) does" if is_size else ""
             cannot_know(f"{how} needs the values of an abstract tensor{help and '; '}{help}")
+        for hear in current.run.on_read:
+            hear(tensor)
         view = records.view_of_contents(tensor)
         node = _node_for(view)
         current.run.session.extension(Draws).answer(node, how, is_size=is_size)

@@ -109,10 +109,17 @@ def emit_operation(kind: Kind, plan: object, tensors: list[torch.Tensor], result
         _tell(listeners, kind, tensors, result, {})
 
 
-def follow(pending: Pending, operator: Operator, result: object) -> None:
+def follow(
+    pending: Pending, operator: Operator, tensors: list[torch.Tensor], result: object
+) -> None:
     """An operator has read data that a finding is pending on."""
     kind = operator.rules.kind
-    if kind is pending.confirmed_by and kind is not None:
+    if pending.confirmed_by is Kind.TRAINING:
+        if not any(tensor.requires_grad for tensor in tensors):
+            _attach(pending, result)
+        elif torch.is_grad_enabled():
+            current.run.session.add_finding(pending.finding)
+    elif kind is pending.confirmed_by and kind is not None:
         if kind is not Kind.SUM or all(x.numel() == 1 for x in tensors_in(result)):
             current.run.session.add_finding(pending.finding)
     elif operator.is_pointwise or operator.base in (aten._to_copy, aten.clone):
@@ -138,5 +145,7 @@ def _tell(
 
 def _attach(pending: Pending, result: object) -> None:
     for tensor in tensors_in(result):
-        if isinstance(tensor, AbstractTensor) or is_plain(tensor):
+        if isinstance(tensor, AbstractTensor) or (
+            is_plain(tensor) and tensor.layout is torch.strided
+        ):
             ensure_block(tensor).pending = pending

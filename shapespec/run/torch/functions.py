@@ -15,6 +15,7 @@ from shapespec.run.torch.attention import attention
 from shapespec.run.torch.calls import call, note_operands
 from shapespec.run.torch.composites import COMPOSITES
 from shapespec.run.torch.emitting import emit_call
+from shapespec.run.torch.learning.losses import LOSSES, emit_loss
 from shapespec.run.torch.moves import MOVES, call_placed
 from shapespec.run.torch.parameters import assign_data
 from shapespec.run.torch.reads import READS, Handler
@@ -59,6 +60,8 @@ class AbstractFunctions(TorchFunctionMode):
             emit_call(Kind.ATTENTION, masks, causal=kwargs.get("is_causal"))
         elif func in _BROADCASTING_LOSSES and kwargs.get("reduction") != "none":
             emit_call(Kind.ELEMENTWISE_LOSS, args[:2], reduces=True)
+        elif func in LOSSES:
+            emit_loss(func, args, kwargs)
         # A method that calls its C++ namesake comes back here under the same name.
         outer, thread.entered = thread.entered, func
         private.push_function_mode(self)

@@ -28,6 +28,7 @@ from shapespec.run.torch.exports import install_exports
 from shapespec.run.torch.functions import AbstractFunctions
 from shapespec.run.torch.graphs import install_graphs
 from shapespec.run.torch.layouts import contiguous
+from shapespec.run.torch.learning import install_learning
 from shapespec.run.torch.nested import install_nested
 from shapespec.run.torch.operands import tag_batch
 from shapespec.run.torch.parameters import install_parameters
@@ -57,6 +58,8 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_checkpoints(patches)
         install_exports(patches)
         install_nested(patches)
+        if reads_values:
+            install_learning(session)
         install_distributed(patches)
         private.keep_wrappers_off_the_gpu(patches)
         private.add_missing_meta_kernels(patches)

@@ -48,6 +48,7 @@ class Rules:
     any_float: bool = False  # a float argument changes at every step, and never a shape or an error
     updates_statistics: bool = False  # although its schema doesn't say so
     shape_is_static: bool = False  # although it is tagged as dynamic
+    random_if: str | None = None  # the argument without which it draws nothing
     may_mix_devices: bool = False
     refuses_host_scalars: bool = False
     takes_host_indices: bool = False

@@ -74,6 +74,8 @@ def assign_data(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         _swap_for_abstract(tensor)
     if not ours[1]:
         value = _abstract_copy(value)
+    moved = value.abstract_state[1]
+    moved.written_by = moved.written_by or tensor.abstract_state[1].written_by
     set_data(tensor, value)
     if isinstance(tensor, _Parameter):
         declare_weight(value.abstract_state[1], value.dtype)

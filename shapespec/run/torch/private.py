@@ -225,6 +225,33 @@ def watch_modules(patches: Patches, seen: Callable[[torch.nn.Module], None]) -> 
     patches.wrap(torch.nn.Module, "_call_impl", around)
 
 
+def wrap_module_calls(patches: Patches, around: Callable[..., object]) -> None:
+    patches.wrap(torch.nn.Module, "_call_impl", around)
+
+
+def is_initialised(module: torch.nn.Module) -> bool:
+    return "_modules" in vars(module)
+
+
+def wrap_clipping(patches: Patches, around: Callable[..., None]) -> None:
+    """The second half of `clip_grad_norm_`, which it calls with the parameters and the limit."""
+    patches.wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", around)
+
+
+def saved_axes(node: Any, rank: int) -> list[int]:
+    """Those of a softmax, a transpose or a permute, which autograd gives as unsigned numbers."""
+    names = "_saved_dim", "_saved_dim0", "_saved_dim1"
+    saved = getattr(node, "_saved_dims", None) or [
+        getattr(node, n) for n in names if hasattr(node, n)
+    ]
+    return [(axis - (axis >> 63 << 64) if axis > 0 else axis) % max(rank, 1) for axis in saved]
+
+
+def input_shape(node: Any, number: int) -> tuple[int, ...]:
+    """Of a result of the operation that an autograd node stands for."""
+    return tuple(node._input_metadata[number].shape)
+
+
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", around)
 
@@ -368,7 +395,10 @@ def skip_rejection_sampling(patches: Patches, is_known: Callable[[torch.Tensor],
     def around(
         original: Callable[..., Any], tensor: torch.Tensor, /, *args: object, **kwargs: object
     ) -> Any:
-        return original(tensor, *args, **kwargs) if is_known(tensor) else tensor
+        if is_known(tensor):
+            return original(tensor, *args, **kwargs)
+        with torch.no_grad():
+            return tensor.normal_()
 
     patches.wrap(torch.nn.init, "_no_grad_trunc_normal_", around)
 

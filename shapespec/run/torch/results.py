@@ -80,6 +80,8 @@ def produce(
         result = _without_values(operator, plan, tensors, args, kwargs)
         if call is not None:
             records.note_results(call, tensors, result)
+    if plan.written:
+        _note_writes(operator, plan, tensors, blocks)
     if plan.written and operator.is_foreach:  # these kernels do it themselves
         torch.autograd.graph.increment_version([tensors[position] for position in plan.written])
     origin = pending = None
@@ -90,7 +92,7 @@ def produce(
             if not tensor.is_meta and not (block := ensure_block(tensor)).is_weight:
                 block.origin = origin
     if pending is not None:
-        emitting.follow(pending, operator, result)
+        emitting.follow(pending, operator, tensors, result)
     if (kind := operator.rules.kind) and not operator.is_multi_tensor and not thread.in_autograd:
         emitting.emit_operation(kind, plan, tensors, result)
     return result
@@ -109,11 +111,24 @@ def _unrecorded(
         if blocks.count(blocks[0]) > 1:
             _check_overlap(operator, plan, tensors, blocks)
         blocks[0].forget()
+        _note_writes(operator, plan, tensors, blocks)
         return tensors[0]
     geometry = plan.results.layout
     block = Block(geometry.nbytes, geometry.device)
     block.geometry, block.origin = geometry, blocks[0].origin
     return wrap(geometry, block)
+
+
+def _note_writes(
+    operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
+) -> None:
+    for position in plan.written:
+        block = blocks[position]
+        block.writes += 1
+        block.written_by = operator.base
+    first, hear = blocks[plan.written[0]].allocation, current.run.on_gradient_write
+    if first is not None and first.role == "gradients" and hear and not thread.in_autograd:
+        hear(operator, tensors)
 
 
 def _record(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections import deque
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
@@ -15,7 +16,16 @@ from shapespec.run.session import Session
 from shapespec.run.torch.layouts import CPU
 
 if TYPE_CHECKING:
+    from shapespec.run.torch.blocks import Block
+    from shapespec.run.torch.operators import Args, Kwargs, Operator
+    from shapespec.run.torch.planning import Plan
     from shapespec.run.torch.records import View
+
+    # It hears of each abstract operator before that runs, and may ask for the result.
+    Follower = Callable[
+        [Operator, Plan, list[torch.Tensor], Args, Kwargs], Callable[[object], None] | None
+    ]
+    AroundDraw = Callable[[Operator, torch.device, Kwargs, Callable[[], object]], object]
 
 T = TypeVar("T")
 
@@ -62,6 +72,13 @@ class Run:
         self.counted_gpus = self.is_stepping = self.is_capturing = False
         self.skipped_saves = 0
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
+        # For `learning`, which the rest of the engine does not know.
+        self.followers: list[Follower] = []
+        self.on_new_weight: list[Callable[[torch.Tensor, Block], None]] = []
+        self.on_read: list[Callable[[torch.Tensor], None]] = []
+        self.on_gradient_write: Callable[[Operator, list[torch.Tensor]], None] | None = None
+        self.around_backward: Callable[[object, Callable[[], object]], object] | None = None
+        self.around_draw: AroundDraw | None = None
         self.late_patches = Patches()  # those that are only worth making once they are needed
 
     @property

@@ -101,6 +101,7 @@ class AbstractTensor(torch.Tensor):
         twin.requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
             twin = as_parameter(type(self), twin, self.requires_grad)
+            current.run.trainables[id(twin)] = twin
         memo[id(self)] = twin
         extras = {name: value for name, value in vars(self).items() if name != "abstract_state"}
         vars(twin).update(copy.deepcopy(extras, memo))
@@ -206,6 +207,8 @@ def as_parameter(cls: type, data: torch.Tensor, requires_grad: bool) -> Abstract
                 with private.plain_torch():
                     geometry, block, offset = holding(data.detach().clone(), CPU).abstract_state
         block.starts_positive |= _is_positive(data)
+        for hear in current.run.on_new_weight:
+            hear(data, block)
         declare_weight(block, geometry.dtype)
         return wrap(geometry, block, offset, abstract_class(cls)).requires_grad_(requires_grad)  # type: ignore[return-value]
 

@@ -6,7 +6,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -112,9 +112,16 @@ def _restore_state(
 
 
 def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
+    run = partial(_run_backward, original, outputs, *args, **kwargs)
+    if thread.backward_device is not None:
+        return run()
+    current.run.session.budget.begin_backward()
+    around = current.run.around_backward
+    return around(outputs, run) if around else run()
+
+
+def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     outer = thread.call, thread.backward_device, thread.entered
-    if thread.backward_device is None:
-        current.run.session.budget.begin_backward()
     with private.DisableTorchFunction():
         thread.backward_device = next(map(device_of, tensors_in(outputs)), CPU)
     thread.call = thread.entered = None

@@ -280,6 +280,8 @@ def _assume_finite(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
             "bfloat16 needs no loss scaling; pass enabled=False to the GradScaler",
         )
     current.run.session.assume("gradients were taken to be finite")
+    if (hear := current.run.on_gradient_write) is not None:
+        hear(operator, args[0])
 
 
 @rule("run", aten._ctc_loss_backward, aten.multilabel_margin_loss_backward)

@@ -7,18 +7,31 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torch.utils.data import DataLoader, default_collate, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    default_collate,
+    get_worker_info,
+)
 
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.trees import Path
 from shapespec.report.locations import error_location
+from shapespec.run.events import Source
+from shapespec.run.identities import token_of
 from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.loaders.readers import length_of
+from shapespec.run.loaders.state import generators_of
 from shapespec.run.loaders.torch import private
 from shapespec.run.loaders.torch.collation import Remark, explain_failure, surprises
 from shapespec.run.loaders.torch.indices import IndexFeed, Ticket
 from shapespec.run.loaders.torch.samples import BuildTime, SampleReuse, find_odd_samples
 from shapespec.run.session import Diagnosis, current_session, diagnosed, diagnosis_of
+
+_SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 
 @dataclass
@@ -29,6 +42,7 @@ class _Label:
     error: Exception | None = None  # in the main process
     seconds: float = 0.0  # that its samples took, if they were slow
     repeats: int = 0  # samples that are copies of others
+    draws: dict[str, int] = field(default_factory=dict)
     reraise: Callable[[], None] | None = None  # from a worker
 
 
@@ -47,7 +61,13 @@ class Collator:
     batched: bool
     reuse: SampleReuse | None = None
 
+    watched: int = 0  # for how many more batches the generators are looked at
+    _generators: dict[str, tuple[Callable[[], int], int]] = field(default_factory=dict)
+
     def fetch(self, dataset: Any, indices: Any) -> _Parcel | None:
+        if self.watched:
+            self.watched -= 1
+            self._generators = {name: (read, read()) for name, read in generators_of(dataset)}
         if self.reuse is None or not isinstance(indices, list):
             return None
         parcel = self(self.reuse.samples(dataset.__getitem__, indices))
@@ -57,6 +77,10 @@ class Collator:
     def __call__(self, samples: object) -> _Parcel:
         listed = list(samples) if self.batched and isinstance(samples, list) else []
         label = _Label(len(listed) or None)
+        generators, self._generators = self._generators, {}
+        for name, (read, before) in generators.items():
+            if (after := read()) != before:
+                label.draws[name] = hash((before, after))
         if get_worker_info() is not None and (session := current_session()):
             session.budget.note_progress()  # of the worker's own copy, which never sees a step
         try:
@@ -100,6 +124,12 @@ class DataLoaderReader:
         collator = loader.collate_fn
         if private.hands_on_batches(loader):
             collator = Collator(collator, loader.batch_sampler is not None, self._reuse())
+            session = current_session()
+            collator.watched = 2 * bool(
+                session and (session.world_size > 1 or loader.num_workers > 1)
+            )
+        self.source: Source | None = None
+        self._facts = token_of(loader.dataset), *_intent_of(loader), loader.num_workers
         self.iterator = start(private.copy_of(loader, feed, collator))
 
     def __next__(self) -> Any:
@@ -118,6 +148,7 @@ class DataLoaderReader:
         self.position, self.inferred, self.rows = ticket.position, ticket.inferred, label.rows
         names = self._sample_names(ticket, label.rows or 0)
         self.indices, self.repeats = None if self._feed.is_stream else ticket.indices, label.repeats
+        self.source = Source(*self._facts, _plain(self.indices), label.draws)
         if label.seconds and (session := current_session()):
             session.extension(BuildTime).seconds += label.seconds
         self.remarks = [(remark.path, remark.about(names)) for remark in label.remarks]
@@ -146,6 +177,24 @@ class DataLoaderReader:
             return range(self._streamed - rows, self._streamed)
         names: Sequence[Any] = ticket.indices
         return names
+
+
+def _intent_of(loader: DataLoader[Any]) -> tuple[bool, bool]:
+    """Whether its sampler or one inside that shuffles, and whether one serves several ranks."""
+    samplers: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    for sampler in samplers:
+        inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
+        samplers += [each for each in inner if each is not None and len(samplers) < 8]
+    shuffles = any(
+        isinstance(s, _SHUFFLING) or getattr(s, "shuffle", None) is True for s in samplers
+    )
+    return shuffles, any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
+
+
+def _plain(indices: Any) -> tuple[int, ...] | None:
+    if indices is None:
+        return None
+    return tuple(indices) if type(indices) is list and set(map(type, indices)) == {int} else ()
 
 
 def _raise_failure(label: _Label, names: Sequence[Any]) -> None:

@@ -26,6 +26,7 @@ from shapespec.run.ranks.torch.objects import meet_at_barrier
 from shapespec.run.ranks.torch.values import Exchange
 from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.layouts import dtype_text
+from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.operators import Operator
 from shapespec.run.torch.runtime import current
 from shapespec.run.torch.sparse_tensor import parts_of
@@ -128,6 +129,7 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
             meet_at_barrier(group, is_barrier=False)
         if len(group.ranks) > 1 or inputs is not outputs:
             _exchange(kind, group, inputs, arguments).run(inputs, outputs)
+            current.run.session.extension(Fingerprints).note_collective(kind, group, outputs)
     work = private.finished_work(boxed=True)
     return (None, work, (args[0], work))[operator.result_count]
 
@@ -152,6 +154,7 @@ def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments
     _record(kind, operator, group, outputs, inputs, arguments)
     if operator.namespace != "_dtensor":
         _exchange(kind, group, inputs, arguments).run(inputs, outputs)
+    current.run.session.extension(Fingerprints).note_collective(kind, group, outputs)
     return result
 
 

@@ -26,7 +26,9 @@ from shapespec.run.ranks.torch.groups import (
 )
 from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.blocks import Block
+from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.placement import device_error
+from shapespec.run.torch.private import plain_torch
 from shapespec.run.torch.runtime import as_device, current
 from shapespec.run.torch.training import AfterBackward
 from shapespec.run.trials import Trials
@@ -110,6 +112,12 @@ class _Reducer:
         self.unused = [name for name in self._parameters if name not in self._used]
         self.is_due = False
         self._used.clear()
+        prints = current.run.session.extension(Fingerprints)
+        if self.unused or current.run.extension(_Joining).depth:
+            prints.switch_off()  # other ranks would fill in what this one lacks
+        with plain_torch():
+            gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
+            prints.note_collective("all_reduce", self.group, gradients)
         _record_unless_joining("DDP's gradient all_reduce", self.group, *self.model)
 
 
@@ -155,7 +163,11 @@ def _initialise(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -
         )
     require_supported_device(self.process_group, self.device)
     self.reducer = _Reducer(self, trained)
+    prints = current.run.session.extension(Fingerprints)
+    prints.declared |= {id(parameter): self.reducer.group for parameter in trained.values()}
     if self.init_sync:
+        with plain_torch():
+            prints.note_collective("broadcast", self.reducer.group, [p for _, p in named])
         buffers = module.named_buffers() if self.forward_sync_buffers else ()
         for name, tensor in (*named, *buffers):
             if tensor.is_sparse and name not in self.parameters_to_ignore:

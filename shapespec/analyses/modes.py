@@ -1,0 +1,147 @@
+"""Training in evaluation mode, and validation in training mode."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from shapespec.report.findings import Finding
+from shapespec.report.locations import Location, user_location
+from shapespec.run.events import Backward, Batch, Fetch
+from shapespec.run.learning import Gradient, Model, ModelCall, Update
+from shapespec.run.session import Session
+
+_MIN_STEPS = 2
+_MIN_BATCHES = 2
+
+
+def listen(session: Session) -> None:
+    modes = _Modes()
+    session.events.on(Batch, modes.batch)
+    session.events.on(Fetch, modes.fetch)
+    session.events.on(ModelCall, modes.call)
+    session.events.on(Backward, modes.backward)
+    session.events.on(Update, modes.update)
+    session.on_finish.append(lambda: modes.report(session))
+
+
+@dataclass
+class _Calls:
+    """Of one model since its latest step."""
+
+    in_training: bool = False
+    in_evaluation: tuple[Location, Sequence[str]] | None = None
+    without_gradients: bool = False
+
+
+@dataclass
+class _History:
+    calls: _Calls = field(default_factory=_Calls)
+    has_trained_in_mode: bool = False
+    steps_in_evaluation: int = 0  # in a row
+    steps_after_rollouts: int = 0
+    idle_layers: Sequence[str] | None = None
+    finding: Finding | None = None
+
+
+class _Modes:
+    def __init__(self) -> None:
+        self._models: dict[Model, _History] = {}
+        self._trained: set[Model] = set()
+        self._batch: Batch | None = None
+        self._trained_on: set[object] = set()  # loaders, and their datasets
+        self._unread: set[object] = set()  # those whose batch no model has seen, as in a `zip`
+        self._in_use: set[object] = set()
+        self._counts: Counter[tuple[Model, str]] = Counter()
+        self._updating: dict[tuple[Model, str], tuple[Finding, object]] = {}
+
+    def fetch(self, _: Fetch) -> None:
+        self._batch, self._in_use = None, set()
+
+    def batch(self, batch: Batch) -> None:
+        self._batch = batch._replace(batch=None)
+        self._unread |= {batch.origin.loader, batch.source and batch.source.dataset}
+
+    def backward(self, _: Backward) -> None:
+        self._trained_on |= self._in_use | self._unread
+
+    def call(self, call: ModelCall) -> None:
+        history = self._models.setdefault(call.model, _History())
+        calls = history.calls
+        if self._unread:
+            self._in_use, self._unread = self._unread, set()
+        if call.is_training:
+            history.idle_layers = None
+            calls.in_training |= call.records_gradients
+            self._check_statistics(call)
+        elif call.records_gradients:
+            if history.idle_layers is None:
+                layers = call.layers()
+                history.idle_layers = () if layers.training else layers.evaluating
+            calls.in_evaluation = user_location(), history.idle_layers
+        calls.without_gradients |= not call.records_gradients and self._batch is None
+
+    def _check_statistics(self, call: ModelCall) -> None:
+        batch = self._batch
+        if batch is None or batch.origin.loader in self._trained_on:
+            return
+        key = call.model, batch.origin.loader
+        self._counts[key] += 1
+        if self._counts[key] == _MIN_BATCHES and (layers := call.layers().updating):
+            message = (
+                f"{call.model.name} is in training mode on the batches of {key[1]}, so their "
+                "statistics leak into it, and its results on them are wrong"
+            )
+            help = "call eval() before validation, and train() after it"
+            finding = Finding(
+                "warning", "train-mode-eval", message, *user_location(), _note(layers), help
+            )
+            if call.is_result_used():
+                self._updating[key] = finding, batch.source and batch.source.dataset
+
+    def update(self, update: Update) -> None:
+        stepped = {w.model for w, g in update.gradients.items() if g is not Gradient.NONE}
+        for model in filter(None, stepped):
+            self._trained.add(model)
+            history = self._models.setdefault(model, _History())
+            calls, history.calls = history.calls, _Calls()
+            if calls.in_training:
+                history.has_trained_in_mode, history.steps_in_evaluation = True, 0
+            elif calls.in_evaluation is not None and calls.in_evaluation[1]:
+                history.steps_in_evaluation += 1
+                history.steps_after_rollouts += calls.without_gradients
+                _judge(model, history, *calls.in_evaluation)
+
+    def report(self, session: Session) -> None:
+        for history in self._models.values():
+            if history.finding is not None and history.steps_in_evaluation:
+                session.add_finding(history.finding)
+                break
+        for (model, loader), (finding, dataset) in self._updating.items():
+            is_held_out = loader not in self._trained_on and dataset not in self._trained_on - {
+                None
+            }
+            if model in self._trained and is_held_out:
+                session.add_finding(finding)
+                break
+
+
+def _judge(model: Model, history: _History, where: Location, layers: Sequence[str]) -> None:
+    """A policy is often kept in evaluation mode, so that its rollouts and its updates agree."""
+    if history.has_trained_in_mode:
+        help = "call train() again after validation"
+    elif history.steps_in_evaluation >= _MIN_STEPS and not history.steps_after_rollouts:
+        help = "call train() before training; to do without dropout, set its rate to 0"
+    else:
+        history.finding = None
+        return
+    message = (
+        f"{model.name} is trained in evaluation mode, so its dropout is off and its batch norm "
+        "learns no statistics"
+    )
+    history.finding = Finding("warning", "eval-mode-training", message, *where, _note(layers), help)
+
+
+def _note(layers: Sequence[str]) -> tuple[str]:
+    return (f"{layers[0]}{f' and {len(layers) - 1:,} more' * (len(layers) > 1)}",)

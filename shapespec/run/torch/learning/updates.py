@@ -1,0 +1,276 @@
+"""Telling the analyses what each step of an optimizer found, and what was done to the gradients."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+
+from shapespec.report.locations import Location, user_location
+from shapespec.run.events import Step, StepEnd
+from shapespec.run.learning import Clip, Gradient, Replication, Schedule, Unscale, Update, Weight
+from shapespec.run.loaders import frames
+from shapespec.run.session import Session
+from shapespec.run.torch import private
+from shapespec.run.torch.learning.cuts import Cuts
+from shapespec.run.torch.learning.fingerprints import Fingerprints
+from shapespec.run.torch.learning.models import Models
+from shapespec.run.torch.learning.weights import TrackedWeight
+from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.private import aten
+from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.tensor import is_known, tensors_in
+
+_FINGERPRINTED_STEPS = 4
+_CLAMPS = aten.clamp, aten.clamp_min, aten.clamp_max, aten.clip
+
+
+@dataclass(eq=False)
+class _Known:
+    """One optimizer."""
+
+    built_at: Location
+    schedules: dict[Schedule, tuple[weakref.ref[LRScheduler], int]] = field(default_factory=dict)
+    found: dict[Weight, Gradient] = field(default_factory=dict)  # when its step began
+    backwards: int = 0  # ... and how many passes there had been
+    updates: int = 0
+
+
+class Updates:
+    def __init__(self, session: Session) -> None:
+        self._session, self._models = session, Models(session)
+        self._fingerprints = session.extension(Fingerprints)
+        self._weights: dict[int, TrackedWeight] = {}
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._clipped: dict[Location, float | None] = {}
+        self._cuts: Cuts | None = None
+        self._starts: dict[TrackedWeight, int | None] = {}
+        self._unheld: list[TrackedWeight] = []
+        self._is_busy = False  # inside a step or torch's own clipping
+
+    def install(self) -> None:
+        session, patches, run = self._session, self._session.patches, current.run
+        patches.wrap(Optimizer, "__init__", self._new_optimizer)
+        for cls in (LRScheduler, ReduceLROnPlateau):
+            patches.wrap(cls, "__init__", self._new_schedule)
+        private.wrap_clipping(patches, self._clip_by_norm)
+        session.events.on(Step, lambda event: self._before_step(event.optimizer))
+        session.events.on(StepEnd, lambda event: self._after_step(event.optimizer))
+        run.around_backward, run.on_gradient_write = self._around_backward, self._note_write
+
+    def _new_optimizer(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._optimizers[args[0]] = _Known(user_location())
+
+    def _new_schedule(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        scheduler = args[0]
+        # A wrapper of the optimizer has the same groups.
+        for optimizer, known in list(self._optimizers.items()):
+            if optimizer.param_groups is scheduler.optimizer.param_groups:
+                schedule = Schedule(type(scheduler).__name__, user_location())
+                known.schedules[schedule] = weakref.ref(scheduler), scheduler.last_epoch
+
+    def _track(self, tensors: Iterable[torch.Tensor]) -> list[tuple[TrackedWeight, torch.Tensor]]:
+        pairs = []
+        for tensor in tensors:
+            if tensor.requires_grad and tensor.is_leaf:
+                weight = self._weights.get(id(tensor))
+                if weight is None or weight.tensor() is not tensor:
+                    weight = self._weights[id(tensor)] = TrackedWeight(tensor, self._models)
+                pairs.append((weight, tensor))
+        return pairs
+
+    def _all(self) -> list[tuple[TrackedWeight, torch.Tensor]]:
+        pairs = self._track(list(current.run.trainables.values()))
+        if len(self._weights) > 2 * len(pairs) + 64:
+            self._weights = {k: w for k, w in self._weights.items() if w.tensor() is not None}
+        return pairs
+
+    def _around_backward(self, outputs: object, run: Callable[[], object]) -> object:
+        budget, prints = self._session.budget, self._fingerprints
+        if not budget.has_optimizer:
+            prints.in_forward = False
+            return run()
+        with private.DisableTorchFunction():
+            pairs, losses = self._all(), list(tensors_in(outputs))
+            for weight, tensor in pairs:
+                weight.before_backward(tensor)
+            if self._cuts is not None:
+                self._cuts.note_loss(losses)
+            if any(weight.distance is None for weight in self._unheld) and budget.steps < 3:
+                self._measure_distances(losses)
+            if prints.is_on and not self._starts:
+                self._starts = {weight: prints.of(tensor) for weight, tensor in pairs}
+        prints.in_forward, self._is_busy, was_busy = False, False, self._is_busy
+        try:
+            return run()
+        finally:
+            site = tuple((f.f_code.co_filename, f.f_lineno) for f in frames.user_frames())
+            with private.DisableTorchFunction():
+                for weight, tensor in pairs:
+                    weight.after_backward(tensor, site)
+            self._clipped.clear()
+            self._is_busy = was_busy
+
+    def _measure_distances(self, losses: list[torch.Tensor]) -> None:
+        pending = deque((loss.grad_fn, 0) for loss in losses if loss.grad_fn is not None)
+        seen = {node for node, _ in pending}
+        while pending:
+            node, distance = pending.popleft()
+            if weight := self._weights.get(id(getattr(node, "variable", None))):
+                weight.distance = distance
+            fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
+            seen |= fresh
+            pending += ((earlier, distance + 1) for earlier in fresh)
+
+    def _before_step(self, optimizer: object) -> None:
+        if isinstance(optimizer, Optimizer):
+            known = self._known(optimizer)
+            if getattr(optimizer, "grad_scale", None) is not None:  # a fused kernel unscales them
+                self._unscale()
+            known.found, known.backwards = self._find(optimizer), self._session.budget.backwards
+            self._is_busy = True
+
+    def _known(self, optimizer: Optimizer) -> _Known:
+        if optimizer not in self._optimizers:
+            self._optimizers[optimizer] = _Known(user_location())
+        return self._optimizers[optimizer]
+
+    def _find(self, optimizer: Optimizer) -> dict[Weight, Gradient]:
+        with private.DisableTorchFunction():
+            pairs = self._track(_weights_of(optimizer))
+            if self._fingerprints.is_on:
+                self._note_replication(pairs)
+            return {weight: weight.gradient_for_step(tensor) for weight, tensor in pairs}
+
+    def _note_replication(self, pairs: list[tuple[TrackedWeight, torch.Tensor]]) -> None:
+        prints, exempt = self._fingerprints, self._models.ignored_by_ddp()
+        for weight, tensor in pairs:
+            reduced = None if tensor.grad is None else prints.reduced_over(tensor.grad)
+            declared = prints.declared.get(id(tensor))
+            start = self._starts.get(weight)
+            weight.replication = Replication(start, reduced, declared, id(tensor) in exempt)
+
+    def _after_step(self, optimizer: object) -> None:
+        self._is_busy = False
+        if not isinstance(optimizer, Optimizer) or not (known := self._known(optimizer)).found:
+            return
+        session, prints = self._session, self._fingerprints
+        if known.backwards != session.budget.backwards:  # a closure has made the gradients
+            is_one_pass = session.budget.backwards == known.backwards + 1
+            found = self._find(optimizer)
+            known.found = found if is_one_pass else dict.fromkeys(found, Gradient.FRESH)
+        with private.DisableTorchFunction():
+            own = self._track(_weights_of(optimizer))
+            site: Any = next((w.unused_from for w, _ in own if w.unused_from), None)
+            for weight, tensor in own:
+                weight.after_step(tensor)
+            if thread.backward_device is None:  # or each weight's hook steps its own optimizer
+                self._look_at_the_rest(known, own)
+            if prints.has_read_reduced:  # each rank draws that for itself, and may branch on it
+                prints.forget([tensor for _, tensor in own])
+        known.updates += 1
+        gradients, known.found = known.found, {}
+        rates = [group.get("lr") for group in optimizer.param_groups]
+        self._models.forget_places()
+        session.events.emit(
+            Update(
+                known,
+                known.built_at,
+                [rate if isinstance(rate, (int, float)) else None for rate in rates],
+                gradients,
+                self._unheld,
+                Location(*site[0]) if site else None,
+                _schedules_of(known),
+                prints.first_input,
+                prints.exchanges_activations,
+            )
+        )
+        self._clipped.clear()
+        self._starts, prints.first_input, prints.in_forward = {}, None, True
+        if session.budget.steps >= _FINGERPRINTED_STEPS:
+            prints.switch_off()
+            for weight, _ in own:
+                weight.replication = None
+
+    def _look_at_the_rest(
+        self, known: _Known, own: list[tuple[TrackedWeight, torch.Tensor]]
+    ) -> None:
+        held = {id(x) for optimizer in list(self._optimizers) for x in _weights_of(optimizer)}
+        self._unheld = []
+        for weight, tensor in self._all():
+            weight.is_held = id(tensor) in held
+            weight.note_other_step()
+            if weight.was_reached and not weight.is_held:
+                self._unheld.append(weight)
+        if known.updates == 2 and self._cuts is not None:
+            current.run.followers.remove(self._cuts)
+            self._cuts = None
+        starved = [weight for weight, _ in own if not weight.was_reached]
+        if starved and not known.updates and self._cuts is None:
+            self._cuts = Cuts(starved)
+            current.run.followers.append(self._cuts)
+
+    def _clip_by_norm(
+        self,
+        original: Callable[..., None],
+        parameters: Any,
+        max_norm: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        given = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        with private.DisableTorchFunction():
+            weights = [weight for weight, _ in self._track(given)]
+        if weights and self._session.budget.has_optimizer:
+            self._clip(max_norm if isinstance(max_norm, (int, float)) else float("inf"), weights)
+        self._is_busy, was_busy = True, self._is_busy
+        try:
+            original(given, max_norm, *args, **kwargs)
+        finally:
+            self._is_busy = was_busy
+
+    def _note_write(self, operator: Operator, tensors: list[torch.Tensor]) -> None:
+        """An operator outside the backward pass writes to a gradient."""
+        if operator.base is aten._amp_foreach_non_finite_check_and_unscale:
+            self._unscale()
+        elif not self._is_busy and (
+            operator.base in _CLAMPS
+            or (operator.base is aten.mul and tensors[-1].numel() == 1 and len(tensors) > 1)
+        ):
+            is_clamp = operator.base in _CLAMPS
+            if (is_clamp or not is_known(tensors[-1])) and user_location() not in self._clipped:
+                self._clip(None, self._weights.values())
+
+    def _clip(self, limit: float | None, weights: Iterable[TrackedWeight]) -> None:
+        is_in_time = (
+            thread.backward_device is not None
+            or self._is_busy
+            or any(weight.unused_from is not None for weight in weights)
+        )
+        self._clipped[user_location()] = limit
+        self._session.events.emit(Clip(limit, is_in_time))
+
+    def _unscale(self) -> None:
+        if self._clipped:
+            self._session.events.emit(Unscale(dict(self._clipped)))
+
+
+def _weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+    return (weight for group in optimizer.param_groups for weight in group["params"])
+
+
+def _schedules_of(known: _Known) -> list[Schedule]:
+    for schedule, (reference, start) in known.schedules.items():
+        scheduler = reference()
+        schedule.is_dropped = scheduler is None
+        if scheduler is not None:
+            schedule.steps_taken = abs(scheduler.last_epoch - start)
+    return list(known.schedules)

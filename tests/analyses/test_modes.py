@@ -1,0 +1,50 @@
+from tests.analyses.scripts import assert_found, assert_quiet, cases
+
+NORMED = "model = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Linear(6, 3))"
+VALIDATE = "with torch.no_grad():\n    for a, b in held_out:\n"
+VALIDATE += "        seen.append(model(a.to(device)))  # here\n"
+
+
+@cases(
+    after_validation={"after_epoch": "model.eval()\n" + VALIDATE},
+    from_the_start={"before": "model.eval()"},
+    by_a_flag={"each_epoch": "model.train(epoch < 0)"},
+)
+def test_training_in_evaluation_mode(parts, tmp_path):
+    harm = "model[0].num_batches_tracked < 12"
+    assert_found(tmp_path, "eval-mode-training", harm, "# forward", model=NORMED, **parts)
+
+
+@cases(
+    without_gradients={"after_epoch": VALIDATE},
+    inference_mode={"after_epoch": VALIDATE.replace("no_grad", "inference_mode")},
+    with_gradients={"after_epoch": "for a, b in held_out:\n    out = model(a.to(device))  # here"},
+)
+def test_validation_in_training_mode(parts, tmp_path):
+    assert_found(
+        tmp_path, "train-mode-eval", "model[0].running_mean.min() > 1", model=NORMED, **parts
+    )
+
+
+@cases(
+    both_set={"model": NORMED, "after_epoch": "model.eval()\n" + VALIDATE + "model.train()"},
+    no_such_layers={"after_epoch": "model.eval()\n" + VALIDATE},
+    frozen_statistics={"model": NORMED, "before": "model[0].eval()"},
+    teacher={
+        "model": NORMED,
+        "before": "teacher = copy.deepcopy(model).eval()",
+        "forward": "loss = F.mse_loss(model(x), teacher(x))",
+    },
+    calibration={"model": NORMED, "after_epoch": "for a, b in held_out:\n    model(a.to(device))"},
+    averaged_weights={
+        "model": NORMED,
+        "after_epoch": "torch.optim.swa_utils.update_bn(held_out, model, device)",
+    },
+    second_training_loader={
+        "model": NORMED,
+        "forward": "a = next(iter(held_out))[0].to(device)\n"
+        "loss = model(x).mean() + model(a).mean()",
+    },
+)
+def test_quiet(parts, tmp_path):
+    assert_quiet(tmp_path, **parts)
