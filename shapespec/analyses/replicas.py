@@ -135,5 +135,11 @@ def _cause(key: _Key, mine: _Notes, theirs: _Notes) -> str | None:
         return "reduce"
     if mine.is_model_parallel or not same_rates:
         return None
-    shares_any = any(step.reduced_over for steps in mine.weights.values() for step in steps)
-    return "reduce" if same[0] or (mine.splits_data and not shares_any) else None
+    # The members of an ensemble start differently, though not in their biases and norms.
+    alone = [k for k, steps in mine.weights.items() if not any(s.reduced_over for s in steps)]
+    starts_alike = all(
+        k in theirs.weights and mine.weights[k][0].fingerprint == theirs.weights[k][0].fingerprint
+        for k in alone
+    )
+    is_forgotten = mine.splits_data and len(alone) == len(mine.weights)
+    return "reduce" if starts_alike or is_forgotten else None

@@ -69,7 +69,7 @@ ON_RANKS = {
         "loader = DataLoader(data, 16)",
         "loader = DataLoader(data, 16, shuffle=True)",
     ],
-    "same-augmentation": [NOISY.format("torch.rand(6).tolist()", SPLIT)],
+    "same-augmentation": [NOISY.format("(torch.rand(6) + i).tolist()", SPLIT)],
 }
 
 
@@ -80,7 +80,7 @@ def test_ranks(tmp_path_factory):
             parts = RANKS | ONCE | {"before": f"{DDP}\n{loader}"}
             jobs.append(training(tmp_path_factory.mktemp("job"), **parts))
             marked_finding(dry_run(jobs[-1], ranks=2), code, "# loop")
-    assert on_real_ranks(jobs, "seen[0]") == ["equal"] * 3
+    assert on_real_ranks(jobs, "(seen[0] % 1 * 1000).round()") == ["equal"] * 3
 
 
 @cases(

@@ -4,6 +4,7 @@ FakeTensorMode can't run backward on fake CUDA tensors without a driver."""
 import itertools
 import tracemalloc
 from functools import partial
+from unittest import mock
 
 import torch
 import torch.nn.functional as F
@@ -33,6 +34,12 @@ def train(layers=6, steps=10, lengths=None):
 def ours(**options):
     report = dry_run(lambda: train(**options), steps=1000)
     assert report.status == "ok", report
+
+
+def without_analyses():
+    """Nothing listens, so the engine emits nothing either."""
+    with mock.patch("shapespec.analyses.install"):
+        ours()
 
 
 def fake(**options):
@@ -89,6 +96,7 @@ def comparisons():
         )
     work = "Dry run of 10 transformer training steps"
     yield Comparison(work, "FakeTensorMode", ours, fake, 3, rounds=3)
+    yield Comparison(work, "the same without analyses", ours, without_analyses, 1 / 1.15)
     mine, theirs = itertools.count(100), itertools.count(100)
     yield Comparison(
         "The same with a new length at every step",

@@ -58,8 +58,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_checkpoints(patches)
         install_exports(patches)
         install_nested(patches)
-        if reads_values:
-            install_learning(session)
+        install_learning(session)
         install_distributed(patches)
         private.keep_wrappers_off_the_gpu(patches)
         private.add_missing_meta_kernels(patches)

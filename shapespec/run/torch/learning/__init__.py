@@ -1,10 +1,12 @@
 """Emitting the events of `run/learning.py` from a torch job."""
 
+from shapespec.run.learning import Clip, Draw, ModelCall, Update
 from shapespec.run.session import Session
 from shapespec.run.torch.learning.draws import install_draws
 from shapespec.run.torch.learning.updates import Updates
 
 
 def install_learning(session: Session) -> None:
-    install_draws(session)
-    session.extension(Updates).install()
+    if any(map(session.events.wants, (Update, Clip, Draw, ModelCall))):
+        install_draws(session)
+        session.extension(Updates).install()

@@ -37,6 +37,7 @@ class Generators:
         self._gpu_seed = hash((-1, session.rank))  # each process starts with its own
         self._since_seeding = {True: 0, False: 0}  # by whether they were on the host
         self._total = 0
+        self._set_at = -2  # the step at which a global generator was last set
         self._session = session
 
     def state_for(self, device: torch.device, kwargs: Kwargs) -> int:
@@ -55,7 +56,9 @@ class Generators:
         if operator.rules.random_if and not arguments.get(operator.rules.random_if):
             return run()
         in_training = session.budget.has_optimizer and thread.backward_device is None
-        is_told = in_training and not is_reading() and session.events.wants(Draw)
+        # A global generator can repeat itself only after it has been set.
+        may_repeat = own is not None or session.budget.steps <= self._set_at + 1
+        is_told = in_training and may_repeat and not is_reading() and session.events.wants(Draw)
         state = self.state_for(device, arguments) if is_told else None
         result = run()
         first = next(tensors_in(result))
@@ -74,6 +77,7 @@ class Generators:
 
     def seed(self, original: Callable[..., object], seed: int, *, host: bool) -> object:
         self._gpu_seed, self._since_seeding[False] = int(seed), 0
+        self._set_at = self._session.budget.steps
         if host:
             self._since_seeding[True] = 0
         return original(seed)
@@ -83,6 +87,7 @@ class Generators:
     ) -> object:
         """We don't know to which state, so take one that has not occurred."""
         self._since_seeding = dict.fromkeys((True, False), self._total + (1 << 40))
+        self._set_at = self._session.budget.steps
         return original(*args, **kwargs)
 
 

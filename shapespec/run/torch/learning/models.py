@@ -84,6 +84,8 @@ class Models:
     def _tell(self, module: nn.Module) -> None:
         known = self._called.get(id(module))
         if known is None or known[0]() is not module:
+            if next(module.parameters(), None) is not None:
+                self._places = None
             if len(self._called) >= _MAX_MODELS:
                 self._called = {
                     key: pair for key, pair in self._called.items() if pair[0]() is not None

@@ -179,7 +179,8 @@ class Updates:
         known.updates += 1
         gradients, known.found = known.found, {}
         rates = [group.get("lr") for group in optimizer.param_groups]
-        self._models.forget_places()
+        if known.updates <= 2:
+            self._models.forget_places()
         session.events.emit(
             Update(
                 known,
