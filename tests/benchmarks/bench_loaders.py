@@ -23,6 +23,7 @@ def catch_last_batch(samples):
         for (x,) in loader(samples):
             model(x.cuda()).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
 
     assert "more than 1 value" in dry_run(job).findings[0].message
 

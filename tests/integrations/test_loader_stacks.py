@@ -33,6 +33,7 @@ def test_accelerate(accelerate, steps):
         for batch in train_loader:
             accelerator.backward(model(batch["x"]).sum())
             optimizer.step()
+            optimizer.zero_grad()
         rows.append(len(batch["x"]))
         for batch in val_loader:
             outputs = accelerator.gather_for_metrics(model(batch["x"]))

@@ -17,6 +17,7 @@ for _ in range(3):
     ids = torch.randint(32000, (1, 2048)).cuda()
     model(input_ids=ids, labels=ids).loss.backward()
     optimizer.step()
+    optimizer.zero_grad()
 print(sum(p.numel() for p in model.parameters()))
 print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0])
 """

@@ -33,6 +33,7 @@ def train_for_ever():
     while True:
         model(torch.ones(2)).sum().backward()
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def in_a_fork(target, *args):

@@ -210,6 +210,7 @@ def test_a_thread_that_never_exits_holds_nothing_up():
         while True:
             model(batches.get()).sum().backward()
             optimizer.step()
+            optimizer.zero_grad()
 
     assert in_a_rank(job, steps=2, timeout=60).summary.startswith("stopped at the step budget")
 

@@ -56,4 +56,5 @@ class Learner:
     def step(self):
         self.backward()
         self.optimizer.step()
+        self.optimizer.zero_grad()
         self.steps += 1

@@ -32,6 +32,7 @@ def test_a_last_batch_of_one_in_a_million(shuffle):
         for (x,) in DataLoader(data, 8, shuffle):
             model(x).sum().backward()  # here
             optimizer.step()
+            optimizer.zero_grad()
 
     report = dry_run(job)
     assert [(f.severity, f.line) for f in report.findings] == [("error", marked_line(job))]

@@ -17,6 +17,7 @@ def train(model, batches):
     for (features,) in batches:
         model(features).sum().backward()  # FAULT uneven_batches, unused_parameter
         optimizer.step()
+        optimizer.zero_grad()
 
 
 def collective_on_one_rank(rank, faulty):
