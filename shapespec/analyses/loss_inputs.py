@@ -7,8 +7,13 @@ from shapespec.run.session import Session
 
 
 def listen(session: Session) -> None:
+    said: set[tuple[str, Scores | None]] = set()
+
     def computed(loss: Loss) -> None:
-        if loss.scores is not None and (verdict := _verdict(loss, loss.scores)):
+        if loss.scores is None or (loss.name, loss.scores) in said:
+            return
+        if verdict := _verdict(loss, loss.scores):
+            said.add((loss.name, loss.scores))
             session.add("warning", "loss-input", verdict[0], help=verdict[1])
 
     session.events.on(Loss, computed)

@@ -38,7 +38,7 @@ def listen(session: Session) -> None:
             new = _Epoch(source.dataset, source.location, batch.length or 1)
             latest.append(epoch := epochs.setdefault(source.epoch, new))
             if len(epoch.batches) < _MAX_BATCHES:
-                epoch.batches[batch.origin.position] = source.indices
+                epoch.batches.setdefault(batch.origin.position, source.indices)
 
     def stepped(step: Step) -> None:
         for epoch in latest:

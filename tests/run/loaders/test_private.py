@@ -6,6 +6,7 @@ import multiprocessing
 import pytest
 from torch.utils.data import DataLoader
 
+from shapespec.run.isolation.patches import Patches
 from shapespec.run.loaders.torch import private
 
 
@@ -16,6 +17,17 @@ def test_a_copy_has_its_own_indices_and_workers():
     assert next(batches) == 8 and loader._iterator is None
     private.stop_workers(batches)
     assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_collator_of_ours_fetches_its_own_samples():
+    class Fetching:
+        def fetch(self, dataset, indices):
+            return [dataset[indices[0]]]
+
+    with Patches() as patches:
+        private.let_collators_fetch(patches, Fetching)
+        assert list(DataLoader("abcd", 2, collate_fn=Fetching())) == [["a"], ["c"]]
+        assert private.in_one_worker(DataLoader("abcd"), lambda: [7]) == [7]
 
 
 def test_an_error_is_raised_again_with_its_type():

@@ -67,3 +67,11 @@ def test_private_names_are_used_only_in_the_files_for_them():
         and ast.unparse(node.value) not in ("self", "end", "sys", "aten")
     ]
     assert uses == []
+
+
+def test_autograd_tells_axes_and_shapes():
+    x = torch.ones(2, 3, 4, requires_grad=True)
+    assert private.saved_axes(x.softmax(-1).grad_fn, 3) == [2]
+    assert private.saved_axes(x.transpose(-2, 0).grad_fn, 3) == [1, 0]
+    assert private.saved_axes(x.permute(-1, 0, 1).grad_fn, 3) == [2, 0, 1]
+    assert private.input_shape(x.sum(1).grad_fn, 0) == (2, 4)
