@@ -35,7 +35,7 @@ _VERDICTS = {
 class _Run:
     """The weights of one optimizer that have been in the same wrong state at every step."""
 
-    steps: int
+    updates: int
     states: dict[Weight, Gradient]
     finding: Finding | None = None
 
@@ -45,19 +45,19 @@ def listen(session: Session) -> None:
 
     def updated(update: Update) -> None:
         run = runs.setdefault(update.optimizer, _Run(0, {}))
-        if (run.steps > 1 and not run.states) or update.backward_at is None:
+        if (run.updates > 1 and not run.states) or update.backward_at is None:
             return
-        run.steps += 1
+        run.updates += 1
         now = {w: g for w, g in update.gradients.items() if g is not Gradient.NONE}
         # Clearing only some is a way to hold a layer still.
         if len(set(now.values())) > 1:
             now = {w: g for w, g in now.items() if g is Gradient.STALE}
-        if run.steps == 2:  # a first step finds nothing stale
+        if run.updates == 2:  # a first step finds nothing stale
             run.states = {w: g for w, g in now.items() if g in _VERDICTS}
         elif any(g is not Gradient.PARTIAL for g in run.states.values()) or run.finding is None:
             run.states = {w: g for w, g in run.states.items() if now.get(w, g) is g}
             run.states = run.states if now else {}
-        if run.steps == _MIN_STEPS and run.states:
+        if run.updates == _MIN_STEPS and run.states:
             code, message, help = _VERDICTS[next(iter(run.states.values()))]
             message = message.format(name_weights([*run.states]))
             run.finding = Finding("warning", code, message, *user_location(), (), help)

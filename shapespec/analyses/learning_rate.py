@@ -19,7 +19,7 @@ _JUDGED_AT, _MIN_ZERO_STEPS = 3, 5
 class _History:
     built_at: Location
     rates: Sequence[float | None]
-    steps: int = 0
+    updates: int = 0
     has_varied: bool = False
     schedules: Sequence[Schedule] = ()
     may_step_later: bool = True
@@ -31,13 +31,13 @@ def listen(session: Session) -> None:
 
     def updated(update: Update) -> None:
         history = histories.setdefault(update.optimizer, _History(update.built_at, update.rates))
-        history.steps += 1
+        history.updates += 1
         history.has_varied |= update.rates != history.rates
         history.schedules = update.schedules
-        if history.steps <= _JUDGED_AT:
+        if history.updates <= _JUDGED_AT:
             lines = (Location(f.f_code.co_filename, f.f_lineno) for f in frames.user_frames())
             stepping.update(lines)
-        if history.steps == _JUDGED_AT and _is_idle(history):
+        if history.updates == _JUDGED_AT and _is_idle(history):
             is_dropped = all(schedule.is_dropped for schedule in update.schedules)
             history.may_step_later = not is_dropped and _may_step_later(stepping)
 
@@ -46,7 +46,7 @@ def listen(session: Session) -> None:
         for history in histories.values():
             if _is_idle(history) and not history.may_step_later:
                 _report_idle(session, history)
-            elif all_zero and history.steps >= _MIN_ZERO_STEPS and not _is_idle(history):
+            elif all_zero and history.updates >= _MIN_ZERO_STEPS and not _is_idle(history):
                 _report_zero(session, history)
                 return
 
@@ -83,7 +83,7 @@ def _report_zero(session: Session, history: _History) -> None:
     session.add(
         "warning",
         "zero-learning-rate",
-        f"the learning rate is 0 in all {history.steps} steps that were traced, so no weight moves",
+        f"the learning rate is 0 in all {history.updates} steps that were traced, so no weight moves",
         help="check the rate and its schedule, as for an integer division or a length of 0",
         location=history.schedules[-1].built_at if history.schedules else history.built_at,
     )
