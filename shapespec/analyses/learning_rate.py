@@ -83,7 +83,7 @@ def _report_zero(session: Session, history: _History) -> None:
     session.add(
         "warning",
         "zero-learning-rate",
-        f"the learning rate is 0 in all {history.updates} steps that were traced, so no weight moves",
+        f"the learning rate is 0 in all {history.updates} traced steps, so no weight moves",
         help="check the rate and its schedule, as for an integer division or a length of 0",
         location=history.schedules[-1].built_at if history.schedules else history.built_at,
     )
