@@ -13,7 +13,7 @@ optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 def train(x=None):
     loss = model(torch.ones(2, 4).cuda() if x is None else x.cuda()).sum()
     loss.backward()
-    optimizer.step()
+    optimizer.step(), optimizer.zero_grad()
     return loss
 def wrong():
     return model(torch.ones(2, 5).cuda())  # FAULT
