@@ -46,7 +46,7 @@ def when(session: Session, jumps: Jumps, lines: Stack) -> str:
             for node, series in zip(test.formula.operands, test.operands, strict=True):
                 value = series.values[-1]
                 if series.moves and isinstance(value, int) and value != step:
-                    return f"{text}, when {ast.unparse(node)} is {value:,}"
+                    return f"{text}, when `{ast.unparse(node)}` is {value:,}"
             return text
     has_just_landed = any(after + count == now for after, count in jumps.skipped)
     return f"{text}, or in the skipped steps before it" if has_just_landed else text

@@ -12,6 +12,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -65,6 +66,7 @@ class Repeats:
         self._bytes = self._fetches = 0
         self._is_listening = False
         self._failures: dict[object, int] = {}
+        self._known_costs: dict[object, int] = {}  # of a turn; one like it is enough the next time
         self._streams: dict[ast.For, bool] = {}
 
     def between_turns(self, loop: Loop) -> None:
@@ -81,16 +83,16 @@ class Repeats:
             return
         if loop.turn:
             marks.append(self._mark(loop))
-        if len(marks) < 3:
+        costs = {later.ops - earlier.ops for earlier, later in pairwise(marks)}
+        if len(marks) < 3 and costs != {self._known_costs.get(loop.key)}:
             loop.marks = marks
             return
-        first, second, third = marks
-        is_alike = third.ops - second.ops == second.ops - first.ops
-        is_alike = is_alike and first[1:] == second[1:] == third[1:]
+        is_alike = len(costs) == 1 and all(mark[1:] == marks[0][1:] for mark in marks)
         if not is_alike or (turns := self._turns_to_skip(loop)) is None:
             self._failures[loop.key] = self._failures.get(loop.key, 0) + 1
             return
         self._failures.pop(loop.key, None)
+        self._known_costs[loop.key] = costs.pop()
         iterators.seek(loop.iterator, turns)
         loop.marks, self.has_skipped = [], True
         text = "the turns of this loop were all alike, so only its first ones and its last were run"
