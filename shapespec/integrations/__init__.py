@@ -23,7 +23,15 @@ from shapespec.report.locations import is_user_file
 if TYPE_CHECKING:
     from shapespec.run.session import Session
 
-__all__ = ["answers", "catalog", "first_answer", "install", "libraries", "source_rewriter"]
+__all__ = [
+    "answers",
+    "catalog",
+    "first_answer",
+    "install",
+    "libraries",
+    "source_rewriter",
+    "supplied",
+]
 
 
 @cache
@@ -51,6 +59,13 @@ def install(session: Session) -> None:
         session.patches.when_imported(
             catalog.IN_NAMESPACE.get(library, library), partial(prepare, library)
         )
+
+
+def supplied(name: str) -> object:
+    """Our own version of a function, such as `flash_attn.flash_attn_func`, if we have one."""
+    if (entry := catalog.SUPPLIED.get(name.partition(".")[0])) is None:
+        return None
+    return import_module(f"{__name__}.{entry[2]}").FUNCTIONS.get(name)
 
 
 def answers(hook: str, *args: object) -> Iterator[Any]:

@@ -4,7 +4,15 @@
 NEED_A_GPU = frozenset(
     {"apex", "bitsandbytes", "causal_conv1d", "cupy", "deepspeed", "flash_attn", "grouped_gemm"}
     | {"kernels", "liger_kernel", "mamba_ssm", "pynvml", "transformer_engine", "triton", "xformers"}
+    | {"flash_attn_interface"}
 )
+# How other libraries' messages name them, in lower case.
+ALSO_CALLED = {"flashattention2": "flash_attn", "flashattention3": "flash_attn_interface"}
+# Those that we supply to a job that needs them: the distribution, its release, and our module.
+SUPPLIED = {
+    "flash_attn": ("flash-attn", "2.8.3", "_flash_attn"),
+    "flash_attn_interface": ("flash-attn-3", "3.0.0", "_flash_attn"),
+}
 BUILT_ON_JAX = frozenset({"flax", "optax", "equinox", "haiku", "chex"})
 # They run a job as several processes, on `torch.distributed`.
 START_TORCH_RANKS = ("accelerate", "lightning", "nanotron")

@@ -4,7 +4,7 @@ from types import ModuleType
 
 from shapespec.run.isolation.patches import Patches
 
-_ABOUT_HARDWARE = ("cuda", "gpu", "bf16", "tf32", "fp16", "accel")
+_ABOUT_HARDWARE = ("cuda", "gpu", "bf16", "tf32", "fp16", "accel", "flash", "distribution")
 
 
 def forget_hardware(patches: Patches, module_name: str) -> None:

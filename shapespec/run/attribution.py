@@ -83,7 +83,7 @@ def _missing_environment(error: BaseException) -> Diagnosis | None:
     """The job's own machine and launcher provide these."""
     if isinstance(error, ImportError):
         words = re.findall(r"\w+", f"{error.name} {error}".lower().replace("-", "_"))
-        for name in catalog.NEED_A_GPU.intersection(words):
+        for name in catalog.NEED_A_GPU.intersection(catalog.ALSO_CALLED.get(w, w) for w in words):
             help = f"pass --stub {name}"
             return Diagnosis("unsupported", f"{name} can't be imported here", help=help)
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]

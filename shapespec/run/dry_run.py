@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache
 
 from shapespec.core.errors import SpecTypeError, UsageError
+from shapespec.integrations import catalog
 from shapespec.report.findings import Report
 from shapespec.report.gpus import find_gpu
 from shapespec.report.settings import load_settings
@@ -74,12 +75,25 @@ def run_job(job: Job, options: RunOptions) -> Report:
         if current_session() is not None:
             raise UsageError("a dry run is already going on; they can't be nested")
         report = _all_attempts(job, options)
+        if missing := _missing_but_supplied(report, options):
+            again = _all_attempts(job, replace(options, stubs=(*options.stubs, *missing)))
+            report = (
+                report
+                if again.status == "inconclusive" and "signal" not in again.details
+                else again
+            )
     if "signal" in report.details and not options.owns_process:
         signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
     unreached.publish(report)
     report.summary += coverage.summary(report)
     return report
+
+
+def _missing_but_supplied(report: Report, options: RunOptions) -> list[str]:
+    """A job that can do without such a library never asks for it."""
+    asked = {found.help for found in report.findings if found.code == "unsupported"}
+    return [n for n in catalog.SUPPLIED if f"pass --stub {n}" in asked and n not in options.stubs]
 
 
 class _CutOff(Exception):

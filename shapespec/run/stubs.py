@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import ast
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from importlib import metadata
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
+from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
+from shapespec import integrations
 from shapespec.core.errors import SpecValueError, UnsupportedError
 from shapespec.core.trees import is_array, leaves_with_paths
+from shapespec.report.locations import Location
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.loaders.loops import parse_file
 from shapespec.run.session import current_session
@@ -47,11 +51,30 @@ class _StubFinder(MetaPathFinder, Loader):
     ) -> ModuleSpec | None:
         return ModuleSpec(fullname, self, is_package=True) if self.covers(fullname) else None
 
+    def find_distributions(self, context: metadata.DistributionFinder.Context) -> Iterator[Any]:
+        """Libraries ask for a release by these."""
+        wanted = (context.name or "").lower().replace("_", "-")
+        for module, (name, release, _) in integrations.catalog.SUPPLIED.items():
+            if self.covers(module) and wanted in ("", name):
+                yield _Distribution(module, name, release)
+
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _StubModule(spec.name)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__version__"] = "999.0.0"  # passes any check for a least version
+        supplied = integrations.catalog.SUPPLIED.get(module.__name__)
+        vars(module)["__version__"] = supplied[1] if supplied else "999.0.0"  # past any least one
+
+
+class _Distribution(metadata.Distribution):
+    def __init__(self, module: str, name: str, release: str) -> None:
+        self._files = {"METADATA": f"Name: {name}\nVersion: {release}\n", "top_level.txt": module}
+
+    def read_text(self, filename: str) -> str | None:
+        return self._files.get(filename)
+
+    def locate_file(self, path: Any) -> Any:
+        return Path(path)
 
 
 class _StubModule(ModuleType):
@@ -84,7 +107,12 @@ class _Stub(type):
 def _member(owner: str, name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
-    return _stub(f"{owner}.{name}")
+    dotted, session = f"{owner}.{name}", current_session()
+    if session is None or rules.has_rule(dotted) or not (function := integrations.supplied(dotted)):
+        return _stub(dotted)
+    package = owner.partition(".")[0]
+    session.assume(f"{package} was supplied by shapespec; the job needs it installed", Location())
+    return function
 
 
 def _stub(name: str) -> _Stub:

@@ -24,7 +24,7 @@ Maker = Callable[[ShapeDtypeStruct], Any]
 # By identity, since a callable need not be hashable. Holding the target keeps its id its own.
 REGISTERED: dict[int, tuple[Any, Rule]] = {}
 _by_name: dict[str, Rule] = {}
-_recognisers: list[Callable[[Any], Maker | None]] = []
+_recognisers: list[Callable[[list[Any]], Maker | None]] = []
 _in_a_rule = ContextVar("shapespec_in_a_rule", default=False)
 
 
@@ -60,6 +60,11 @@ def register_rule(target: object, rule: Rule | None = None) -> Any:
     return stand_in(target, rule)
 
 
+def has_rule(name: str) -> bool:
+    """Under this very name; nothing is looked up in a module."""
+    return name in _by_name
+
+
 def find_rule(target: object) -> Rule | None:
     """The rule registered for a function, under the function itself or any dotted name of it."""
     if isinstance(target, str):
@@ -83,8 +88,8 @@ def apply_rule(
     return map_leaves(lambda leaf: make(spec_of(leaf)) if is_array(leaf) else leaf, result)
 
 
-def recognise_abstract(recogniser: Callable[[Any], Maker | None]) -> None:
-    """For a backend: `recogniser(leaf)` gives a maker of like arrays if the leaf is abstract."""
+def recognise_abstract(recogniser: Callable[[list[Any]], Maker | None]) -> None:
+    """For a backend: `recogniser(leaves)` gives a maker of results if a leaf is abstract."""
     if recogniser not in _recognisers:
         _recognisers.append(recogniser)
 
@@ -163,7 +168,7 @@ def maker_for(arguments: object) -> Maker | None:
     if evaluation is not None and evaluation.make_abstract is not None:
         return evaluation.make_abstract
     leaves = [leaf for _, leaf in leaves_with_paths(arguments)] if _recognisers else []
-    makers = (recognise(leaf) for leaf in leaves for recognise in _recognisers)
+    makers = (recognise(leaves) for recognise in _recognisers)
     return next(filter(None, makers), None)
 
 

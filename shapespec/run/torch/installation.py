@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from shapespec.core.dtypes import to_torch_dtype
+from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.locations import Location
 from shapespec.run.events import Batch
 from shapespec.run.ranks.torch import install_distributed
@@ -27,7 +28,7 @@ from shapespec.run.torch.drawing import install_drawing
 from shapespec.run.torch.exports import install_exports
 from shapespec.run.torch.functions import AbstractFunctions
 from shapespec.run.torch.graphs import install_graphs
-from shapespec.run.torch.layouts import contiguous
+from shapespec.run.torch.layouts import Layout, contiguous
 from shapespec.run.torch.learning import install_learning
 from shapespec.run.torch.nested import install_nested
 from shapespec.run.torch.operands import tag_batch
@@ -36,7 +37,7 @@ from shapespec.run.torch.runtime import Run, current
 from shapespec.run.torch.settings import keep_global_settings
 from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
 from shapespec.run.torch.training import install_training, start_autograd_without_threads
-from shapespec.shapes.rules import recognise_abstract
+from shapespec.shapes.rules import Maker, recognise_abstract
 
 
 def install_run(session: Session, *, reads_values: bool = True) -> Run:
@@ -117,10 +118,28 @@ def _report_early_exit(run: Run) -> None:
         )
 
 
-def _maker_like(leaf: Any) -> Any:
-    if not isinstance(leaf, AbstractTensor):
-        return None
-    return lambda spec: unknown(contiguous(spec.shape, to_torch_dtype(spec.dtype), leaf.device))
+class _Opaque(torch.autograd.Function):
+    """A result of which we know only that it depends on these tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, result: Layout, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.inputs = [contiguous(tuple(x.shape), x.dtype, x.device) for x in inputs]
+        return unknown(result)
+
+    @staticmethod
+    def backward(ctx: Any, *_: object) -> Any:
+        return None, *map(unknown, ctx.inputs)
+
+
+def _maker_like(leaves: list[Any]) -> Maker | None:
+    tensors = [leaf for leaf in leaves if isinstance(leaf, AbstractTensor)]
+
+    def make(spec: ShapeDtypeStruct) -> Any:
+        result = contiguous(spec.shape, to_torch_dtype(spec.dtype), tensors[0].device)  # type: ignore[arg-type]
+        trained = [x for x in tensors if x.requires_grad and result.dtype.is_floating_point]
+        return _Opaque.apply(result, *trained) if trained else unknown(result)  # type: ignore[no-untyped-call]
+
+    return make if tensors else None
 
 
 recognise_abstract(_maker_like)

@@ -139,7 +139,7 @@ def _consult_kernels(
         inputs["generator"] = None
     size = sum(max(x.numel(), x.untyped_storage().nbytes() // 8) for x in tensors_in(inputs))
     try:
-        result = operator.op(**inputs)
+        result = _call_on_meta(operator, inputs)
     except Exception as error:
         if not operator.is_aten and asks_for_values(error):
             raise
@@ -164,6 +164,13 @@ def _consult_kernels(
             except probing.NoAnswer:
                 pass
     return inputs, result
+
+
+def _call_on_meta(operator: Operator, inputs: dict[str, Any]) -> Any:
+    if operator.overload.endswith("mm.dtype"):  # older releases have no meta kernel for these
+        plain = {name: value for name, value in inputs.items() if name != "out_dtype"}
+        return operator.base(**plain).to(inputs["out_dtype"])
+    return operator.op(**inputs)
 
 
 def _on_meta(tensor: torch.Tensor, operator: Operator) -> torch.Tensor:
