@@ -279,7 +279,8 @@ def test_a_scale_that_starts_positive_is_drawn_positive():
             [torch.ones(6), nn.init.constant_(nn.Parameter(torch.empty(6)), 0.5)]
         ).cuda()
         for scale in policy:
-            torch.distributions.Normal(output(8, 6), scale).sample().tolist()
+            torch.distributions.Normal(output(8, 6), scale, validate_args=True).sample().tolist()
 
     clean(job)
-    assert only_finding(lambda: torch.distributions.Normal(0, output(8, 6))).severity == "error"
+    raw = only_finding(lambda: torch.distributions.Normal(0, output(8, 6), validate_args=True))
+    assert raw.severity == "error"
