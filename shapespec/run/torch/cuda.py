@@ -189,6 +189,7 @@ def _set_device(device: object) -> None:
     if _resolve(device).type != "cuda":
         raise ValueError(f"Expected a cuda device, but got: {device}")
     require_ordinal(_resolve(device))
+    current.run.has_set_device = True
     thread.cuda_index = _resolve(device).index
 
 
@@ -282,13 +283,12 @@ def _answers() -> dict[str, Callable[..., Any]]:
         return including_emulation or card.has_bfloat16
 
     card = current.run.session.card
-    true = ("is_available", "is_initialized")
     zero = ("utilization", "memory_usage", "temperature", "power_draw", "clock_rate")
     index = ("current_device", "current_device_index", "current_device_idx")
     live = ("memory_allocated", "memory_reserved", "memory_cached", "device_memory_used")
     return {
         **dict.fromkeys(_DO_NOTHING, _constant(None)),
-        **dict.fromkeys((*true, "can_device_access_peer"), _constant(True)),
+        **dict.fromkeys(("is_available", "can_device_access_peer"), _constant(True)),
         **dict.fromkeys((*zero, "get_sync_debug_mode"), _constant(0)),
         **dict.fromkeys(index, lambda: thread.cuda_index),
         **dict.fromkeys(("set_device", "set_device_index", "set_device_idx"), _set_device),
@@ -307,6 +307,8 @@ def _answers() -> dict[str, Callable[..., Any]]:
         "get_rng_state": _rng_state,
         "get_rng_state_all": lambda: [_rng_state() for _ in range(current.run.device_count)],
         "initial_seed": torch.initial_seed,
+        # A device mesh picks each rank's GPU itself, unless CUDA is in use already.
+        "is_initialized": lambda: current.run.has_set_device or bool(current.run.cuda_used_in),
         "is_bf16_supported": has_bfloat16,
         "is_tf32_supported": _constant(card.capability >= (8, 0)),
         "set_rng_state": _set_rng_state,

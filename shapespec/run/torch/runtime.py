@@ -69,7 +69,7 @@ class Run:
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()
         self._extensions: dict[type, Any] = {}
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
-        self.counted_gpus = self.is_stepping = self.is_capturing = False
+        self.counted_gpus = self.is_stepping = self.is_capturing = self.has_set_device = False
         self.skipped_saves = 0
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         # For `learning`, which the rest of the engine does not know.

@@ -504,6 +504,13 @@ def dist_ddp_lazy():
 
 
 @expect("ok", ranks=2)
+def dist_mesh_picks_the_device():
+    dist.init_process_group("nccl")
+    dist.device_mesh.init_device_mesh("cuda", (2,))
+    assert torch.cuda.current_device() == dist.get_rank()
+
+
+@expect("ok", ranks=2)
 def dist_fsdp1():
     from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
