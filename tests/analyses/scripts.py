@@ -2,6 +2,7 @@
 
 import linecache
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -126,4 +127,4 @@ def on_real_ranks(jobs, expression):
     command = [sys.executable, "-c", _REAL_RANKS, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=300)
     assert done.returncode == 0, done.stderr
-    return done.stdout.split()
+    return re.findall("equal|different", done.stdout)  # gloo prints there too

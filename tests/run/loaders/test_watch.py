@@ -185,7 +185,7 @@ def test_accumulation_reaches_two_optimizer_steps():
             if (i + 1) % 32 == 0:
                 learner.step()
 
-    assert dry_run(job).findings == [] and learners[0].steps == 2
+    assert dry_run(job, late=False).findings == [] and learners[0].steps == 2
 
 
 @pytest.mark.parametrize(
