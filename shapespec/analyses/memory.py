@@ -104,7 +104,7 @@ def _report(session: Session, devices: list[_Usage]) -> None:
         message = f"{peak} exceeds the {format_bytes(card.memory)} of "
         if session.gpu is not None:
             session.add("error", "out-of-memory", message + card.name, help=_HELP, location=where)
-        else:
+        elif not fullest.left_out:  # a JAX job spreads over whichever devices it finds
             help = f"name your card with --gpu, or {_HELP}"
             session.add(
                 "warning", "out-of-memory", message + "a large GPU", help=help, location=where

@@ -31,7 +31,7 @@ def train(name, device, layers=None):
 
 def outcome(name, layers=None):
     """One of "ok", "left out" and "miss", and what the report said."""
-    report = dry_run(lambda: train(name, "cuda", layers))
+    report = dry_run(lambda: train(name, "cuda", layers), max_memory="100TiB")  # on one card
     said = "; ".join(f"[{f.code}] {f.message[:200]!r} {f.notes[-2:]}" for f in report.findings)
     if report.status == "ok":
         return ("ok", said) if "1 backward pass" in report.summary else ("miss", report.summary)

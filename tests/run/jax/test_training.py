@@ -340,7 +340,7 @@ def test_threads_refs_callbacks_and_ahead_of_time_compiling():
         assert (made[0].ndim, jax.freeze(ref).shape) == (2, (3,))
         compiled(weights(5))  # here
 
-    only_finding(script, "shape-mismatch", max_memory="8TiB")
+    only_finding(script, "shape-mismatch")
 
 
 def test_memory_counts_live_arrays_and_donation():
