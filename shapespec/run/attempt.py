@@ -143,10 +143,12 @@ def run_session(
         session.entry_frame = sys._getframe()
 
         def start() -> None:
+            interrupts.is_armed = False  # a stop in the middle of a patch would leave half of it
             for name in ("jax", "torch"):
                 patches.when_imported(name, partial(_install_engine, name, session))
             watch.install(session)
             integrations.install(session)
+            interrupts.is_armed = True
             reach.start(job.start, is_child=is_child)
 
         def tell_the_other_ranks() -> None:

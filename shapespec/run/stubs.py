@@ -105,7 +105,7 @@ class _Stub(type):
 
 
 def _member(owner: str, name: str) -> Any:
-    if name.startswith("__"):
+    if name.startswith(("__", "_torchdynamo")):  # torch follows a chain of those to its end
         raise AttributeError(name)
     dotted, session = f"{owner}.{name}", current_session()
     if session is None or rules.has_rule(dotted) or not (function := integrations.supplied(dotted)):

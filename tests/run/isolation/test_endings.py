@@ -122,7 +122,7 @@ def waits_for_a_program():
 @pytest.mark.parametrize(("job", "offset"), [(swallows_everything, 5), (waits_for_a_program, 2)])
 def test_a_timeout_can_t_be_caught(run, job, offset):
     in_process(make_a_model)  # torch's lazy imports
-    (finding,) = run(job, timeout=3).findings
+    (finding,) = run(job, timeout=8).findings
     assert (finding.code, finding.line) == ("timeout", line_of(job, offset)) and tree() == {}
 
 

@@ -286,5 +286,6 @@ def test_accelerate_on_two_ranks():
         for batch in parts[2]:
             accelerator.backward(parts[0](batch).sum())
             parts[1].step()
+            parts[1].zero_grad()
 
     assert clean(job, ranks=2).steps == 5
