@@ -171,7 +171,7 @@ def unpad_input(
 
 def pad_input(hidden_states: Tensor, indices: Tensor, batch: int, seqlen: int) -> Tensor:
     rows = hidden_states.new_zeros(batch * seqlen, *hidden_states.shape[1:])
-    return rows.index_copy(0, indices, hidden_states).unflatten(0, (batch, seqlen))
+    return rows.index_copy(0, indices, hidden_states).view(batch, seqlen, *rows.shape[1:])
 
 
 _KERNELS: list[Callable[..., Any]] = [flash_attn_func, flash_attn_varlen_func]
