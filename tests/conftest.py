@@ -34,15 +34,15 @@ QUICK = (
     "run/loaders/test_trace.py",
     "run/ranks/test_ranks.py",
     "run/test_dry_run.py",
-    "run/torch/test_checkpoints.py",
     "run/torch/test_isolation.py",
     "run/values/test_draws.py",
     "shapes/numpy/test_pipelines.py",
     "shapes/test_*.py",
     "static/test_lock.py",
-    "static/test_pipelines.py",
     "tokens/test_formats.py",
 )
+# Of these slow files, only the tests whose names start so.
+QUICK_PARTS = {"test_ranks.py": "test_ranks_that_fail", "test_draws.py": "test_a_scale"}
 QUICK_FILES = {path for pattern in QUICK for path in Path(__file__).parent.glob(pattern)}
 
 
@@ -54,5 +54,5 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_itemcollected(item):
-    if item.path in QUICK_FILES:
+    if item.path in QUICK_FILES and item.name.startswith(QUICK_PARTS.get(item.path.name, "")):
         item.add_marker("quick")
