@@ -95,7 +95,7 @@ def comparisons():
             work, "the same job with 10,000", long, short, 1 / 1.5, rounds=3, unit=unit
         )
     work = "Dry run of 10 transformer training steps"
-    yield Comparison(work, "FakeTensorMode", ours, fake, 3, rounds=3)
+    yield Comparison(work, "FakeTensorMode", ours, fake, 10, rounds=3)
     yield Comparison(work, "the same without analyses", ours, without_analyses, 1 / 1.15)
     mine, theirs = itertools.count(100), itertools.count(100)
     yield Comparison(

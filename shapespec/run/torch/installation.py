@@ -33,6 +33,7 @@ from shapespec.run.torch.learning import install_learning
 from shapespec.run.torch.nested import install_nested
 from shapespec.run.torch.operands import tag_batch
 from shapespec.run.torch.parameters import install_parameters
+from shapespec.run.torch.replay import install_replay
 from shapespec.run.torch.runtime import Run, current
 from shapespec.run.torch.settings import keep_global_settings
 from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
@@ -51,6 +52,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
     if not nested:
         for install in (install_cuda, install_autocast, install_parameters, install_training):
             install(patches)
+        install_replay(patches)
         install_attention(patches)
         install_graphs(patches)
         private.on_deterministic_mode(patches, forget_plans)

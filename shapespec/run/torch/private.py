@@ -427,6 +427,11 @@ def import_lazy_modules() -> None:
         import_module(f"torch.{name}")
 
 
+def has_other_modes() -> bool:
+    """Whether the job has a dispatch mode of its own, such as a counter of FLOPs."""
+    return bool(_C._len_torch_dispatch_stack() > 1)
+
+
 def in_fake_mode() -> bool:
     return _C._get_dispatch_mode(_C._TorchDispatchModeKey.FAKE) is not None
 

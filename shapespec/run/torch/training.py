@@ -81,7 +81,7 @@ class _StepHooks:
 
     def after(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         self._outermost, current.run.is_stepping = None, False
-        _assign_role(tensors_in(list(optimizer.state.values())), "optimizer_state")
+        _assign_role(tensors_in(optimizer.state), "optimizer_state")
         current.run.session.events.emit(StepEnd(optimizer))
 
 
