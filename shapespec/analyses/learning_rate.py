@@ -6,9 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from shapespec import integrations
-from shapespec.report.locations import Location
+from shapespec.report.locations import Location, user_location
 from shapespec.run import reachable
-from shapespec.run.learning import Schedule, Update
+from shapespec.run.learning import Rate, Schedule, Update
 from shapespec.run.loaders import frames
 from shapespec.run.session import Session
 
@@ -28,6 +28,7 @@ class _History:
 def listen(session: Session) -> None:
     histories: dict[Hashable, _History] = {}
     stepping: set[Location] = set()  # the lines that lead to an optimizer's step
+    scales: dict[bool, Location] = {}  # of functional optimizers, by whether they are zero
 
     def updated(update: Update) -> None:
         history = histories.setdefault(update.optimizer, _History(update.built_at, update.rates))
@@ -50,7 +51,16 @@ def listen(session: Session) -> None:
                 _report_zero(session, history)
                 return
 
+    def scaled(rate: Rate) -> None:
+        scales.setdefault(rate.is_zero, user_location())
+
+    def report_scales() -> None:
+        if list(scales) == [True] and session.budget.steps >= _MIN_ZERO_STEPS:
+            _report_zero(session, _History(scales[True], (), session.budget.steps))
+
     session.events.on(Update, updated)
+    session.events.on(Rate, scaled)
+    session.on_finish.append(report_scales)
     session.on_finish.append(report)
 
 

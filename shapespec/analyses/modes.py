@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.run.events import Backward, Batch, Fetch
-from shapespec.run.learning import Gradient, Model, ModelCall, Update
+from shapespec.run.learning import Gradient, IdleDropout, Model, ModelCall, Update
 from shapespec.run.session import Session
 
 _MIN_STEPS = 2
@@ -21,6 +21,7 @@ def listen(session: Session) -> None:
     session.events.on(Batch, modes.batch)
     session.events.on(Fetch, modes.fetch)
     session.events.on(ModelCall, modes.call)
+    session.events.on(IdleDropout, modes.dropout)
     session.events.on(Backward, modes.backward)
     session.events.on(Update, modes.update)
     session.on_finish.append(lambda: modes.report(session))
@@ -42,6 +43,7 @@ class _History:
     steps_in_evaluation: int = 0  # in a row
     steps_after_rollouts: int = 0
     idle_layers: Sequence[str] | None = None
+    has_layers: bool = False
     finding: Finding | None = None
 
 
@@ -50,6 +52,7 @@ class _Modes:
         self._models: dict[Model, _History] = {}
         self._trained: set[Model] = set()
         self._batch: Batch | None = None
+        self._evaluating: _Calls | None = None  # of a running model that has no such layers
         self._trained_on: set[object] = set()  # loaders, and their datasets
         self._unread: set[object] = set()  # those whose batch no model has seen, as in a `zip`
         self._in_use: set[object] = set()
@@ -68,7 +71,7 @@ class _Modes:
 
     def call(self, call: ModelCall) -> None:
         history = self._models.setdefault(call.model, _History())
-        calls = history.calls
+        calls, self._evaluating = history.calls, None
         if self._unread:
             self._in_use, self._unread = self._unread, set()
         if call.is_training:
@@ -79,8 +82,15 @@ class _Modes:
             if history.idle_layers is None:
                 layers = call.layers()
                 history.idle_layers = () if layers.training else layers.evaluating
+                history.has_layers = bool(layers.training or layers.evaluating)
+            self._evaluating = None if history.has_layers else calls
             calls.in_evaluation = user_location(), history.idle_layers
         calls.without_gradients |= not call.records_gradients and self._batch is None
+
+    def dropout(self, _: IdleDropout) -> None:
+        calls, self._evaluating = self._evaluating, None
+        if calls is not None and calls.in_evaluation is not None:
+            calls.in_evaluation = calls.in_evaluation[0], [f"the dropout at {user_location()}"]
 
     def _check_statistics(self, call: ModelCall) -> None:
         batch = self._batch

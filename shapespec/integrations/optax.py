@@ -5,8 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
-from shapespec.run.learning import Form
+from shapespec.run.learning import Form, Rate
 from shapespec.run.session import Session
 
 # What each wants, and whether its last axis holds classes.
@@ -18,6 +19,7 @@ _LOSSES = {
     "sigmoid_focal_loss": (Form.RAW, False),
     "kl_divergence": (Form.LOG_PROBABILITIES, False),
 }
+_SAMPLED_STEPS = (1, 2, 3, 0, *(3**power for power in range(2, 13)))
 
 
 def install(session: Session) -> None:
@@ -34,6 +36,22 @@ def install(session: Session) -> None:
 
     session.patches.wrap(sys.modules["optax"].GradientTransformation, "__new__", create)
     session.patches.when_imported("jax", lambda _: _watch_losses(session))
+    for module in ("optax", "optax._src.transform"):
+        for name in ("scale", "scale_by_schedule"):
+            session.patches.wrap(sys.modules[module], name, partial(_scale, session))
+
+
+def _scale(
+    session: Session, original: Callable[..., object], /, *args: Any, **named: Any
+) -> object:
+    """Every optimizer ends in one of these, which get its learning rate."""
+    rate = next(iter((*args, *named.values())), None)
+    try:
+        is_zero = not any(rate(step) for step in _SAMPLED_STEPS) if callable(rate) else rate == 0
+        session.events.emit(Rate(bool(is_zero)))
+    except Exception:  # it is being traced
+        session.events.emit(Rate(False))
+    return original(*args, **named)
 
 
 def _watch_losses(session: Session) -> None:

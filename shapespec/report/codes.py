@@ -29,6 +29,7 @@ WARNINGS = {
     "workers-rebuilt": "a loader with persistent workers is rebuilt every epoch",
     "memory-growth": "GPU memory rises with each step until it runs out",
     "untrained-weights": "weights get gradients that no optimizer applies",
+    "dropped-update": "a step's new weights or optimizer state never reach the next step",
     "cut-gradient": "an optimizer's weights take part in the loss and get no gradient",
     "stale-gradients": "gradients are never cleared",
     "lost-gradients": "gradients are cleared before a step has used them",

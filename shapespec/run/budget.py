@@ -21,7 +21,7 @@ class Budget:
 
     def __init__(self, max_steps: int, events: Events, stop: Callable[[str], NoReturn]) -> None:
         self.max_steps = max_steps
-        self.steps = self.backwards = self.ops = 0
+        self.steps = self.backwards = self.ops = self.optimizers = 0
         self.has_optimizer = False
         self.optimizer_line: Location | None = None
         # The job's own count: with the steps of late code, and with those that a jump has skipped.
@@ -62,6 +62,7 @@ class Budget:
 
     def note_optimizer(self) -> None:
         self.has_optimizer = True
+        self.optimizers += 1
         self.optimizer_line = self.optimizer_line or user_location()
 
     def begin_backward(self) -> None:

@@ -182,6 +182,38 @@ class Seeded(NamedTuple):
     has_drawn: Callable[[], bool]
 
 
+class Shuffle(NamedTuple):
+    """The job puts some items in a random order by itself, and not through a loader's sampler."""
+
+    location: Location
+    outcome: Hashable  # equal if the order is
+    size: int
+
+
+class Carried(NamedTuple):
+    """In a functional framework: whether a step has got what an earlier one has learnt."""
+
+    what: Literal["weights", "state"]
+    is_carried: bool
+    is_sure: bool = True  # or it has only gone where we can't follow it
+
+
+class LocalStep(NamedTuple):
+    """Each device of this process computes a gradient, and none is exchanged."""
+
+    continues_copies: bool  # its weights began as copies, and come straight from the last such step
+
+
+class Rate(NamedTuple):
+    """A functional optimizer is built that scales its updates."""
+
+    is_zero: bool  # at every step
+
+
+class IdleDropout(NamedTuple):
+    """A call of a dropout function has been told that this is no training."""
+
+
 def name_weights(weights: Sequence[Weight]) -> str:
     rest = len(weights) - _MAX_NAMED
     names = ", ".join(weight.name for weight in weights[:_MAX_NAMED])

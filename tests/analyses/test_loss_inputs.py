@@ -15,6 +15,8 @@ def forward(loss):
         "nn.CrossEntropyLoss()(scores[None].softmax(-1).view(-1, 3), F.one_hot(y, 3).float())",
         "F.binary_cross_entropy_with_logits(scores.sigmoid(), F.one_hot(y, 3).float()) * 3",
         "F.nll_loss(scores, y)",
+        "-(F.log_softmax(scores.softmax(1), 1) * F.one_hot(y, 3)).sum(1).mean()",
+        "-torch.distributions.Categorical(logits=scores.softmax(-1)).log_prob(y).mean()",
         "F.nll_loss(scores.softmax(1), y)",
         "F.nll_loss(scores.log_softmax(0), y)",
         "F.nll_loss(scores.T.softmax(1).log().T, y)",
@@ -31,6 +33,8 @@ def test_found(loss, tmp_path):
     "loss",
     [
         "F.nll_loss(scores.log_softmax(-1), y)",
+        "-torch.distributions.Categorical(scores.softmax(-1)).log_prob(y).mean()",
+        "scores.softmax(1).logsumexp(0).sum()",
         "F.nll_loss(scores.T.softmax(0).log().T, y)",
         "F.cross_entropy(scores.log_softmax(1), y)",
         "F.cross_entropy(scores.softmax(0).T @ x[:, :3], y[:3])",
@@ -54,3 +58,12 @@ def test_in_jax(last):
 
     report = dry_run(lambda: jax.jit(jax.grad(loss))(jax.numpy.eye(3)))
     assert marked_finding(report, "loss-input") if last == "softmax" else report.findings == []
+
+
+def test_written_by_hand_in_jax():
+    jax = pytest.importorskip("jax")
+
+    def loss(weights):
+        return -jax.nn.log_softmax(jax.nn.softmax(weights))[:, 0].mean()  # here
+
+    marked_finding(dry_run(lambda: jax.grad(loss)(jax.numpy.eye(3))), "loss-input")

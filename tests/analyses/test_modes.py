@@ -48,3 +48,15 @@ def test_validation_in_training_mode(parts, tmp_path):
 )
 def test_quiet(parts, tmp_path):
     assert_quiet(tmp_path, **parts)
+
+
+FUNCTIONAL = """class Net(nn.Linear):
+    def forward(self, x):
+        return super().forward(F.dropout(x, 0.5, self.training))
+model = Net(6, 3)"""
+
+
+def test_dropout_as_a_function(tmp_path):
+    parts = {"model": FUNCTIONAL, "after_epoch": "model.eval()"}
+    assert_found(tmp_path, "eval-mode-training", "model(x).equal(model(x))", "# forward", **parts)
+    assert_quiet(tmp_path, each_epoch="model.train()", **parts)

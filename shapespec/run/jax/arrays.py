@@ -17,6 +17,7 @@ from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.records import ArrayNode, Made, node_of
 from shapespec.run.jax.sites import calling_frame
 from shapespec.run.jax.values import Data, Span, Value, data_of, is_whole, span_of
+from shapespec.run.learning import Carried
 from shapespec.run.session import current_session
 
 if TYPE_CHECKING:
@@ -46,6 +47,9 @@ class AbstractArray(_Base):  # type: ignore[misc]
         self.made: Made | None = None
         self.release: Callable[[], None] | None = None  # tells `DeviceMemory`
         self.is_counted = True
+        # See `lineage`.
+        self.is_learnt = self.is_local = False
+        self.original: tuple[object, tuple[int, ...]] = object(), self.shape
         self._deleted = False
 
     def stop_counting(self) -> None:
@@ -156,6 +160,9 @@ class AbstractArray(_Base):  # type: ignore[misc]
             return data
         if session is None:
             _has_no_values(self._spec())
+        if self.is_learnt and self.shape:  # it may come back as a NumPy array
+            session.events.emit(Carried("weights", True, is_sure=False))
+            session.events.emit(Carried("state", True, is_sure=False))
         # Where JAX itself wants the values, it wants them for a shape.
         is_size = _jax_is_asking() and is_whole(self.dtype)
         return draw(session, self.node, "a size" if is_size else how, is_size=is_size)

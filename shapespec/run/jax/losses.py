@@ -37,9 +37,7 @@ class Losses:
     def watch_loss(self, module: object, name: str, wants: Form, *, has_classes: bool) -> None:
         def around(original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
             given = args[0] if args else kwargs.get("logits", kwargs.get("log_predictions"))
-            scores = next(
-                (made for made, arrays in self._made.items() if id(given) in arrays), None
-            )
+            scores = self._scores_of(given)
             if scores is not None and isinstance(given, jax.core.Tracer):
                 is_usual = has_classes and "axis" not in kwargs and len(args) < 3
                 class_axis = given.ndim - 1 if is_usual else None
@@ -49,6 +47,9 @@ class Losses:
         if hasattr(module, name):
             self._session.patches.wrap(module, name, around)
 
+    def _scores_of(self, array: object) -> Scores | None:
+        return next((made for made, arrays in self._made.items() if id(array) in arrays), None)
+
     def _make(
         self, scores: Scores, original: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
@@ -57,5 +58,9 @@ class Losses:
             axis = args[1] if args[1:] else kwargs.get("axis", -1)
             if scores.made_by != "sigmoid" and isinstance(axis, int) and result.ndim:
                 scores = scores._replace(axis=axis % result.ndim)
+            earlier = self._scores_of(args[0]) if args else None
+            is_twice = earlier == Scores(Form.PROBABILITIES, "softmax", scores.axis)
+            if scores.made_by == "log_softmax" and is_twice:  # in a loss that is written by hand
+                self._session.events.emit(Loss("log_softmax", Form.RAW, result.shape, earlier))
             self._made.setdefault(scores, WeakValueDictionary())[id(result)] = result
         return result

@@ -29,6 +29,11 @@ CALLS = {
 }
 NESTING = frozenset({*CALLS, "scan", "while", "cond", "shard_map"})
 _CALLBACKS = frozenset({"debug_callback", "debug_print", "io_callback", "pure_callback"})
+COLLECTIVES = frozenset(
+    {"psum", "psum2", "psum_invariant", "pmax", "pmin", "reduce_scatter", "ppermute", "all_to_all"}
+    | {"all_gather", "all_gather_invariant"}
+)
+_COPYING = IDENTITIES | {"broadcast_in_dim", "concatenate", "stack", "tile", "reshape", "jit"}
 _MASKING = frozenset({"select_n", "mul", "and", "gather", "dynamic_slice"})
 _MAX_PLANS = 16  # for one jaxpr
 
@@ -47,6 +52,8 @@ class Survey:
     has_layouts: bool = False
     has_picks: bool = False
     has_draws: bool = False
+    has_collectives: bool = False
+    only_copies: bool = True
     producers: dict[Any, tuple[Any, int]] = field(default_factory=dict)  # see `records`
     mesh: Any = None  # a concrete one that it names
     checked: set[int] = field(default_factory=set)  # ids of its own equations
@@ -82,6 +89,8 @@ def _add(survey: Survey, eqn: Equation) -> None:
     survey.has_callback |= name in _CALLBACKS
     survey.has_picks |= name in ("argmax", "argmin", "top_k")
     survey.has_draws |= name == "random_bits"
+    survey.has_collectives |= name in COLLECTIVES
+    survey.only_copies &= name in _COPYING or name == "convert_element_type"
     if name in NESTING:
         for inner in map(survey_of, private.jaxprs_in(eqn.params)):
             survey.equations += inner.equations
@@ -90,6 +99,8 @@ def _add(survey: Survey, eqn: Equation) -> None:
             survey.has_callback |= inner.has_callback
             survey.has_picks |= inner.has_picks
             survey.has_draws |= inner.has_draws
+            survey.has_collectives |= inner.has_collectives
+            survey.only_copies &= inner.only_copies
             survey.has_layouts |= inner.has_layouts
             survey.mesh = survey.mesh or inner.mesh
             checks |= inner.has_checks

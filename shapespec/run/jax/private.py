@@ -222,6 +222,17 @@ def is_backward(scopes: Sequence[Any]) -> bool:
     return any(type(s) is _source_info.Transform and s.name == "transpose" for s in scopes)
 
 
+def is_differentiated(scopes: Sequence[Any]) -> bool:
+    return any(type(s) is _source_info.Transform and s.name == "jvp" for s in scopes)
+
+
+def shuffled_size(closed: Any, path: Sequence[Any]) -> int:
+    """If the draw at the end of `path` is that of `jax.random.permutation`: of how many items."""
+    calls = [closed.jaxpr, *(inner for eqn in path for inner in jaxprs_in(eqn.params))]
+    is_shuffle = any(call.debug_info.func_name == "_shuffle" for call in calls)
+    return max(path[-1].outvars[0].aval.shape, default=0) if is_shuffle else 0
+
+
 def frames_of(eqn: Equation) -> Iterator[tuple[CodeType, int]]:
     """The code and line of each frame that was running when `eqn` was traced, innermost first."""
     traceback = eqn.source_info.traceback

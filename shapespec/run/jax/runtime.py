@@ -25,6 +25,7 @@ from shapespec.run.jax.intake import Intake
 from shapespec.run.jax.interpreter import Interpreter, Values
 from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.keys import Keys
+from shapespec.run.jax.lineage import Lineage
 from shapespec.run.jax.losses import Losses
 from shapespec.run.jax.memory import DeviceMemory
 from shapespec.run.jax.pending import PendingFindings
@@ -44,6 +45,7 @@ class Runtime:
         self._intake, self._memory = Intake(session), DeviceMemory(session.events)
         self._findings, self._calls = PendingFindings(), Calls(session.events)
         self._picked, self._keys = PickedIndices(session), Keys(session)
+        self._lineage = Lineage(session)
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches
@@ -128,7 +130,8 @@ class Runtime:
         ]
         self._memory.settle()
         self._record(closed, args, values, results)
-        self._keys.note_call(closed.jaxpr, args, values, results, is_in_gradient=steps.is_eager())
+        self._keys.note_call(closed, args, values, results, is_in_gradient=steps.is_eager())
+        self._lineage.note_call(closed, args, results)
         return results, None, None, []
 
     def _record(

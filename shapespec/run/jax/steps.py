@@ -7,9 +7,12 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 from shapespec.run.jax import private
+from shapespec.run.jax.flow import STATE_IN, STATE_OUT
 from shapespec.run.jax.plans import UPDATE_SCOPE, Survey
+from shapespec.run.learning import Carried
 from shapespec.run.session import Session, current_session
 
 T = TypeVar("T")
@@ -49,10 +52,33 @@ def as_update(session: Session, update: Callable[..., T]) -> Callable[..., T]:
     def counted(*args: object, **kwargs: object) -> T:
         if current_session() is not session:  # an optimizer may outlive the run
             return update(*args, **kwargs)
+        if any(scope.name == UPDATE_SCOPE for scope in private.current_scopes()):  # of a chain
+            return update(*args, **kwargs)
         with jax.named_scope(UPDATE_SCOPE):
-            return _eagerly(session, True, update, *args, **kwargs)
+            result = _eagerly(session, True, update, *args, **kwargs)
+        if isinstance(result, tuple) and len(result) == 2:
+            _note_state(session, args[1] if args[1:] else kwargs.get("state"), result[1])
+        return result
 
     return counted
+
+
+def _note_state(session: Session, before: object, after: object) -> None:
+    """One moment stands for the whole state. Under `jit` it is named, for `flow` to find."""
+    old, new = (
+        next((x for x in jax.tree.leaves(state) if _is_moment(x)), None)
+        for state in (before, after)
+    )
+    if isinstance(new, jax.core.Tracer) and old is not None:
+        checkpoint_name(old, STATE_IN)
+        checkpoint_name(new, STATE_OUT)
+    elif getattr(new, "is_learnt", False):
+        session.events.emit(Carried("state", getattr(old, "is_learnt", False)))
+
+
+def _is_moment(leaf: object) -> bool:
+    is_array = isinstance(leaf, jax.Array) and leaf.ndim > 0
+    return is_array and bool(jax.numpy.issubdtype(leaf.dtype, jax.numpy.floating))  # type: ignore[attr-defined]
 
 
 def _count(session: Session, update: bool, gradient: bool) -> None:

@@ -55,6 +55,8 @@ class Transfers:
         moved = self._make(plain, after or default_placement(), value)
         if type(operand) is AbstractArray and type(moved) is AbstractArray:
             moved.made = operand.made or operand.node
+            moved.is_learnt, moved.is_local = operand.is_learnt, operand.is_local
+            moved.original = operand.original
         if copying.name == "DONATE_INPUT" and type(operand) is AbstractArray:
             operand.delete()
         elif copying.name == "REUSE_INPUT" and _shares_buffers(operand, moved):
@@ -83,6 +85,11 @@ class Transfers:
                     whole[indices[device]] = piece
                 value = Value(whole, origin=first.origin)
         array = self._make(aval, Placement(sharding, committed), value)
+        given = [shard for shard in shards if type(shard) is AbstractArray]
+        if given and type(array) is AbstractArray:
+            array.is_learnt = any(shard.is_learnt for shard in given)
+            if len({shard.original for shard in given}) == 1:
+                array.original = given[0].original
         self._memory.settle()
         return array
 

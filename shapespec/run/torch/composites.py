@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from shapespec.run.events import Bounds
+from shapespec.run.learning import IdleDropout
 from shapespec.run.torch import private
 from shapespec.run.torch.calls import call
 from shapespec.run.torch.drawing import draw
@@ -34,10 +35,12 @@ _HALF = torch.float16, torch.complex32
 
 def _dropout(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """CUDA keeps a mask of one byte an element, where the CPU keeps floats."""
-    if len(args) == 3 and isinstance(args[0], AbstractTensor) and args[0].is_cuda:
-        source, probability, training = args
-        if training and 0 < probability < 1 and source.numel():
+    if len(args) == 3 and isinstance(args[0], AbstractTensor) and 0 < args[1] < 1:
+        source, _, training = args
+        if training and source.is_cuda and source.numel():
             return call(torch.native_dropout, args, {})[0]
+        if not training and torch.is_grad_enabled():
+            current.run.session.events.emit(IdleDropout())
     return call(func, args, kwargs)
 
 

@@ -15,7 +15,7 @@ from shapespec.run.torch.attention import attention
 from shapespec.run.torch.calls import call, note_operands
 from shapespec.run.torch.composites import COMPOSITES
 from shapespec.run.torch.emitting import emit_call
-from shapespec.run.torch.learning.losses import LOSSES, emit_loss
+from shapespec.run.torch.learning.losses import LOSSES, NORMALISING, emit_loss
 from shapespec.run.torch.moves import MOVES, call_placed
 from shapespec.run.torch.parameters import assign_data
 from shapespec.run.torch.reads import READS, Handler
@@ -88,6 +88,7 @@ _HANDLERS: dict[Any, Handler] = {
     **MOVES,
     **RECURRENT,
     **COMPOSITES,
+    **NORMALISING,
     **SPARSE_FUNCTIONS,
     F.scaled_dot_product_attention: attention,
     torch.Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]

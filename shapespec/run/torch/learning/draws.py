@@ -6,22 +6,24 @@ operators since the last seeding stands in for that, and for all of a GPU's gene
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from shapespec.report.locations import user_location
-from shapespec.run.learning import Draw
+from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_location
+from shapespec.run.learning import Draw, Shuffle
 from shapespec.run.loaders.readers import is_reading
 from shapespec.run.session import Session
 from shapespec.run.torch import emitting, private
 from shapespec.run.torch.operators import Kwargs, Operator, declare
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import current, thread
-from shapespec.run.torch.tensor import is_known, tensors_in
+from shapespec.run.torch.tensor import is_known, tensors_in, values_of
 
+_COMPARED = 16  # the first items of an order
 _ATTENTION = (
     aten._scaled_dot_product_flash_attention,
     aten._scaled_dot_product_efficient_attention,
@@ -68,6 +70,10 @@ class Generators:
         elif not is_known(first):
             with private.plain_torch():
                 torch.empty((), device="cpu").random_(generator=own)
+        if operator.base is aten.randperm and is_known(first) and _is_called_by_user():
+            with private.plain_torch():
+                order = tuple(values_of(first)[:_COMPARED].tolist())
+            session.events.emit(Shuffle(user_location(), order, len(first)))
         if is_told:
             picks = device.type == "cpu" and not first.is_floating_point()
             where = user_location()
@@ -89,6 +95,13 @@ class Generators:
         self._since_seeding = dict.fromkeys((True, False), self._total + (1 << 40))
         self._set_at = self._session.budget.steps
         return original(*args, **kwargs)
+
+
+def _is_called_by_user() -> bool:
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
+        frame = frame.f_back
+    return is_user_file(frame.f_code.co_filename)
 
 
 def install_draws(session: Session) -> None:

@@ -10,9 +10,12 @@ import torch.nn.functional as F
 from shapespec.run.events import Shape
 from shapespec.run.learning import Form, Loss, Scores
 from shapespec.run.torch import private
+from shapespec.run.torch.calls import call
 from shapespec.run.torch.emitting import TensorOperand
 from shapespec.run.torch.operators import Args, Kwargs
+from shapespec.run.torch.reads import Handler
 from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.tensor import AbstractTensor
 
 
 class _Known(NamedTuple):
@@ -27,7 +30,7 @@ LOSSES: dict[object, _Known] = {
     F.kl_div: _Known(Form.LOG_PROBABILITIES),
     F.ctc_loss: _Known(Form.LOG_PROBABILITIES, 2),
 }
-_NORMALISING = {
+_MAKERS = {
     "Softmax": Scores(Form.PROBABILITIES, "softmax"),
     "LogSoftmax": Scores(Form.LOG_PROBABILITIES, "log_softmax"),
 }
@@ -55,14 +58,37 @@ def emit_loss(func: Any, args: Args, kwargs: Kwargs) -> None:
         )
 
 
+def _normalising(func: Any, args: Args, kwargs: Kwargs) -> object:
+    """A loss that is written by hand, or a categorical distribution, begins with one of these."""
+    result, events = call(func, args, kwargs), current.run.session.events
+    given, axis = args[0] if args else None, args[1] if args[1:] else kwargs.get("dim")
+    if thread.backward_device is not None or not isinstance(given, AbstractTensor):
+        return result
+    with private.plain_torch():
+        if given.grad_fn is None or not isinstance(axis, int) or not given.dim():
+            return result
+        shape, axis = tuple(given.shape), axis % given.dim()
+        scores = _scores(given.grad_fn, shape)
+    if scores == Scores(Form.PROBABILITIES, "softmax", axis):
+        events.emit(Loss(func.__name__, Form.RAW, shape, scores))
+    return result
+
+
+NORMALISING: dict[object, Handler] = {
+    getattr(owner, name): _normalising
+    for owner in (torch, torch.Tensor)
+    for name in ("log_softmax", "logsumexp")
+}
+
+
 def _scores(node: Any, shape: Shape) -> Scores | None:
     """Go back through what only rearranges values, with the loss's axis for each of theirs."""
     axes: list[int | None] = list(range(len(shape)))
     has_log = False
     for _ in range(_MAX_STEPS):
         kind = _kind_of(node)
-        if kind in _NORMALISING:
-            scores = _NORMALISING[kind]._replace(axis=axes[private.saved_axes(node, len(axes))[0]])
+        if kind in _MAKERS:
+            scores = _MAKERS[kind]._replace(axis=axes[private.saved_axes(node, len(axes))[0]])
             if has_log:
                 return scores._replace(form=Form.LOG_PROBABILITIES) if kind == "Softmax" else None
             return scores

@@ -1,0 +1,91 @@
+"""Telling the analyses whether what a step has learnt reaches the next one.
+
+Nothing changes in place in JAX, so weights learn only if the job hands the results of one step to
+the next. Each array says whether a gradient has gone into it, and of what it is only a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from shapespec.report.locations import Location, user_location
+from shapespec.run.jax import private
+from shapespec.run.jax.arrays import AbstractArray
+from shapespec.run.jax.flow import (
+    GRADIENT,
+    LEARNT,
+    LOCAL_GRADIENT,
+    STATE_IN,
+    STATE_OUT,
+    Flow,
+    argument,
+    flow_of,
+)
+from shapespec.run.jax.plans import survey_of
+from shapespec.run.learning import Carried, LocalStep
+from shapespec.run.session import Session
+
+_KEY_WORDS = 2
+
+
+class Lineage:
+    def __init__(self, session: Session) -> None:
+        self._events = session.events
+        self._copies: dict[Location, set[int]] = {}  # the arguments of a step that began as such
+
+    def note_call(self, closed: Any, args: Sequence[object], results: Sequence[object]) -> None:
+        survey = survey_of(closed.jaxpr)
+        if survey.only_copies:
+            _note_copies(args, results)
+        if not self._events.wants(Carried):
+            return
+        learnt = LEARNT
+        for position, arg in enumerate(args):
+            if type(arg) is AbstractArray and arg.is_learnt:
+                learnt |= argument(position)
+        scopes = private.current_scopes()
+        is_backward = private.is_backward(scopes)
+        if learnt != LEARNT and private.is_differentiated(scopes) and not is_backward:
+            self._events.emit(Carried("weights", True))
+        if learnt == LEARNT and not (is_backward or survey.has_gradient or survey.has_update):
+            return
+        flow = flow_of(closed)
+        if flow.differentiated & learnt or flow.hides_updates:
+            self._events.emit(Carried("weights", True))
+        if flow.states.get(STATE_OUT, 0) & (learnt | GRADIENT):
+            is_carried = flow.hides_updates or bool(flow.states.get(STATE_IN, 0) & learnt)
+            self._events.emit(Carried("state", is_carried))
+        is_local = any(each & LOCAL_GRADIENT for each in flow.results) and not flow.shares_gradients
+        if is_local:
+            self._note_local_step(flow, args)
+        for result, sources in zip(results, flow.results, strict=True):
+            if type(result) is AbstractArray:
+                result.is_learnt = is_backward or bool(sources & (learnt | GRADIENT))
+                result.is_local = is_local and bool(sources & LOCAL_GRADIENT)
+
+    def _note_local_step(self, flow: Flow, args: Sequence[Any]) -> None:
+        read = {position: args[position] for position in flow.positions(flow.differentiated)}
+        copies = {position for position, arg in read.items() if _holds_copies(arg)}
+        copies = self._copies.setdefault(user_location(), copies)
+        fed_back = {position for position, arg in read.items() if getattr(arg, "is_local", False)}
+        splits_data = any(
+            position not in copies and arg.ndim > 1 and arg.size > _KEY_WORDS * len(arg)
+            for position, arg in read.items()
+            if hasattr(arg, "ndim")
+        )
+        self._events.emit(LocalStep(bool(fed_back) and fed_back <= copies and splits_data))
+
+
+def _note_copies(args: Sequence[object], results: Sequence[object]) -> None:
+    arrays = [arg for arg in args if type(arg) is AbstractArray]
+    originals = {array.original for array in arrays}
+    if len(originals) == 1 and len(arrays) == len(args):
+        for result in results:
+            if type(result) is AbstractArray:
+                result.original = arrays[0].original
+
+
+def _holds_copies(array: object) -> bool:
+    """One for each device, along its first axis."""
+    return type(array) is AbstractArray and array.shape[1:] == array.original[1] != array.shape
