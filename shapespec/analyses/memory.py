@@ -1,19 +1,31 @@
-"""Live bytes on each device over time, and what they were for at the peak."""
+"""Live bytes on each device over time, and what they were for at the peak.
+
+Each step's allocations and releases are logged, and the log of the highest step is kept. It is
+replayed when the run has ended, since an allocation's role may be learnt long after it was made.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from typing import get_args
+from collections.abc import Iterator, Sequence
+from typing import Any, get_args
 
+from shapespec.report.findings import Severity
 from shapespec.report.locations import Location, user_location
+from shapespec.report.modules import folded
 from shapespec.report.text import format_bytes
+from shapespec.run import reserve
 from shapespec.run.events import Allocation, Release, Role, StepEnd
 from shapespec.run.session import Session
 
-_CHART_WIDTH = 48
+_ROLES: tuple[Role, ...] = get_args(Role)
+_CHART_WIDTH, _TIMELINE_WIDTH = 48, 240
 _BARS = "▁▂▃▄▅▆▇█"
-_MAX_SAMPLES = 100_000
+_MAX_LOG = 1 << 19
+_MAX_LISTED, _MAX_SHOWN = 5000, 3
 _HELP = "use a smaller batch, activation checkpointing or lower precision, or shard the model"
+
+Log = list[Allocation | Release]
 
 
 def listen(session: Session) -> None:
@@ -24,7 +36,7 @@ def listen(session: Session) -> None:
             usage.end_step()
 
     session.events.on(Allocation, lambda new: devices[new.device].allocate(new))
-    session.events.on(Release, lambda old: devices[old.allocation.device].free(old.allocation))
+    session.events.on(Release, lambda old: devices[old.allocation.device].free(old))
     session.events.on(StepEnd, end_step)
     session.on_finish.append(lambda: _report(session, list(devices.values())))
 
@@ -34,50 +46,79 @@ class _Usage:
 
     def __init__(self, device: str) -> None:
         self.device = device
-        self.live = self.peak = 0
+        self.live = self.peak = self._step_peak = 0
         self.peak_location = Location()
-        self.left_out: str | None = None
-        self.sharding_is_guessed = False
-        self._clock = self._peak_time = 0
-        self._born: dict[Allocation, int] = {}
-        self._freed_since_peak: Counter[str] = Counter()
-        self._step: list[int] = []
-        self._highest_step: list[int] = []
+        self._alive: set[Allocation] = set()
+        self._log: Log = []
+        self._highest: tuple[Log, list[Allocation]] = [], []  # with what was alive at its end
 
     def allocate(self, allocation: Allocation) -> None:
-        self._born[allocation] = self._clock = self._clock + 1
+        self._alive.add(allocation)
+        self._log.append(allocation)
         self.live += allocation.nbytes
-        self.left_out = allocation.left_out
-        self.sharding_is_guessed |= allocation.sharding_is_guessed
-        if self.live > self.peak:
-            self.peak, self._peak_time = self.live, self._clock
-            self.peak_location = user_location()
-            self._freed_since_peak.clear()
-        self._step.append(self.live)
-        if len(self._step) > _MAX_SAMPLES:
-            self._step = _maxima(self._step, _MAX_SAMPLES // 2)
+        if self.live > self._step_peak:
+            self._step_peak = self.live
+            if self.live > self.peak:
+                _, file, line, is_backward, _ = allocation.site
+                self.peak = self.live
+                is_here = file is not None and not is_backward
+                self.peak_location = Location(file, line) if is_here else user_location()
+        if len(self._log) > _MAX_LOG:
+            self.end_step()
 
-    def free(self, allocation: Allocation) -> None:
-        self.live -= allocation.nbytes
-        if self._born.pop(allocation) <= self._peak_time:
-            self._freed_since_peak[allocation.role] += allocation.nbytes
+    def free(self, release: Release) -> None:
+        if release.allocation in self._alive:
+            self._alive.remove(release.allocation)
+            self._log.append(release)
+            self.live -= release.allocation.nbytes
 
     def end_step(self) -> None:
-        if max(self._step, default=0) >= max(self._highest_step, default=0):
-            self._highest_step = _maxima(self._step, _CHART_WIDTH)
-        self._step = []
+        if self._step_peak == self.peak:
+            self._highest = self._log, list(self._alive)
+        self._log, self._step_peak = [], 0
 
-    def roles_at_peak(self) -> dict[str, int]:
-        split = self._freed_since_peak.copy()
-        for allocation, born in list(self._born.items()):
-            if born <= self._peak_time:
-                split[allocation.role] += allocation.nbytes
-        return {role: split[role] for role in get_args(Role)}
+    def peak_if_fused(self) -> int:
+        """The least that a compiler could bring the highest step down to."""
+        log, at_end = self._highest
+        live = peak = sum(map(_unfusable, at_end))
+        for entry in reversed(log):
+            if isinstance(entry, Release):
+                live += _unfusable(entry.allocation)
+            else:
+                live -= _unfusable(entry)
+            peak = max(peak, live)
+        return peak
 
-    def highest_step(self) -> list[int]:
-        if not self._highest_step or max(self._highest_step) < self.peak:
-            self.end_step()
-        return self._highest_step
+    def replay(self) -> tuple[set[Allocation], list[dict[str, Any]]]:
+        """What was alive at the peak, and the highest moment in each stretch of that step."""
+        self.end_step()
+        log, at_end = self._highest
+        new = {entry for entry in log if isinstance(entry, Allocation)}
+        alive = {*at_end, *(entry.allocation for entry in log if isinstance(entry, Release))} - new
+        roles = dict.fromkeys(_ROLES, 0)
+        for allocation in alive:
+            roles[allocation.role] += allocation.nbytes
+        moments: dict[int, dict[str, Any]] = {}
+        live, count, at_peak = sum(roles.values()), 0, None
+        for entry in log:
+            if isinstance(entry, Release):
+                alive.remove(entry.allocation)
+                roles[entry.allocation.role] -= entry.allocation.nbytes
+                live -= entry.allocation.nbytes
+                continue
+            alive.add(entry)
+            roles[entry.role] += entry.nbytes
+            live += entry.nbytes
+            stretch, count = count * _TIMELINE_WIDTH // len(new), count + 1
+            if stretch not in moments or live > moments[stretch]["bytes"]:
+                moments[stretch] = {"bytes": live, **roles, **entry.site._asdict()}
+            if at_peak is None and live == self.peak:
+                at_peak = alive.copy()
+        return at_peak or set(), list(moments.values())
+
+
+def _unfusable(allocation: Allocation) -> int:
+    return 0 if allocation.site.may_fuse and allocation.role == "activations" else allocation.nbytes
 
 
 class _Devices(dict[str, _Usage]):
@@ -91,50 +132,90 @@ def _report(session: Session, devices: list[_Usage]) -> None:
     fullest = max(accelerators or used, key=lambda usage: usage.peak, default=None)
     if fullest is None:
         return
-    report, where = session.report, fullest.peak_location
-    details, report.sections["memory"] = (_lower_bound if fullest.left_out else _whole)(fullest)
-    report.peak_bytes = fullest.peak
-    report.details["memory"] = {"peak_bytes": fullest.peak, **details, **where._asdict()}
-    peak, card = f"the peak of {format_bytes(fullest.peak)}", session.card
+    is_jax = fullest.device.startswith("jax")
+    extra = reserve.for_torch(fullest.peak, communicates=session.world_size > 1)
+    extra = reserve.for_jax(session.card) if is_jax else extra
+    alive, timeline = fullest.replay()
+    memory = {
+        "peak_bytes": fullest.peak,
+        "reserve_bytes": extra.total,
+        "device": fullest.device,
+        **{role: sum(each.nbytes for each in alive if each.role == role) for role in _ROLES},
+        **fullest.peak_location._asdict(),
+        "step": _maxima([moment["bytes"] for moment in timeline], _CHART_WIDTH),
+        **_shares(alive),
+        "timeline": timeline,
+    }
+    if is_jax:
+        guessed = any(each.sharding_is_guessed for each in alive)
+        memory |= {"framework": "jax", "lower_bound": False, "shardings_guessed": guessed}
+    if session.max_memory is not None or session.gpu is not None:
+        memory["limit_bytes"] = session.max_memory or session.card.memory
+    session.report.peak_bytes, session.report.details["memory"] = fullest.peak, memory
+    shows_reserve = bool(accelerators) and (session.gpu is not None or not is_jax)
+    session.report.sections["memory"] = list(_lines(memory, extra if shows_reserve else None))
+    if accelerators or session.max_memory is not None:
+        _check_limit(session, fullest, extra)
+
+
+def _check_limit(session: Session, usage: _Usage, extra: reserve.Reserve) -> None:
+    peak, card, where = f"the peak of {format_bytes(usage.peak)}", session.card, usage.peak_location
     if session.max_memory is not None:
-        if fullest.peak > session.max_memory:
+        if usage.peak > session.max_memory:
             message = f"{peak} exceeds {format_bytes(session.max_memory)}"
             session.add("error", "out-of-memory", message, help=_HELP, location=where)
-    elif accelerators and fullest.peak > card.memory:
-        message = f"{peak} exceeds the {format_bytes(card.memory)} of "
-        if session.gpu is not None:
-            session.add("error", "out-of-memory", message + card.name, help=_HELP, location=where)
-        elif not fullest.left_out:  # a JAX job spreads over whichever devices it finds
-            help = f"name your card with --gpu, or {_HELP}"
-            session.add(
-                "warning", "out-of-memory", message + "a large GPU", help=help, location=where
-            )
+    elif session.gpu is not None:
+        if usage.peak + extra.total > card.memory:
+            is_close = usage.peak <= card.memory
+            peak += f", with a reserve of {format_bytes(extra.total)}," * is_close
+            message = f"{peak} exceeds the {format_bytes(card.memory)} of {card.name}"
+            notes = (extra.help,) * bool(is_close and extra.help)
+            severity: Severity = "error"
+            if (least := usage.peak_if_fused()) + extra.total <= card.memory:
+                severity = "warning"
+                notes = (
+                    f"that is eager; torch.compile may bring it down to {format_bytes(least)}",
+                )
+            session.add(severity, "out-of-memory", message, notes=notes, help=_HELP, location=where)
+    elif usage.peak > card.memory:
+        message = f"{peak} exceeds the {format_bytes(card.memory)} of a large GPU"
+        help = f"name your card with --gpu and their number with --ranks, or {_HELP}"
+        session.add("warning", "out-of-memory", message, help=help, location=where)
 
 
-def _whole(usage: _Usage) -> tuple[dict[str, object], list[str]]:
-    roles, step = usage.roles_at_peak(), usage.highest_step()
-    chart = "".join(_BARS[live * (len(_BARS) - 1) // usage.peak] for live in step)
-    return {"device": usage.device, **roles, "step": step}, [
-        f"peak {format_bytes(usage.peak)} on {usage.device}, at {usage.peak_location}",
-        ", ".join(f"{role.replace('_', ' ')} {format_bytes(n)}" for role, n in roles.items()),
-        f"one step: {chart}",
-    ]
+def _shares(alive: set[Allocation]) -> dict[str, list[dict[str, Any]]]:
+    modules: Counter[str] = Counter()
+    lines: Counter[Location] = Counter()
+    for each in sorted(alive, key=lambda each: str(each.site)):  # so that ties have one order
+        modules[each.site.module] += each.nbytes
+        lines[Location(each.site.file, each.site.line)] += each.nbytes
+    return {
+        "modules": [{"name": name, "bytes": n} for name, n in modules.most_common(_MAX_LISTED)],
+        "lines": [{**at._asdict(), "bytes": n} for at, n in lines.most_common(_MAX_LISTED)],
+    }
 
 
-def _lower_bound(usage: _Usage) -> tuple[dict[str, object], list[str]]:
-    peak, guessed = format_bytes(usage.peak), usage.sharding_is_guessed
-    lines = [
-        f"at least {peak} of JAX arrays on one device, at {usage.peak_location}",
-        f"a lower bound: it leaves out {usage.left_out}",
-    ]
-    if guessed:
-        lines.append("results without out_shardings were taken to be split like their inputs")
-    details = {"framework": "jax", "lower_bound": True, "left_out": usage.left_out}
-    return {**details, "shardings_guessed": guessed}, lines
+def _lines(memory: dict[str, Any], extra: reserve.Reserve | None) -> Iterator[str]:
+    peak, where = memory["peak_bytes"], Location(memory["file"], memory["line"])
+    yield f"peak {format_bytes(peak)} on {memory['device']}, at {where}"
+    yield ", ".join(f"{role.replace('_', ' ')} {format_bytes(memory[role])}" for role in _ROLES)
+    if extra is not None:
+        parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in extra.parts.items())
+        yield f"reserve {format_bytes(extra.total)} on top: {parts}"
+    by_line = [(str(Location(x["file"], x["line"])), x["bytes"]) for x in memory["lines"]]
+    by_module = folded((x["name"], x["bytes"]) for x in memory["modules"] if x["name"])
+    for title, shares in (("line", by_line), ("module", by_module.most_common())):
+        if shown := [f"{name} {n / peak:.0%}" for name, n in shares[:_MAX_SHOWN] if n > peak / 100]:
+            yield f"by {title}: {', '.join(shown)}"
+    yield "one step: " + "".join(_BARS[n * (len(_BARS) - 1) // peak] for n in memory["step"])
+    if "framework" in memory:
+        yield "an estimate from the jaxprs; XLA decides what is kept inside a jitted call"
+    if memory.get("shardings_guessed"):
+        yield "results without out_shardings were taken to be split like their inputs"
 
 
-def _maxima(samples: list[int], count: int) -> list[int]:
+def _maxima(samples: Sequence[int], count: int) -> list[int]:
     total = len(samples)
     if total <= count:
-        return samples
+        return list(samples)
     return [max(samples[i * total // count : (i + 1) * total // count]) for i in range(count)]

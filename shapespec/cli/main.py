@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 import threading
 from collections.abc import Sequence
 from importlib import import_module
 
 from shapespec import __version__
-from shapespec.cli.output import JsonFile, show_report, streams_kept
+from shapespec.cli.output import ReportFile, show_report, streams_kept
 from shapespec.core.errors import ShapeSpecError
 from shapespec.report.findings import Report
 from shapespec.report.text import printable
@@ -17,9 +18,11 @@ from shapespec.report.text import printable
 # Each module has `add_arguments(parser)` and `execute(args) -> Report`.
 COMMANDS = {
     "run": "dry-run a training script and say whether it would survive on a GPU",
+    "fit": "find the greatest batch size, length or depth that fits a GPU",
     "check": "check annotated functions and configured pipelines, without a GPU",
     "inspect": "describe a token dataset or an array file from its metadata",
 }
+_RUN_SCRIPTS = ("run", "fit", "shapes")
 EXIT_STATUS = {"ok": 0, "failed": 1, "inconclusive": 3}
 USAGE_STATUS = 2
 
@@ -44,21 +47,25 @@ def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.Argument
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     script_args: list[str] = []
-    if words[:1] == ["run"] and "--" in words:
+    if words[:1] and words[0] in _RUN_SCRIPTS and "--" in words:
         split = words.index("--")
         words, script_args = words[:split], words[split + 1 :]
     parser = build_parser(words[:1])
     args, unknown = parser.parse_known_args(words)
     if unknown:
-        hint = "; put the script's own arguments after --" if args.command == "run" else ""
+        hint = "; put the script's own arguments after --" if args.command in _RUN_SCRIPTS else ""
         parser.error(printable(f"unrecognized arguments: {' '.join(unknown)}{hint}"))
     args.script_args, args.owns_process = script_args, argv is None
+    is_piped = "-" in (args.json, args.html)
+    if args.json and args.html and os.path.realpath(args.json) == os.path.realpath(args.html):
+        parser.error("--json and --html need different files")
     try:
-        with JsonFile(args.json) as json_file:
-            with streams_kept(args.owns_process, divert_output=args.json == "-"):
+        with ReportFile(args.json, "JSON") as json_file, ReportFile(args.html, "HTML") as html_file:
+            with streams_kept(args.owns_process, divert_output=is_piped):
                 report: Report = import_module(f"shapespec.cli.{args.command}").execute(args)
-            show_report(report, args.format, to_stderr=args.json == "-")
+            show_report(report, args.format, to_stderr=is_piped)
             json_file.write(report)
+            html_file.write(report)
     except ShapeSpecError as error:
         for line in f"shapespec: {error}".splitlines():
             print(printable(line), file=sys.stderr)
@@ -80,6 +87,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("--json", metavar="FILE", help="also write the report as JSON; - for stdout")
+    group.add_argument("--html", metavar="FILE", help="also write the report as one web page")
     group.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
     group.add_argument(
         "--format",

@@ -1,4 +1,4 @@
-"""Writing a report to the terminal and to a JSON file."""
+"""Writing a report to the terminal and to files."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib import import_module
+from typing import Literal
 
 from shapespec.core.errors import UsageError
 from shapespec.report.findings import Report
@@ -16,15 +18,15 @@ from shapespec.report.text import report_lines
 _LEFT_OPEN: list[object] = []  # a wrapper that is collected closes the descriptor under it
 
 
-class JsonFile:
+class ReportFile:
     """Opened before the work starts: a bad path is refused at once, and a script can't hide it."""
 
-    def __init__(self, path: str | None) -> None:
-        self._path, self._file = path, None
+    def __init__(self, path: str | None, form: Literal["JSON", "HTML"]) -> None:
+        self._path, self._form, self._file = path, form, None
         if path is None or path == "-":
             return
         if path.lower().endswith(".py"):
-            raise UsageError(f"won't write the JSON report over {path}")
+            raise UsageError(f"won't write the {form} report over {path}")
         self._is_new, self._full = not os.path.exists(path), os.path.abspath(path)
         try:
             self._file = open(path, "a", encoding="utf-8")  # noqa: SIM115  # closed on exit
@@ -34,7 +36,12 @@ class JsonFile:
             raise UsageError(f"can't write {path}: {error.strerror}") from None
 
     def write(self, report: Report) -> None:
-        text = json.dumps(report.to_dict(), indent=2) + "\n"
+        if self._path is None:
+            return
+        if self._form == "JSON":
+            text = json.dumps(report.to_dict(), indent=2) + "\n"
+        else:
+            text = import_module("shapespec.report.html").page(report)
         if self._path == "-":
             sys.stdout.write(text)
         elif self._file is not None:
@@ -42,7 +49,7 @@ class JsonFile:
                 self._file.truncate(0)
             self._file.write(text)
 
-    def __enter__(self) -> JsonFile:
+    def __enter__(self) -> ReportFile:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:

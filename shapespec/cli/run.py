@@ -9,7 +9,7 @@ from shapespec.report.findings import Report
 from shapespec.report.sizes import parse_size
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
     parser.usage = (
         "shapespec run (train.py | train.py:main | -m MODULE) [options] [-- SCRIPT ARGS]\n"
         "       shapespec run [options] -- torchrun --nproc_per_node 8 train.py ARGS"
@@ -17,7 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", nargs="?", metavar="TARGET", help="train.py or train.py:main")
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m")
     parser.add_argument(
-        "--steps", type=int, default=20, metavar="N", help="optimizer steps to trace (default 20)"
+        "--steps",
+        type=int,
+        default=steps,
+        metavar="N",
+        help=f"optimizer steps to trace (default {steps})",
     )
     parser.add_argument("--ranks", type=int, metavar="N", help="run as N ranks, as torchrun would")
     parser.add_argument("--only-ranks", metavar="LIST", help="run only these, such as 0,8-15")
@@ -52,7 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def execute(args: argparse.Namespace) -> Report:
+def execute(args: argparse.Namespace, **options: bool) -> Report:
+    """`options` are further fields of `RunOptions`."""
     from shapespec.run.launching.lines import require_known_start
     from shapespec.run.scripts import run_script
 
@@ -80,4 +85,5 @@ def execute(args: argparse.Namespace) -> Report:
         timeout=args.timeout,
         late=not args.no_late,
         owns_process=args.owns_process,
+        **options,
     )

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from shapespec.core.errors import UsageError
 
 FLOP_DTYPES = ("float32", "tf32", "float16", "bfloat16", "float8")
+_PCIE = 25e9
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,8 @@ class Gpu:
     multiprocessors: int
     bandwidth: float  # bytes a second
     flops: Mapping[str, float] = field(default_factory=dict, hash=False)  # a second, by dtype
+    link: float = _PCIE  # bytes a second that it sends to the other cards of its node
+    sustained: float = 1.0  # the share of `flops` that its power and cooling allow
 
     @property
     def has_bfloat16(self) -> bool:
@@ -64,6 +67,17 @@ GPUS = {
     "b200": _card("NVIDIA B200", 178.35, (10, 0), 148, 7700, 75, 1100, 2250, 2250, 4500),
     "rtx5090": _card("NVIDIA GeForce RTX 5090", 31.36, (12, 0), 170, 1792, 105, 105, 210, 210, 419),
 }
+# NVLink in GB/s each way, and the best large matmul that has been measured, as a share of the peak.
+for _names, _link, _sustained in (
+    (("v100", "v100-16gb"), 150, 0.8),
+    (("a100", "a100-40gb"), 300, 0.87),
+    (("h100", "h200"), 450, 0.8),
+    (("b200",), 900, 0.78),
+    (("h100-pcie", "a40", "a6000", "a10g", "l40s"), 25, 0.7),
+    (("t4", "l4", "a10"), 25, 0.5),  # of 70 to 150 W
+):
+    for _name in _names:
+        GPUS[_name] = replace(GPUS[_name], link=_link * 1e9, sustained=_sustained)
 # When no card is named. It answers as an A100, and refuses nothing for want of a newer feature.
 DEFAULT_GPU = replace(GPUS["a100"], name="shapespec abstract GPU", memory=80 << 30)
 

@@ -45,6 +45,22 @@ def format_bytes(count: float) -> str:
     return f"{count:.1f} TiB"
 
 
+def format_flops(count: float) -> str:
+    for prefix in ("", "k", "M", "G", "T", "P"):
+        if count < 999.5:
+            return f"{count:.3g} {prefix}FLOP"
+        count /= 1000
+    return f"{count:,.1f} EFLOP"
+
+
+def format_seconds(seconds: float) -> str:
+    units = (2 * 86_400, 86_400, "days"), (5400, 3600, "hours"), (90, 60, "minutes"), (1, 1, "s")
+    size, unit = next((each[1:] for each in units if seconds >= each[0]), (1e-3, "ms"))
+    return (
+        f"{seconds / size:,.0f} {unit}" if seconds / size >= 10 else f"{seconds / size:.2g} {unit}"
+    )
+
+
 def finding_lines(finding: Finding) -> list[StyledLine]:
     label = "inconclusive" if finding.code in INCONCLUSIVE else finding.severity
     first, *rest = finding.message.splitlines() or [""]

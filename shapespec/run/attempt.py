@@ -56,7 +56,7 @@ def attempt(job: Job, options: RunOptions) -> Report:
     levels: tuple[Level, ...] = ("python",) if options.protect_files else ("off",)
     if options.protect_files and options.owns_process and processes.CAN_FORK:
         levels = guard.levels_to_try()
-    if not options.owns_process and not _is_one_process(job):
+    if options.repeats or not (options.owns_process or _is_one_process(job)):
         import_shared(job.imports(), options.stubs)  # here, so that the next run needn't
     policy = guard.new_policy(levels[0], keep_files=options.keep_files)
     if _is_one_process(job) and not (options.owns_process and processes.CAN_FORK):

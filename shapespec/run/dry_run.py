@@ -10,6 +10,7 @@ from functools import cache
 
 from shapespec.core.errors import SpecTypeError, UsageError
 from shapespec.integrations import catalog
+from shapespec.report import cost
 from shapespec.report.findings import Report
 from shapespec.report.gpus import find_gpu
 from shapespec.report.settings import load_settings
@@ -85,6 +86,7 @@ def run_job(job: Job, options: RunOptions) -> Report:
     if "signal" in report.details and not options.owns_process:
         signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
+    cost.publish(report)
     unreached.publish(report)
     report.summary += coverage.summary(report)
     return report

@@ -130,6 +130,19 @@ class Lookup(NamedTuple):
     origin: str | None = None  # of the indices
 
 
+class Site(NamedTuple):
+    """Who asked for an operation. The backward pass has the sites of the forward pass."""
+
+    module: str = ""  # the innermost, such as "GPT.layers.0.mlp"
+    file: str | None = None
+    line: int | None = None
+    is_backward: bool = False
+    may_fuse: bool = False  # a compiler may do without the result
+
+
+NOWHERE = Site()
+
+
 @dataclass(eq=False, slots=True)
 class Allocation:
     """Device memory is taken. Its role may be learnt later, as a gradient's when backward ends."""
@@ -137,13 +150,54 @@ class Allocation:
     device: str
     nbytes: int
     role: Role = "activations"
-    # Why the allocations on this device are not all that a real run makes.
-    left_out: str | None = None
+    site: Site = NOWHERE
     sharding_is_guessed: bool = False
 
 
 class Release(NamedTuple):
     allocation: Allocation
+
+
+class Kernel(Enum):
+    """Kinds of kernels that reach different shares of a card's speed."""
+
+    MEMORY_BOUND = auto()
+    MATMUL = auto()
+    ATTENTION = auto()
+    CONVOLUTION = auto()
+    TRANSPOSING_CONVOLUTION = auto()  # cuDNN turns its operands to channels last, and back
+    DEPTHWISE_CONVOLUTION = auto()
+    TRANSFER = auto()  # between the host and a device
+
+
+@dataclass(eq=False, slots=True, frozen=True)
+class Work:
+    """A kernel runs. An engine emits the same object again for the same work."""
+
+    device: str
+    kernel: Kernel
+    nbytes: int  # read and written
+    flops: int = 0  # of matrix products, convolutions and attention, by their formulas
+    executed: float = 1.0  # for each of those: more with padding, less under a causal mask
+    dtype: str = "float32"  # one of `FLOP_DTYPES`
+    module: str = ""
+    launches: int = 1
+
+
+class Traffic(NamedTuple):
+    """Bytes cross between devices."""
+
+    nbytes: int  # of the whole array, as gathered or as before it is scattered
+    members: tuple[int, ...]  # ranks or devices
+    passes: int = 1  # around their ring; two for an all-reduce
+    overlaps: bool = False  # with computation
+
+
+class Turn(NamedTuple):
+    """An inner loop has ended a turn. If it now skips some, each would have been like that one."""
+
+    loop: Hashable
+    skipped: int = 0
 
 
 class BatchOrigin(NamedTuple):
@@ -251,9 +305,14 @@ class Events:
     def on(self, event: type[E], listener: Callable[[E], Pending | None]) -> None:
         self._listeners[event].append(listener)
 
+    def off(self, listener: Callable[[Any], Pending | None]) -> None:
+        for listeners in self._listeners.values():
+            if listener in listeners:
+                listeners.remove(listener)
+
     def mute(self, *events: type) -> None:
         for event in events:
-            self._listeners.pop(event, None)
+            self._listeners[event].clear()  # an engine may hold the list
 
     def wants(self, event: type) -> bool:
         return bool(self._listeners.get(event))

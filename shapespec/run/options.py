@@ -31,6 +31,7 @@ class RunOptions:
     card: Gpu | None = None  # the one that `gpu` names
     outlook: Outlook = field(default_factory=Outlook)
     started: float = field(default_factory=time.monotonic)  # the timeout is for all attempts
+    repeats: bool = False  # more runs of the job follow, so its libraries are imported for all
     owns_process: bool = False  # the caller is our own command, which has loaded no framework
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
@@ -21,6 +21,8 @@ from shapespec.run.learning import Carried
 from shapespec.run.session import current_session
 
 if TYPE_CHECKING:
+    from shapespec.run.jax.memory import Shards
+
     _Base = Any
 else:
     _Base = jax.Array
@@ -45,7 +47,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
         self.committed = self._committed = committed
         self.sharding_is_guessed = False
         self.made: Made | None = None
-        self.release: Callable[[], None] | None = None  # tells `DeviceMemory`
+        self.shards: Shards | None = None
         self.is_counted = True
         # See `lineage`.
         self.is_learnt = self.is_local = False
@@ -54,9 +56,9 @@ class AbstractArray(_Base):  # type: ignore[misc]
 
     def stop_counting(self) -> None:
         self.is_counted = False
-        if self.release is not None:
-            self.release()
-            self.release = None
+        if self.shards is not None:
+            self.shards.release()
+            self.shards = None
 
     __del__ = stop_counting
 

@@ -77,6 +77,16 @@ class Lineage:
         self._events.emit(LocalStep(bool(fed_back) and fed_back <= copies and splits_data))
 
 
+def assign_roles(closed: Any, args: Sequence[object]) -> None:
+    """Of what earlier steps have learnt, the weights are those that a gradient is taken of."""
+    if survey_of(closed.jaxpr).has_gradient:
+        flow = flow_of(closed)
+        for position, arg in enumerate(args):
+            if type(arg) is AbstractArray and arg.is_learnt and arg.shards is not None:
+                is_weight = flow.differentiated & argument(position)
+                arg.shards.assign_role("parameters" if is_weight else "optimizer_state")
+
+
 def _note_copies(args: Sequence[object], results: Sequence[object]) -> None:
     arrays = [arg for arg in args if type(arg) is AbstractArray]
     originals = {array.original for array in arrays}

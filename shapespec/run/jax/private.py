@@ -218,12 +218,16 @@ def current_scopes() -> tuple[Any, ...]:
     return tuple(_source_info.current_name_stack().stack)
 
 
+def is_transform(scope: object) -> bool:
+    return type(scope) is _source_info.Transform
+
+
 def is_backward(scopes: Sequence[Any]) -> bool:
-    return any(type(s) is _source_info.Transform and s.name == "transpose" for s in scopes)
+    return any(is_transform(s) and s.name == "transpose" for s in scopes)
 
 
 def is_differentiated(scopes: Sequence[Any]) -> bool:
-    return any(type(s) is _source_info.Transform and s.name == "jvp" for s in scopes)
+    return any(is_transform(s) and s.name == "jvp" for s in scopes)
 
 
 def shuffled_size(closed: Any, path: Sequence[Any]) -> int:

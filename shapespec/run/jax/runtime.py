@@ -15,17 +15,18 @@ import jax
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import is_user_file
-from shapespec.run.events import Batch
+from shapespec.run.events import Allocation, Batch, Work
 from shapespec.run.jax import devices, diagnoses, private, saving, steps, threefry
 from shapespec.run.jax.ahead_of_time import Uncompiled
 from shapespec.run.jax.arrays import AbstractArray
 from shapespec.run.jax.calls import Calls
 from shapespec.run.jax.drawing import PickedIndices
+from shapespec.run.jax.footprint import Footprints
 from shapespec.run.jax.intake import Intake
 from shapespec.run.jax.interpreter import Interpreter, Values
 from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.keys import Keys
-from shapespec.run.jax.lineage import Lineage
+from shapespec.run.jax.lineage import Lineage, assign_roles
 from shapespec.run.jax.losses import Losses
 from shapespec.run.jax.memory import DeviceMemory
 from shapespec.run.jax.pending import PendingFindings
@@ -45,7 +46,7 @@ class Runtime:
         self._intake, self._memory = Intake(session), DeviceMemory(session.events)
         self._findings, self._calls = PendingFindings(), Calls(session.events)
         self._picked, self._keys = PickedIndices(session), Keys(session)
-        self._lineage = Lineage(session)
+        self._lineage, self._footprints = Lineage(session), Footprints()
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches
@@ -120,6 +121,8 @@ class Runtime:
         known = Interpreter(session, self._findings, self._calls.pending, value_of).call(
             params, values
         )
+        if placements:
+            self._measure(params, args, placements[0].sharding)
         if any(params["donated_invars"]):
             _donate(args, params["donated_invars"], closed.out_avals)
         results = [
@@ -133,6 +136,16 @@ class Runtime:
         self._keys.note_call(closed, args, values, results, is_in_gradient=steps.is_eager())
         self._lineage.note_call(closed, args, results)
         return results, None, None, []
+
+    def _measure(self, params: dict[str, Any], args: Sequence[object], sharding: Any) -> None:
+        events = self._session.events
+        if events.wants(Allocation) or events.wants(Work):
+            footprint = self._footprints.of(params, args, sharding.num_devices)
+            assign_roles(params["jaxpr"], args)
+            if footprint.buffers:
+                self._memory.hold_briefly(footprint.buffers, sharding)
+            for event in footprint.events:
+                events.emit(event)
 
     def _record(
         self, closed: Any, args: Sequence[object], values: Values, results: Sequence[object]

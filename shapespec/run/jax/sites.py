@@ -27,13 +27,20 @@ def with_chosen_mode(function: Callable[..., Any], /, *args: object, **kwargs: o
     return function(*args, **kwargs)
 
 
-def site_of(path: Sequence[Any]) -> Site:
+def module_of(path: Sequence[Any]) -> str:
+    """Libraries of modules give each a named scope."""
+    scopes = (scope for eqn in path for scope in eqn.source_info.name_stack.stack)
+    names = [scope.name for scope in scopes if not private.is_transform(scope)]
+    return ".".join(dict.fromkeys(name for name in names if not name.startswith("shapespec_")))
+
+
+def site_of(path: Sequence[Any], *, only_inside: bool = False) -> Site:
     """`path` is an equation after those that enclose it, all being run by the current call."""
     indexing, plain, in_jax = False, True, True
     # Only a dynamic slice under vmap clips without having been asked to.
     mode = path[-1].params.get("mode") if path else None
     clips = getattr(mode, "name", None) == "CLIP"
-    for code, line in _frames(path):
+    for code, line in _frames(path, only_inside):
         file = code.co_filename
         if is_user_file(file):
             return Site(Location(file, line), indexing and plain and not clips)
@@ -53,14 +60,14 @@ def site_of(path: Sequence[Any]) -> Site:
     return Site(Location(), indexing and plain and not clips)
 
 
-def _frames(path: Sequence[Any]) -> Iterator[tuple[CodeType, int]]:
+def _frames(path: Sequence[Any], only_inside: bool) -> Iterator[tuple[CodeType, int]]:
     for eqn in reversed(path):
         for code, line in private.frames_of(eqn):
             # A jaxpr is cached, so the frames outside it are those of its first call only.
             if code.co_name.startswith(private.TRACING_ENTRY):
                 break
             yield code, line
-    frame: FrameType | None = sys._getframe(1)
+    frame: FrameType | None = None if only_inside else sys._getframe(1)
     while frame is not None:
         yield frame.f_code, frame.f_lineno
         frame = frame.f_back

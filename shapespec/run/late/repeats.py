@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapespec.report.locations import Location, is_user_file
-from shapespec.run.events import Allocation, Fetch, Release
+from shapespec.run.events import Allocation, Fetch, Release, Turn
 from shapespec.run.late import iterators
 from shapespec.run.late.conditions import Conditions
 from shapespec.run.late.following import Following
@@ -83,6 +83,7 @@ class Repeats:
             return
         if loop.turn:
             marks.append(self._mark(loop))
+            self._session.events.emit(Turn(loop.key))
         costs = {later.ops - earlier.ops for earlier, later in pairwise(marks)}
         if len(marks) < 3 and costs != {self._known_costs.get(loop.key)}:
             loop.marks = marks
@@ -94,6 +95,7 @@ class Repeats:
         self._failures.pop(loop.key, None)
         self._known_costs[loop.key] = costs.pop()
         iterators.seek(loop.iterator, turns)
+        self._session.events.emit(Turn(loop.key, turns))
         loop.marks, self.has_skipped = [], True
         text = "the turns of this loop were all alike, so only its first ones and its last were run"
         self._session.assume(text, Location(loop.key[0].co_filename, loop.key[1]))

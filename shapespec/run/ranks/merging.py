@@ -17,6 +17,7 @@ from shapespec.run.late import unreached
 from shapespec.run.ranks.matching import compare_communication
 from shapespec.run.ranks.outcomes import Outcome
 from shapespec.run.ranks.selection import format_ranks, name_ranks
+from shapespec.run.ranks.side_by_side import side_by_side
 from shapespec.run.verdict import traced
 
 T = TypeVar("T")
@@ -41,12 +42,16 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
     report.details = {
         **{key: value for each in reversed(reports) for key, value in each.details.items()},
         **{key: fullest.details[key] for key in ("memory",) if key in fullest.details},
+        **_highest_cost(reports),
         unreached.KEY: unreached.common(reports),
         "held_back": _distinct(each.details.get("held_back", []) for each in reports),
         "steps": max(outcome.steps for outcome in outcomes),
         "operations": sum(each.details.get("operations", 0) for each in reports),
         "ranks": {"world_size": world_size, "run": run, "groups": list(map(_group_data, groups))},
     }
+    hangs = [f for f in report.findings if f.code in ("collective-mismatch", "unmatched-send")]
+    if hangs:
+        report.details["ranks"]["collectives"] = side_by_side(outcomes, hangs[0])
     report.sections = {
         "ranks": [line for group in groups for line in _group_lines(group)],
         "memory": fullest.sections.get("memory", []),
@@ -106,6 +111,7 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     report.peak_bytes = fullest.peak_bytes
     if not report.details.get("steps") and "coverage" in fullest.details:
         report.details["coverage"] = fullest.details["coverage"]
+    report.details |= _highest_cost(reports)
     for key in ("memory", "loaders"):
         source = report if key == "loaders" and report.details.get(key) else fullest
         if key in source.details:
@@ -123,6 +129,14 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     report.summary = (
         f"{summary}; {traced(steps, 0, ops)} in {plural(len(at_work), 'child', 'children')}"
     )
+
+
+def _highest_cost(reports: Sequence[Report]) -> dict[str, Any]:
+    """The slowest rank sets the pace."""
+    costs = [each.details["cost"] for each in reports if "cost" in each.details]
+    order = ("step_seconds", "flops_per_step")
+    costs.sort(key=lambda cost: (cost["unit"] == "step", *(cost.get(key, 0) for key in order)))
+    return {"cost": costs[-1]} if costs else {}
 
 
 def _distinct(lists: Iterable[list[T]]) -> list[T]:

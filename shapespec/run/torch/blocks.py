@@ -96,6 +96,8 @@ class Block:
             self.memory.free(old)
             self.allocation = self.memory.allocate(nbytes)
             self.allocation.role = old.role
+            if old.role != "activations":
+                self.allocation.site = old.site
 
     def assign_role(self, role: Role) -> None:
         if self.allocation is not None:

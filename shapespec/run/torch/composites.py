@@ -28,6 +28,7 @@ from shapespec.run.torch.tensor import (
     unknown,
     values_of,
 )
+from shapespec.run.torch.work import emit_fused
 
 _MAX_UNFUSED = 1 << 16  # smaller ones keep their operators, from which values can be drawn
 _HALF = torch.float16, torch.complex32
@@ -127,7 +128,9 @@ class _FusedRmsNorm(torch.autograd.Function):
         current.run.session.budget.count_ops()
         scales = unknown(contiguous(tuple(source.shape[:-axes]), torch.float32, source.device))
         ctx.save_for_backward(source, weight, scales)
-        result = unknown(contiguous(tuple(source.shape), source.dtype, source.device))
+        geometry = contiguous(tuple(source.shape), source.dtype, source.device)
+        emit_fused([geometry, geometry])
+        result = unknown(geometry)
         ensure_block(result).origin = ensure_block(source).origin
         return result
 

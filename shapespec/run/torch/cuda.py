@@ -61,6 +61,7 @@ class _Event:
 class _Stream:
     cuda_stream = stream_id = 0
     device_type = 1  # CUDA, as C++ numbers device types
+    is_default = False
 
     def __init__(self, device: Any = None, priority: int = 0, **_: Any) -> None:
         self.device, self.priority = _resolve(device), priority
@@ -82,9 +83,11 @@ class _Stream:
     def synchronize(self) -> None: ...
 
     def __enter__(self) -> _Stream:
+        thread.side_streams += not self.is_default
         return self
 
-    def __exit__(self, *_: Any) -> None: ...
+    def __exit__(self, *_: Any) -> None:
+        thread.side_streams -= not self.is_default
 
 
 class _DeviceGenerator(_RealGenerator):
@@ -274,7 +277,9 @@ def _answers() -> dict[str, Callable[..., Any]]:
     streams: dict[torch.device, _Stream] = {}
 
     def stream_of(device: object = None) -> _Stream:
-        return streams.setdefault(_resolve(device), _Stream(device))
+        stream = streams.setdefault(_resolve(device), _Stream(device))
+        stream.is_default = True
+        return stream
 
     def free_and_total(device: object = None) -> tuple[int, int]:
         return max(_total_memory() - _live_bytes(device), 0), _total_memory()
@@ -316,5 +321,5 @@ def _answers() -> dict[str, Callable[..., Any]]:
         "make_graphed_callables": lambda callables, *_, **__: callables,
         "memory_snapshot": lambda *_, **__: [],
         "memory_stats": _memory_stats,
-        "stream": lambda stream: nullcontext(),
+        "stream": lambda stream: stream if isinstance(stream, _Stream) else nullcontext(),
     }

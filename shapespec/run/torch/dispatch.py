@@ -144,6 +144,9 @@ def run_planned(
         _, block, offset = source.abstract_state
         start = 0 if operator.offset_matters else offset
         return view_of(source, recipe.layout, block, start + recipe.offset)
+    run.is_cheap = operator.rules.work is None
+    if run.meter is not None:
+        run.meter(operator, plan, tensors, args, kwargs)
     if not in_autograd and (emit_lookups := operator.rules.lookups):
         emit_lookups(operator.bind(args, kwargs))
     if operator.is_random and run.around_draw is not None:

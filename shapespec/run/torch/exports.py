@@ -5,6 +5,8 @@ from __future__ import annotations
 import copy
 import sys
 from collections.abc import Callable
+from functools import partial, wraps
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -12,7 +14,7 @@ import torch
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.planning import unsupported
-from shapespec.run.torch.runtime import current
+from shapespec.run.torch.runtime import current, thread
 
 
 def install_exports(patches: Patches) -> None:
@@ -30,7 +32,27 @@ def install_exports(patches: Patches) -> None:
 
 def _compile(original: Callable[..., Any], model: object = None, **options: object) -> object:
     """The real wrapper, with its `_orig_mod.` keys, but without loading a compiler."""
-    return original(model, backend="eager", disable=options.get("disable", False))
+    if model is None:
+        return partial(_compile, original, **options)
+    disable = options.get("disable", False)
+    if isinstance(model, FunctionType | MethodType) and not disable:
+        model = _as_compiled(model)
+    compiled = original(model, backend="eager", disable=disable)
+    if isinstance(compiled, torch.nn.Module) and compiled is not model and not disable:
+        vars(compiled)["forward"] = _as_compiled(compiled.forward)
+    return compiled
+
+
+def _as_compiled(function: Callable[..., object]) -> Callable[..., object]:
+    @wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        thread.compiled_calls += 1
+        try:
+            return function(*args, **kwargs)
+        finally:
+            thread.compiled_calls -= 1
+
+    return call
 
 
 def _skip(*_: object, **__: object) -> None:

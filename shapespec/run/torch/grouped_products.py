@@ -11,6 +11,7 @@ from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.strictness import dtype_error, shape_error
 from shapespec.run.torch.tensor import map_tensors, state_of, unknown
+from shapespec.run.torch.work import emit_fused
 
 _DTYPES = torch.bfloat16, torch.float16, torch.float32
 _ALIGNMENT = 16  # bytes
@@ -27,7 +28,11 @@ def _grouped_mm(planned: object, operator: Operator, args: Args, kwargs: Kwargs)
         raise dtype_error(f"a grouped matmul takes two matrices of one float dtype, got {names}")
     if offsets is not None and (offsets.dtype != torch.int32 or offsets.ndim != 1):
         raise dtype_error(f"Offsets have to be a vector of int32, got {offsets}")
-    return unknown(contiguous(_result_shape(left, right, offsets), left.dtype, device))
+    result = contiguous(_result_shape(left, right, offsets), left.dtype, device)
+    # Groups that split the inner axis, or the columns of a matrix, do one product between them.
+    products = left.numel * right.shape[-1] // (left.shape[0] if left.ndim > right.ndim else 1)
+    emit_fused([left, right, result], 2 * products)
+    return unknown(result)
 
 
 def _result_shape(left: Layout, right: Layout, offsets: Layout | None) -> tuple[int, ...]:

@@ -36,8 +36,10 @@ from shapespec.run.torch.parameters import install_parameters
 from shapespec.run.torch.replay import install_replay
 from shapespec.run.torch.runtime import Run, current
 from shapespec.run.torch.settings import keep_global_settings
+from shapespec.run.torch.sites import install_sites
 from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
 from shapespec.run.torch.training import install_training, start_autograd_without_threads
+from shapespec.run.torch.work import install_work
 from shapespec.shapes.rules import Maker, recognise_abstract
 
 
@@ -62,6 +64,8 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_exports(patches)
         install_nested(patches)
         install_learning(session)
+        install_sites(session)
+        install_work(session)
         install_distributed(patches)
         private.keep_wrappers_off_the_gpu(patches)
         private.add_missing_meta_kernels(patches)

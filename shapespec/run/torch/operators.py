@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from shapespec.run.events import Bounds, Kind
+from shapespec.run.events import Bounds, Kind, Work
 from shapespec.run.torch import private
 from shapespec.run.torch.private import Overload, Packet, aten
 from shapespec.run.values.graph import Effect
@@ -40,6 +40,7 @@ class Rules:
     ranges: Callable[[Kwargs], Bounds | tuple[Bounds | None, ...] | None] | None = None
     run: Callable[..., object] | None = None  # in place of a plan
     autocast: Callable[[Overload, Args, Kwargs], object] | None = None  # float32 if None
+    work: Callable[[Kwargs, list[Any]], Work] | None = None  # given layouts, also of its results
     effect: Effect | None = None  # what it does with drawn numbers
     is_heavy: bool = False  # its result is drawn as it is, and not replayed
     sign: int = 0  # of its float result, for when it is too large to replay

@@ -36,6 +36,7 @@ pad_packed_sequence: Any = torch._pad_packed_sequence
 parse_to: Any = _C._nn._parse_to
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
+next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 rebuild_sparse: Callable[..., torch.Tensor] = torch._utils._rebuild_sparse_tensor
 SPARSE_VALIDATORS = (
     torch._validate_sparse_coo_tensor_args,
@@ -250,6 +251,12 @@ def saved_axes(node: Any, rank: int) -> list[int]:
 def input_shape(node: Any, number: int) -> tuple[int, ...]:
     """Of a result of the operation that an autograd node stands for."""
     return tuple(node._input_metadata[number].shape)
+
+
+def running_node_number() -> int | None:
+    """Autograd numbers its nodes as the forward pass makes them."""
+    node = _C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
 
 
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:

@@ -17,6 +17,7 @@ from shapespec.run.torch.reads import Handler
 from shapespec.run.torch.runtime import current
 from shapespec.run.torch.strictness import dtype_error, shape_error
 from shapespec.run.torch.tensor import block_of, device_of, unknown
+from shapespec.run.torch.work import emit_fused
 
 
 class _Recurrence(torch.autograd.Function):
@@ -26,6 +27,11 @@ class _Recurrence(torch.autograd.Function):
         ctx.trains = reserve is not None
         ctx.inputs = [contiguous(tuple(x.shape), x.dtype, device_of(x)) for x in inputs]
         ctx.save_for_backward(*inputs, *([] if reserve is None else [unknown(reserve)]))
+        matrices = inputs[len(results) :]  # after the input and its states
+        positions = results[0].numel // results[0].shape[-1]
+        ctx.flops = 2 * positions * sum(x.numel() for x in matrices if x.dim() == 2)
+        ctx.touched = [*results, *ctx.inputs, *filter(None, [reserve])]
+        emit_fused(ctx.touched, ctx.flops)
         outputs = tuple(map(unknown, results))
         if (source := block_of(inputs[0])) is not None:
             for output in outputs:
@@ -37,6 +43,7 @@ class _Recurrence(torch.autograd.Function):
         if not ctx.trains:
             raise RuntimeError("cudnn RNN backward can only be called in training mode")
         ctx.saved_tensors  # noqa: B018  # raises after an in-place change or a second backward
+        emit_fused(2 * ctx.touched, 2 * ctx.flops)
         with private.DisableTorchFunction():
             needed = zip(ctx.inputs, ctx.needs_input_grad[2:], strict=True)
             return (

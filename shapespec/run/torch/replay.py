@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from shapespec.run.events import Work
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.private import aten
@@ -31,6 +32,7 @@ class _Update:
     runs: int = 0
     ops: int = 0
     temporary_bytes: int = 0
+    work: list[Work] = field(default_factory=list)
 
 
 class _Updates(dict[Hashable, _Update]):
@@ -42,7 +44,7 @@ def install_replay(patches: Patches) -> None:
 
 
 def _adam(original: Callable[..., None], /, *lists: Tensors, **options: object) -> None:
-    run = current.run
+    run, events = current.run, current.run.session.events
     key = _key_of(lists, options)
     if key is None or run.followers or thread.backward_device is not None:
         return original(*lists, **options)
@@ -53,11 +55,17 @@ def _adam(original: Callable[..., None], /, *lists: Tensors, **options: object) 
     if update.runs >= _TRACED:
         run.session.budget.count_ops(update.ops)
         memory.free(memory.allocate(update.temporary_bytes))
+        for listener in events.listeners_of(Work):
+            for work in update.work:
+                listener(work)
         return _apply(*lists, is_fused=bool(options.get("fused")))
     ops, peak, memory.peak = run.session.budget.ops, memory.peak, memory.live
+    update.work = []
+    events.on(Work, note := update.work.append)
     try:
         original(*lists, **options)
     finally:
+        events.off(note)
         update.temporary_bytes, memory.peak = memory.peak - memory.live, max(peak, memory.peak)
     update.runs, update.ops = update.runs + 1, run.session.budget.ops - ops
     return None

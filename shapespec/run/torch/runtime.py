@@ -10,7 +10,7 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
-from shapespec.run.events import Allocation, Events, OperationListener, Release
+from shapespec.run.events import NOWHERE, Allocation, Events, OperationListener, Release, Site
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.session import Session
 from shapespec.run.torch.layouts import CPU
@@ -42,7 +42,8 @@ class DeviceMemory:
         self._granularity = _CUDA_GRANULARITY if device.type == "cuda" else 1
 
     def allocate(self, nbytes: int) -> Allocation:
-        allocation = Allocation(self._name, nbytes + -nbytes % self._granularity)
+        nbytes += -nbytes % self._granularity
+        allocation = Allocation(self._name, nbytes, "activations", current.run.site())
         self.live += allocation.nbytes
         if self.live > self.peak:
             self.peak = self.live
@@ -79,6 +80,9 @@ class Run:
         self.on_gradient_write: Callable[[Operator, list[torch.Tensor]], None] | None = None
         self.around_backward: Callable[[object, Callable[[], object]], object] | None = None
         self.around_draw: AroundDraw | None = None
+        self.site: Callable[[], Site] = lambda: NOWHERE  # see `sites`
+        self.is_cheap = True  # whether the running operator is no product or the like
+        self.meter: Follower | None = None  # see `work`
         self.late_patches = Patches()  # those that are only worth making once they are needed
 
     @property
@@ -110,6 +114,8 @@ class _ThreadState(threading.local):
     entered: Any = None  # the torch function, written in Python, that is running
     is_saving = False
     cuda_index = 0
+    compiled_calls = 0  # how many functions of `torch.compile` are running
+    side_streams = 0  # how many `with torch.cuda.stream(...)` are open
 
     @property
     def in_autograd(self) -> bool:

@@ -352,4 +352,4 @@ def test_memory_counts_live_arrays_and_donation():
 
     kept, donated = (dry_run(lambda d=d: script(d)) for d in ((), 0))
     assert (kept.peak_bytes // 10**5, donated.peak_bytes // 10**5) == (80, 40)
-    assert kept.memory["lower_bound"] and "lower bound" in str(kept)
+    assert not kept.memory["lower_bound"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shapespec.run.events import Group
+from shapespec.run.events import Group, Traffic
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import nccl, private
 from shapespec.run.ranks.torch.groups import (
@@ -28,7 +28,7 @@ from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.operators import Operator
-from shapespec.run.torch.runtime import current
+from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.sparse_tensor import parts_of
 from shapespec.run.torch.strictness import dtype_error, shape_error
 from shapespec.run.torch.tensor import device_of, ensure_block, state_of, tensors_in
@@ -203,6 +203,7 @@ def _check_buffers(
 def _record(
     kind: str, operator: Operator, group: Group, outputs: Tensors, inputs: Tensors, given: Arguments
 ) -> None:
+    _emit_traffic(kind, group, outputs, inputs, given)
     if kind in ("send", "recv"):
         position = given.get("dst", given.get("src"))
         peer = None if position is None else _member(group, position)
@@ -234,6 +235,16 @@ def _record(
         signature, text = (*signature, root), f"{text} with root {_member(group, root)}"
     gpu = nccl_gpu(given.get("process_group", given.get("group_name")), device_of(shown[0]))
     record(kind, group, signature, text, blocks=blocks, gpu=gpu)
+
+
+def _emit_traffic(
+    kind: str, group: Group, outputs: Tensors, inputs: Tensors, given: Arguments
+) -> None:
+    nbytes = max(sum(x.numel() * x.element_size() for x in side) for side in (outputs, inputs))
+    overlaps = bool(thread.side_streams or given.get("async_op"))
+    if len(group.ranks) > 1 and kind != "recv" and not any(x.is_sparse for x in inputs):
+        passes = 1 + (kind == "all_reduce")
+        current.run.session.events.emit(Traffic(nbytes, group.ranks, passes, overlaps))
 
 
 def _member(group: Group, position: int) -> int:

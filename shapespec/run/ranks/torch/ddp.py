@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shapespec.core.trees import map_leaves
 from shapespec.report.locations import Location, user_location
+from shapespec.run.events import Traffic
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.torch import private
 from shapespec.run.ranks.torch.groups import (
@@ -118,6 +119,9 @@ class _Reducer:
         with plain_torch():
             gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
             prints.note_collective("all_reduce", self.group, gradients)
+            nbytes = sum(x.nbytes for x in gradients if not x.is_sparse)
+        if len(self.group.ranks) > 1:
+            current.run.session.events.emit(Traffic(nbytes, self.group.ranks, 2, overlaps=True))
         _record_unless_joining("DDP's gradient all_reduce", self.group, *self.model)
 
 
