@@ -12,6 +12,8 @@ ALSO_CALLED = {"flashattention2": "flash_attn", "flashattention3": "flash_attn_i
 SUPPLIED = {
     "flash_attn": ("flash-attn", "2.8.3", "_flash_attn"),
     "flash_attn_interface": ("flash-attn-3", "3.0.0", "_flash_attn"),
+    "grouped_gemm": ("grouped-gemm", "1.1.4", "_grouped_gemm"),
+    "triton": ("triton", "3.5.0", "_triton"),
 }
 BUILT_ON_JAX = frozenset({"flax", "optax", "equinox", "haiku", "chex"})
 # They run a job as several processes, on `torch.distributed`.

@@ -57,7 +57,8 @@ def attempt(job: Job, options: RunOptions) -> Report:
     if options.protect_files and options.owns_process and processes.CAN_FORK:
         levels = guard.levels_to_try()
     if options.repeats or not (options.owns_process or _is_one_process(job)):
-        import_shared(job.imports(), options.stubs)  # here, so that the next run needn't
+        # Here, so that the next run needn't. Other libraries must find the stubs as they load.
+        import_shared(job.imports(), only_torch=bool(options.stubs))
     policy = guard.new_policy(levels[0], keep_files=options.keep_files)
     if _is_one_process(job) and not (options.owns_process and processes.CAN_FORK):
         return _attempt_here(job, options, policy)
@@ -82,7 +83,8 @@ def lead_ranks(job: Job, options: RunOptions, policy: Policy, folder: str) -> No
     if not is_alone:
         with Patches() as patches:  # an import may write files too
             guard.Files(policy, patches).share()
-            import_shared(job.imports(), options.stubs)
+            install_stubs(patches, options.stubs)
+            import_shared(job.imports())
     # One process with many devices gets no launcher's variables.
     job = replace(job, world=World(job.world.nodes)) if is_alone and job.world.size > 1 else job
 

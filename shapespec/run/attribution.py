@@ -81,8 +81,9 @@ def _is_our_slip(error: BaseException) -> bool:
 
 def _missing_environment(error: BaseException) -> Diagnosis | None:
     """The job's own machine and launcher provide these."""
-    if isinstance(error, ImportError):
-        words = re.findall(r"\w+", f"{error.name} {error}".lower().replace("-", "_"))
+    missing = error if isinstance(error, ImportError) else error.__cause__ or error.__context__
+    if isinstance(missing, ImportError):  # or the job has reworded it, as "please install"
+        words = re.findall(r"\w+", f"{missing.name} {missing}".lower().replace("-", "_"))
         for name in catalog.NEED_A_GPU.intersection(catalog.ALSO_CALLED.get(w, w) for w in words):
             help = f"pass --stub {name}"
             return Diagnosis("unsupported", f"{name} can't be imported here", help=help)

@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import cache
 
 from shapespec.core.errors import SpecTypeError, UsageError
-from shapespec.integrations import catalog
 from shapespec.report import cost
 from shapespec.report.findings import Report
 from shapespec.report.gpus import find_gpu
@@ -23,6 +22,7 @@ from shapespec.run.launching.torchrun import default_world
 from shapespec.run.options import Job, RunOptions
 from shapespec.run.ranks.imports import imports_of_function
 from shapespec.run.session import ONE_AT_A_TIME, current_session
+from shapespec.run.stubs import missing_but_supplied
 from shapespec.run.values import retries
 from shapespec.run.values.draws import Outlook
 
@@ -76,13 +76,9 @@ def run_job(job: Job, options: RunOptions) -> Report:
         if current_session() is not None:
             raise UsageError("a dry run is already going on; they can't be nested")
         report = _all_attempts(job, options)
-        if missing := _missing_but_supplied(report, options):
-            again = _all_attempts(job, replace(options, stubs=(*options.stubs, *missing)))
-            report = (
-                report
-                if again.status == "inconclusive" and "signal" not in again.details
-                else again
-            )
+        while missing := missing_but_supplied(report, options.stubs):
+            options = replace(options, stubs=(*options.stubs, *missing))
+            report = _all_attempts(job, options)
     if "signal" in report.details and not options.owns_process:
         signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
@@ -90,12 +86,6 @@ def run_job(job: Job, options: RunOptions) -> Report:
     unreached.publish(report)
     report.summary += coverage.summary(report)
     return report
-
-
-def _missing_but_supplied(report: Report, options: RunOptions) -> list[str]:
-    """A job that can do without such a library never asks for it."""
-    asked = {found.help for found in report.findings if found.code == "unsupported"}
-    return [n for n in catalog.SUPPLIED if f"pass --stub {n}" in asked and n not in options.stubs]
 
 
 class _CutOff(Exception):

@@ -15,6 +15,7 @@ from typing import Any, NoReturn
 from shapespec import integrations
 from shapespec.core.errors import SpecValueError, UnsupportedError
 from shapespec.core.trees import is_array, leaves_with_paths
+from shapespec.report.findings import Report
 from shapespec.report.locations import Location
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.loaders.loops import parse_file
@@ -37,6 +38,22 @@ def install_stubs(patches: Patches, names: Collection[str]) -> None:
         sys.modules.update(loaded)
 
     patches.callback(remove)
+
+
+def missing_but_supplied(report: Report, stubs: Collection[str]) -> list[str]:
+    """Those to run the job again with. A job that can do without a library never asks for it."""
+    asked = {found.help for found in report.findings if found.code == "unsupported"}
+    names = [name for name in integrations.catalog.SUPPLIED if f"pass --stub {name}" in asked]
+    return [] if "signal" in report.details else [name for name in names if name not in stubs]
+
+
+def stub_module(name: str) -> ModuleType:
+    """For a library that loads a package by other means than an import."""
+    return _StubModule(name)
+
+
+def is_stub(module: ModuleType) -> bool:
+    return isinstance(module, _StubModule)
 
 
 class _StubFinder(MetaPathFinder, Loader):
@@ -96,6 +113,8 @@ class _Stub(type):
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if rule := rules.find_rule(cls.stub_name):
             return rules.apply_rule(rule, args, kwargs, _maker(cls.stub_name, (args, kwargs)))
+        if function := _supplied(cls.stub_name):  # it was imported before the run
+            return function(*args, **kwargs)
         takes_arrays = any(is_array(leaf) for _, leaf in leaves_with_paths((args, kwargs)))
         if len(args) == 1 and isinstance(args[0], FunctionType):
             return _stub(f"{args[0].__module__}.{args[0].__name__}")  # used as a decorator
@@ -107,10 +126,14 @@ class _Stub(type):
 def _member(owner: str, name: str) -> Any:
     if name.startswith(("__", "_torchdynamo")):  # torch follows a chain of those to its end
         raise AttributeError(name)
-    dotted, session = f"{owner}.{name}", current_session()
-    if session is None or rules.has_rule(dotted) or not (function := integrations.supplied(dotted)):
-        return _stub(dotted)
-    package = owner.partition(".")[0]
+    return _supplied(f"{owner}.{name}") or _stub(f"{owner}.{name}")
+
+
+def _supplied(name: str) -> Any:
+    session = current_session()
+    if session is None or rules.has_rule(name) or not (function := integrations.supplied(name)):
+        return None
+    package = name.partition(".")[0]
     session.assume(f"{package} was supplied by shapespec; the job needs it installed", Location())
     return function
 
@@ -142,4 +165,5 @@ def _give_up(name: str) -> NoReturn:
     session = current_session()
     if session is None:
         raise error
-    session.give_up(error, f'say what it returns with shapespec.register_rule("{name}", rule)')
+    rule = f'shapespec.register_rule("{name}", rule)'
+    session.give_up(error, f"with --stub {name.partition('.')[0]}, say what it returns by {rule}")

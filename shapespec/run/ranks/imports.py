@@ -65,10 +65,9 @@ def is_jax_job(imports: Collection[str]) -> bool:
     return uses_jax and not any(name.startswith(_TORCH_RANKS) for name in imports)
 
 
-def import_shared(imports: Collection[str], stubs: Collection[str]) -> None:
+def import_shared(imports: Collection[str], *, only_torch: bool = False) -> None:
     packages = {name.partition(".")[0] for name in imports}
-    # Libraries look for optional packages once, and must find the stubs.
-    wanted = _SHAREABLE if not stubs else {"torch", "numpy"}
+    wanted = {"torch", "numpy"} if only_torch else _SHAREABLE
     for name in sorted(name for name in imports if name.partition(".")[0] in wanted):
         module, _, attribute = name.rpartition(".")
         with suppress(Exception):  # each rank will meet the error again, on the user's line
