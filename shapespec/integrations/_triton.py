@@ -41,12 +41,12 @@ def _check_grid(grid: Any) -> None:
 
 
 def _run(arguments: dict[str, Any], stored: set[str]) -> None:
+    from shapespec.run.torch.results import write_unknown
     from shapespec.run.torch.runtime import current
-    from shapespec.run.torch.tensor import AbstractTensor, ensure_block
+    from shapespec.run.torch.tensor import AbstractTensor
 
-    session = current.run.session
-    session.budget.count_ops()
-    session.assume("Triton kernels were not run; what they store is unknown")
+    written: list[Any] = []
+    current.run.session.assume("Triton kernels were not run; what they store is unknown")
     tensor_class = sys.modules["torch"].Tensor
     for position, (name, given) in enumerate(arguments.items()):
         value = given.base if hasattr(given, "block_shape") else given  # of a tensor descriptor
@@ -58,7 +58,8 @@ def _run(arguments: dict[str, Any], stored: set[str]) -> None:
                 help = f"move {name} to the GPU"
                 raise diagnosed(error, Diagnosis("device-mismatch", help=help))
         elif name in stored and isinstance(value, AbstractTensor):
-            ensure_block(value).forget()
+            written.append(value)
+    write_unknown(written)
 
 
 @cache

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 from weakref import WeakSet
 
@@ -35,6 +36,7 @@ class Budget:
         self._events, self._stop = events, stop
         self._in_this_step: WeakSet[object] = WeakSet()
         self._backwards_at_step = self._idle = 0
+        self._joined_at: int | None = None
         self._idle_limit = OPS_PER_STEP * max(max_steps, _MIN_IDLE_STEPS)
 
     def begin_step(self, optimizer: object = None) -> None:
@@ -43,7 +45,8 @@ class Budget:
         Several optimizers that step in turn, as in a GAN, make one step.
         """
         self._events.emit(Step(optimizer))
-        if optimizer is None or optimizer in self._in_this_step or not self._in_this_step:
+        is_new = optimizer is None or optimizer in self._in_this_step or not self._in_this_step
+        if is_new and self._joined_at in (None, self.position):
             if not self.is_extra():
                 if self.steps < max(self.max_steps, self.allowance):
                     self.steps += 1
@@ -55,6 +58,15 @@ class Budget:
             self.note_progress()
         if optimizer is not None:
             self._in_this_step.add(optimizer)
+
+    @contextmanager
+    def one_step(self) -> Iterator[None]:
+        """All the updates that are made meanwhile count once."""
+        self._joined_at = self.position
+        try:
+            yield
+        finally:
+            self._joined_at = None
 
     def skip(self, steps: int) -> None:
         self.position += steps

@@ -98,6 +98,15 @@ def produce(
     return result
 
 
+def write_unknown(tensors: list[torch.Tensor]) -> None:
+    """For a kernel that has no operator here, and writes to these."""
+    current.run.session.budget.count_ops()
+    with private.DisableTorchFunction():
+        for block in map(ensure_block, tensors):
+            block.forget()
+            block.writes, block.written_by = block.writes + 1, None
+
+
 def _is_update(plan: Plan) -> bool:
     """Whether an optimizer is at work on whole tensors. It may still read one number of its own."""
     return current.run.is_stepping and plan.makes_floats > 1 and not torch.is_grad_enabled()
