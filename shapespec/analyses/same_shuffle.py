@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shapespec.report.locations import Location
 from shapespec.run.events import Batch, Step
 from shapespec.run.identities import token_of
-from shapespec.run.learning import ModelCall, Shuffle
+from shapespec.run.learning import Inference, ModelCall, Shuffle
 from shapespec.run.session import Session
 
 _MIN_SIZE = 10  # from which two orders are alike less than once in a million times
@@ -64,6 +64,7 @@ def listen(session: Session) -> None:
 
     session.events.on(Shuffle, shuffled)
     session.events.on(ModelCall, called)
+    session.events.on(Inference, lambda _: unused.clear())
     session.events.on(Batch, given)
     session.events.on(Step, stepped)
     session.on_finish.append(report)

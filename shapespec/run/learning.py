@@ -190,6 +190,10 @@ class Shuffle(NamedTuple):
     size: int
 
 
+class Inference(NamedTuple):
+    """In a functional framework: learnt weights are applied, and no gradient is taken."""
+
+
 class Carried(NamedTuple):
     """In a functional framework: whether a step has got what an earlier one has learnt."""
 

@@ -91,3 +91,10 @@ def test_numpys_generators_are_as_they_were():
     assert dry_run(job).status == "ok"
     job()
     assert seen[:3] == seen[3:] and np.random.RandomState is real
+
+
+def test_a_fixed_order_for_evaluation_in_jax(tmp_path):
+    text = JAX.format(key="key").replace(
+        "    for rows in order", "    data[order] @ weights\n    for rows in jnp.arange(64)"
+    )
+    assert dry_run(job_of(text, tmp_path)).findings == []

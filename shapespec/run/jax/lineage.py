@@ -23,7 +23,7 @@ from shapespec.run.jax.flow import (
     flow_of,
 )
 from shapespec.run.jax.plans import survey_of
-from shapespec.run.learning import Carried, LocalStep
+from shapespec.run.learning import Carried, Inference, LocalStep
 from shapespec.run.session import Session
 
 _KEY_WORDS = 2
@@ -50,6 +50,8 @@ class Lineage:
             self._events.emit(Carried("weights", True))
         if learnt == LEARNT and not (is_backward or survey.has_gradient or survey.has_update):
             return
+        if survey.has_products and not (survey.has_gradient or survey.has_update or scopes):
+            self._events.emit(Inference())
         flow = flow_of(closed)
         if flow.differentiated & learnt or flow.hides_updates:
             self._events.emit(Carried("weights", True))

@@ -117,13 +117,18 @@ def _overwrite_an_operand(each: Instruction, result: Buffer, sources: list[Buffe
 
 
 def _at_peak(buffers: list[Buffer]) -> list[Buffer]:
-    changes: dict[int, int] = {}
+    """Results are allocated for the whole call. Until one is written, a temporary may use it."""
+    results = [buffer for buffer in buffers if not buffer.is_temporary]
+    largest = max((buffer.nbytes for buffer in results), default=0)
+    changes: dict[int, list[int]] = {}  # of the buffers that a result could hold, and of the rest
     for buffer in buffers:
-        changes[buffer.start] = changes.get(buffer.start, 0) + buffer.nbytes
-        changes[buffer.end + 1] = changes.get(buffer.end + 1, 0) - buffer.nbytes
-    live = peak = moment = 0
+        for time, sign in ((buffer.start, 1), (buffer.end + 1, -1)):
+            changes.setdefault(time, [0, 0])[buffer.nbytes > largest] += sign * buffer.nbytes
+    small = large = peak = moment = spare = 0
+    room = total(results)
     for time in sorted(changes):
-        live += changes[time]
-        if live > peak:
-            peak, moment = live, time
-    return [buffer for buffer in buffers if buffer.start <= moment <= buffer.end and buffer.nbytes]
+        small, large = small + changes[time][0], large + changes[time][1]
+        if max(small, room) + large > peak:
+            peak, moment, spare = max(small, room) + large, time, max(room - small, 0)
+    alive = [buffer for buffer in buffers if buffer.start <= moment <= buffer.end]
+    return [each for each in (*alive, Buffer(spare, [], moment, moment, False)) if each.nbytes]

@@ -40,6 +40,7 @@ _MAX_TESTED = 1 << 12  # for NaN
 _MIN_SPLIT = 1 << 18  # from this size on, a small view of a source is drawn by itself
 
 _VALUES_FIRST = aten.max, aten.min, aten.topk, aten.sort  # and then their positions
+_STORING = aten.copy, aten.index_put, aten._index_put_impl
 # With a weight among its operands, a product could be anything.
 _PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot
 declare(
@@ -397,9 +398,10 @@ def _attach(block: Block, node: TensorNode) -> None:
         return
     block.node, node.bounds = node, block.bounds
     if node.call.depth >= MAX_DEPTH:
-        if node.kind == "f":
+        is_buffer = node.call.operator.base in _STORING and node.geometry.numel <= _MAX_SCORED
+        if node.kind == "f" and not is_buffer:
             is_sum = node.geometry.numel == 1  # of scores, most likely
             block.node = SetSource(node.geometry, Source(sign=1)) if is_sum else None
-        else:  # counters and tokens have to stay consistent
+        else:  # counters, tokens and a rollout's stored actions have to stay consistent
             with private.plain_torch():
                 current.run.session.extension(Draws).answer(node, None)

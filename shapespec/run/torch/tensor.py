@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 
-from shapespec.core.errors import InconclusiveError
+from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.run.events import Bounds, Evidence
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import Block, annotate, annotation_of
@@ -130,19 +130,32 @@ class AbstractStorage(torch.UntypedStorage):
 
     block: Block
     label: torch.device
+    part: range | None = None  # the bytes of the block, if it is a slice
+
+    def __getitem__(self, index: slice) -> AbstractStorage:
+        part = (range(self.block.nbytes) if self.part is None else self.part)[index]
+        if not isinstance(part, range) or part.step != 1:
+            raise UnsupportedError("the bytes of an abstract tensor's storage can't be read")
+        storage = AbstractStorage(len(part), device="meta")  # type: ignore[no-untyped-call]
+        storage.block, storage.label, storage.part = self.block, self.label, part
+        return storage
+
+    @property
+    def start(self) -> int:
+        return 0 if self.part is None else self.part.start
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self.label
 
     def data_ptr(self) -> int:
-        return self.block.address if self.block.nbytes else 0
+        return self.block.address + self.start if self.block.nbytes else 0
 
     def nbytes(self) -> int:
-        return self.block.nbytes
+        return self.block.nbytes if self.part is None else len(self.part)
 
     def size(self) -> int:
-        return self.block.nbytes
+        return self.nbytes()
 
     def resize_(self, size: int) -> Any:
         self.block.forget()

@@ -299,9 +299,10 @@ def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> ob
     source = rest[0] if rest else factories.empty(0, dtype=tensor.dtype)
     if isinstance(source, AbstractStorage):
         block: Block = source.block
-        size = block.nbytes // tensor.element_size()
+        size = source.nbytes() // tensor.element_size()
         geometry: Any = (*rest[1:], [])[:3] if rest[1:] else (0, [size], [1])
         offset, shape, strides = geometry
+        offset += source.start // tensor.element_size()
         strides = strides or contiguous(tuple(shape), tensor.dtype, CPU).strides
         source = wrap(
             layout(tuple(shape), tuple(strides), tensor.dtype, source.label), block, offset

@@ -80,7 +80,9 @@ def ours(*args, ranks=1, **options):
 
 def ratio(*args, **options):
     step, start = training(*args, **options)
-    xla = step.lower(*jax.eval_shape(start)).compile().memory_analysis()
+    # With this pass, the CPU compiler of jax 0.10 undoes a remat outside a loop; later ones don't.
+    keep_remat = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    xla = step.lower(*jax.eval_shape(start)).compile(keep_remat).memory_analysis()
     held = xla.argument_size_in_bytes + xla.output_size_in_bytes - xla.alias_size_in_bytes
     return ours(*args, **options).peak_bytes / (held + xla.temp_size_in_bytes)
 

@@ -299,3 +299,27 @@ def test_data_parallel_gathers_one_loss_a_gpu():
         assert model(torch.ones(4, 2))["loss"].shape == (2,)
 
     clean(job)
+
+
+def test_a_tensor_on_a_slice_of_a_storage():
+    def job(device):
+        whole = torch.arange(8.0, device=device)
+        part = torch.empty([], device=device).set_(source=whole.untyped_storage()[8:20])
+        part.zero_()
+        assert part.shape == (3,) and part.data_ptr() == whole[2:].data_ptr()
+        assert whole.tolist() == [0, 1, 0, 0, 0, 5, 6, 7]
+
+    job("cpu")
+    clean(lambda: job("cuda"))
+
+
+def test_actions_that_a_long_rollout_stores_as_floats_stay_valid():
+    def job():
+        policy, actions = torch.nn.Linear(4, 2).cuda(), torch.zeros(128, 4, device="cuda")
+        for step in range(128):
+            scores = policy(torch.ones(4, 4, device="cuda"))
+            actions[step] = torch.distributions.Categorical(logits=scores).sample()
+        scores = policy(torch.ones(512, 4, device="cuda"))
+        torch.distributions.Categorical(logits=scores).log_prob(actions.flatten().long())
+
+    clean(job)
