@@ -18,10 +18,10 @@ from shapespec.run.session import GPUS_PER_NODE
 class Efficiency(NamedTuple):
     """`python -m tests.sweeps.timm_table --calibrate` fits these."""
 
-    arithmetic: float = 0.96  # of the FLOP/s that the card sustains
-    memory: float = 0.77  # of its bandwidth
-    transposing: float = 0.32  # the same, counting the operands of such a convolution once
-    depthwise: float = 0.033  # of its float32 FLOP/s
+    arithmetic: float = 1.0  # of the FLOP/s that the card sustains
+    memory: float = 0.816  # of its bandwidth
+    transposing: float = 0.279  # the same, counting the operands of such a convolution once
+    depthwise: float = 0.035  # of its float32 FLOP/s
 
 
 CALIBRATED = Efficiency()

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,10 +28,13 @@ from shapespec.run.ranks.torch.groups import (
 )
 from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.blocks import Block
+from shapespec.run.torch.functions import AbstractFunctions
+from shapespec.run.torch.layouts import contiguous
 from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.placement import device_error
-from shapespec.run.torch.private import plain_torch
+from shapespec.run.torch.private import function_mode_restored, plain_torch
 from shapespec.run.torch.runtime import as_device, current
+from shapespec.run.torch.tensor import wrap
 from shapespec.run.torch.training import AfterBackward
 from shapespec.run.trials import Trials
 
@@ -56,12 +60,42 @@ class _Joining:
     depth = 0
 
 
+class _Bucket:
+    """What a communication hook is given. All gradients are in this one."""
+
+    def __init__(self, parameters: list[Any]) -> None:
+        self._parameters = parameters
+        first, count = parameters[0].grad, sum(parameter.numel() for parameter in parameters)
+        flat = contiguous((count,), first.dtype, first.device)
+        self._buffer: torch.Tensor = wrap(flat, Block(flat.nbytes, None))  # DDP has counted it
+
+    def parameters(self) -> list[Any]:
+        return self._parameters
+
+    def gradients(self) -> list[torch.Tensor]:
+        parts = self._buffer.split([parameter.numel() for parameter in self._parameters])
+        return [part.view_as(p) for part, p in zip(parts, self._parameters, strict=True)]
+
+    def buffer(self) -> torch.Tensor:
+        return self._buffer
+
+    def set_buffer(self, buffer: torch.Tensor) -> None:
+        self._buffer = buffer
+
+    def index(self) -> int:
+        return 0
+
+    def is_last(self) -> bool:
+        return True
+
+
 class _Reducer:
     def __init__(self, ddp: Any, parameters: dict[str, Any]) -> None:
         self.group = find_group(ddp.process_group)
         self.is_due = False
         self.called_at: Location | None = None
         self.unused: list[str] = []
+        self.hook: Callable[[_Bucket], object] | None = None
         self._parameters, self._used = parameters, set[str]()
         sizes = [(tuple(p.shape), str(p.dtype)) for p in parameters.values()]
         count = sum(p.numel() for p in parameters.values())
@@ -82,6 +116,9 @@ class _Reducer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
+
+    def prepare_for_backward(self, outputs: object) -> None:
+        self.is_due = True
 
     def check_all_used(self) -> None:
         if self.unused and not self._allows_unused:
@@ -120,7 +157,12 @@ class _Reducer:
             gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
             prints.note_collective("all_reduce", self.group, gradients)
             nbytes = sum(x.nbytes for x in gradients if not x.is_sparse)
-        if len(self.group.ranks) > 1:
+        reached = [p for p in self._parameters.values() if p.grad is not None]
+        if self.hook is not None and reached:
+            prints.switch_off()  # what it leaves in the gradients is not followed
+            with torch.no_grad(), function_mode_restored(AbstractFunctions):
+                self.hook(_Bucket(reached))
+        elif len(self.group.ranks) > 1:
             current.run.session.events.emit(Traffic(nbytes, self.group.ranks, 2, overlaps=True))
         _record_unless_joining("DDP's gradient all_reduce", self.group, *self.model)
 
@@ -129,6 +171,7 @@ def install_ddp(patches: Patches) -> None:
     patches.replace(DistributedDataParallel, "__init__", _initialise)
     patches.replace(DistributedDataParallel, "forward", _forward)
     patches.replace(DistributedDataParallel, "join", lambda self, *_, **options: _join(**options))
+    patches.replace(DistributedDataParallel, "register_comm_hook", _register_hook)
     patches.replace(Join, "__init__", _prepare_join)
     patches.replace(Join, "__enter__", lambda self: self.shapespec_context.__enter__())
     patches.replace(Join, "__exit__", lambda self, *error: self.shapespec_context.__exit__(*error))
@@ -182,6 +225,12 @@ def _initialise(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -
             *self.reducer.model,
             gpu=nccl_gpu(self.process_group, self.device),
         )
+
+
+def _register_hook(self: Any, state: object, hook: Callable[..., object]) -> None:
+    """torch's own only compress what they reduce, which changes nothing that we check."""
+    if not str(getattr(hook, "__module__", "")).startswith("torch."):
+        self.reducer.hook = partial(hook, state)
 
 
 def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:

@@ -74,7 +74,7 @@ def replace_sync_batch_norm(patches: Patches, apply: Callable[..., Any]) -> None
 def neutralise_ddp(patches: Patches) -> None:
     """These would talk to the C++ reducer, which our DDP does not build."""
     ddp = torch.nn.parallel.DistributedDataParallel
-    for name in ("register_comm_hook", "_register_builtin_comm_hook", "_register_fused_optim"):
+    for name in ("_register_builtin_comm_hook", "_register_fused_optim"):
         patches.replace(ddp, name, lambda *_, **__: None)
     patches.replace(ddp, "_set_static_graph", lambda self: setattr(self, "static_graph", True))
     patches.replace(ddp, "_get_ddp_logging_data", lambda self: {})
