@@ -45,9 +45,11 @@ _LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "
 
 
 def outside_cause(session: Session, error: BaseException) -> Diagnosis | None:
+    what = f"{type(error).__name__}: {error}"
+    if session.guessed_sizes and isinstance(error, RuntimeError):
+        return Diagnosis("unknown-value", f"{what}, after integers from a rank that was not heard")
     if isinstance(error, ShapeSpecError) or diagnosis_of(error) is not None:
         return None
-    what = f"{type(error).__name__}: {error}"
     if _is_our_slip(error):
         return Diagnosis("unsupported", f"shapespec could not follow this line ({what})")
     if session.guessed_objects and isinstance(error, _ABOUT_VALUES):

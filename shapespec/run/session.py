@@ -91,6 +91,7 @@ class Session:
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
     files: Files | None = None  # see `guard.files_of`
     guessed_objects: bool = False  # whether what another rank sent was made up
+    guessed_sizes: bool = False  # ... and was integers, which may be the shape of what follows
     # Set for late code: whether an error is no finding, what to report in place of a finding, and
     # who is told of a program or a signal that is held back.
     screen_error: Callable[[BaseException], bool] | None = None

@@ -145,6 +145,7 @@ class Exchange:
             return flat, splits
         session.assume("values from ranks that were not run were taken to be like this rank's own")
         session.guessed_objects |= self.kind in ("broadcast", "scatter", "recv")
+        session.guessed_sizes |= self.kind == "recv" and is_integral(dtype)
         return self._own
 
 
@@ -153,12 +154,12 @@ def _copy(target: torch.Tensor, source: torch.Tensor) -> None:
 
 
 def _is_small(inputs: Tensors, outputs: Tensors) -> bool:
-    if thread.in_autograd or len({tensor.dtype for tensor in (*inputs, *outputs)}) != 1:
+    if len({tensor.dtype for tensor in (*inputs, *outputs)}) != 1:
         return False
     count = sum(tensor.numel() for tensor in inputs)
     if is_integral(inputs[0].dtype):
-        return count <= _MAX_INTEGERS
-    if any(tensor.requires_grad and tensor.numel() > 1 for tensor in inputs):
+        return count <= _MAX_INTEGERS  # also going backward, as a pipeline sends shapes
+    if thread.in_autograd or any(tensor.requires_grad and tensor.numel() > 1 for tensor in inputs):
         return False
     return count <= (_MAX_EXACT_FLOATS if all(map(is_known, inputs)) else _MAX_DRAWN_FLOATS)
 
