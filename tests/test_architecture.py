@@ -20,7 +20,7 @@ PACKAGE = Path(shapespec.__file__).parent
 LAYERS = ["core", "report", "contracts", "run", "analyses", "shapes", "static", "tokens", "cli"]
 # Any layer may use these registries, though not the modules that they find.
 REGISTRIES = {"shapespec.analyses", "shapespec.integrations", "shapespec.integrations.catalog"}
-PLAIN_WORDS = {"datasets", "kernels"}  # which also name libraries
+PLAIN_WORDS = {"attr", "datasets", "kernels"}  # which also name libraries
 USER_RULES = "shapespec.shapes.rules"
 
 

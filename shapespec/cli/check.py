@@ -20,12 +20,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update",
         action="store_true",
-        help="write the batch specs of the configured loaders and scripts to the lock file",
+        help="write the batch specs of the configured loaders and scripts to the lock file, "
+        "or with --baseline the findings to that",
+    )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FILE", help="fail only on findings that are not in FILE"
+    )
+    parser.add_argument(
+        "-k",
+        dest="patterns",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="only the checks with this in their file::name; may hold * and be repeated",
     )
 
 
 def execute(args: argparse.Namespace) -> Report:
-    from shapespec.static.project import check_project
+    from shapespec.static.summary import check_project
 
-    report_file = Path(args.json) if args.json else None
-    return check_project(args.paths, update=args.update, report_file=report_file)
+    return check_project(
+        args.paths,
+        update=args.update,
+        report_files=[Path(file) for file in (args.json, args.html) if file],
+        baseline_file=args.baseline,
+        patterns=args.patterns,
+    )

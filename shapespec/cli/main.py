@@ -19,6 +19,7 @@ from shapespec.report.text import printable
 COMMANDS = {
     "run": "dry-run a training script and say whether it would survive on a GPU",
     "fit": "find the greatest batch size, length or depth that fits a GPU",
+    "shapes": "print a script's source with the spec of each array that a line makes",
     "check": "check annotated functions and configured pipelines, without a GPU",
     "inspect": "describe a token dataset or an array file from its metadata",
 }

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from shapespec.contracts.errors import ContractError
     from shapespec.contracts.examples import example
     from shapespec.contracts.serial import spec_from_json, spec_to_json
+    from shapespec.contracts.strategies import strategy
     from shapespec.contracts.transforms import (
         batch_spec,
         diff_specs,
@@ -24,6 +25,7 @@ __all__ = [
     "spec_from_json",
     "spec_to_json",
     "spec_tree",
+    "strategy",
     "unbatch_spec",
 ]
 
@@ -32,6 +34,7 @@ _HOMES = {
     "example": "examples",
     "spec_from_json": "serial",
     "spec_to_json": "serial",
+    "strategy": "strategies",
 }
 
 if not TYPE_CHECKING:  # loaded on first use, so that a `Spec` in an annotation stays cheap

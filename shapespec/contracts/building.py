@@ -10,6 +10,7 @@ from collections import abc
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shapespec import integrations
 from shapespec.contracts.containers import (
     Each,
     Either,
@@ -20,6 +21,7 @@ from shapespec.contracts.containers import (
     Reference,
     Stream,
 )
+from shapespec.contracts.hints import library_fields
 from shapespec.contracts.nodes import ArrayNode, Instance, Node, OneOf, array_nodes
 from shapespec.contracts.patterns import Pattern
 from shapespec.contracts.spec_trees import Text
@@ -53,6 +55,8 @@ class Builder:
         self.sizes, self.make_array, self.picks = sizes, make_array, picks or {}
         self.choices: dict[str, list[str]] = {}
         self.made_up: dict[str, str] = {}
+        self.texts: Callable[[str], object] | None = None  # gives the text at a path, or refuses
+        self.framework: str | None = None  # if set, a union's arrays of other ones are left out
         self._open: collections.Counter[Node] = collections.Counter()
 
     def build(self, node: Node, path: str) -> Any:
@@ -89,6 +93,17 @@ class Builder:
     def run_or_size(self, name: str) -> Any:
         return self.sizes.get(name, self.sizes[ANY_RUN]) if name[0] == "*" else self.sizes[name]
 
+    def vary(self, node: Node, path: str, default: object) -> object:
+        """A default, or another of the few values that a bool or a `Literal` allows."""
+        options = [default, *[not default] * isinstance(default, bool)]
+        for each in node.options if isinstance(node, Either) else [node]:
+            is_flag = isinstance(each, Instance) and each.cls is bool
+            values = each.values if isinstance(each, OneOf) else (False, True) * is_flag
+            options += [value for value in values if repr(value) not in map(repr, options)]
+        if len(options) == 1:
+            return default
+        return options[self._pick(f"={path}", [f"{path}={option!r}" for option in options])]
+
     def _pick(self, path: str, labels: list[str]) -> int:
         if len(labels) > 1:
             self.choices[path] = labels
@@ -111,6 +126,9 @@ class Builder:
 
     def _either(self, node: Either, path: str) -> object:
         options = sorted(node.options, key=lambda option: not array_nodes(option))
+        frameworks = {option: getattr(option, "framework", None) for option in options}
+        if self.framework is not None and self.framework in frameworks.values():
+            options = [each for each in options if frameworks[each] in (None, self.framework)]
         # A library's type for random keys may also list raw keys; we try only typed ones.
         keys = [
             o for o in options if isinstance(o, ArrayNode) and o.pattern.dtypes.members == ("key",)
@@ -183,6 +201,8 @@ class Builder:
             options = tuple(cls)
         if options:
             return options[self._pick(f"={path}", [f"{path}={option!r}" for option in options])]
+        if cls in (str, bytes) and self.texts is not None:
+            return self.texts(path)
         if cls not in _PLAIN:
             raise CannotBuildError(f"{path} has no spec, and no value for it is given")
         if cls is int:
@@ -201,7 +221,7 @@ async def _async_generator(items: list[Any]) -> object:
 
 def _defaults(cls: type) -> dict[str, Callable[[], Any]]:
     values = dict(getattr(cls, "_field_defaults", {}))
-    factories = {}
+    factories = {name: make for name, make in (library_fields(cls) or {}).items() if make}
     for field in dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else ():
         if field.default is not dataclasses.MISSING:
             values[field.name] = field.default
@@ -216,6 +236,8 @@ def instance_with(cls: type, fields: dict[str, Any]) -> Any:
         cls = dataclasses.make_dataclass("Example", fields)
     if issubclass(cls, tuple):
         return tuple.__new__(cls, fields.values())
+    if library_fields(cls) and (made := integrations.first_answer("instance_with", cls, fields)):
+        return made
     instance = object.__new__(cls)
     for name, value in fields.items():
         object.__setattr__(instance, name, value)

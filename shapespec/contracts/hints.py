@@ -245,8 +245,15 @@ def _special_name(form: object) -> str:
 def _field_names(cls: type) -> abc.Collection[str]:
     if dataclasses.is_dataclass(cls):
         return [field.name for field in dataclasses.fields(cls)]
-    names: tuple[str, ...] = getattr(cls, "_fields", ())
+    names: abc.Collection[str] = getattr(cls, "_fields", None) or library_fields(cls) or ()
     return names
+
+
+def library_fields(cls: type) -> dict[str, abc.Callable[[], object] | None] | None:
+    """Of another library's kind of dataclass: each field, with what makes its default."""
+    has_fields = any(getattr(base, "__annotations__", None) for base in cls.__mro__[:-1])
+    is_framework = arrays.framework_of(cls) is not None
+    return integrations.first_answer("fields_of", cls) if has_fields and not is_framework else None
 
 
 def _is_alias(hint: object) -> bool:
@@ -266,4 +273,4 @@ def _is_structure(cls: type) -> bool:
         return False
     typed_dict = issubclass(cls, dict) and hasattr(cls, "__required_keys__")
     named_tuple = issubclass(cls, tuple) and hasattr(cls, "_fields")
-    return typed_dict or named_tuple or dataclasses.is_dataclass(cls)
+    return typed_dict or named_tuple or dataclasses.is_dataclass(cls) or bool(library_fields(cls))

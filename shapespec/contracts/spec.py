@@ -7,14 +7,20 @@ import math
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from shapespec.contracts.clauses import parse_spec
 from shapespec.contracts.compiling import run_when_compiling
-from shapespec.contracts.dtype_sets import name_of_dtype
+from shapespec.contracts.dtype_sets import FAMILIES, name_of_dtype
 from shapespec.contracts.patterns import Pattern
-from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.dims import Dim, parse_dim
+from shapespec.core.dims.expressions import Expression
+from shapespec.core.dtypes import canonical_dtype
+from shapespec.core.errors import ShapeSpecError, SpecTypeError, SpecValueError
 from shapespec.core.trees import is_array
 
 _Bound = int | float | str | None
+_End = int | float | Dim | str | None
 
 
 class Spec:
@@ -39,6 +45,42 @@ class Spec:
     ) -> None:
         self._text = _canonical(_text_of(text), range, device, where)
 
+    @property
+    def alternatives(self) -> tuple[Spec, ...]:
+        """The members of a union, or else itself. The other attributes need them to agree."""
+        return tuple(Spec(str(pattern)) for pattern in patterns_of(self))
+
+    @property
+    def dtype(self) -> np.dtype[Any] | str:
+        """The one dtype that fits, or else the text of a family or a choice, such as "int"."""
+        members = dict.fromkeys(str(m) for p in patterns_of(self) for m in p.dtypes.members)
+        text = "|".join(members)
+        is_one = len(members) == 1 and text not in FAMILIES
+        return canonical_dtype(text) if is_one or text == "bool" else text
+
+    @property
+    def dims(self) -> tuple[int | Dim | str, ...]:
+        """Each axis's size. What is no size stays text: "...", "*batch", "_" or "#B"."""
+        axes = self._shared("axes")
+        return tuple(_size(a.size) if a.size and not a.broadcast else str(a) for a in axes)
+
+    @property
+    def range(self) -> tuple[_End, _End] | None:
+        """The least and the greatest value. An open end is None."""
+        ends = self._shared("low"), self._shared("high")
+        return (ends[0] and _size(ends[0]), ends[1] and _size(ends[1])) if any(ends) else None
+
+    @property
+    def device(self) -> str | None:
+        device: str | None = self._shared("device")
+        return device
+
+    def _shared(self, part: str) -> Any:
+        first, *others = (getattr(pattern, part) for pattern in patterns_of(self))
+        if any(other != first for other in others):
+            raise SpecValueError(f"the members of {self} differ in that; ask its alternatives")
+        return first
+
     def __str__(self) -> str:
         return self._text
 
@@ -53,6 +95,15 @@ class Spec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Spec, (self._text,)
+
+
+def _size(expression: Expression) -> Any:
+    if not expression.names:
+        return expression.evaluate({})
+    try:
+        return parse_dim(expression.text)
+    except ShapeSpecError:  # such as `{self.width}` or `0.5*V`
+        return expression.text
 
 
 def patterns_of(spec: Spec) -> tuple[Pattern, ...]:

@@ -6,6 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from shapespec.core.dims import Dim
 
 MAX_RANK = 64  # NumPy's limit
+_PLAIN = False, None
 
 
 @dataclass(frozen=True, init=False, repr=False, eq=False)
@@ -27,16 +29,27 @@ class ShapeDtypeStruct:
 
     >>> ShapeDtypeStruct((8, 128), "int32")
     int32[8, 128]
+
+    JAX's `weak_type` and `sharding` are carried along, and take no part in equality.
     """
 
-    __slots__ = ("__weakref__", "dtype", "shape")
+    __slots__ = ("__weakref__", "_of_jax", "dtype", "shape")
 
     shape: tuple[int | Dim, ...]
     dtype: np.dtype[Any]
 
     __array_ufunc__ = None  # so that `array == spec` is False, and no attempt to convert it
 
-    def __init__(self, shape: Iterable[int | str | Dim], dtype: object = None) -> None:
+    def __init__(
+        self,
+        shape: Iterable[int | str | Dim],
+        dtype: object = None,
+        *,
+        weak_type: bool = False,
+        sharding: object = None,
+    ) -> None:
+        if weak_type or sharding is not None:
+            _set_of_jax(self, (bool(weak_type), sharding))
         if type(shape) is tuple and len(shape) <= MAX_RANK:
             for size in shape:
                 if type(size) is not int or size < 0:
@@ -55,7 +68,16 @@ class ShapeDtypeStruct:
         """The spec of any array, of jax's struct or of a meta tensor."""
         if not is_array(array):
             raise SpecTypeError(f"a {type(array).__name__} has no shape and dtype")
-        return cls(tuple(array.shape), array.dtype)
+        return cls(tuple(array.shape), array.dtype, **jax_attributes(array))
+
+    @property
+    def weak_type(self) -> bool:
+        """Whether it promotes as a Python number does."""
+        return bool(getattr(self, "_of_jax", _PLAIN)[0])
+
+    @property
+    def sharding(self) -> Any:
+        return getattr(self, "_of_jax", _PLAIN)[1]
 
     @property
     def ndim(self) -> int:
@@ -76,13 +98,15 @@ class ShapeDtypeStruct:
     ) -> ShapeDtypeStruct:
         """The spec with named dims replaced, as in `spec.subs(B=8)`. Other names stay."""
         shape = [n if isinstance(n, int) else n.subs(mapping, **sizes) for n in self.shape]
-        return ShapeDtypeStruct(shape, self.dtype)
+        return ShapeDtypeStruct(shape, self.dtype, **jax_attributes(self))
 
     def to_jax(self) -> Any:
         """The same as a `jax.ShapeDtypeStruct`, which some libraries insist on."""
         import jax
 
-        return jax.ShapeDtypeStruct(self._concrete_shape("to_jax()"), self.dtype)
+        return jax.ShapeDtypeStruct(
+            self._concrete_shape("to_jax()"), self.dtype, **jax_attributes(self)
+        )
 
     def to_torch(self) -> Any:
         """A tensor of this spec on torch's meta device."""
@@ -124,7 +148,15 @@ class ShapeDtypeStruct:
         return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.shape, self.dtype)
+        """A sharding names this process's devices, so it is not pickled."""
+        cls = partial(type(self), weak_type=True) if self.weak_type else type(self)
+        return cls, (self.shape, self.dtype)
+
+    def __copy__(self) -> ShapeDtypeStruct:
+        return self
+
+    def __deepcopy__(self, memo: object) -> ShapeDtypeStruct:
+        return self
 
     def __array__(self, dtype: object = None, copy: object = None) -> NoReturn:
         raise SpecTypeError(f"{self} is a spec and holds no values, so it can't become an array")
@@ -133,21 +165,44 @@ class ShapeDtypeStruct:
 # The slots' own setters get past the frozen `__setattr__` at half the cost of `object`'s.
 _set_shape = vars(ShapeDtypeStruct)["shape"].__set__
 _set_dtype = vars(ShapeDtypeStruct)["dtype"].__set__
+_set_of_jax = vars(ShapeDtypeStruct)["_of_jax"].__set__
+
+
+def jax_attributes(array: Any) -> dict[str, Any]:
+    """An array that is not committed to its device may still go anywhere, so it has no sharding."""
+    if not hasattr(type(array), "weak_type") or hasattr(type(array), "full_lower"):
+        return {}  # a tracer has the latter, and raises when it is asked for a placement
+    is_placed = getattr(array, "committed", True)
+    sharding = getattr(array, "sharding", None) if is_placed else None
+    return {"weak_type": array.weak_type, "sharding": sharding}
 
 
 def spec_of(tree: object) -> Any:
     """The same tree with each array replaced by its spec; other leaves pass through.
 
+    A table, such as Arrow's, becomes a dict by column, with its rows as the first axis.
+
     >>> spec_of({"ids": np.zeros((2, 3), "int32"), "split": "train"})
     {'ids': int32[2, 3], 'split': 'train'}
     """
+    if type(tree) is not dict and isinstance(tree, Mapping):
+        return _of_table(tree) or map_leaves(_leaf_spec, tree)
     return map_leaves(_leaf_spec, tree)
 
 
 def _leaf_spec(leaf: Any) -> object:
-    if type(leaf) is ShapeDtypeStruct or not is_array(leaf):
+    if type(leaf) is ShapeDtypeStruct:
         return leaf
-    return ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)
+    if is_array(leaf):
+        return ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype, **jax_attributes(leaf))
+    columns = None if type(leaf).__module__ == "builtins" else _of_table(leaf)
+    return leaf if columns is None else columns
+
+
+def _of_table(value: object) -> object:
+    from shapespec import integrations
+
+    return integrations.answer_of_maker("spec_of", value)
 
 
 def _normalised_shape(shape: Any) -> tuple[int | Dim, ...]:

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shapespec.run.session import Session
 
 __all__ = [
+    "answer_of_maker",
     "answers",
     "catalog",
     "first_answer",
@@ -78,6 +79,15 @@ def answers(hook: str, *args: object) -> Iterator[Any]:
             function = getattr(module, hook, None)
             if function is not None and (answer := function(*args)) is not None:
                 yield answer
+
+
+def answer_of_maker(hook: str, value: object) -> Any:
+    """Ask only the library that defines a value's class."""
+    library = type(value).__module__.partition(".")[0]
+    if library not in libraries():
+        return None
+    function = getattr(import_module(f"{__name__}.{library}"), hook, None)
+    return None if function is None else function(value)
 
 
 def first_answer(hook: str, *args: object) -> Any:

@@ -37,7 +37,7 @@ HOLD_LOADER_POSITIONS = (
 # Their types annotate arrays, so a file that imports them may hold contracts.
 ANNOTATE_ARRAYS = ("jaxtyping",)
 # Their modules are to JAX what `torch.nn`'s are to torch: part of the framework, not user code.
-DEFINE_JAX_MODULES = ("flax",)
+DEFINE_JAX_MODULES = ("flax", "equinox")
 # Where libraries keep what they download or compile. A dry run writes there for real.
 DOWNLOAD_CACHES = (
     *("$HF_HOME", "$HF_HUB_CACHE", "$HF_XET_CACHE", "$HF_MODULES_CACHE", "$TRITON_CACHE_DIR"),
@@ -81,3 +81,5 @@ COMPILE_BYTECODE = frozenset({"numba"})
 PASS_ITEMS_ON = ("tqdm", "rich.progress", "accelerate.data_loader")
 # A namespace package runs no code as it is imported, so we wait for this module in it.
 IN_NAMESPACE = {"orbax": "orbax.checkpoint"}
+# The fields of a flax module that say where it was called, and not what it is.
+FIELDS_OF_A_CALL = ("parent",)

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from shapespec.run.loaders.readers import is_instance_of
+from shapespec.core.errors import SpecValueError
+from shapespec.integrations._arrow_types import columns_of
 
 if TYPE_CHECKING:
     from shapespec.run.session import Session
@@ -29,5 +30,17 @@ def install(session: Session) -> None:
     session.patches.when_imported("datasets.iterable_dataset", watch)
 
 
+def spec_of(value: Any) -> object:
+    """Of a dataset, a stream or their features."""
+    features = getattr(value, "features", value)
+    if features is None:
+        raise SpecValueError("this stream declares no features; give them with cast()")
+    if not hasattr(features, "arrow_schema"):
+        return None
+    return columns_of(features.arrow_schema, getattr(value, "num_rows", None))
+
+
 def iterates_by_index(loader: object) -> bool | None:
+    from shapespec.run.loaders.readers import is_instance_of
+
     return is_instance_of(loader, "datasets", "Dataset") or None

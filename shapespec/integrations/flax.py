@@ -55,10 +55,14 @@ def copy_for_tracing(value: object) -> object:
     return sys.modules["flax.nnx"].clone(value) if _is_module("nnx", value) else None
 
 
-def constructor_argument(name: str) -> object:
+def constructor_argument(name: str, hints: tuple[object, ...]) -> object:
     """nnx's modules take their random streams as `rngs`."""
     nnx = sys.modules.get("flax.nnx")
-    return nnx.Rngs(0) if nnx is not None and name == "rngs" else None
+    return (
+        nnx.Rngs(0)
+        if nnx is not None and (name == "rngs" or any(h is nnx.Rngs for h in hints))
+        else None
+    )
 
 
 def weights_of(module: object) -> list[object] | None:

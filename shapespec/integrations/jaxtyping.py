@@ -28,7 +28,7 @@ def annotation_node(annotation: type, read: Callable[[object], Node]) -> Node | 
 def _array_node(annotation: Any) -> ArrayNode:
     if isinstance(annotation.dtypes, (tuple, list)):
         names = dict.fromkeys(_DTYPE_NAMES.get(name) or name for name in annotation.dtypes)
-        label = annotation.dtype.__name__ if len(names) > 1 else None
+        label = annotation.__name__.partition("[")[0] if len(names) > 1 else None
         dtypes = DTypeSet(tuple(names), label)
     else:
         dtypes = DTypeSet(("any",))

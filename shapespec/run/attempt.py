@@ -22,7 +22,7 @@ import numpy as np
 from shapespec import analyses, integrations
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
-from shapespec.run import seeding
+from shapespec.run import line_specs, recipes, seeding
 from shapespec.run.isolation import guard, journal, processes
 from shapespec.run.isolation.children import Children
 from shapespec.run.isolation.endings import Ending
@@ -150,6 +150,8 @@ def run_session(
                 patches.when_imported(name, partial(_install_engine, name, session))
             watch.install(session)
             integrations.install(session)
+            if options.notes_shapes or options.notes_recipes:
+                (line_specs if options.notes_shapes else recipes).install(session)
             interrupts.is_armed = True
             reach.start(job.start, is_child=is_child)
 

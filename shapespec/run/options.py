@@ -31,6 +31,8 @@ class RunOptions:
     card: Gpu | None = None  # the one that `gpu` names
     outlook: Outlook = field(default_factory=Outlook)
     started: float = field(default_factory=time.monotonic)  # the timeout is for all attempts
+    notes_shapes: bool = False  # see `line_specs`
+    notes_recipes: bool = False  # see `recipes`
     repeats: bool = False  # more runs of the job follow, so its libraries are imported for all
     owns_process: bool = False  # the caller is our own command, which has loaded no framework
 

@@ -12,7 +12,7 @@ from typing import Any
 from shapespec import integrations
 from shapespec.core.dims import Dim, deciding, pool_bounds
 from shapespec.core.errors import SpecTypeError
-from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.core.struct import ShapeDtypeStruct, jax_attributes
 from shapespec.core.trees import leaves_with_paths, map_leaves
 from shapespec.run.releases import naming_unsupported_releases
 from shapespec.shapes.backends import load_backend
@@ -30,6 +30,7 @@ def eval_shape(
 ) -> Any:
     """Call `fn` with each spec in the arguments made abstract, and return a tree of specs.
 
+    A spec is a `ShapeDtypeStruct`, a `Spec`, or a TypedDict or dataclass that declares some.
     `backend` is "numpy", "jax" or "torch". By default it is "torch" for an `nn.Module`, "jax"
     for a jitted function and "numpy" for anything else.
 
@@ -53,14 +54,15 @@ def evaluate(
     """Like `eval_shape`, but what it would warn of comes back as data beside the result."""
     if not callable(fn):
         raise SpecTypeError(f"eval_shape needs a function first, got a {type(fn).__name__}")
-    module = load_backend(default_backend(fn) if backend is None else backend)
+    backend = default_backend(fn) if backend is None else backend
+    module = load_backend(backend)
     with (
         naming_unsupported_releases(),
         deciding(None),
         evaluating() as evaluation,
         rules_in_force(fn) as call,
     ):
-        evaluation.result = module.eval_shape(call, *_with_pooled_bounds((args, kwargs or {})))
+        evaluation.result = module.eval_shape(call, *_prepared((args, kwargs or {}), backend))
     return evaluation
 
 
@@ -78,10 +80,25 @@ def default_backend(fn: Callable[..., object]) -> str:
     return named or "numpy"
 
 
-def _with_pooled_bounds(arguments: object) -> Any:
+def _prepared(arguments: object, backend: str) -> Any:
+    leaves = [leaf for _, leaf in leaves_with_paths(arguments)]
+    if any(map(_may_declare_specs, leaves)):
+        from shapespec.contracts.structs import as_structs
+
+        arguments = as_structs(arguments, backend).tree
+        leaves = [leaf for _, leaf in leaves_with_paths(arguments)]
+    return _with_pooled_bounds(arguments, leaves)
+
+
+def _may_declare_specs(leaf: object) -> bool:
+    kind = type(leaf)
+    return isinstance(leaf, type) or kind.__name__ == "Spec" or kind.__module__ == "typing"
+
+
+def _with_pooled_bounds(arguments: object, leaves: list[Any]) -> Any:
     """A bound declared on one `T` holds for every `T` of the call, also one in a string."""
     sizes: list[Any] = []
-    for _, leaf in leaves_with_paths(arguments):
+    for leaf in leaves:
         sizes.extend(leaf.shape if isinstance(leaf, ShapeDtypeStruct) else (leaf,))
     informed = pool_bounds(size for size in sizes if isinstance(size, Dim))
     if informed is None:
@@ -89,7 +106,7 @@ def _with_pooled_bounds(arguments: object) -> Any:
 
     def inform(leaf: object) -> object:
         if isinstance(leaf, ShapeDtypeStruct):
-            return ShapeDtypeStruct(map(informed, leaf.shape), leaf.dtype)
+            return ShapeDtypeStruct(map(informed, leaf.shape), leaf.dtype, **jax_attributes(leaf))
         return informed(leaf) if isinstance(leaf, Dim) else leaf
 
     return map_leaves(inform, arguments)

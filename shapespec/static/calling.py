@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import inspect
 import itertools
+import re
 import sys
 import warnings
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
@@ -13,17 +15,27 @@ from typing import Any
 
 from shapespec import integrations
 from shapespec.contracts.arrays import framework_of, is_spec
-from shapespec.contracts.building import Builder, CannotBuildError
+from shapespec.contracts.building import Builder, CannotBuildError, MakeArray
+from shapespec.contracts.containers import Fields
 from shapespec.contracts.dtype_sets import integer_limits
 from shapespec.contracts.examples import fitting_dtype, real_array
 from shapespec.contracts.nodes import ArrayNode, Instance, array_nodes
+from shapespec.contracts.scopes import Scope
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.shapes.eval_shape import evaluate
 from shapespec.shapes.evaluation import Evaluation
-from shapespec.static.subjects import built, is_factory, is_torch_module
+from shapespec.static.given import Entry, is_factory
+from shapespec.static.subjects import (
+    NOTHING,
+    MissingError,
+    Subjects,
+    Supplies,
+    is_torch_module,
+    resolved,
+)
 from shapespec.static.targets import Target
 from shapespec.static.watching import Watcher
 
@@ -54,9 +66,18 @@ class Case:
 
 
 class Caller:
-    def __init__(self, target: Target, contract: Contract, given: dict[str, Any]) -> None:
-        self.target, self.contract, self.given = target, contract, given
-        self.backend = _backend_of(target, contract)
+    def __init__(
+        self, target: Target, contract: Contract, given: dict[str, Any], supplies: Supplies
+    ) -> None:
+        self.target, self.contract, self.given, self.supplies = target, contract, given, supplies
+        self._own_backend = _backend_of_class(target.owner)
+        self.backend = self._own_backend or _backend_of(contract)
+        self.widths = 0  # how many of a constructor's sizes we have chosen
+        scope = Scope(contract.function.__globals__, {}, [])
+        self._hints = {
+            name: resolved(parameter.annotation, scope)
+            for name, parameter in contract.signature.parameters.items()
+        }
         self.watcher = Watcher(contract, target.location)
         parameters = contract.signature.parameters
         self.receiver = next(iter(parameters), None) if target.kind != "function" else None
@@ -68,7 +89,9 @@ class Caller:
 
     def factories(self) -> list[Any]:
         found = [value for value in self.given.values() if is_factory(value)]
-        return [*found, self.target.owner] if self._builds_receiver else found
+        owner: Any = self.target.owner
+        is_ours = self._builds_receiver and not self.supplies.examples.instance(owner)
+        return [*found, owner] if is_ours else found
 
     @property
     def _builds_receiver(self) -> bool:
@@ -77,33 +100,37 @@ class Caller:
         return "self" not in self.given and self.receiver not in self.contract.parameters
 
     def plan(self, case: Case) -> Builder:
-        """List the choices of union members in a case. Raises if an argument can't be made."""
-        builder = Builder(case.sizes, lambda *_: None, case.picks)
-        self._arguments(builder, lambda *_: None)
+        """List the choices of union members in a case. Raises if an array can't be made."""
+        builder = self._builder(case, lambda *_: None)
+        self._arguments(builder, None)
         return builder
 
-    def inspect_objects(self, sizes: Sizes, look: Callable[[dict[str, Any]], None]) -> None:
+    def inspect_objects(self, case: Case, fixed: Sizes, look: Callable[[dict[str, Any], Subjects], None]) -> None:
         """Build `self` and the other objects as a call would, and show them to `look`."""
-        builder = Builder(sizes, lambda *_: None)
-        self._evaluate(lambda: look(self._arguments(builder, self._object(sizes))))
+
+        def build() -> None:
+            subjects = self._subjects(fixed)
+            with self.watcher.watching({}):
+                arguments = self._arguments(self._builder(case, lambda *_: None), subjects)
+            look(arguments, subjects)
+
+        self._evaluate(build)
 
     def call(self, case: Case) -> Evaluation:
         """The arguments are built twice: to list their arrays, and then around abstract ones."""
         listed: list[Any] = []
-        lister = Builder(
-            case.sizes, lambda *args: listed.append(self._array(case, *args)), case.picks
-        )
-        self._arguments(lister, lambda *_: None)
+        self._arguments(self._builder(case, lambda *a: listed.append(self._array(case, *a))), None)
         streams = filter(stream_in, self.contract.parameters.values())
         streamed = {name for s in streams for a in array_nodes(s) for name in a.pattern.names}
 
         def run(abstract: list[Any]) -> None:
-            arrays = (abstract.pop(0) if is_spec(array) else array for array in listed)
-            builder = Builder(
-                case.sizes, lambda node, *_: self._placed(next(arrays), node), case.picks
-            )
-            arguments = self._arguments(builder, self._object(case.sizes))
+            given = iter(abstract)
+            arrays = (next(given) if is_spec(array) else array for array in listed)
+            builder = self._builder(case, lambda node, *_: self._placed(next(arrays), node))
+            # `inspect_objects` has checked how they are built.
+            arguments = self._arguments(builder, self._subjects(case.sizes))
             with self.watcher.watching({name: case.sizes[name] for name in streamed}):
+                self.watcher.is_called = True
                 self._finish(self._invoke(arguments), arguments)
 
         self.watcher.failure = None
@@ -145,59 +172,78 @@ class Caller:
         declared = [array.pattern.device for array in nodes if array.pattern.device]
         return next((device for device in declared if device != "cpu"), "cpu")
 
-    def _object(self, sizes: Sizes) -> Callable[[str, Any], Any]:
-        def make(name: str, factory: Callable[..., object]) -> Any:
-            made = built(factory, {**sizes, **self.given}, name)
-            moves = self._device != "cpu" and is_torch_module(made)
-            return made.to(self._device) if moves else made
+    def _builder(self, case: Case, make_array: MakeArray) -> Builder:
+        builder = Builder(case.sizes, make_array, case.picks)
+        builder.texts, builder.framework = self._text, self._own_backend
+        return builder
 
-        return make
+    def _text(self, path: str) -> str:
+        """One that we made up might be taken for a path, and written to."""
+        name = (re.findall(r"\w+", path) or [path])[-1]
+        if isinstance(text := self.given.get(name), str):
+            return text
+        raise MissingError(
+            f"the argument {path} has no spec or default, and is not given", name, str
+        )
 
-    def _arguments(self, builder: Builder, make: Callable[[str, Any], Any]) -> dict[str, Any]:
-        contract, arguments = self.contract, {}
+    def _subjects(self, sizes: Sizes) -> Subjects:
+        return Subjects(self.supplies, self.given, self.backend, sizes, self.widths)
+
+    def _arguments(self, builder: Builder, subjects: Subjects | None) -> dict[str, Any]:
+        """Without `subjects`, no object is built."""
+        contract, arguments = self.contract, dict[str, Any]()
         for name, parameter in contract.signature.parameters.items():
             key = "self" if name == self.receiver and self.target.kind == "method" else name
-            plain = contract.plain.get(name)
-            if key in self.given and (plain is not None or key == "self"):
-                value = self.given[key]
-                factory = is_factory(value, parameter.annotation)
-                arguments[name] = make(name, value) if factory else value
+            plain, is_given = contract.plain.get(name), key in self.given
+            is_table = isinstance(self.given.get(key), Entry)
+            if is_given and (plain is not None or key == "self" or is_table):
+                hint = self.target.owner if key == "self" else self._hints[name]
+                arguments[name] = subjects and self._moved(subjects.given_value(key, hint))
             elif plain is None:
                 arguments[name] = builder.build(contract.parameters[name], name)
             elif name == self.receiver:
-                arguments[name] = self._receiver(make)
+                arguments[name] = subjects and self._receiver(subjects)
             elif name in self.sized:
                 arguments[name] = builder.run_or_size(self.sized[name])
             elif parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
                 arguments[name] = () if parameter.kind is _Parameter.VAR_POSITIONAL else {}
             elif parameter.default is not _Parameter.empty:
-                arguments[name] = parameter.default
+                arguments[name] = builder.vary(plain, name, parameter.default)
             else:
-                arguments[name] = self._plain(builder, name, make)
+                arguments[name] = self._plain(builder, name, subjects)
         return arguments
 
-    def _receiver(self, make: Callable[[str, Any], Any]) -> object:
+    def _moved(self, made: Any) -> object:
+        return made.to(self._device) if self._device != "cpu" and is_torch_module(made) else made
+
+    def _receiver(self, subjects: Subjects) -> object:
         owner: Any = self.target.owner
         if self._builds_receiver:
-            return make("self", owner)
+            return self._moved(subjects.receiver(owner))
         return owner if self.target.kind == "classmethod" else owner.__new__(owner)
 
-    def _plain(self, builder: Builder, name: str, make: Callable[[str, Any], Any]) -> object:
-        """A value for a parameter without a spec, if it has few values or can't affect a shape."""
-        node = self.contract.plain[name]
+    def _plain(self, builder: Builder, name: str, subjects: Subjects | None) -> object:
+        """A value for a parameter without a spec. We make up none that could affect a shape."""
+        node, hint = self.contract.plain[name], self._hints[name]
         cls = getattr(node, "cls", None)
-        if hasattr(cls, "__dataclass_fields__"):
-            return make(name, cls)
         if isinstance(node, Instance) and cls.__module__.startswith("numpy.random"):
             return sys.modules["numpy"].random.default_rng(0)
-        made_up = len(builder.made_up)
-        try:
-            value = builder.build(node, name)
-            if len(builder.made_up) == made_up and cls not in (str, bytes):
-                return value
-        except CannotBuildError:
-            pass
-        raise CannotBuildError(f"the argument {name} has no spec or default, and is not given")
+        is_record = isinstance(node, Fields)
+        if not is_record:
+            made_up = dict(builder.made_up)
+            with contextlib.suppress(CannotBuildError):
+                value = builder.build(node, name)
+                if builder.made_up == made_up:
+                    return value
+            builder.made_up = made_up
+        if subjects is None:
+            return None
+        if (value := subjects.usual(self.contract.function, name, hint)) is not NOTHING:
+            return self._moved(value)
+        if is_record:
+            return subjects.build(cls, name)
+        message = f"the argument {name} has no spec or default, and is not given"
+        raise MissingError(message, name, hint)
 
     def _invoke(self, arguments: dict[str, Any]) -> object:
         bound = inspect.BoundArguments(self.contract.signature, arguments)
@@ -258,16 +304,20 @@ def _is_kept(wrapper: Any) -> bool:
     return wrapper.__code__.co_name in _KEPT_WRAPPERS
 
 
-def _backend_of(target: Target, contract: Contract) -> str:
-    """The framework of the arguments, or else of the result, the class, the body or the module."""
-    owner = target.owner.__mro__ if target.owner else ()
-    packages = {base.__module__.partition(".")[0] for base in owner}
+def _backend_of_class(owner: type | None) -> str | None:
+    """A module is built under its own framework, whatever its annotations allow."""
+    packages = {base.__module__.partition(".")[0] for base in getattr(owner, "__mro__", ())}
     if not packages.isdisjoint(integrations.catalog.DEFINE_JAX_MODULES):
         packages.add("jax")
+    return next((backend for backend in _PREFERENCE if backend in packages), None)
+
+
+def _backend_of(contract: Contract) -> str:
+    """The framework of the arguments, or else of the result, the body or the module."""
     names = contract.function.__globals__.items()
     modules = {name: v.__name__.partition(".")[0] for name, v in names if inspect.ismodule(v)}
     for found in (
-        _frameworks(contract.parameters.values()) | packages,
+        _frameworks(contract.parameters.values()),
         _frameworks([contract.result]),
         set(map(modules.get, contract.function.__code__.co_names)),
         set(modules.values()),

@@ -24,6 +24,7 @@ class Workspace:
         self.root, self._stubs = root, stubs
         self._folders = [str(folder) for folder in dict.fromkeys([root, *search])]
         self._modules: dict[str, ModuleType] = {}
+        self._beside: dict[Path, ModuleType] = {}
 
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
@@ -51,12 +52,22 @@ class Workspace:
             return importlib.import_module(name)
         # The name is taken, as with a `tokenize.py` of the user's, or is none, as with `a.b.py`.
         name = f"_shapespec_checked_{'_'.join(parts).replace('.', '_')}"
+        if getattr(sys.modules.get(name), "__file__", None) == str(file):
+            return sys.modules[name]
         spec = importlib.util.spec_from_loader(name, SourceFileLoader(name, str(file)))
         assert spec is not None and spec.loader is not None
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         module.__file__ = str(file)
         spec.loader.exec_module(module)
         return module
+
+    def load_beside(self, file: Path, root: Path) -> ModuleType:
+        """Import a file of another root into this workspace, once."""
+        if file not in self._beside:
+            self._folders += {str(root)} - set(self._folders)
+            sys.path.append(str(root))
+            self._beside[file] = Workspace(root, [], []).load(file)
+        return self._beside[file]
 
     def _leads_to(self, name: str, file: Path) -> bool:
         top = name.partition(".")[0]

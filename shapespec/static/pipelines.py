@@ -15,11 +15,13 @@ from typing import Any
 from shapespec.contracts.transforms import diff_lines
 from shapespec.core.errors import UsageError
 from shapespec.report.codes import INCONCLUSIVE
-from shapespec.report.findings import Finding
+from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location, display_path
 from shapespec.report.settings import Loader, Script, Settings, did_you_mean
 from shapespec.report.text import plural
 from shapespec.run.loaders.trace import trace_loader
+from shapespec.run.recipes import KEY as RECIPES
+from shapespec.run.recipes import Recipes
 from shapespec.run.scripts import run_script
 from shapespec.static.failures import finding_for
 from shapespec.static.importing import Workspace
@@ -42,6 +44,7 @@ class Pipelines:
         self._locked = read_lock(self.file)
         self._updated = dict(self._locked)
         self.changes: list[str] = []
+        self._reports: dict[Script, Report] = {}
 
     def under(self, paths: Sequence[Path]) -> list[Pipeline]:
         """The pipelines whose file, or else whose project, is inside one of the paths."""
@@ -74,6 +77,21 @@ class Pipelines:
         if _has_errors(outcome.findings):
             outcome.status, outcome.detail = "failed", "see above"
         return outcome
+
+    def recipes(self) -> list[Recipes]:
+        """What the scripts build. Their runs also serve their own checks."""
+        runnable = [s for s in self.settings.scripts if (self._source_file(s) or Path()).exists()]
+        with contextlib.chdir(self.settings.root), contextlib.redirect_stdout(sys.stderr):
+            reports = [self._report_of(script, notes_recipes=True) for script in runnable]
+        return [report.details[RECIPES] for report in reports if RECIPES in report.details]
+
+    def _report_of(self, script: Script, *, notes_recipes: bool) -> Report:
+        if script not in self._reports:
+            options = {"steps": script.steps, "ranks": script.ranks, "gpu": script.gpu}
+            self._reports[script] = run_script(
+                script.target, list(script.args), notes_recipes=notes_recipes, **options
+            )
+        return self._reports[script]
 
     def check_leftovers(self) -> list[Finding]:
         """Check the lock for entries of pipelines that are no longer configured."""
@@ -133,9 +151,7 @@ class Pipelines:
         return {outcome.name: _fields(trace.to_dict())}
 
     def _run_script(self, script: Script, outcome: Outcome) -> Batches:
-        report = run_script(
-            script.target, list(script.args), steps=script.steps, ranks=script.ranks, gpu=script.gpu
-        )
+        report = self._report_of(script, notes_recipes=False)
         outcome.findings += report.findings
         outcome.assumptions += report.assumptions
         batches: Batches = {}

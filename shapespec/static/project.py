@@ -1,25 +1,29 @@
-"""Everything that `shapespec check` looks at, and the report on it."""
+"""Everything that `shapespec check` looks at."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import NamedTuple
 
+from shapespec.contracts.building import CannotBuildError
 from shapespec.core.errors import UsageError
-from shapespec.report.findings import Finding, Report
+from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, counting_as_user_code, display_path, is_user_file
 from shapespec.report.settings import Settings, load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.session import Session
 from shapespec.static.failures import finding_for
+from shapespec.static.given import Factories
 from shapespec.static.importing import Workspace
 from shapespec.static.pipelines import Pipelines, key_of
+from shapespec.static.recipes import Observed
 from shapespec.static.sources import Survey, package_root, python_files
+from shapespec.static.subjects import Supplies
 from shapespec.static.targets import Target, find_targets
 from shapespec.static.trials import Outcome, check_target
 
@@ -89,8 +93,18 @@ class Project:
             yield Check(target.name, target.location, functools.partial(self._run, target, file))
 
     def _run(self, target: Target, file: Path) -> Outcome:
-        with self._entered(file):
-            return check_target(target, self.settings.given)
+        recipes = self.pipelines.recipes()
+        with self._entered(file) as workspace:
+            load = functools.partial(self._load, workspace)
+            factories = Factories(self.settings.root, load)
+            supplies = Supplies(self.settings.given, factories, Observed(recipes, load))
+            return check_target(target, supplies)
+
+    def _load(self, workspace: Workspace, file: Path) -> ModuleType:
+        """Beside the checked module, so that both mean the same by a class."""
+        if self.pipelines.starts_on_import(file):
+            raise CannotBuildError(f"importing {display_path(str(file))} would train")
+        return workspace.load_beside(file, package_root(file))
 
     @contextlib.contextmanager
     def _entered(self, file: Path) -> Iterator[Workspace]:
@@ -114,34 +128,12 @@ class Project:
         return self.settings.root.is_relative_to(path.resolve())
 
 
-def check_project(
-    paths: Sequence[Path] = (), *, update: bool = False, report_file: Path | None = None
-) -> Report:
-    project = Project(paths, update=update)
-    own_files = (file.resolve() for file in (project.pipelines.file, project.settings.file) if file)
-    if report_file is not None and report_file.resolve() in own_files:
-        raise UsageError(f"won't write the JSON report over {report_file}")
-    outcomes = [check.run() for check in project.checks()]
-    report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))
-    report.assumptions = [line for outcome in outcomes for line in outcome.assumptions]
-    counts = Counter(outcome.status for outcome in outcomes)
-    totals = {status: counts[status] for status in ("checked", "failed", "skipped")}
-    report.summary = ", ".join(f"{count} {status}" for status, count in totals.items())
-    report.details = {**totals, "checks": [_as_data(outcome) for outcome in outcomes]}
-    skipped = [outcome for outcome in outcomes if outcome.status == "skipped"]
-    report.sections["skipped"] = [f"{o.location}: {o.name}: {o.detail}" for o in skipped]
-    if update:
-        project.pipelines.save()
-        changes = project.pipelines.changes
-        report.details["lock_changes"] = changes
-        report.sections[display_path(str(project.pipelines.file))] = changes or ["not changed"]
-    if not counts["checked"] and not counts["failed"]:
-        report.findings.append(nothing_checked(skipped=bool(skipped)))
-    return report
-
-
 def nothing_checked(*, skipped: bool) -> Finding:
-    help = "say what is missing with @checked(given={...})" if skipped else _NOTHING
+    help = (
+        "say what is missing with @checked(given={...}), or in the settings"
+        if skipped
+        else _NOTHING
+    )
     return Finding("warning", "nothing-checked", "nothing was checked", help=help)
 
 
@@ -155,10 +147,3 @@ def _settings_for(paths: Sequence[Path]) -> Settings:
 
 def _settled(outcome: Outcome) -> Check:
     return Check(outcome.name, outcome.location, lambda: outcome)
-
-
-def _as_data(outcome: Outcome) -> dict[str, object]:
-    file, line = outcome.location
-    reason = "reason" if outcome.status == "skipped" else "detail"
-    head = {"name": outcome.name, "file": file, "line": line, "status": outcome.status}
-    return {**head, reason: outcome.detail}

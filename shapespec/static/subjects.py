@@ -1,45 +1,170 @@
-"""Building what a function needs besides arrays: `self`, and plain arguments."""
+"""Building what a function needs besides arrays: `self`, and plain arguments.
+
+A parameter takes what is given for its name, or else what a script has passed, its default, or
+what its annotation lets us make.
+"""
 
 from __future__ import annotations
 
-import dataclasses
-import functools
+import copy
 import inspect
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
+from dataclasses import dataclass, field
+from importlib import import_module
+from typing import Any, Protocol, get_args
 
 from shapespec import integrations
 from shapespec.contracts.building import CannotBuildError
+from shapespec.contracts.errors import ContractError
+from shapespec.contracts.scopes import Scope
 from shapespec.core.dims.expressions import Sizes
-from shapespec.static.targets import Target
+from shapespec.core.errors import InconclusiveError
+from shapespec.report.locations import Location
+from shapespec.static.failures import finding_for
+from shapespec.static.given import Entry, Factories, GivenError, Table, is_factory, record_class
 
 _Parameter = inspect.Parameter
 _GATHERING = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 # Sizes for the dims that a model is built with. Any usual number of heads divides them.
 _WIDTHS = (96, 192, 48, 384, 288, 480, 144, 240)
+_OF_SHAPES = ("shape-mismatch", "dtype-mismatch", "index-range")
+_KEY_NAMES = ("key", "rng", "rng_key", "prng_key", "prng")
+NOTHING = _Parameter.empty
 
 
-def given_for(target: Target, table: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings' values for everything, the class and the function, then the decorators'."""
-    given = {name: value for name, value in table.items() if not isinstance(value, dict)}
-    parts = target.name.split(".")
-    for length in range(1, len(parts) + 1):
-        nested = functools.reduce(_entry, parts[:length], table)
-        for scope in (nested, _entry(table, ".".join(parts[:length]))):
-            given |= {name: value for name, value in scope.items() if not isinstance(value, dict)}
-    return given | target.given
+class Examples(Protocol):
+    """What scripts have built and passed. Each answer makes the value when it is called."""
+
+    def instance(self, cls: type) -> Callable[[Subjects], object] | None: ...
+
+    def argument(self, function: object, name: str) -> Callable[[Subjects], object] | None: ...
 
 
-def is_factory(value: object, hint: object = None) -> bool:
-    """A function or a class builds the value, unless the parameter takes a function itself."""
-    builds = inspect.isroutine(value) or isinstance(value, (type, functools.partial))
-    return builds and not any(word in str(hint).lower() for word in ("callable", "type"))
+@dataclass
+class Supplies:
+    """What the whole project has to offer."""
+
+    given: Mapping[str, Any]
+    factories: Factories
+    examples: Examples
+
+
+class MissingError(CannotBuildError):
+    """A parameter has no value. Giving one for `name` would unlock the function."""
+
+    def __init__(self, message: str, name: str, hint: object) -> None:
+        super().__init__(message)
+        self.name, self.hint = name, hint
+
+
+@dataclass
+class Subjects:
+    """For one call. `widths` are the sizes that we have chosen for constructors' arguments."""
+
+    supplies: Supplies
+    given: Mapping[str, Any]
+    backend: str
+    sizes: Sizes = field(default_factory=dict)
+    widths: int = 0
+    # The arguments with which each object was built, by its id.
+    built_with: dict[int, dict[str, Any]] = field(default_factory=dict)
+    _open: set[str] = field(default_factory=set)
+
+    def given_value(self, name: str, hint: object) -> object:
+        if name not in self.given or name in self._open:
+            return NOTHING
+        self._open.add(name)
+        try:
+            return self._value(self.given[name], hint, name)
+        finally:
+            self._open.remove(name)
+
+    def receiver(self, owner: type) -> object:
+        if example := self.supplies.examples.instance(owner):
+            return example(self)
+        # The methods of an abstract class run on one that completes it.
+        heirs = [heir for heir in owner.__subclasses__() if not inspect.isabstract(heir)]
+        try:
+            return self.build(owner, "self")
+        except CannotBuildError as error:
+            if isinstance(error, MissingError) or not heirs:
+                raise
+            return self.build(heirs[0], "self")
+
+    def usual(self, function: object, name: str, hint: object) -> object:
+        """For a parameter that has no default and is not given."""
+        examples, options = self.supplies.examples, (hint, *get_args(hint))
+        found = [examples.instance(cls) for cls in options if isinstance(cls, type)]
+        if example := examples.argument(function, name) or next(filter(None, found), None):
+            return example(self)
+        made = integrations.first_answer("constructor_argument", name, options)
+        if made is not None:
+            return made
+        is_key = "key" in str(hint).lower() and "jax" in str(hint)
+        if is_key or (self.backend == "jax" and name in _KEY_NAMES and hint not in (str, int)):
+            return import_module("jax.random").key(0)
+        return NOTHING
+
+    def build(self, factory: Any, what: str, arguments: Mapping[str, Any] | None = None) -> Any:
+        """Call a factory or a class with these arguments, and the known values of its others."""
+        parameters = parameters_of(factory)
+        values = {
+            k: v for k, v in (arguments or {}).items() if k in parameters or _gathers(factory)
+        }
+        for name, parameter in parameters.items():
+            if name not in values:
+                value = self._argument(factory, what, parameter, takes_given=arguments is None)
+                values |= {} if value is NOTHING else {name: value}
+        try:
+            made = factory(**values)
+        except (ContractError, GivenError):
+            raise
+        except (Exception, SystemExit) as error:
+            is_shapes = not isinstance(error, InconclusiveError) and self.widths < 2
+            if is_shapes and finding_for(error, Location()).code in _OF_SHAPES:
+                raise  # with two sizes of our choosing, we may have picked a pair that can't be
+            problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise CannotBuildError(f"building {what} raised {problem}") from error
+        defaults = {name: parameter.default for name, parameter in parameters.items()}
+        self.built_with.setdefault(id(made), defaults | values)
+        return made
+
+    def _argument(self, factory: Any, what: str, given: _Parameter, *, takes_given: bool) -> object:
+        name, hint, is_needed = given.name, given.annotation, given.default is NOTHING
+        if not takes_given and not is_needed:
+            return NOTHING
+        if name != "self" and (value := self.given_value(name, hint)) is not NOTHING:
+            return value
+        if name in self.sizes:
+            return self.sizes[name]
+        if not is_needed:
+            return NOTHING
+        if (value := self.usual(getattr(factory, "__init__", factory), name, hint)) is not NOTHING:
+            return value
+        if (cls := record_class(hint)) and not required_by(cls):
+            return cls()
+        raise MissingError(f"building {what} needs {name}, which is not given", name, hint)
+
+    def _value(self, value: object, hint: object, name: str) -> object:
+        if not isinstance(value, Entry):
+            return self.build(value, name) if is_factory(value, hint) else _fresh(value)
+        cls = self.supplies.factories.find(value) if value.factory else record_class(hint)
+        hints = {k: p.annotation for k, p in parameters_of(cls).items()} if cls else {}
+        parts = {k: self._value(v, hints.get(k), k) for k, v in value.arguments.items()}
+        if cls is None:
+            return Table(parts)
+        for key in () if _gathers(cls) else parts.keys() - hints.keys():
+            raise value.error(f"has {key!r}, which {getattr(cls, '__name__', cls)} does not take")
+        try:
+            return self.build(cls, name, parts)
+        except CannotBuildError as error:
+            raise value.error(f"can't be built: {error}") from None
 
 
 def widths_for(factories: list[Any], dims: list[str], given: Mapping[str, Any]) -> Sizes:
     """A size for each dim that one of the factories takes as an argument."""
-    asked = dict.fromkeys(name for factory in factories for name in _required(factory))
+    asked = dict.fromkeys(name for factory in factories for name in required_by(factory))
     named = [name for name in asked if name not in given and any(map(_spells(name), dims))]
     widths = {name: _WIDTHS[index % len(_WIDTHS)] for index, name in enumerate(named)}
     return widths | {
@@ -47,83 +172,45 @@ def widths_for(factories: list[Any], dims: list[str], given: Mapping[str, Any]) 
     }
 
 
-def built(factory: Callable[..., Any], known: Mapping[str, Any], what: str) -> Any:
-    """Call a factory or a class with the known values that its parameters name."""
-    arguments = {}
-    for name, parameter in _parameters(factory).items():
-        if name in known and name != "self":
-            value = known[name]
-            nested = value is not factory and is_factory(value, parameter.annotation)
-            arguments[name] = built(value, _without(known, name), name) if nested else value
-        elif parameter.default is not _Parameter.empty:
-            continue
-        elif (usual := integrations.first_answer("constructor_argument", name)) is not None:
-            arguments[name] = usual
-        elif _has_only_defaults(parameter.annotation):
-            arguments[name] = parameter.annotation()
-        else:
-            raise CannotBuildError(f"building {what} needs {name}, which is not given")
-    try:
-        return factory(**arguments)
-    except (Exception, SystemExit) as error:
-        problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
-        raise CannotBuildError(f"building {what} raised {problem}") from error
-
-
 def is_torch_module(subject: object) -> bool:
     return isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ()))
 
 
-def sizes_in(subject: object, dims: list[str]) -> Sizes:
-    """The int attributes of an object, or of its config, that are named like a dim."""
-    holders = [subject, *(getattr(subject, name, None) for name in ("config", "cfg", "args"))]
-    found = ((dim, getattr(holder, dim, None)) for holder in reversed(holders) for dim in dims)
-    return {dim: size for dim, size in found if type(size) is int and size > 0}
+def parameters_of(factory: Callable[..., object]) -> dict[str, _Parameter]:
+    return {p.name: p for p in _signature(factory) if p.kind not in _GATHERING}
 
 
-def weight_sizes(subject: Any) -> list[int]:
-    """The sizes of the axes of an object's weights, in the order in which they were made."""
-    weights = list(getattr(subject, "__dict__", {}).values())
-    if is_torch_module(subject):
-        weights = list(subject.parameters())
-    elif (held := integrations.first_answer("weights_of", subject)) is not None:
-        weights = held
-    shapes = (getattr(weight, "shape", None) for weight in weights)
-    sizes = (size for shape in shapes if isinstance(shape, tuple) for size in reversed(shape))
-    return list(dict.fromkeys(size for size in sizes if type(size) is int and size > 1))
+def required_by(factory: Callable[..., object]) -> list[str]:
+    return [name for name, p in parameters_of(factory).items() if p.default is NOTHING]
 
 
-def _entry(table: Mapping[str, Any], key: str) -> Mapping[str, Any]:
-    entry = table.get(key)
-    return entry if isinstance(entry, dict) else {}
+def _gathers(factory: Callable[..., object]) -> bool:
+    return any(p.kind is _Parameter.VAR_KEYWORD for p in _signature(factory))
 
 
-def _without(known: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in known.items() if key != name}
+def _signature(factory: Any) -> list[_Parameter]:
+    try:
+        # A metaclass's `__call__` would hide the constructor's signature.
+        own = isinstance(factory, type) and inspect.isfunction(factory.__init__)  # type: ignore[misc]
+        own = own and getattr(factory, "__signature__", None) is None
+        function = factory.__init__ if own else factory
+        parameters = list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):
+        return []
+    module = getattr(sys.modules.get(getattr(factory, "__module__", "")), "__dict__", {})
+    scope = Scope({**module, **getattr(inspect.unwrap(function), "__globals__", {})}, {}, [])
+    return [p.replace(annotation=resolved(p.annotation, scope)) for p in parameters[own:]]
+
+
+def resolved(hint: object, scope: Scope) -> object:
+    for _ in range(2):  # it may be quoted although all annotations are
+        hint = scope.resolve(hint) if isinstance(hint, str) else hint
+    return hint
+
+
+def _fresh(value: object) -> object:
+    return copy.deepcopy(value) if type(value) is list else value
 
 
 def _spells(name: str) -> Callable[[str], bool]:
     return lambda dim: dim.strip("{}").removeprefix("self.") == name
-
-
-def _parameters(factory: Callable[..., object]) -> dict[str, _Parameter]:
-    try:
-        # A metaclass's `__call__` would hide the constructor's signature.
-        own = isinstance(factory, type) and inspect.isfunction(factory.__init__)  # type: ignore[misc]
-        function = factory.__init__ if own else factory
-        parameters = list(inspect.signature(function).parameters.values())
-    except (TypeError, ValueError):
-        return {}
-    names = getattr(inspect.unwrap(function), "__globals__", {})
-    for index, parameter in enumerate(parameters):
-        if isinstance(hint := parameter.annotation, str):
-            parameters[index] = parameter.replace(annotation=names.get(hint.strip("'\""), hint))
-    return {p.name: p for p in parameters[own:] if p.kind not in _GATHERING}
-
-
-def _required(factory: Callable[..., object]) -> list[str]:
-    return [name for name, p in _parameters(factory).items() if p.default is _Parameter.empty]
-
-
-def _has_only_defaults(hint: object) -> bool:
-    return isinstance(hint, type) and dataclasses.is_dataclass(hint) and not _required(hint)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import linecache
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
@@ -22,14 +22,15 @@ from shapespec.report.text import plural
 from shapespec.run.releases import UnsupportedReleaseError
 from shapespec.static.calling import Caller, Case
 from shapespec.static.failures import finding_for
-from shapespec.static.subjects import given_for, sizes_in, weight_sizes, widths_for
+from shapespec.static.given import GivenError, given_for
+from shapespec.static.sizes import Guesses, named_sizes
+from shapespec.static.subjects import MissingError, Subjects, Supplies, widths_for
 from shapespec.static.targets import Target
 
 _RUN_SIZES = (2, 4, 6, 8, 10, 12)
 _LARGE_SIZES = (130, 4100, 1_100_000)
 _LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
 _PROVEN = "for all sizes"
-_MAX_GUESSES = 12
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
 _SKIP_IT = "to leave it out, put `# shapespec: skip` on its def line"
 _BOUND_IT = "if it is not meant for that size, put a bound in its spec, as in [B>=2, T<=1024]"
@@ -45,18 +46,22 @@ class Outcome:
     detail: str
     findings: list[Finding] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    missing: MissingError | None = None  # what it was skipped for
 
 
-def check_target(target: Target, given: Mapping[str, Any]) -> Outcome:
+def check_target(target: Target, supplies: Supplies) -> Outcome:
     outcome = Outcome(target.name, target.location, "skipped", target.skip or "")
     if target.error is not None:
         finding = Finding("error", "contract", f"{target.name}: {target.error}", *target.location)
         return replace(outcome, status="failed", detail="bad annotation", findings=[finding])
     if target.skip is None and target.contract is not None:
         try:
-            _Trials(target, target.contract, given_for(target, given), outcome).run()
+            _Trials(target, target.contract, supplies, outcome).run()
         except CannotBuildError as error:
             outcome.detail = str(error)
+            outcome.missing = error if isinstance(error, MissingError) else None
+        except GivenError:
+            raise
         except UnsupportedReleaseError as error:  # has no line, so all functions share one finding
             outcome.detail = str(error)
             outcome.findings = [Finding("warning", "unsupported", str(error), help=error.help)]
@@ -69,19 +74,22 @@ def check_target(target: Target, given: Mapping[str, Any]) -> Outcome:
 
 class _Trials:
     def __init__(
-        self, target: Target, contract: Contract, given: dict[str, Any], outcome: Outcome
+        self, target: Target, contract: Contract, supplies: Supplies, outcome: Outcome
     ) -> None:
+        given = given_for(target, supplies.given)
         self.target, self.contract, self.given, self.outcome = target, contract, given, outcome
-        self.caller = Caller(target, contract, given)
+        self.caller = Caller(target, contract, given, supplies)
         nodes = [
             n for name, n in contract.parameters.items() if name != "self" or name not in given
         ]
         self.patterns = [array.pattern for node in nodes for array in array_nodes(node)]
-        self.guesses: list[Sizes] = []
-        self.space = self._space(self._fixed_sizes())
+        self.guesses = Guesses(self.patterns)
+        self.space = self._space({})
         self.tried: set[str] = set()
 
     def run(self) -> None:
+        if (failure := self._build_objects()) is not None:
+            return self._report(Case({}, label="as its objects are built"), failure)
         base, failure = self._first_case()
         if failure is not None:
             return self._report(base, failure)
@@ -109,44 +117,47 @@ class _Trials:
         sized = [source.name for source in self.contract.size_arguments if not source.attributes]
         return SizeSpace(self.patterns, fixed, [*sized, *self.caller.sized.values()])
 
-    def _fixed_sizes(self) -> Sizes:
-        """The sizes that are given, or that follow from defaults and from the objects built."""
-        contract, given = self.contract, self.given
+    def _build_objects(self) -> Finding | None:
+        """Fix the sizes that are given, or that follow from defaults and from the objects built."""
+        contract, given, watcher = self.contract, self.given, self.caller.watcher
         patterns = [*self.patterns, *(array.pattern for array in array_nodes(contract.result))]
         dims = list(dict.fromkeys(name for pattern in patterns for name in pattern.names))
         fixed = widths_for(self.caller.factories(), dims, given)
+        self.caller.widths = len(set(fixed.values()))
         for dim in dims:
             parameter = contract.signature.parameters.get(dim.strip("*{}"))
             size = as_size(given.get(dim.strip("*{}"), parameter and parameter.default))
             if size is not None and isinstance(size, tuple) == dim.startswith("*"):
                 fixed[dim] = size
 
-        def look(arguments: dict[str, Any]) -> None:
+        def look(arguments: dict[str, Any], subjects: Subjects) -> None:
+            objects = [v for k, v in arguments.items() if k in contract.plain or k in given]
+            sizes = named_sizes(objects, subjects.built_with)
+            own = {dim: sizes[dim] for dim in dims if dim in sizes and dim not in arguments}
+            watcher.built_for = own
+            fixed.update(own)
             for source in contract.size_arguments:
                 size = as_size(source.read(arguments[source.parameter]))
                 if source.attributes and size is None and "self" not in contract.parameters:
                     raise CannotBuildError(f"{source.name} is not a size")
                 if source.attributes and size is not None:
                     fixed[source.name] = size
-            self._list_guesses(arguments.get(self.caller.receiver or ""), dims)
+            self.guesses.learn(objects, sizes, contract.function.__globals__)
 
         draft = self._case(SizeSpace(patterns, fixed, dims).choose() or self._space(fixed).choose())
-        if self.caller.factories() or any(source.attributes for source in contract.size_arguments):
-            self.caller.inspect_objects(draft.sizes, look)
+        if contract.plain or given:
+            try:
+                self.caller.inspect_objects(draft, dict(fixed), look)
+            except (CannotBuildError, GivenError, UnsupportedReleaseError):
+                raise
+            except Exception as error:
+                if watcher.failure is None and error_location(error).file is None:
+                    raise
+                return self._explain(error, draft) if watcher.failure is None else self._breach()
         else:
-            self._list_guesses(None, dims)
-        return fixed
-
-    def _list_guesses(self, receiver: object, dims: list[str]) -> None:
-        """List sizes to fall back on: code may work only at the `d_model` it was built for."""
-        constants = self.contract.function.__globals__
-        named = {dim: constants[dim] for dim in dims if type(constants.get(dim)) is int}
-        named |= sizes_in(receiver, dims)
-        floats = [p for p in self.patterns if p.axes and not p.dtypes.allows("int64")]
-        features = [p.axes[1 if len(p.axes) == 4 else -1].size for p in floats]
-        names = dict.fromkeys(size.name for size in features if size and size.name)
-        by_weight = [named | {name: size} for size in weight_sizes(receiver) for name in names]
-        self.guesses = [guess for guess in (named, *by_weight) if guess][:_MAX_GUESSES]
+            self.guesses.learn([], {}, contract.function.__globals__)
+        self.space = self._space(fixed)
+        return None
 
     def _case(self, sizes: Sizes | None, like: Case | None = None, label: str = "") -> Case:
         if sizes is None:
@@ -166,15 +177,32 @@ class _Trials:
                 if later is None or not _is_refusal(later):
                     base, failure = other, later
                     break
-        for guess in self.guesses if failure and failure.code != "contract" else ():
-            guess = {name: size for name, size in guess.items() if name in self.space.names}
-            sizes = self.space.choose(guess) if guess else None
-            case = sizes and self._case(sizes, base)
-            if case and failure and _gets_further(later := self._attempt(case), failure):
-                self.space = self._space(self.space.fixed | guess)
-                self._assume(f"{_sizes_text(guess)}, as the code was built for that")
-                return case, later
+        fitted: Sizes = {}
+        while failure is not None and (better := self._fit(base, failure)) is not None:
+            guess, base, failure = better
+            fitted |= guess
+            self.space = self._space(self.space.fixed | guess)
+        if fitted:
+            self._assume(f"{_sizes_text(fitted)}, as the code was built for that")
         return base, failure
+
+    def _fit(self, base: Case, failure: Finding) -> tuple[Sizes, Case, Finding | None] | None:
+        """A size with which the call gets further: code may work only at the width of a weight."""
+        watcher = self.caller.watcher
+        if watcher.has_returned:
+            return None
+        reached = watcher.lines
+        for guess in self.guesses.after(failure, base.sizes, self.space):
+            if sizes := self.space.choose(guess):
+                later = self._attempt(case := self._case(sizes, base))
+                if later is None or watcher.has_returned or watcher.lines > reached:
+                    return guess, case, later
+        return None
+
+    def _breach(self) -> Finding:
+        assert self.caller.watcher.failure is not None
+        error, where = self.caller.watcher.failure
+        return Finding("error", "contract", str(error), *where)
 
     def _cases(self, base: Case) -> Iterator[Case]:
         if sizes := self.space.choose(usual=EVENS):
@@ -215,13 +243,13 @@ class _Trials:
         self.tried.add(repr((sorted(case.sizes.items()), sorted(case.picks.items()))))
         try:
             notes = self.caller.call(case).warnings
-        except CannotBuildError:
+        except (CannotBuildError, GivenError):
             raise
         except (Exception, SystemExit) as error:
             if watcher.failure is None:
                 return self._explain(error, case)
         if watcher.failure is not None:
-            return Finding("error", "contract", str(watcher.failure[0]), *watcher.failure[1])
+            return self._breach()
         for code, message, at in notes:
             where = at if at.file == self.target.location.file else self.target.location
             finding = Finding("error" if code in ERRORS else "warning", code, message, *where)
@@ -279,8 +307,9 @@ class _Trials:
                     return self._report(*found)
 
     def _report(self, case: Case, failure: Finding) -> None:
-        shown = {name: case.sizes[name] for name in self.space.names} | self.space.fixed
-        runs = {name: case.sizes[name] for p in self.patterns for name in p.names if name[0] == "*"}
+        shown = {n: case.sizes[n] for n in self.space.names if case.sizes} | self.space.fixed
+        starred = (name for p in self.patterns for name in p.names if name[0] == "*")
+        runs = {name: case.sizes[name] for name in starred if case.sizes}
         sizes = _sizes_text(runs | shown)
         if failure.severity != "error":
             self.outcome.detail = failure.message.partition("\n")[0]
@@ -336,10 +365,6 @@ def _reads_our_tracer(error: BaseException) -> bool:
         return False
     origin = re.search(r"while tracing the function \S+ at (\S+)", str(error))
     return origin is None or origin[1].startswith(PACKAGE_ROOT)
-
-
-def _gets_further(later: Finding | None, earlier: Finding) -> bool:
-    return later is None or later.file != earlier.file or (later.line or 0) > (earlier.line or 0)
 
 
 def _sizes_text(sizes: Sizes) -> str:

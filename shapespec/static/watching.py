@@ -6,6 +6,7 @@ also knows the line of the `return` that gave a wrong result.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import dis
 import inspect
@@ -17,12 +18,15 @@ from typing import Any
 
 from shapespec.contracts.errors import ContractError
 from shapespec.contracts.matching import Matcher
+from shapespec.contracts.nodes import Node
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
 from shapespec.core.code import original_code
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.report.locations import Location, is_user_file
+from shapespec.run.statements import Progress
+from shapespec.static.locals import Locals
 from shapespec.static.targets import contract_in, layers_of
 
 MAX_SECONDS = 120  # for one call; an annotated function may be a whole training loop
@@ -35,6 +39,11 @@ class Watcher:
         self.failure: tuple[ContractError, Location] | None = None
         self.matcher: Matcher | None = None  # the dims of the outermost call
         self.last_exit = self._definition = location
+        self.built_for: Sizes = {}  # the sizes that its objects have fixed
+        self.is_called = False  # or its arguments are still being built
+        self.has_returned = False
+        self.lines = 0  # of the user's that have run, which says how far a call got
+        self.nodes: dict[ast.AST, Node | None] = {}  # of the annotations on locals
         self._streamed: Sizes = {}
         self._deadline = 0.0
         self._code = contract.function.__code__
@@ -44,6 +53,7 @@ class Watcher:
     def watching(self, streamed: Sizes) -> Iterator[None]:
         """`streamed` are the sizes in the iterators that the function is about to be given."""
         self.failure, self.matcher, before = None, None, sys.gettrace()
+        self.is_called, self.has_returned, self.lines = False, False, 0
         self._streamed, self._deadline = streamed, time.monotonic() + MAX_SECONDS
         sys.settrace(self._on_call)
         try:
@@ -64,25 +74,26 @@ class Watcher:
             self._contracts[code] = _contract_of(frame)
         contract = self._contracts[code]
         if contract is None:
-            return None
-        with self._recording_failure(self._caller(frame)):
+            return _Call(self, frame, None, None)
+        with self.recording_failure(self._caller(frame)):
             matcher = contract.check_arguments(frame.f_locals)
-        if code is self._code and self.matcher is None:
+        if code is self._code and self.matcher is None and self.is_called:
             self.begin(matcher)
-        frame.f_trace_lines = False
-        return _Exits(self, contract, matcher)
+        return _Call(self, frame, contract, matcher)
 
     def begin(self, matcher: Matcher) -> Matcher:
         self.matcher = matcher
         for name in self._streamed.keys() - matcher.sizes.keys():
             matcher.bind(name, self._streamed[name], "the items of an argument")
+        for name in self.built_for.keys() - matcher.sizes.keys():
+            matcher.bind(name, self.built_for[name], "the object's settings")
         return matcher
 
     def on_exit(self, frame: FrameType) -> contextlib.AbstractContextManager[None]:
         location = Location(frame.f_code.co_filename, frame.f_lineno)
         if original_code(frame.f_code) is self._code:
-            self.last_exit = location
-        return self._recording_failure(location)
+            self.last_exit, self.has_returned = location, True
+        return self.recording_failure(location)
 
     def _caller(self, frame: FrameType) -> Location:
         caller = frame.f_back
@@ -93,7 +104,7 @@ class Watcher:
         return self._definition
 
     @contextlib.contextmanager
-    def _recording_failure(self, location: Location) -> Iterator[None]:
+    def recording_failure(self, location: Location) -> Iterator[None]:
         try:
             yield
         except ContractError as error:
@@ -101,24 +112,42 @@ class Watcher:
             raise
 
 
-class _Exits:
+class _Call:
     """The trace function of one call."""
 
-    def __init__(self, watcher: Watcher, contract: Contract, matcher: Matcher) -> None:
-        self._watcher, self._contract, self._matcher = watcher, contract, matcher
-        stream = stream_in(contract.result)
-        self._yields = stream and Watch(contract, stream, "yield", matcher)
+    def __init__(
+        self, watcher: Watcher, frame: FrameType, contract: Contract | None, matcher: Matcher | None
+    ) -> None:
+        self._watcher, self._progress = watcher, Progress(frame)
+        self._locals = Locals(matcher, watcher.nodes)
+        self._result = contract and matcher and _Result(contract, matcher)
         self._raised_at: int | None = None
 
-    def __call__(self, frame: FrameType, event: str, value: object) -> _Exits:
+    def __call__(self, frame: FrameType, event: str, value: object) -> _Call:
+        watcher, code = self._watcher, frame.f_code
+        watcher.lines += event == "line"
+        if isinstance(statement := self._progress.ended(frame, event), ast.AnnAssign):
+            with watcher.recording_failure(Location(code.co_filename, statement.lineno)):
+                self._locals.check(statement, frame)
         if event == "exception":
             self._raised_at = frame.f_lasti
         elif event == "return" and not (value is None and self._raised_at == frame.f_lasti):
-            with self._watcher.on_exit(frame):
-                self._check(frame, value)
+            if code.co_name == "__init__" and code.co_argcount:
+                with watcher.recording_failure(Location(code.co_filename, frame.f_lineno)):
+                    self._locals.check_attributes(frame)
+            if self._result is not None:
+                with watcher.on_exit(frame):
+                    self._result.check(frame, value)
         return self
 
-    def _check(self, frame: FrameType, value: object) -> None:
+
+class _Result:
+    def __init__(self, contract: Contract, matcher: Matcher) -> None:
+        self._contract, self._matcher = contract, matcher
+        stream = stream_in(contract.result)
+        self._yields = stream and Watch(contract, stream, "yield", matcher)
+
+    def check(self, frame: FrameType, value: object) -> None:
         code = frame.f_code
         operation = dis.opname[code.co_code[frame.f_lasti]]
         returns = operation.startswith("RETURN_")

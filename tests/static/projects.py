@@ -3,7 +3,7 @@
 import contextlib
 import textwrap
 
-from shapespec.static.project import check_project
+from shapespec.static.summary import check_project
 
 COMMON = """\
 from __future__ import annotations

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping
+from functools import reduce
 
 from shapespec.core.dims import terms
 from shapespec.core.dims.bounds import UNDECLARED, Facts, bounds, lower
@@ -177,6 +178,26 @@ def extreme(op: str, p: Poly, q: Poly, facts: Facts) -> Poly:
     return terms.offset(terms.single(atom), shift)
 
 
+def add(p: Poly, q: Poly, facts: Facts) -> Poly:
+    return _without_mirrors(terms.add(p, q), facts)
+
+
+def subtract(p: Poly, q: Poly, facts: Facts) -> Poly:
+    return _without_mirrors(terms.subtract(p, q), facts)
+
+
+def _without_mirrors(p: Poly, facts: Facts) -> Poly:
+    """`max(-a, -b)` is `-min(a, b)`, so what is cut and padded to a length has that length."""
+    atoms = terms.atoms_of(p)
+    for atom in atoms if any(each.op == "min" for each in atoms) else ():
+        if atom.op == "max" and (factor := dict(p).get((atom,))):
+            negated = [terms.scale(option, -1) for option in atom.args]
+            mirror = reduce(lambda a, b: extreme("min", a, b, facts), negated)
+            if any(each.op == "min" and each in atoms for each in terms.atoms_of(mirror)):
+                p = terms.subtract(p, terms.scale(terms.add(terms.single(atom), mirror), factor))
+    return p
+
+
 def _options(op: str, p: Poly) -> list[Poly]:
     for atom in terms.atoms_of(p):
         rest = terms.subtract(p, terms.single(atom))
@@ -206,8 +227,8 @@ def _substitute_atom(atom: Atom, values: Mapping[str, Poly], facts: Facts) -> Po
 
 
 OPERATIONS: dict[str, Callable[[Poly, Poly, Facts], Poly]] = {
-    "+": lambda p, q, _: terms.add(p, q),
-    "-": lambda p, q, _: terms.subtract(p, q),
+    "+": add,
+    "-": subtract,
     "*": lambda p, q, _: terms.multiply(p, q),
     "//": floor_divide,
     "%": modulo,

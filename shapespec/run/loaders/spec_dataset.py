@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
 
+from shapespec.contracts.patterns import Pattern
+from shapespec.contracts.structs import as_structs
 from shapespec.core.dims import Dim, substitute, variables
 from shapespec.core.dtypes import is_integer, to_torch_dtype
 from shapespec.core.errors import ShapeSpecError, SpecTypeError, SpecValueError
@@ -16,6 +19,7 @@ from shapespec.core.trees import Path, format_path, leaves_with_paths, map_with_
 from shapespec.report.settings import did_you_mean
 
 _Range = tuple[int, int] | range
+_MAX_ATTEMPTS = 1000
 _EXTREME_ODDS = 8  # one draw in this many is the least value, and one the greatest
 
 
@@ -32,7 +36,8 @@ class SpecDataset:
     (9, 50256)
 
     `ranges` holds the values of integer fields (0 and 1 by default) and `sizes` those of named
-    dims (their bounds by default). Each is a `range`, or a pair with both ends included.
+    dims (their bounds by default). Each is a `range`, or a pair with both ends included. A `Spec`,
+    or a TypedDict or dataclass of them, brings its own ranges and bounds.
     """
 
     def __init__(
@@ -47,7 +52,9 @@ class SpecDataset:
     ) -> None:
         if backend not in ("numpy", "torch"):
             raise SpecValueError(f'backend must be "numpy" or "torch", got {backend!r}')
-        self.spec = spec_of(sample_spec)
+        exact = {str(name): size for name, size in (sizes or {}).items() if type(size) is int}
+        declared = as_structs(sample_spec, fixed=exact)
+        self.spec = spec_of(declared.tree)
         self._length, self._seed = _natural("length", length), _natural("seed", seed)
         self._backend = backend
         leaves = leaves_with_paths(self.spec)
@@ -56,8 +63,20 @@ class SpecDataset:
             raise SpecTypeError(
                 'a sample spec needs an array, such as {"ids": ShapeDtypeStruct((128,), "int64")}'
             )
+        self._patterns = {
+            p: found for p, s in specs.items() if (found := declared.patterns.get(id(s)))
+        }
         self._ranges = _field_ranges(specs, ranges)
-        self._sizes = _dim_sizes(specs, sizes or {})
+        names = {name for pattern in self._patterns.values() for name in pattern.names}
+        self._exact = {name: size for name, size in exact.items() if name in names}
+        others = {
+            name: size for name, size in (sizes or {}).items() if str(name) not in self._exact
+        }
+        self._sizes = _dim_sizes(specs, others)
+        for name in sorted(
+            names - {*self._sizes, *self._exact, *(n for n in names if n[0] == "*")}
+        ):
+            raise SpecValueError(f'{name} has no size; give one, as in sizes={{"{name}": 100}}')
         if backend == "torch":
             for spec in specs.values():
                 to_torch_dtype(spec.dtype)
@@ -79,10 +98,7 @@ class SpecDataset:
         except TypeError:
             raise SpecTypeError(f"an index is an int, got {type(index).__name__}") from None
         rng = np.random.default_rng([self._seed, index])
-        sizes = {
-            name: options[_draw(rng, index, 0, len(options) - 1)]
-            for name, options in self._sizes.items()
-        }
+        sizes = self._draw_sizes(rng, index)
 
         def sample(path: Path, leaf: object) -> Any:
             if not isinstance(leaf, ShapeDtypeStruct):
@@ -90,10 +106,35 @@ class SpecDataset:
             shape = [int(substitute(size, sizes)) for size in leaf.shape]
             if min(shape, default=0) < 0:
                 raise SpecValueError(f"{leaf} has a negative size where {sizes}")
-            values = _values(rng, index, shape, leaf.dtype, self._ranges.get(path))
+            ends = self._ranges.get(path) or _declared_ends(self._patterns.get(path), sizes, leaf)
+            values = _values(rng, index, shape, leaf.dtype, ends)
             return _as_tensor(values) if self._backend == "torch" else values
 
         return map_with_paths(sample, self.spec)
+
+    def _draw_sizes(self, rng: np.random.Generator, index: int) -> dict[str, int]:
+        """Conditions that tie several dims together are met by drawing again."""
+        conditions = [each for pattern in self._patterns.values() for each in pattern.conditions]
+        for attempt in range(_MAX_ATTEMPTS):
+            sizes = self._exact | {
+                name: options[_draw(rng, index + 2 * attempt, 0, len(options) - 1)]
+                for name, options in self._sizes.items()
+            }
+            if all(condition.evaluate(sizes) for condition in conditions):
+                return sizes
+        raise SpecValueError("found no sizes that meet the spec's conditions; give narrower ones")
+
+
+def _declared_ends(
+    pattern: Pattern | None, sizes: dict[str, int], spec: ShapeDtypeStruct
+) -> tuple[Any, Any] | None:
+    """An open end lies 1 beyond the other, or at 0."""
+    if pattern is None or not pattern.has_range:
+        return (0, 1) if is_integer(spec.dtype) else None
+    low, high = (end and end.evaluate(sizes) for end in (pattern.low, pattern.high))
+    low = min(0, (high or 0) - 1) if low is None else low
+    high = max(low, 0) + 1 if high is None else high
+    return (math.ceil(low), math.floor(high)) if spec.dtype.kind in "iub" else (low, high)
 
 
 def _draw(rng: np.random.Generator, index: int, low: int, high: int) -> int:
@@ -116,6 +157,10 @@ def _values(
             return np.full(shape, "a", dtype)
         noise = rng.random(shape, np.float32)
         return np.asarray(noise < 0.5 if dtype.kind == "b" else noise).astype(dtype, copy=False)
+    if not is_integer(dtype) and dtype.kind != "b":  # rounding must not leave the range
+        return np.asarray(ends[0] + rng.uniform(0.01, 0.99, shape) * (ends[1] - ends[0])).astype(
+            dtype
+        )
     wide = np.int64 if ends[0] < 0 else np.uint64
     values = np.asarray(rng.integers(*ends, size=shape, dtype=wide, endpoint=True)).astype(dtype)
     if values.size == 1:
@@ -161,7 +206,7 @@ def _field_ranges(
     specs: dict[Path, ShapeDtypeStruct], given: object
 ) -> dict[Path, tuple[int, int]]:
     integers = [path for path, spec in specs.items() if is_integer(spec.dtype)]
-    ranges = dict.fromkeys(integers, (0, 1))
+    ranges: dict[Path, tuple[int, int]] = {}
     if given is None:
         return ranges
     for key, ends in (

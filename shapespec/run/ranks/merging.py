@@ -49,6 +49,10 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
         "operations": sum(each.details.get("operations", 0) for each in reports),
         "ranks": {"world_size": world_size, "run": run, "groups": list(map(_group_data, groups))},
     }
+    if "shapes" in report.details:  # the stages of a pipeline run different lines
+        every = [entry for each in reversed(reports) for entry in each.details.get("shapes", [])]
+        by_place = {(entry["file"], entry["line"], entry["name"]): entry for entry in every}
+        report.details["shapes"] = sorted(by_place.values(), key=lambda x: (x["file"], x["line"]))
     hangs = [f for f in report.findings if f.code in ("collective-mismatch", "unmatched-send")]
     if hangs:
         report.details["ranks"]["collectives"] = side_by_side(outcomes, hangs[0])

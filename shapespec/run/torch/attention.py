@@ -76,6 +76,8 @@ def install_attention(patches: Patches) -> None:
     ):
         patches.replace(cuda, f"can_use_{name}_attention", partial(can_use, refusal, is_on))
     patches.replace(cuda, "is_flash_attention_available", lambda: True)
+    if hasattr(torch.nn.attention, "activate_flash_attention_impl"):  # all have the same shapes
+        patches.replace(torch.nn.attention, "activate_flash_attention_impl", lambda *_, **__: None)
     patches.when_imported(
         "torch.nn.attention.flex_attention",
         lambda flex: patches.replace(flex, "flex_attention", partial(_flex_attention, flex)),

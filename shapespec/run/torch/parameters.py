@@ -43,6 +43,9 @@ def install_parameters(patches: Patches) -> None:
         if id(module) not in seen:
             seen[id(module)] = module
             _borrow_module(module)
+            if not current.run.reads_values:  # attention uses a child's meta weights, uncalled
+                for child in module.children():
+                    meet(child)
 
     patches.wrap(_Parameter, "__new__", _new_parameter)
     patches.wrap(torch.nn.Module, "__init__", construct)

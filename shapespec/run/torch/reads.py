@@ -36,6 +36,9 @@ def _reader(how: str, *, one: bool = True) -> Handler:
                 return func(values_of(tensor), *args[1:], **kwargs)
             if one and tensor.numel() != 1:  # for torch's own error
                 return func(factories.empty((), dtype=tensor.dtype).expand(tensor.shape))
+            is_truth = how == "a branch" or (one and tensor.dtype == torch.bool)
+            if is_truth and (decide := current.run.decide) is not None:
+                return func(factories.empty((), dtype=tensor.dtype, device="cpu").fill_(decide()))
             value = func(draw(tensor, how), *args[1:], **kwargs)
         return current.run.session.extension(HandedOut).note(value)
 

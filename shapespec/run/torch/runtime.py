@@ -82,6 +82,7 @@ class Run:
         self.around_draw: AroundDraw | None = None
         self.site: Callable[[], Site] = lambda: NOWHERE  # see `sites`
         self.is_cheap = True  # whether the running operator is no product or the like
+        self.decide: Callable[[], bool] | None = None  # takes a side where no value is drawn
         self.meter: Follower | None = None  # see `work`
         self.late_patches = Patches()  # those that are only worth making once they are needed
 

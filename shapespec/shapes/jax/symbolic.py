@@ -14,7 +14,7 @@ from shapespec.core.dims import Dim, decide_equal, parse_dim, substitute, undeci
 from shapespec.core.dims.expressions import ON_SIZES, evaluator
 from shapespec.core.dims.parser import parse
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
-from shapespec.core.struct import ShapeDtypeStruct, spec_of
+from shapespec.core.struct import ShapeDtypeStruct, jax_attributes, spec_of
 from shapespec.core.trees import format_path, is_array, leaves_with_paths, map_leaves
 from shapespec.report.locations import is_user_file
 from shapespec.run.isolation.patches import Patches
@@ -114,14 +114,19 @@ def _trace(
 ) -> object:
     def struct(spec: ShapeDtypeStruct) -> Any:
         dtype = jax.dtypes.canonicalize_dtype(spec.dtype, allow_extended_dtype=True)
-        return jax.ShapeDtypeStruct(tuple(map(to_jax, spec.shape)), dtype)
+        return jax.ShapeDtypeStruct(tuple(map(to_jax, spec.shape)), dtype, **jax_attributes(spec))
 
     def spec(leaf: Any) -> Any:
         if isinstance(leaf, private.SymbolicSize):
             return from_jax(leaf)
         if not is_array(leaf) or _is_spec(leaf):
             return leaf
-        return ShapeDtypeStruct(map(from_jax, leaf.shape), leaf.dtype)
+        own = jax_attributes(leaf)
+        if isinstance(leaf, jax.core.Tracer):  # its type has a sharding only under explicit axes
+            aval = jax.typeof(leaf)
+            is_explicit = jax.sharding.AxisType.Explicit in aval.sharding.mesh.axis_types
+            own = {"weak_type": aval.weak_type, "sharding": aval.sharding if is_explicit else None}
+        return ShapeDtypeStruct(map(from_jax, leaf.shape), leaf.dtype, **own)
 
     specs = {id(leaf): leaf for _, leaf in leaves_with_paths(arguments) if _is_spec(leaf)}
     results = []

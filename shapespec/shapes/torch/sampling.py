@@ -22,6 +22,8 @@ from shapespec.run.torch.installation import install_run
 from shapespec.run.torch.layouts import CPU, contiguous
 from shapespec.run.torch.tensor import unknown
 from shapespec.shapes.evaluation import note_sampled, note_warning
+from shapespec.shapes.torch.branches import on_every_path
+from shapespec.shapes.torch.holders import closed, opened
 from shapespec.shapes.torch.size_fitting import Axis, Point, fit_size, small_points
 
 
@@ -46,7 +48,7 @@ def eval_at_sampled_sizes(
     if axes:
         reason = "; ".join(["torch's kernels need concrete sizes", *trials.refusals.values()])
         note_sampled([point for point, _ in trials.done], reason)
-    return result
+    return closed(result)
 
 
 class _Trials:
@@ -69,10 +71,14 @@ class _Trials:
         for earlier, result in self.done:
             if earlier == point:
                 return result
-        args, kwargs = map_leaves(lambda leaf: self._concrete(leaf, point), self._arguments)
+
+        def call() -> object:
+            args, kwargs = map_leaves(lambda leaf: self._concrete(leaf, point), self._arguments)
+            return spec_of(opened(self._fn(*args, **kwargs)))
+
         before = self._session.budget.ops
         try:
-            result = spec_of(self._fn(*args, **kwargs))
+            result = on_every_path(call)
         except StopRun as stop:
             raise InconclusiveError(f"the function did not return: {stop}") from None
         except Exception as error:

@@ -1,0 +1,106 @@
+"""The sizes that an object was built with, and those that a dim without such a name may have."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from shapespec import integrations
+from shapespec.contracts.patterns import Pattern
+from shapespec.contracts.sampling import SizeSpace
+from shapespec.core.dims.expressions import Sizes
+from shapespec.core.trees import is_array
+from shapespec.report.findings import Finding
+from shapespec.static.subjects import is_torch_module
+
+_MAX_FIELDS, _MAX_GUESSES = 512, 12
+
+
+def named_sizes(subjects: Iterable[object], built_with: Mapping[int, Any]) -> dict[str, int]:
+    """Each object's attributes, then its constructor's arguments, then its configs' fields."""
+    sizes: dict[str, int] = {}
+    for subject in subjects:
+        own = {**built_with.get(id(subject), {}), **_fields(subject)}
+        configs = [_fields(value) for value in own.values() if _is_config(value)]
+        for fields in (own, *configs):
+            found = {k: v for k, v in fields.items() if type(v) is int and v > 0}
+            sizes = found | sizes
+    return sizes
+
+
+class Guesses:
+    """Sizes to fall back on for the dims that nothing names."""
+
+    def __init__(self, patterns: Sequence[Pattern]) -> None:
+        self._patterns = patterns
+        self._constants: Sizes = {}
+        self._of_weights: list[int] = []
+        self._named: Counter[int] = Counter()
+
+    def learn(self, objects: list[object], named: Sizes, constants: Mapping[str, Any]) -> None:
+        dims = (name for pattern in self._patterns for name in pattern.names)
+        self._constants = {dim: constants[dim] for dim in dims if type(constants.get(dim)) is int}
+        self._of_weights = [size for each in objects for size in _weight_sizes(each)]
+        self._named = Counter(named.values())
+
+    def after(self, failure: Finding, sizes: Sizes, space: SizeSpace) -> list[Sizes]:
+        """Those whose numbers the error names come first."""
+        told = {
+            int(n) for n in re.findall(r"\b\d{1,9}\b", " ".join([failure.message, *failure.notes]))
+        }
+        guesses = [
+            {name: size}
+            for size in dict.fromkeys([*self._of_weights, *self._named])
+            for name in space.names
+            if size > 1
+            and self._may_be(name, size, space.fixed, is_told={size, sizes[name]} <= told)
+        ]
+        guesses.sort(
+            key=lambda guess: -sum((n in told) + (sizes[k] in told) for k, n in guess.items())
+        )
+        constants = {name: size for name, size in self._constants.items() if name in space.names}
+        return [guess for guess in (constants, *guesses) if guess][:_MAX_GUESSES]
+
+    def _may_be(self, name: str, size: int, fixed: Sizes, *, is_told: bool) -> bool:
+        """A batch or a length that took the size of a neighbouring axis would hide their swap."""
+        is_feature = False
+        for pattern in self._patterns:
+            names = [axis.size and axis.size.name for axis in pattern.axes]
+            if name in names:
+                alike = sum(fixed.get(other or "") == size for other in set(names))
+                if alike and (alike >= self._named[size] or names[0] == name):
+                    return False
+                is_float = not pattern.dtypes.allows("int64")
+                is_feature |= is_float and name in (names[-1], names[1 if len(names) == 4 else -1])
+                is_feature |= is_told and is_float and names.index(name) > 1
+        return is_feature and (is_told or size in self._of_weights)
+
+
+def _weight_sizes(subject: Any) -> list[int]:
+    """The sizes of the axes of an object's weights, in the order in which they were made."""
+    weights = list(getattr(subject, "__dict__", {}).values())
+    if is_torch_module(subject):
+        weights = [*subject.parameters(), *subject.buffers()]
+    elif (held := integrations.first_answer("weights_of", subject)) is not None:
+        weights = held
+    shapes = (getattr(weight, "shape", None) for weight in weights)
+    sizes = (size for shape in shapes if isinstance(shape, tuple) for size in reversed(shape))
+    return list(dict.fromkeys(size for size in sizes if type(size) is int and size > 1))
+
+
+def _is_config(value: object) -> bool:
+    """Any plain holder of values, whatever it is called. A layer inside has sizes of its own."""
+    return not callable(value) and not is_array(value) and not inspect.ismodule(value)
+
+
+def _fields(holder: Any) -> dict[str, Any]:
+    if isinstance(holder, Mapping):
+        return dict(holder) if len(holder) < _MAX_FIELDS else {}
+    classes = reversed(type(holder).__mro__[:-1])
+    names = [*getattr(holder, "_fields", ()), *getattr(type(holder), "__slots__", ())]
+    fields = {k: v for cls in classes for k, v in vars(cls).items() if type(v) is int}
+    fields |= {name: getattr(holder, name, None) for name in names if name[:1] != "_"}
+    return fields | getattr(holder, "__dict__", {})

@@ -1,0 +1,122 @@
+"""Running a project's checks, and the report on them."""
+
+from __future__ import annotations
+
+import fnmatch
+import sys
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import get_args
+
+from shapespec.core.errors import UsageError
+from shapespec.report.findings import Finding, Report
+from shapespec.report.locations import display_path
+from shapespec.report.text import plural, printable
+from shapespec.static.baseline import Baseline
+from shapespec.static.project import Check, Project, nothing_checked
+from shapespec.static.trials import Outcome
+
+_PROGRESS_SECONDS = 3.0
+_MAX_ADVISED = 8
+_SAMPLES = {int: "2", float: "0.5", bool: "false", str: '"..."'}
+
+
+def check_project(
+    paths: Sequence[Path] = (),
+    *,
+    update: bool = False,
+    report_files: Sequence[Path] = (),
+    baseline_file: Path | None = None,
+    patterns: Sequence[str] = (),
+) -> Report:
+    """With a baseline, `update` writes that and not the lock file."""
+    project = Project(paths, update=update and baseline_file is None)
+    kept = (project.pipelines.file, project.settings.file)
+    _refuse_to_overwrite("the report", report_files, (*kept, baseline_file))
+    _refuse_to_overwrite("the baseline", [baseline_file] if baseline_file else [], kept)
+    baseline = None if baseline_file is None else Baseline(baseline_file, update=update)
+    checks = [check for check in project.checks() if _is_selected(check, patterns)]
+    outcomes = list(_with_progress(checks))
+    report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))
+    report.assumptions = [line for outcome in outcomes for line in outcome.assumptions]
+    counts = Counter(outcome.status for outcome in outcomes)
+    totals = {status: counts[status] for status in ("checked", "failed", "skipped")}
+    report.summary = ", ".join(f"{count} {status}" for status, count in totals.items())
+    report.details = {**totals, "checks": [_as_data(outcome) for outcome in outcomes]}
+    skipped = [outcome for outcome in outcomes if outcome.status == "skipped"]
+    report.sections["skipped"] = [f"{o.location}: {o.name}: {o.detail}" for o in skipped]
+    report.sections["to check more, add to pyproject.toml"] = list(_advice(skipped))
+    if baseline is not None:
+        _apply(baseline, report, outcomes, update=update, is_whole=not paths and not patterns)
+    elif update:
+        project.pipelines.save()
+        changes = project.pipelines.changes
+        report.details["lock_changes"] = changes
+        report.sections[display_path(str(project.pipelines.file))] = changes or ["not changed"]
+    if patterns and not checks:
+        message = f"no check matches {' or '.join(map(repr, patterns))}"
+        report.findings.append(Finding("warning", "nothing-checked", message))
+    elif not counts["checked"] and not counts["failed"]:
+        report.findings.append(nothing_checked(skipped=bool(skipped)))
+    return report
+
+
+def _refuse_to_overwrite(what: str, files: Sequence[Path], kept: Sequence[Path | None]) -> None:
+    for file in files:
+        if file.resolve() in (each.resolve() for each in kept if each):
+            raise UsageError(f"won't write {what} over {file}")
+
+
+def _is_selected(check: Check, patterns: Sequence[str]) -> bool:
+    name = f"{display_path(check.location.file or '')}::{check.name}".lower()
+    wanted = (pattern.lower() for pattern in patterns)
+    return not patterns or any(p in name or fnmatch.fnmatchcase(name, f"*{p}*") for p in wanted)
+
+
+def _with_progress(checks: Sequence[Check]) -> Iterator[Outcome]:
+    shown = time.monotonic()
+    for done, check in enumerate(checks):
+        if time.monotonic() - shown > _PROGRESS_SECONDS:
+            shown = time.monotonic()
+            line = f"shapespec: {done} of {len(checks)} done; now {check.name}"
+            print(printable(line), file=sys.stderr, flush=True)
+        yield check.run()
+
+
+def _apply(
+    baseline: Baseline, report: Report, outcomes: list[Outcome], *, update: bool, is_whole: bool
+) -> None:
+    names = [baseline.name_of(each.name, each.location.file) for each in outcomes]
+    checks = {
+        id(f): name for name, each in zip(names, outcomes, strict=True) for f in each.findings
+    }
+    found, gone = report.findings, baseline.gone(report.findings, names)
+    if update:
+        baseline.record([(checks[id(each)], each) for each in found], None if is_whole else names)
+    report.findings = baseline.new_among(found)
+    known = len(found) - len(report.findings)
+    report.details["baseline"] = {"known": known, "gone": gone}
+    report.summary += f"; the baseline {'now ' * update}holds {plural(known, 'finding')} of these"
+    report.summary += f", and {gone} that --update would drop" * bool(gone and not update)
+
+
+def _advice(skipped: list[Outcome]) -> Iterator[str]:
+    """The settings that would unlock most."""
+    missing = [outcome.missing for outcome in skipped if outcome.missing is not None]
+    hints = {error.name: error.hint for error in reversed(missing)}
+    if missing:
+        yield "[tool.shapespec.given]"
+    for name, count in Counter(error.name for error in missing).most_common(_MAX_ADVISED):
+        hint = str if hints[name] is Path or str in get_args(hints[name])[1:] else hints[name]
+        plain = next((text for cls, text in _SAMPLES.items() if hint is cls), None)
+        value = plain or f'{{ factory = "tests/tiny.py:make_{name}" }}'
+        yield f"{name} = {value}  # {plural(count, 'function needs', 'functions need')} it"
+
+
+def _as_data(outcome: Outcome) -> dict[str, object]:
+    file, line = outcome.location
+    reason = "reason" if outcome.status == "skipped" else "detail"
+    head = {"name": outcome.name, "file": file, "line": line, "status": outcome.status}
+    return {**head, reason: outcome.detail}
