@@ -95,7 +95,7 @@ class _Usage:
         log, at_end = self._highest
         new = {entry for entry in log if isinstance(entry, Allocation)}
         alive = {*at_end, *(entry.allocation for entry in log if isinstance(entry, Release))} - new
-        roles = dict.fromkeys(_ROLES, 0)
+        roles: dict[str, int] = dict.fromkeys(_ROLES, 0)
         for allocation in alive:
             roles[allocation.role] += allocation.nbytes
         moments: dict[int, dict[str, Any]] = {}
@@ -136,11 +136,11 @@ def _report(session: Session, devices: list[_Usage]) -> None:
     extra = reserve.for_torch(fullest.peak, communicates=session.world_size > 1)
     extra = reserve.for_jax(session.card) if is_jax else extra
     alive, timeline = fullest.replay()
-    memory = {
+    memory: dict[str, Any] = {
         "peak_bytes": fullest.peak,
         "reserve_bytes": extra.total,
         "device": fullest.device,
-        **{role: sum(each.nbytes for each in alive if each.role == role) for role in _ROLES},
+        **{str(role): sum(each.nbytes for each in alive if each.role == role) for role in _ROLES},
         **fullest.peak_location._asdict(),
         "step": _maxima([moment["bytes"] for moment in timeline], _CHART_WIDTH),
         **_shares(alive),

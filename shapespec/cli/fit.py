@@ -119,7 +119,7 @@ def _report(fit: Fit, limit: int) -> Report:
             for t in fit.trials
         ],
     }
-    kept = {name: report.sections[name] for name in ("memory", "cost") if name in report.sections}
+    kept = {name: lines for name, lines in report.sections.items() if name in ("memory", "cost")}
     report.sections = {**kept, "runs": [_described(trial) for trial in fit.trials]}
     if largest is not None and fit.limit is not None:
         report.summary = (

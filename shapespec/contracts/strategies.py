@@ -81,7 +81,7 @@ def strategy(
 
 def _numbers(pattern: Pattern, shape: tuple[int, ...], name: str, sizes: Sizes) -> Any:
     st, arrays = import_module("hypothesis.strategies"), import_module("hypothesis.extra.numpy")
-    low, high = (end and end.evaluate(sizes) for end in (pattern.low, pattern.high))
+    low, high = (end.evaluate(sizes) if end else None for end in (pattern.low, pattern.high))
     limits = (0, 1) if name == "bool" else integer_limits(name)
     if limits is not None:
         least = limits[0] if low is None else max(math.ceil(low), limits[0])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -195,12 +194,12 @@ class CrossEntropyLoss(torch.nn.Module):
         **options: Any,
     ) -> None:
         super().__init__()
-        self._of_rows = partial(cross_entropy_loss, ignore_index=ignore_index, **options)
-        self._reduce = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}[reduction]
+        self._options = {"ignore_index": ignore_index, **options}
+        self._reduce: Any = {"mean": torch.mean, "sum": torch.sum, "none": torch.clone}[reduction]
         self.return_z_loss = return_z_loss
 
     def forward(self, input: Tensor, target: Tensor, precomputed_lse: object = None) -> Any:
-        loss, z_loss = map(self._reduce, self._of_rows(input, target))
+        loss, z_loss = map(self._reduce, cross_entropy_loss(input, target, **self._options))
         return (loss, z_loss) if self.return_z_loss else loss
 
 

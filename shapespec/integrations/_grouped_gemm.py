@@ -33,7 +33,7 @@ def unpermute(input_act: Tensor, row_id_map: Tensor, probs: Tensor | None = None
     copies = input_act[row_id_map]
     if probs is None:
         return copies
-    return (copies.unflatten(0, probs.shape) * probs[..., None].to(copies.dtype)).sum(1)
+    return (torch.unflatten(copies, 0, probs.shape) * probs[..., None].to(copies.dtype)).sum(1)
 
 
 FUNCTIONS: dict[str, Callable[..., object]] = {

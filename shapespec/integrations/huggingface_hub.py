@@ -15,6 +15,8 @@ _CHANGING = (
     *("create_", "upload_", "preupload_", "delete_", "update_", "move_", "add_", "duplicate_"),
     *("permanently_", "super_squash_", "merge_", "copy_files", "batch_bucket_", "sync_bucket"),
 )
+# Modules that had none of those names, each with its size then: a check makes thousands of runs.
+_without_any: dict[int, int] = {}
 
 
 def install(session: Session) -> None:
@@ -47,7 +49,11 @@ def _hold_back_changes(session: Session, module: ModuleType) -> None:
     # The functions are bound methods, which other modules may have imported before the run.
     for holder in list(sys.modules.values()):
         members = vars(holder) if isinstance(holder, ModuleType) else {}
-        for name in members.keys() & names:
+        if _without_any.get(id(members)) == len(members):
+            continue
+        if not (found := members.keys() & names):
+            _without_any[id(members)] = len(members)
+        for name in found:
             if getattr(members[name], "__self__", None) is module.api:
                 session.patches.wrap(holder, name, partial(held_back, name))
 

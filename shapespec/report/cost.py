@@ -43,5 +43,7 @@ def publish(report: Report) -> None:
             else "an estimate with the constants of eager torch, not compared with runs of XLA"
         )
     sections = report.sections
-    first = {title: sections[title] for title in ("ranks", "memory") if title in sections}
+    first: dict[str, list[str]] = {
+        title: sections[title] for title in ("ranks", "memory") if title in sections
+    }
     report.sections = {**first, "cost": lines, **sections}

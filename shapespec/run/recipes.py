@@ -15,6 +15,8 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from shapespec import integrations
 from shapespec.contracts.arrays import framework_of
 from shapespec.contracts.dtype_sets import name_of_dtype
@@ -119,7 +121,7 @@ class _Recorder:
 
     def _recipe(self, value: Any, depth: int) -> Any:
         cls = type(value)
-        if cls in _ATOMS:
+        if cls in _ATOMS or isinstance(value, np.generic):
             return value
         if depth > _MAX_DEPTH or (cls in (list, tuple, dict) and len(value) > _MAX_ITEMS):
             raise _Opaque

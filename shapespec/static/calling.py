@@ -105,7 +105,9 @@ class Caller:
         self._arguments(builder, None)
         return builder
 
-    def inspect_objects(self, case: Case, fixed: Sizes, look: Callable[[dict[str, Any], Subjects], None]) -> None:
+    def inspect_objects(
+        self, case: Case, fixed: Sizes, look: Callable[[dict[str, Any], Subjects], None]
+    ) -> None:
         """Build `self` and the other objects as a call would, and show them to `look`."""
 
         def build() -> None:

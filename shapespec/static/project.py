@@ -24,7 +24,7 @@ from shapespec.static.pipelines import Pipelines, key_of
 from shapespec.static.recipes import Observed
 from shapespec.static.sources import Survey, package_root, python_files
 from shapespec.static.subjects import Supplies
-from shapespec.static.targets import Target, find_targets
+from shapespec.static.targets import Target, contract_in, find_targets
 from shapespec.static.trials import Outcome, check_target
 
 _NOTHING = "annotate a function with Spec, or name a loader or a script in [tool.shapespec]"
@@ -41,6 +41,7 @@ class Project:
         self.settings = settings = _settings_for(paths)
         if update and not (settings.loaders or settings.scripts or self._has_lock()):
             raise UsageError("there is nothing to lock: [tool.shapespec] names no loader or script")
+        contract_in.cache_clear()
         self.pipelines = Pipelines(settings, update=update)
         self._whole = not paths or update or any(map(self._holds_root, paths))
         self._paths = list(paths) or [settings.root / path for path in settings.paths] or [Path()]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shapespec import integrations
+from shapespec.contracts.building import ANY_RUN
 from shapespec.contracts.patterns import Pattern
 from shapespec.contracts.sampling import SizeSpace
 from shapespec.core.dims.expressions import Sizes
@@ -38,12 +39,16 @@ class Guesses:
         self._patterns = patterns
         self._constants: Sizes = {}
         self._of_weights: list[int] = []
+        self._runs: list[tuple[int, ...]] = []  # the leading axes of the arrays that it holds
         self._named: Counter[int] = Counter()
 
     def learn(self, objects: list[object], named: Sizes, constants: Mapping[str, Any]) -> None:
         dims = (name for pattern in self._patterns for name in pattern.names)
         self._constants = {dim: constants[dim] for dim in dims if type(constants.get(dim)) is int}
-        self._of_weights = [size for each in objects for size in _weight_sizes(each)]
+        shapes = [shape for each in objects for shape in _weight_shapes(each)]
+        self._of_weights = [size for shape in shapes for size in reversed(shape) if size > 1]
+        leading = (shape[:end] for shape in shapes[:2] for end in (-2, -1))
+        self._runs = list(dict.fromkeys(run for run in leading if run))
         self._named = Counter(named.values())
 
     def after(self, failure: Finding, sizes: Sizes, space: SizeSpace) -> list[Sizes]:
@@ -62,7 +67,9 @@ class Guesses:
             key=lambda guess: -sum((n in told) + (sizes[k] in told) for k, n in guess.items())
         )
         constants = {name: size for name, size in self._constants.items() if name in space.names}
-        return [guess for guess in (constants, *guesses) if guess][:_MAX_GUESSES]
+        runs = {axis.run or ANY_RUN for p in self._patterns for axis in p.axes if axis.variadic}
+        by_runs = [{name: run} for name in sorted(runs - space.fixed.keys()) for run in self._runs]
+        return [guess for guess in (constants, *guesses) if guess][:_MAX_GUESSES] + by_runs
 
     def _may_be(self, name: str, size: int, fixed: Sizes, *, is_told: bool) -> bool:
         """A batch or a length that took the size of a neighbouring axis would hide their swap."""
@@ -79,16 +86,20 @@ class Guesses:
         return is_feature and (is_told or size in self._of_weights)
 
 
-def _weight_sizes(subject: Any) -> list[int]:
-    """The sizes of the axes of an object's weights, in the order in which they were made."""
-    weights = list(getattr(subject, "__dict__", {}).values())
+def _weight_shapes(subject: Any) -> list[tuple[int, ...]]:
+    """In the order in which they were made."""
+    own = list(getattr(subject, "__dict__", {}).values())
+    weights = own + [item for value in own if type(value) is dict for item in value.values()]
     if is_torch_module(subject):
         weights = [*subject.parameters(), *subject.buffers()]
     elif (held := integrations.first_answer("weights_of", subject)) is not None:
         weights = held
     shapes = (getattr(weight, "shape", None) for weight in weights)
-    sizes = (size for shape in shapes if isinstance(shape, tuple) for size in reversed(shape))
-    return list(dict.fromkeys(size for size in sizes if type(size) is int and size > 1))
+    return [
+        tuple(shape)
+        for shape in shapes
+        if isinstance(shape, tuple) and all(type(size) is int for size in shape)
+    ]
 
 
 def _is_config(value: object) -> bool:

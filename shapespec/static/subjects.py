@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 import sys
+from abc import ABC
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -23,12 +25,14 @@ from shapespec.core.errors import InconclusiveError
 from shapespec.report.locations import Location
 from shapespec.static.failures import finding_for
 from shapespec.static.given import Entry, Factories, GivenError, Table, is_factory, record_class
+from shapespec.static.refusals import is_refusal
 
 _Parameter = inspect.Parameter
 _GATHERING = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 # Sizes for the dims that a model is built with. Any usual number of heads divides them.
 _WIDTHS = (96, 192, 48, 384, 288, 480, 144, 240)
 _OF_SHAPES = ("shape-mismatch", "dtype-mismatch", "index-range")
+_SHAPE_WORDS = re.compile(r"\b(shapes?|reshape|broadcast\w*|dimensions?|axis|axes|indices)\b")
 _KEY_NAMES = ("key", "rng", "rng_key", "prng_key", "prng")
 NOTHING = _Parameter.empty
 
@@ -84,13 +88,10 @@ class Subjects:
         if example := self.supplies.examples.instance(owner):
             return example(self)
         # The methods of an abstract class run on one that completes it.
-        heirs = [heir for heir in owner.__subclasses__() if not inspect.isabstract(heir)]
-        try:
-            return self.build(owner, "self")
-        except CannotBuildError as error:
-            if isinstance(error, MissingError) or not heirs:
-                raise
-            return self.build(heirs[0], "self")
+        every: list[type] = owner.__subclasses__()
+        heirs = [heir for heir in every if not inspect.isabstract(heir)]
+        is_abstract = inspect.isabstract(owner) or ABC in owner.__bases__
+        return self.build(heirs[0] if is_abstract and heirs else owner, "self")
 
     def usual(self, function: object, name: str, hint: object) -> object:
         """For a parameter that has no default and is not given."""
@@ -118,11 +119,11 @@ class Subjects:
                 values |= {} if value is NOTHING else {name: value}
         try:
             made = factory(**values)
-        except (ContractError, GivenError):
+        except (CannotBuildError, ContractError, GivenError):
             raise
         except (Exception, SystemExit) as error:
             is_shapes = not isinstance(error, InconclusiveError) and self.widths < 2
-            if is_shapes and finding_for(error, Location()).code in _OF_SHAPES:
+            if is_shapes and _is_about_shapes(error):
                 raise  # with two sizes of our choosing, we may have picked a pair that can't be
             problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise CannotBuildError(f"building {what} raised {problem}") from error
@@ -206,6 +207,13 @@ def resolved(hint: object, scope: Scope) -> object:
     for _ in range(2):  # it may be quoted although all annotations are
         hint = scope.resolve(hint) if isinstance(hint, str) else hint
     return hint
+
+
+def _is_about_shapes(error: BaseException) -> bool:
+    """NumPy and JAX raise plain errors, so go by the words of one that the code did not raise."""
+    finding = finding_for(error, Location())
+    is_plain = isinstance(error, ValueError | TypeError | IndexError) and not is_refusal(finding)
+    return finding.code in _OF_SHAPES or (is_plain and bool(_SHAPE_WORDS.search(str(error))))
 
 
 def _fresh(value: object) -> object:

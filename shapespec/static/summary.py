@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import gc
 import sys
 import time
 from collections import Counter
@@ -38,7 +39,11 @@ def check_project(
     _refuse_to_overwrite("the baseline", [baseline_file] if baseline_file else [], kept)
     baseline = None if baseline_file is None else Baseline(baseline_file, update=update)
     checks = [check for check in project.checks() if _is_selected(check, patterns)]
-    outcomes = list(_with_progress(checks))
+    gc.freeze()  # or each collection would go through all that has been imported
+    try:
+        outcomes = list(_with_progress(checks))
+    finally:
+        gc.unfreeze()
     report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))
     report.assumptions = [line for outcome in outcomes for line in outcome.assumptions]
     counts = Counter(outcome.status for outcome in outcomes)

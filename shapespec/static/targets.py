@@ -90,6 +90,7 @@ def _forwarded_to(wrapper: object) -> FunctionType | None:
     return functions[0] if len(functions) == 1 and not wrapper.__annotations__ else None
 
 
+@functools.lru_cache(maxsize=4096)
 def contract_in(function: Callable[..., object], owner: type | None) -> Contract:
     return Contract(function, type_names(vars(owner)) if owner else {}, owner)
 

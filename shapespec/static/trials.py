@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import linecache
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -23,6 +23,7 @@ from shapespec.run.releases import UnsupportedReleaseError
 from shapespec.static.calling import Caller, Case
 from shapespec.static.failures import finding_for
 from shapespec.static.given import GivenError, given_for
+from shapespec.static.refusals import is_about_the_setup, is_refusal
 from shapespec.static.sizes import Guesses, named_sizes
 from shapespec.static.subjects import MissingError, Subjects, Supplies, widths_for
 from shapespec.static.targets import Target
@@ -34,6 +35,10 @@ _PROVEN = "for all sizes"
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
 _SKIP_IT = "to leave it out, put `# shapespec: skip` on its def line"
 _BOUND_IT = "if it is not meant for that size, put a bound in its spec, as in [B>=2, T<=1024]"
+
+
+class _Unsuited(CannotBuildError):
+    """The code refuses what it was built or called with, whatever the arrays are."""
 
 
 @dataclass
@@ -92,10 +97,21 @@ class _Trials:
             return self._report(Case({}, label="as its objects are built"), failure)
         base, failure = self._first_case()
         if failure is not None:
-            return self._report(base, failure)
+            self._report(base, failure)
+            # So that a known fault with an optional argument hides no new one without it.
+            if (plain := self._without_optional_arrays(base)) is None:
+                return None
+            with contextlib.suppress(CannotBuildError):
+                later = self._attempt(plain)
+                if later is not None and later.severity == "error" and not is_refusal(later):
+                    self._report(plain, later)
+            return None
         for case in self._cases(base):
-            failure = self._attempt(case)
-            if failure is not None and not (case.picks != base.picks and _is_refusal(failure)):
+            try:
+                failure = self._attempt(case)
+            except _Unsuited:
+                continue
+            if failure is not None and not (case.picks != base.picks and is_refusal(failure)):
                 return self._report(case, failure)
         for case in self._range_ends(base):
             failure = self._attempt(case)
@@ -170,13 +186,20 @@ class _Trials:
 
     def _first_case(self) -> tuple[Case, Finding | None]:
         base = self._case(self.space.choose())
-        failure = self._attempt(base)
-        if failure is not None and _is_refusal(failure):  # "pass either ids or embeddings"
+        failure, unsuited = None, None
+        try:
+            failure = self._attempt(base)
+        except _Unsuited as error:
+            unsuited = error
+        if unsuited or (failure and is_refusal(failure)):  # "pass either ids or embeddings"
             for other in self._alternatives(base):
-                later = self._attempt(other)
-                if later is None or not _is_refusal(later):
-                    base, failure = other, later
-                    break
+                with contextlib.suppress(_Unsuited):
+                    later = self._attempt(other)
+                    if later is None or not is_refusal(later):
+                        base, failure, unsuited = other, later, None
+                        break
+        if unsuited is not None:
+            raise unsuited
         fitted: Sizes = {}
         while failure is not None and (better := self._fit(base, failure)) is not None:
             guess, base, failure = better
@@ -185,6 +208,19 @@ class _Trials:
         if fitted:
             self._assume(f"{_sizes_text(fitted)}, as the code was built for that")
         return base, failure
+
+    def _without_optional_arrays(self, base: Case) -> Case | None:
+        parameters = self.contract.signature.parameters
+        picks = {
+            path: labels.index(f"{path} as None")
+            for path, labels in self.caller.plan(base).choices.items()
+            if f"{path} as None" in labels
+            and path in parameters
+            and parameters[path].default is None
+        }
+        return (
+            Case(base.sizes, {**base.picks, **picks}, "with no optional array") if picks else None
+        )
 
     def _fit(self, base: Case, failure: Finding) -> tuple[Sizes, Case, Finding | None] | None:
         """A size with which the call gets further: code may work only at the width of a weight."""
@@ -271,6 +307,11 @@ class _Trials:
                 raise CannotBuildError(
                     f"its annotations leave the {what} of {path} open: {error!r}"
                 )
+        kinds = {each.kind for each in self.contract.signature.parameters.values()}
+        if inspect.Parameter.VAR_POSITIONAL in kinds and re.search("missing.*argument", str(error)):
+            raise CannotBuildError(f"its annotations leave its arguments open: {error!r}")
+        if is_about_the_setup(error):
+            raise _Unsuited(f"it does not run as it is set up: {type(error).__name__}: {error}")
         if _reads_our_tracer(error) and not self.caller.is_jitted:
             message = "it reads an array's values, and only shapes are known"
             return Finding("warning", "unknown-value", message, *error_location(error))
@@ -325,7 +366,8 @@ class _Trials:
         is_edge = case.label.startswith("at ") and "(" not in case.label
         message = f"{self.target.name}() {verdict}: {failure.message}"
         help = failure.help or (_BOUND_IT if is_edge else None)
-        self.outcome.status, self.outcome.detail = "failed", verdict
+        if self.outcome.status != "failed":
+            self.outcome.status, self.outcome.detail = "failed", verdict
         self.outcome.findings.append(replace(failure, message=message, notes=notes, help=help))
 
     def _assume(self, text: str) -> None:
@@ -343,12 +385,6 @@ def _sizes_above_constants(function: Callable[..., object]) -> list[int]:
     )
     numbers = (abs(value) for value in (*code.co_consts, *defaults, *named) if type(value) is int)
     return sorted(number + 1 for number in numbers if number in _LIMITS)[-1:]
-
-
-def _is_refusal(failure: Finding) -> bool:
-    """Whether the user's code rejected the arguments on purpose."""
-    source = linecache.getline(failure.file or "", failure.line or 0).strip()
-    return failure.code == "exception" and source.startswith(("raise ", "assert "))
 
 
 def _is_about_range(failure: Finding) -> bool:

@@ -120,7 +120,7 @@ class _Call:
     ) -> None:
         self._watcher, self._progress = watcher, Progress(frame)
         self._locals = Locals(matcher, watcher.nodes)
-        self._result = contract and matcher and _Result(contract, matcher)
+        self._result = _Result(contract, matcher) if contract and matcher else None
         self._raised_at: int | None = None
 
     def __call__(self, frame: FrameType, event: str, value: object) -> _Call:

@@ -131,7 +131,7 @@ def _declared_ends(
     """An open end lies 1 beyond the other, or at 0."""
     if pattern is None or not pattern.has_range:
         return (0, 1) if is_integer(spec.dtype) else None
-    low, high = (end and end.evaluate(sizes) for end in (pattern.low, pattern.high))
+    low, high = (end.evaluate(sizes) if end else None for end in (pattern.low, pattern.high))
     low = min(0, (high or 0) - 1) if low is None else low
     high = max(low, 0) + 1 if high is None else high
     return (math.ceil(low), math.floor(high)) if spec.dtype.kind in "iub" else (low, high)

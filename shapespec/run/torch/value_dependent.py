@@ -297,6 +297,9 @@ def _set(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> ob
     if not isinstance(tensor, AbstractTensor):
         unsupported("set_() can't point a real tensor at abstract memory")
     source = rest[0] if rest else factories.empty(0, dtype=tensor.dtype)
+    if type(source) is torch.UntypedStorage and source.device.type == "cuda":
+        bare = Block(source.nbytes(), None)  # it was made from a pointer, and takes no memory
+        source = wrap(contiguous((), tensor.dtype, tensor.device), bare).untyped_storage()
     if isinstance(source, AbstractStorage):
         block: Block = source.block
         size = source.nbytes() // tensor.element_size()
