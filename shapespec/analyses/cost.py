@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from shapespec.run import speeds
-from shapespec.run.events import Backward, Batch, StepEnd, Traffic, Turn, Work
+from shapespec.run.events import Backward, Batch, Step, StepEnd, Traffic, Turn, Work
 from shapespec.run.session import Session
 
 _MAX_STEPS = 24
@@ -28,6 +28,7 @@ def listen(session: Session) -> None:
     session.events.on(Backward, meter.begin_backward)
     session.events.on(Batch, meter.end_batch)
     session.events.on(StepEnd, meter.end_step)
+    session.events.on(Step, meter.begin_step)
     session.on_finish.append(meter.report)
 
 
@@ -74,6 +75,11 @@ class _Meter:
     def end_batch(self, _: Batch) -> None:
         if not self._steps and len(self._at_batches) <= _MAX_STEPS:
             self._at_batches.append(self._so_far().copy())
+
+    def begin_step(self, step: Step) -> None:
+        """A step without an optimizer's object lasts until the next."""
+        if step.optimizer is None and self._session.budget.position:
+            self.end_step(StepEnd())
 
     def end_step(self, _: StepEnd) -> None:
         budget = self._session.budget

@@ -15,7 +15,7 @@ from shapespec.report.locations import Location, user_location
 from shapespec.report.modules import folded
 from shapespec.report.text import format_bytes
 from shapespec.run import reserve
-from shapespec.run.events import Allocation, Release, Role, StepEnd
+from shapespec.run.events import Allocation, Release, Role, Step, StepEnd
 from shapespec.run.session import Session
 
 _ROLES: tuple[Role, ...] = get_args(Role)
@@ -31,13 +31,14 @@ Log = list[Allocation | Release]
 def listen(session: Session) -> None:
     devices = _Devices()
 
-    def end_step(_: StepEnd) -> None:
+    def end_step(_: object) -> None:
         for usage in devices.values():
             usage.end_step()
 
     session.events.on(Allocation, lambda new: devices[new.device].allocate(new))
     session.events.on(Release, lambda old: devices[old.allocation.device].free(old))
     session.events.on(StepEnd, end_step)
+    session.events.on(Step, lambda step: end_step(step) if step.optimizer is None else None)
     session.on_finish.append(lambda: _report(session, list(devices.values())))
 
 

@@ -18,5 +18,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> Report:
     report = run.execute(args, notes_shapes=True)
     files = comments_by_file(report.details.setdefault("shapes", []))
-    report.sections = {display_path(file): list(annotated(file, files[file])) for file in files}
+    sources = {display_path(file): list(annotated(file, files[file])) for file in files}
+    report.sections = report.sections | sources if args.html else sources
     return report

@@ -6,7 +6,7 @@ from shapespec.report.findings import Report
 from shapespec.report.text import format_bytes, format_flops, format_seconds, plural
 
 # Of the step time, on the rows of timm's table that were not calibrated on: see docs/planning.md.
-MEDIAN_ERROR = 0.07
+MEDIAN_ERROR = 0.09
 
 
 def publish(report: Report) -> None:

@@ -231,7 +231,7 @@ class _Trials:
         for guess in self.guesses.after(failure, base.sizes, self.space):
             if sizes := self.space.choose(guess):
                 later = self._attempt(case := self._case(sizes, base))
-                if later is None or watcher.has_returned or watcher.lines > reached:
+                if later is None or watcher.lines > reached:
                     return guess, case, later
         return None
 

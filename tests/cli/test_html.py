@@ -70,7 +70,7 @@ frame.onload = () => {
   look();
   inner.activeElement.dispatchEvent(new KeyboardEvent("keydown", {key: "Home"}));
   look();
-  chart.dispatchEvent(new PointerEvent("pointermove", {clientX: 340}));
+  chart.dispatchEvent(new PointerEvent("pointermove", {clientX: 150}));
   look();
   const root = inner.documentElement, fits = root.scrollWidth <= root.clientWidth;
   document.title = JSON.stringify([new Set(seen).size, fits, inner.images.length]);

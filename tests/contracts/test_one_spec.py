@@ -29,7 +29,7 @@ class Batch(TypedDict):
 @dataclasses.dataclass
 class Pair:
     left: Annotated[Any, Spec("bfloat16[*lead, N] in -1..1")]
-    right: Annotated[Any, Spec("uint8[M] | int64[M, 2] where M<N")]
+    right: Annotated[Any, Spec("uint8[M] | int32[M, 2] where M<N")]
 
 
 def test_a_spec_shows_its_parts():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -79,7 +80,10 @@ def _described(
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         does_work = any(isinstance(node, ast.Call) for node in nodes)
         is_refusal = is_handler or isinstance(first, ast.Raise)
-        text = ast.unparse(first).partition("\n")[0]
+        head = copy.copy(first)
+        if isinstance(head, Function | ast.ClassDef | ast.If | ast.For | ast.While | ast.With):
+            head.body = []  # only its first line is shown
+        text = ast.unparse(head).partition("\n")[0]
         text = text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
         matters = does_work and not is_refusal and not names.isdisjoint(telling)
         yield Unreached(first.lineno, statements[-1].end_lineno or first.lineno, matters, text)

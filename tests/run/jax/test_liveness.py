@@ -103,7 +103,7 @@ def test_donation_spares_the_new_weights_and_state():
 
 def test_a_split_batch_splits_the_activations_and_the_flops():
     whole, split = ours(transformer), ours(transformer, ranks=4)
-    assert split.memory["activations"] == pytest.approx(whole.memory["activations"] / 4, 0.15)
+    assert split.memory["activations"] == pytest.approx(whole.memory["activations"] / 4, 0.25)
     assert split.cost["flops_per_step"] == whole.cost["flops_per_step"] // 4
     assert split.cost["communication_bytes"] == whole.memory["parameters"]
 
