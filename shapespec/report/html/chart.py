@@ -34,15 +34,9 @@ def chart(timeline: Sequence[Moment]) -> Markup:
 
 
 def _area(timeline: Sequence[Moment], roles: Sequence[str], top: int) -> Markup:
-    heights = (sum(moment[role] for role in roles) * _HEIGHT // top for moment in timeline)
-    steps = "".join(f"V{_HEIGHT - height}h1" for height in heights)
-    # One attribute holds only so much text, so the outline is cut into parts.
-    parts, start = [], 0
-    for end in [*range(40, len(timeline), 40), len(timeline)]:
-        outline = "V" + "V".join(steps.split("V")[1 + start : 1 + end])
-        parts.append(tag("path", d=f"M{start} {_HEIGHT}{outline}V{_HEIGHT}z"))
-        start = end
-    return tag("g", parts, class_=roles[-1])
+    heights = [sum(moment[role] for role in roles) * _HEIGHT // top for moment in timeline]
+    outline = "".join(f"V{_HEIGHT - height:d}h1" for height in heights)
+    return tag("path", d=Markup(f"M0 {_HEIGHT}{outline}V{_HEIGHT}z"), class_=roles[-1])
 
 
 def _caption(moment: Moment, is_shown: bool) -> Markup:

@@ -9,7 +9,7 @@ from shapespec.report.text import printable
 
 
 class Markup(str):
-    """Only `tag` makes one."""
+    """What holds none of the user's text, or holds it escaped."""
 
 
 Content = str | None | Iterable["Content"]
@@ -18,7 +18,7 @@ Content = str | None | Iterable["Content"]
 def tag(name: str, *content: Content, **attributes: object) -> Markup:
     """`class_` is `class`, and `aria_label` is `aria-label`."""
     given = "".join(
-        f' {key.rstrip("_").replace("_", "-")}="{escape(printable(str(value)))}"'
+        f' {key.rstrip("_").replace("_", "-")}="{_attribute(value)}"'
         for key, value in attributes.items()
         if value is not None
     )
@@ -34,6 +34,10 @@ def table(label: str, head: Iterable[str], rows: Iterable[Iterable[Content]]) ->
 
 def scrolling(label: str, *content: Content) -> Markup:
     return tag("div", content, class_="scroll", tabindex=0, role="region", aria_label=label)
+
+
+def _attribute(value: object) -> str:
+    return value if isinstance(value, Markup) else escape(printable(str(value)))
 
 
 def _joined(content: Content) -> str:
