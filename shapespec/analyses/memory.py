@@ -90,6 +90,17 @@ class _Usage:
             peak = max(peak, live)
         return peak
 
+    def pooled_aside(self) -> int:
+        """The sum of the most that each stream but the default one holds in the highest step."""
+        log, at_end = self._highest
+        live, most = Counter[int](), Counter[int]()
+        for entry in (*map(Release, at_end), *reversed(log)):
+            each, sign = (entry.allocation, 1) if isinstance(entry, Release) else (entry, -1)
+            if each.pool:
+                live[each.pool] += sign * each.nbytes
+                most[each.pool] = max(most[each.pool], live[each.pool])
+        return most.total()
+
     def replay(self) -> tuple[set[Allocation], list[dict[str, Any]]]:
         """What was alive at the peak, and the highest moment in each stretch of that step."""
         self.end_step()
@@ -134,9 +145,10 @@ def _report(session: Session, devices: list[_Usage]) -> None:
     if fullest is None:
         return
     is_jax = fullest.device.startswith("jax")
-    extra = reserve.for_torch(fullest.peak, communicates=session.world_size > 1)
-    extra = reserve.for_jax(session.card) if is_jax else extra
     alive, timeline = fullest.replay()
+    idle = fullest.pooled_aside() - sum(each.nbytes for each in alive if each.pool)
+    extra = reserve.for_torch(fullest.peak, idle, communicates=session.world_size > 1)
+    extra = reserve.for_jax(session.card) if is_jax else extra
     memory: dict[str, Any] = {
         "peak_bytes": fullest.peak,
         "reserve_bytes": extra.total,

@@ -67,12 +67,12 @@ GPUS = {
     "b200": _card("NVIDIA B200", 178.35, (10, 0), 148, 7700, 75, 1100, 2250, 2250, 4500),
     "rtx5090": _card("NVIDIA GeForce RTX 5090", 31.36, (12, 0), 170, 1792, 105, 105, 210, 210, 419),
 }
-# NVLink in GB/s each way, and the best large matmul that has been measured, as a share of the peak.
+# NVLink in GB/s each way, and the share of the peak that large products keep up in training.
 for _names, _link, _sustained in (
     (("v100", "v100-16gb"), 150, 0.8),
-    (("a100", "a100-40gb"), 300, 0.87),
-    (("h100", "h200"), 450, 0.8),
-    (("b200",), 900, 0.78),
+    (("a100", "a100-40gb"), 300, 0.8),
+    (("h100", "h200"), 450, 0.65),
+    (("b200",), 900, 0.62),
     (("h100-pcie", "a40", "a6000", "a10g", "l40s"), 25, 0.7),
     (("t4", "l4", "a10"), 25, 0.5),  # of 70 to 150 W
 ):

@@ -152,6 +152,7 @@ class Allocation:
     role: Role = "activations"
     site: Site = NOWHERE
     sharding_is_guessed: bool = False
+    pool: int = 0  # the allocator keeps one for each stream, and lends nothing between them
 
 
 class Release(NamedTuple):

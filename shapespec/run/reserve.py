@@ -24,8 +24,9 @@ class Reserve(NamedTuple):
         return sum(self.parts.values())
 
 
-def for_torch(peak: int, *, communicates: bool) -> Reserve:
+def for_torch(peak: int, idle_in_streams: int, *, communicates: bool) -> Reserve:
     parts = {"context and workspaces": _CONTEXT, "fragmentation": int(peak * _FRAGMENTATION)}
+    parts |= {"other streams": idle_in_streams} if idle_in_streams else {}
     return Reserve(parts | {"NCCL": _NCCL} if communicates else parts)
 
 

@@ -101,3 +101,14 @@ def test_what_a_compiler_may_fuse_away_is_only_a_warning(rows, status):
 
     report = dry_run(job, gpu="t4")
     assert (report.status, report.findings[0].code) == (status, "out-of-memory")
+
+
+def test_what_another_stream_has_freed_stays_reserved():
+    def job(stream):
+        with torch.cuda.stream(stream()):
+            torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+        torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
+
+    aside = dry_run(lambda: job(torch.cuda.Stream))
+    plain = dry_run(lambda: job(torch.cuda.default_stream))
+    assert aside.memory["reserve_bytes"] - plain.memory["reserve_bytes"] == 1 << 30

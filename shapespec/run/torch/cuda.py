@@ -83,11 +83,11 @@ class _Stream:
     def synchronize(self) -> None: ...
 
     def __enter__(self) -> _Stream:
-        thread.side_streams += not self.is_default
+        thread.streams += (0 if self.is_default else id(self),)
         return self
 
     def __exit__(self, *_: Any) -> None:
-        thread.side_streams -= not self.is_default
+        thread.streams = thread.streams[:-1] or (0,)
 
 
 class _DeviceGenerator(_RealGenerator):

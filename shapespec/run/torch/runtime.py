@@ -44,6 +44,7 @@ class DeviceMemory:
     def allocate(self, nbytes: int) -> Allocation:
         nbytes += -nbytes % self._granularity
         allocation = Allocation(self._name, nbytes, "activations", current.run.site())
+        allocation.pool = thread.streams[-1]
         self.live += allocation.nbytes
         if self.live > self.peak:
             self.peak = self.live
@@ -116,7 +117,7 @@ class _ThreadState(threading.local):
     is_saving = False
     cuda_index = 0
     compiled_calls = 0  # how many functions of `torch.compile` are running
-    side_streams = 0  # how many `with torch.cuda.stream(...)` are open
+    streams: tuple[int, ...] = (0,)  # each open `with torch.cuda.stream(...)`; 0 is the default
 
     @property
     def in_autograd(self) -> bool:

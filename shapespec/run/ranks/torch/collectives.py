@@ -241,7 +241,7 @@ def _emit_traffic(
     kind: str, group: Group, outputs: Tensors, inputs: Tensors, given: Arguments
 ) -> None:
     nbytes = max(sum(x.numel() * x.element_size() for x in side) for side in (outputs, inputs))
-    overlaps = bool(thread.side_streams or given.get("async_op"))
+    overlaps = bool(thread.streams[-1] or given.get("async_op"))
     if len(group.ranks) > 1 and kind != "recv" and not any(x.is_sparse for x in inputs):
         passes = 1 + (kind == "all_reduce")
         current.run.session.events.emit(Traffic(nbytes, group.ranks, passes, overlaps))
