@@ -12,6 +12,7 @@ import inspect
 import pickle
 import sys
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -50,6 +51,7 @@ class Recipe:
 class Recipes:
     objects: dict[Name, Recipe] = dataclasses.field(default_factory=dict)  # also by each base class
     arguments: dict[Name, dict[str, Any]] = dataclasses.field(default_factory=dict)
+    shapes: dict[Name, dict[str, tuple[int, ...]]] = dataclasses.field(default_factory=dict)
 
 
 class _Opaque(Exception):
@@ -64,7 +66,7 @@ def install(session: Session) -> None:
 
 
 def name_of(value: Any) -> Name | None:
-    code = getattr(value, "__code__", None)
+    code = None if isinstance(value, type) else getattr(value, "__code__", None)
     module = sys.modules.get(getattr(value, "__module__", None) or "")
     file = code.co_filename if code else getattr(module, "__file__", None)
     return Name(file, value.__qualname__) if file and is_user_file(file) else None
@@ -80,6 +82,10 @@ class _Recorder:
         code = frame.f_code
         if not code.co_argcount + code.co_kwonlyargcount or not is_user_file(code.co_filename):
             return
+        with suppress(Exception):  # the job's objects may raise when they are only looked at
+            self._note_call(frame, code)
+
+    def _note_call(self, frame: FrameType, code: CodeType) -> None:
         first = frame.f_locals.get(code.co_varnames[0])
         owner = type(first) if "." in code.co_qualname and name_of(type(first)) else None
         if code.co_name == "__init__" and owner and len(self._built) < _MAX_BUILT:
@@ -90,6 +96,10 @@ class _Recorder:
             self._seen.add((code, owner))
             given = _arguments(frame)
             known = self.recipes.arguments.setdefault(Name(code.co_filename, code.co_qualname), {})
+            shapes = self.recipes.shapes.setdefault(Name(code.co_filename, code.co_qualname), {})
+            for name, value in given.items():
+                if is_array(value):
+                    shapes.setdefault(name, tuple(map(int, value.shape)))  # type: ignore[attr-defined]
             plain = {name: value for name, value in given.items() if not is_array(value)}
             for name, recipe in self._possible(plain.items()).items():
                 known.setdefault(name, recipe)

@@ -35,6 +35,10 @@ class Observed:
                 return self._maker(each.arguments[name][parameter])  # type: ignore[index]
         return None
 
+    def shapes(self, function: object) -> dict[str, tuple[int, ...]]:
+        name = name_of(function)
+        return next((each.shapes[name] for each in self.recipes if name in each.shapes), {})
+
     def _maker(self, recipe: object) -> Callable[[Subjects], object]:
         return lambda subjects: self._made(recipe, subjects)
 

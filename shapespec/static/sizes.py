@@ -10,6 +10,7 @@ from typing import Any
 
 from shapespec import integrations
 from shapespec.contracts.building import ANY_RUN
+from shapespec.contracts.nodes import Node, array_nodes
 from shapespec.contracts.patterns import Pattern
 from shapespec.contracts.sampling import SizeSpace
 from shapespec.core.dims.expressions import Sizes
@@ -38,6 +39,7 @@ class Guesses:
     def __init__(self, patterns: Sequence[Pattern]) -> None:
         self._patterns = patterns
         self._constants: Sizes = {}
+        self._observed: Sizes = {}
         self._of_weights: list[int] = []
         self._runs: list[tuple[int, ...]] = []  # the leading axes of the arrays that it holds
         self._named: Counter[int] = Counter()
@@ -50,6 +52,19 @@ class Guesses:
         leading = (shape[:end] for shape in shapes[:2] for end in (-2, -1))
         self._runs = list(dict.fromkeys(run for run in leading if run))
         self._named = Counter(named.values())
+
+    def learn_call(self, nodes: Mapping[str, Node], shapes: Mapping[str, tuple[int, ...]]) -> None:
+        """The last axes of the floats that a script has passed are sizes at which it works."""
+        for name in nodes.keys() & shapes.keys():
+            for pattern in (array.pattern for array in array_nodes(nodes[name])):
+                size = pattern.axes[-1].size if pattern.axes else None
+                is_float = not pattern.dtypes.allows("int64") and shapes[name]
+                if size and size.name and is_float and pattern.fits_rank(len(shapes[name])):
+                    self._observed.setdefault(size.name, shapes[name][-1])
+
+    def observed(self, space: SizeSpace) -> list[Sizes]:
+        sizes = {name: size for name, size in self._observed.items() if name in space.names}
+        return [sizes] if sizes else []
 
     def after(self, failure: Finding, sizes: Sizes, space: SizeSpace) -> list[Sizes]:
         """Those whose numbers the error names come first."""

@@ -44,6 +44,9 @@ class Examples(Protocol):
 
     def argument(self, function: object, name: str) -> Callable[[Subjects], object] | None: ...
 
+    def shapes(self, function: object) -> dict[str, tuple[int, ...]]:
+        """Of the arrays in its first call."""
+
 
 @dataclass
 class Supplies:

@@ -89,6 +89,7 @@ class _Trials:
         ]
         self.patterns = [array.pattern for node in nodes for array in array_nodes(node)]
         self.guesses = Guesses(self.patterns)
+        self.guesses.learn_call(contract.parameters, supplies.examples.shapes(contract.function))
         self.space = self._space({})
         self.tried: set[str] = set()
 
@@ -225,15 +226,23 @@ class _Trials:
     def _fit(self, base: Case, failure: Finding) -> tuple[Sizes, Case, Finding | None] | None:
         """A size with which the call gets further: code may work only at the width of a weight."""
         watcher = self.caller.watcher
-        if watcher.has_returned:
-            return None
-        reached = watcher.lines
-        for guess in self.guesses.after(failure, base.sizes, self.space):
+        guesses, reached, best = self.guesses.observed(self.space), watcher.lines, None
+        if not watcher.has_returned:  # or a wrong result could pass for a right one
+            guesses += self.guesses.after(failure, base.sizes, self.space)
+        for guess in guesses:
             if sizes := self.space.choose(guess):
                 later = self._attempt(case := self._case(sizes, base))
-                if later is None or watcher.lines > reached:
-                    return guess, case, later
-        return None
+                if later is None:
+                    return guess, case, None
+                if watcher.lines > reached:
+                    best, reached, has_returned = (
+                        (guess, case, later),
+                        watcher.lines,
+                        watcher.has_returned,
+                    )
+        if best is not None:
+            watcher.lines, watcher.has_returned = reached, has_returned
+        return best
 
     def _breach(self) -> Finding:
         assert self.caller.watcher.failure is not None

@@ -295,3 +295,18 @@ def test_a_baseline_as_editors_save_it(encoding, check):
     check(faulty("old"), "", "--baseline", "known.json", "--update")
     Path("known.json").write_text(Path("known.json").read_text(), encoding, newline="\r\n")
     assert check(faulty("old"), "", "--baseline", "known.json")["exit"] == 0
+
+
+def test_a_dim_that_nothing_names_takes_the_size_that_a_script_passed(check):
+    Path("train.py").write_text("from model import *\nLazy(24)(torch.ones(2, 24))\n")
+    code = """
+        class Lazy(nn.Module):
+            def __init__(self, width):
+                super().__init__()
+                self.out = nn.Parameter(torch.ones(width{}))
+            def forward(self, x: Float[Tensor, "b d"]) -> Float[Tensor, "b d"]:
+                return x.sum(1, keepdim=True) * self.out  # here
+    """
+    scripts = '[tool.shapespec]\nscripts = ["train.py"]'
+    assert_checked(check(code.format(""), scripts), 2)
+    assert_fails_here(check(code.format(" + 1"), scripts))
