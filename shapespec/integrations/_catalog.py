@@ -16,6 +16,8 @@ SUPPLIED = {
     "triton": ("triton", "3.5.0", "_triton"),
 }
 BUILT_ON_JAX = frozenset({"flax", "optax", "equinox", "haiku", "chex"})
+# They copy buffers to and from JAX's devices, so they must know that those are CPUs.
+MOVE_JAX_BUFFERS = ("orbax.",)
 # They run a job as several processes, on `torch.distributed`.
 START_TORCH_RANKS = ("accelerate", "lightning", "nanotron")
 # They import torch, which ranks can share although they can't share these.

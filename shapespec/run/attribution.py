@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import dis
 import os
 import pickle
 import re
@@ -81,10 +82,29 @@ def _is_our_slip(error: BaseException) -> bool:
     return len(files) > 1 and files[-1].startswith(_ENGINE_FOLDERS)
 
 
+def _reworded(error: BaseException) -> BaseException | None:
+    """As with "please install". A whole job may also run in the handler of an optional import."""
+    handled = error.__context__
+    if error.__cause__ is not None or handled is None or handled.__traceback__ is None:
+        return error.__cause__
+    *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
+    is_named = isinstance(handled, ImportError) and str(handled.name) in str(error)
+    is_chosen = raiser is handled.__traceback__.tb_frame and is_raise(error)
+    return handled if is_named or is_chosen else None
+
+
+def is_raise(error: BaseException) -> bool:
+    """Whether an `assert` or a `raise` made the error, and not an operation that went wrong."""
+    step = error.__traceback__
+    while step is not None and step.tb_next is not None:
+        step = step.tb_next
+    return bool(step and dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS")
+
+
 def _missing_environment(error: BaseException) -> Diagnosis | None:
     """The job's own machine and launcher provide these."""
-    missing = error if isinstance(error, ImportError) else error.__cause__ or error.__context__
-    if isinstance(missing, ImportError):  # or the job has reworded it, as "please install"
+    missing = error if isinstance(error, ImportError) else _reworded(error)
+    if isinstance(missing, ImportError):
         words = re.findall(r"\w+", f"{missing.name} {missing}".lower().replace("-", "_"))
         for name in catalog.NEED_A_GPU.intersection(catalog.ALSO_CALLED.get(w, w) for w in words):
             help = f"pass --stub {name}"

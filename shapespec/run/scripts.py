@@ -21,7 +21,7 @@ from shapespec.report.findings import Report
 from shapespec.report.locations import Location, counting_as_user_code, is_user_file
 from shapespec.report.settings import did_you_mean
 from shapespec.run.dry_run import require_no_arguments, run_job
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.isolation.patches import Patches, forget_modules
 from shapespec.run.late.reach import with_probes
 from shapespec.run.launching.launch import Launch
 from shapespec.run.launching.lines import launch_of
@@ -56,7 +56,8 @@ def prepare_job(launch: Launch, options: RunOptions, patches: Patches) -> Job:
     if options.ranks not in (None, world.size):
         raise UsageError(f"the launch line starts {world.size} ranks, and not {options.ranks}")
     patches.set(sys, "path", list(sys.path))
-    patches.callback(_forget_user_modules, set(sys.modules))
+    # They may hold abstract tensors, and the next script may have its own `model.py`.
+    patches.callback(forget_modules, set(sys.modules), _is_users_source)
     for name, value in launch.environment.items():
         patches.set_item(os.environ, name, value)
     added = launch.environment.get("PYTHONPATH", "").split(os.pathsep)
@@ -192,14 +193,5 @@ def _locate(name: str) -> tuple[str, str]:
     return top + os.sep * os.path.isdir(top), spec.origin
 
 
-def _forget_user_modules(before: set[str]) -> None:
-    """They may hold abstract tensors, and the next script may have its own `model.py`."""
-    for name in set(sys.modules) - before:
-        file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-        if (
-            isinstance(file, str)
-            and file.endswith(".py")
-            and os.path.isabs(file)
-            and is_user_file(file)
-        ):
-            del sys.modules[name]
+def _is_users_source(file: str) -> bool:
+    return file.endswith(".py") and os.path.isabs(file) and is_user_file(file)

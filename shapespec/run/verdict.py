@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import os
 import re
 import traceback
@@ -11,7 +10,7 @@ from shapespec.core.errors import InconclusiveError, ShapeSpecError, Unsupported
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
 from shapespec.report.text import plural
-from shapespec.run.attribution import outside_cause
+from shapespec.run.attribution import is_raise, outside_cause
 from shapespec.run.events import Ended
 from shapespec.run.releases import unsupported_release
 from shapespec.run.session import Diagnosis, Session, StopRun, diagnosis_of
@@ -143,9 +142,5 @@ def is_chosen(error: BaseException) -> bool:
     """Whether the job stopped itself: by an exit, or by an `assert` or `raise` in its own code."""
     if isinstance(error, SystemExit):
         return True
-    step = error.__traceback__
-    while step is not None and step.tb_next is not None:
-        step = step.tb_next
-    if step is None or not is_user_file(step.tb_frame.f_code.co_filename):
-        return False
-    return dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS"
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return is_raise(error) and is_user_file(files[-1])

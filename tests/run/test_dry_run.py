@@ -118,3 +118,16 @@ def test_a_custom_operator_is_inconclusive_until_it_has_a_rule():
     assert only_finding(job).code == "unsupported"
     register_rule("torch.ops.shapespec_tests.halve", lambda x: type(x)((len(x) // 2,), x.dtype))
     clean(job)
+
+
+def test_a_fault_after_an_optional_import_has_failed_is_the_jobs_own():
+    def job(then):
+        try:
+            import transformer_engine  # noqa: F401
+        except ImportError:
+            if then is None:
+                raise RuntimeError("please install the engine") from None
+            then()
+
+    assert only_finding(lambda: job(None)).code == "unsupported"
+    assert only_finding(lambda: job(lambda: computed(2, 4).view(3))).code == "shape-mismatch"

@@ -165,3 +165,14 @@ class _NotifyingLoader(Loader):
             self._watcher.await_end(name, module)
         else:
             self._watcher.notify(name, sys.modules.get(name, module))
+
+
+def forget_modules(before: set[str], has_file: Callable[[str], bool]) -> None:
+    """Those imported since, and the namespace packages in them, which can't do without a parent."""
+    forgotten = set()
+    for name in sorted(set(sys.modules) - before):
+        members = getattr(sys.modules[name], "__dict__", {})
+        file, is_inside = members.get("__file__"), name.rpartition(".")[0] in forgotten
+        if has_file(file) if isinstance(file, str) else is_inside and "__path__" in members:
+            forgotten.add(name)
+            del sys.modules[name]

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import jax
 
+from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
 from shapespec.run.jax import private
 from shapespec.run.jax.sites import calling_frame
@@ -24,7 +26,7 @@ def install(session: Session) -> None:
         session.assume(f"CPU devices stand in for the {platform} devices")
 
     def default_backend(original: Callable[..., Any]) -> str:
-        if not is_user_file(calling_frame().f_code.co_filename):  # a library would load kernels
+        if _learns_the_truth(calling_frame()):
             return str(original())
         session.assume('jax.default_backend() was answered with "gpu"')
         return "gpu"
@@ -49,7 +51,7 @@ def install(session: Session) -> None:
     private.hook(patches, "pmap_devices", _pmap_devices)
     card = session.card
     for name, answer in (("platform", "gpu"), ("device_kind", card.name)):
-        patches.set(jax.Device, name, _told_to_the_user(getattr(jax.Device, name), answer))
+        patches.set(jax.Device, name, _told_to_the_job(getattr(jax.Device, name), answer))
     patches.set(jax.Device, "compute_capability", "{}.{}".format(*card.capability))
     limit = {"bytes_limit": card.memory * 3 // 4}  # what JAX takes unless it is told otherwise
     stats = {**limit, "bytes_in_use": 0, "peak_bytes_in_use": 0}
@@ -58,13 +60,20 @@ def install(session: Session) -> None:
     patches.replace(jax.distributed, "initialize", initialize)
 
 
-def _told_to_the_user(real: Any, answer: str) -> property:
-    """JAX and its libraries would load kernels, so they learn the truth."""
-
+def _told_to_the_job(real: Any, answer: str) -> property:
     def read(device: object) -> str:
-        return answer if is_user_file(sys._getframe(1).f_code.co_filename) else real.__get__(device)
+        return real.__get__(device) if _learns_the_truth(sys._getframe(1)) else answer
 
     return property(read)
+
+
+def _learns_the_truth(frame: FrameType) -> bool:
+    """Code that works on the devices themselves. Kernels are only traced, so they need not."""
+    module = f"{frame.f_globals.get('__name__')}."
+    handles_devices = module.startswith(
+        ("jax.", "jaxlib.", "shapespec.", *catalog.MOVE_JAX_BUFFERS)
+    )
+    return handles_devices and not is_user_file(frame.f_code.co_filename)
 
 
 def _pmap_devices(

@@ -117,12 +117,13 @@ class Runtime:
         names = _argument_names(closed.jaxpr)
         values = [*map(self._intake.value_of, args, names)]
         placements = result_placements(args, params)
-        session, value_of = self._session, self._intake.value_of
+        session, value_of, made_of = self._session, self._intake.value_of, self._intake.made_of
         known = Interpreter(session, self._findings, self._calls.pending, value_of).call(
             params, values
         )
         if placements:
             self._measure(params, args, placements[0].sharding)
+        frame = Frame.of_call(closed, [*map(made_of, args, values)], made_of)  # before donation
         if any(params["donated_invars"]):
             _donate(args, params["donated_invars"], closed.out_avals)
         results = [
@@ -132,7 +133,7 @@ class Runtime:
             for aval, placement, value in zip(closed.out_avals, placements, known, strict=True)
         ]
         self._memory.settle()
-        self._record(closed, args, values, results)
+        self._record(closed, frame, values, results)
         self._keys.note_call(closed, args, values, results, is_in_gradient=steps.is_eager())
         self._lineage.note_call(closed, args, results)
         return results, None, None, []
@@ -147,11 +148,8 @@ class Runtime:
             for event in footprint.events:
                 events.emit(event)
 
-    def _record(
-        self, closed: Any, args: Sequence[object], values: Values, results: Sequence[object]
-    ) -> None:
-        made_of, survey = self._intake.made_of, survey_of(closed.jaxpr)
-        frame = Frame.of_call(closed, [*map(made_of, args, values)], made_of)
+    def _record(self, closed: Any, frame: Frame, values: Values, results: Sequence[object]) -> None:
+        survey = survey_of(closed.jaxpr)
         for var, array in zip(closed.jaxpr.outvars, results, strict=True):
             # A truth that every healthy run has, such as "no NaN", is not replayed.
             if type(array) is AbstractArray and data_of(array.known) is None:

@@ -25,6 +25,7 @@ from shapespec.run.events import Allocation, Release, Step
 from shapespec.run.isolation import journal
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.interrupts import Interrupts
+from shapespec.run.isolation.patches import forget_modules
 from shapespec.run.late import coverage, schedules, unreached
 from shapespec.run.late.blame import Blame
 from shapespec.run.late.holding import Holding
@@ -137,9 +138,7 @@ class Reach:
         os.chdir(folder)
         sys.argv[:] = arguments
         followed = {probes.file for probes in self._jumps.following.extents}
-        for name in set(sys.modules) - modules:
-            if getattr(sys.modules[name], "__dict__", {}).get("__file__") in followed:
-                del sys.modules[name]
+        forget_modules(modules, followed.__contains__)
         distributed = sys.modules.get("torch.distributed")
         if distributed and distributed.is_available() and distributed.is_initialized():
             distributed.destroy_process_group()

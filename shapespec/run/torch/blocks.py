@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from shapespec.run.torch.runtime import current
 if TYPE_CHECKING:
     from shapespec.run.torch.layouts import Layout
     from shapespec.run.torch.records import TensorNode
+    from shapespec.run.torch.tensor import AbstractStorage
 
 # Up to these counts of elements, a tensor computed from real data keeps its values.
 MAX_KNOWN_INTEGERS = 1 << 23
@@ -49,6 +52,7 @@ class Block:
         "origin",
         "pending",
         "starts_positive",
+        "storage",
         "values",
         "writes",
         "written_by",
@@ -70,6 +74,7 @@ class Block:
         self.origin: Origin | None = None
         self.pending: Pending | None = None
         self.allocation: Allocation | None = None
+        self.storage: AbstractStorage | None = None  # once the job has asked for it
         if device is not None:
             self.count_on(device)
 
@@ -78,6 +83,11 @@ class Block:
         self.allocation = self.memory.allocate(self.nbytes)
 
     def __del__(self) -> None:
+        if self.storage is not None:
+            storage, self.storage = weakref.ref(self.storage), None
+            if (held := storage()) is not None:  # by the job, which keeps the memory that way
+                held.keep(copy.copy(self))
+                return
         if self.allocation is not None:
             self.memory.free(self.allocation)
 

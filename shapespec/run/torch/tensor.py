@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -57,9 +58,10 @@ class AbstractTensor(torch.Tensor):
         return block.address + offset * geometry.dtype.itemsize if block.nbytes else 0
 
     def untyped_storage(self) -> Any:
-        storage = AbstractStorage(self.abstract_state[1].nbytes, device="meta")  # type: ignore[no-untyped-call]
-        storage.block, storage.label = self.abstract_state[1], self.device
-        return storage
+        geometry, block, _ = self.abstract_state
+        if block.storage is None:  # libraries tell aliases by the object, and refer to it weakly
+            block.storage = AbstractStorage.of(block, geometry.device)
+        return block.storage
 
     def tolist(self) -> Any:
         require_a_run()
@@ -128,16 +130,30 @@ class AbstractParameter(AbstractTensor, torch.nn.Parameter):
 class AbstractStorage(torch.UntypedStorage):
     """What `untyped_storage()` returns: enough to find tied weights, and to free and refill."""
 
-    block: Block
+    _block: Callable[[], Any]  # weak while the block has tensors, or neither would be freed
     label: torch.device
-    part: range | None = None  # the bytes of the block, if it is a slice
+    part: range | None  # the bytes of the block, if it is a slice
+
+    @classmethod
+    def of(cls, block: Block, label: torch.device, part: range | None = None) -> AbstractStorage:
+        storage = cls(block.nbytes if part is None else len(part), device="meta")  # type: ignore[no-untyped-call]
+        storage._block, storage.label, storage.part = weakref.ref(block), label, part
+        return storage
+
+    def keep(self, block: Block) -> None:
+        self._block = lambda: block
+
+    @property
+    def block(self) -> Block:
+        block: Block = self._block()
+        return block
 
     def __getitem__(self, index: slice) -> AbstractStorage:
         part = (range(self.block.nbytes) if self.part is None else self.part)[index]
         if not isinstance(part, range) or part.step != 1:
             raise UnsupportedError("the bytes of an abstract tensor's storage can't be read")
-        storage = AbstractStorage(len(part), device="meta")  # type: ignore[no-untyped-call]
-        storage.block, storage.label, storage.part = self.block, self.label, part
+        storage = AbstractStorage.of(self.block, self.label, part)
+        storage.keep(self.block)
         return storage
 
     @property
@@ -149,6 +165,7 @@ class AbstractStorage(torch.UntypedStorage):
         return self.label
 
     def data_ptr(self) -> int:
+        super().data_ptr()  # type: ignore[no-untyped-call]  # raises if a library forbade reads
         return self.block.address + self.start if self.block.nbytes else 0
 
     def nbytes(self) -> int:
@@ -166,7 +183,7 @@ class AbstractStorage(torch.UntypedStorage):
         return isinstance(other, AbstractStorage) and other.block is self.block
 
     def __hash__(self) -> int:
-        return hash(self.block)
+        return self.block.address
 
 
 def require_a_run() -> None:

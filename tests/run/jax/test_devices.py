@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from flax import jax_utils
 from jax import lax, random
+from jax.experimental import pallas
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -156,3 +157,18 @@ def test_replicating_an_array_reuses_its_buffer():
 
     assert len({array.unsafe_buffer_pointer() for array in script()}) == 1
     assert run(script)[0].peak_bytes // 10**5 == 40
+
+
+def test_a_library_is_told_of_a_gpu_and_its_pallas_kernel_is_traced():
+    library = {"__name__": "kernels_for_gpus"}
+    exec(compile("def ask(d): return d.platform", "/site-packages/k.py", "exec"), library)
+
+    def double(source, target):
+        target[...] = 2 * source[...]
+
+    def script():
+        out = jax.ShapeDtypeStruct((128,), "float32")
+        result = pallas.pallas_call(double, out_shape=out)(jnp.ones(128))
+        return library["ask"](jax.devices()[0]), result.shape
+
+    assert clean(script) == ("gpu", (128,))

@@ -240,6 +240,16 @@ def test_donation_faults(script):
     only_finding(script, "exception")
 
 
+@pytest.mark.parametrize("impl", ["threefry2x32", "unsafe_rbg"])
+def test_a_key_can_be_donated_with_the_state(impl):
+    def script():
+        step = jax.jit(lambda key: jax.random.split(key)[0], donate_argnums=0)
+        first = jax.random.key(0, impl=impl)
+        return step(step(first)).shape, first.is_deleted()
+
+    assert clean(script) == script()
+
+
 @EAGER_AND_JIT
 def test_a_column_against_a_flat_target(wrap):
     def entropy(w):

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from tests.run.late.jobs import fault, run
@@ -96,3 +98,12 @@ def test_all_ranks_start_again(tmp_path):
     report = run(tmp_path, body.format("pass"), ranks=2)
     assert report.findings == [] and report.coverage["restarted"]
     assert run(tmp_path, body.format("dist.barrier()"), ranks=2).status == "failed"
+
+
+def test_a_package_with_a_folder_that_has_no_init_is_imported_again(tmp_path):
+    (tmp_path / "project" / "layers").mkdir(parents=True)
+    (tmp_path / "project" / "__init__.py").write_text("from project.layers import norm\n")
+    (tmp_path / "project" / "layers" / "norm.py").write_text("EPSILON = 1e-5\n")
+    body = "\n    import project.layers.norm; project.layers.norm.EPSILON" + RESUMING.format(LOAD)
+    assert run(tmp_path, body).summary.endswith("and a restart")
+    assert not any(name.startswith("project") for name in sys.modules)

@@ -18,7 +18,7 @@ from shapespec.run.torch import private
 from shapespec.run.torch.installation import install_run
 from shapespec.run.torch.layouts import layout_like
 from shapespec.run.torch.tensor import unknown
-from tests.run.torch.op_db import GAVE_UP
+from tests.run.torch.op_db import GAVE_UP, samples_in
 
 DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 DTYPES += (torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64)
@@ -32,7 +32,7 @@ def on_gpu(tensor):
 
 def samples_of(op, dtype):
     try:
-        samples = list(islice(op.sample_inputs("cpu", dtype), 12))
+        samples = list(islice(samples_in(op, dtype), 12))
     except Exception:
         return []
     firsts = [(x, next(iter(tree_leaves(x.input)), None)) for x in samples]

@@ -78,17 +78,23 @@ def run(op, sample, convert=lambda tensor: tensor):
     return [(tuple(x.shape), x.dtype) for x in tree_leaves(result) if isinstance(x, torch.Tensor)]
 
 
+def samples_in(op, dtype):
+    """`op.sample_inputs` spends most of its time in `inspect.stack`."""
+    torch.manual_seed(0)
+    return op.sample_inputs_func(op, "cpu", dtype, False)
+
+
 def real_outcomes(op):
     """The samples with their real results, and the error inputs that really raise."""
     supported = op.supported_dtypes("cpu")
     dtype = torch.float32 if torch.float32 in supported else min(supported, key=str, default=None)
     samples, errors = [], []
-    for sample in op.sample_inputs("cpu", dtype) if dtype else ():
+    for sample in samples_in(op, dtype) if dtype else ():
         try:
             samples.append((sample, run(op, sample, torch.clone)))
         except Exception:
             continue
-    for error in op.error_inputs("cpu") if op.error_inputs_func else ():
+    for error in op.error_inputs_func(op, "cpu") if op.error_inputs_func else ():
         try:
             run(op, error.sample_input)
         except Exception:

@@ -1,9 +1,12 @@
 """Kernels that exist only on a GPU, and code that hooks into torch."""
 
 import copy
+import weakref
+from functools import partial
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shapespec import dry_run
@@ -105,3 +108,33 @@ def test_a_deep_copy_keeps_strides_and_a_file_is_read():
     seen = []
     job("cpu")
     assert dry_run(lambda: job("cuda")).status == "ok" and seen[0] == seen[1]
+
+
+def test_a_storage_is_one_object_that_lives_as_long_as_its_memory():
+    def job(device):
+        x = torch.ones(6, device=device) * 2
+        first, weak = weakref.ref(x.untyped_storage()), StorageWeakRef(x.untyped_storage())
+        facts = [
+            first() is x[2:].untyped_storage(),
+            weak == StorageWeakRef(x.view(2, 3).untyped_storage()),
+        ]
+        held = x.untyped_storage()
+        del x
+        again = torch.empty(0, device=device).set_(held)
+        facts += [again.tolist(), again.untyped_storage().data_ptr() == held.data_ptr()]
+        del held, again
+        seen.append([*facts, first() is None, weak.expired()])
+
+    seen = []
+    job("cpu")
+    assert dry_run(lambda: job("cuda")).status == "ok" and seen[0] == seen[1]
+
+
+def test_a_storage_that_the_job_holds_keeps_its_memory():
+    def job(keep):
+        kept = [torch.empty(2**28, device="cuda").untyped_storage() if keep else None]
+        torch.empty(2**28, device="cuda").untyped_storage()
+        torch.empty(2**28, device="cuda")
+        return len(kept)
+
+    assert [dry_run(partial(job, keep)).peak_bytes for keep in (0, 1)] == [2**30, 2**31]
