@@ -7,12 +7,21 @@ from __future__ import annotations
 
 import torch
 
-from shapespec.run.torch.operators import declare
+from shapespec.run.torch.layouts import dtype_text
+from shapespec.run.torch.operators import Kwargs, Operator, declare, rule
 from shapespec.run.torch.private import aten
+from shapespec.run.torch.strictness import dtype_error
 
 _HALF = torch.float16, torch.bfloat16
 _INTEGERS = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
 _FLOAT8 = torch.float8_e4m3fn, torch.float8_e5m2
+# Special functions, each with the endings of its members' names.
+_FAMILIES = (
+    *((f"{shifted}chebyshev_polynomial_", "t u v w") for shifted in ("", "shifted_")),
+    *(("bessel_", "j0 j1 y0 y1"), ("modified_bessel_", "i0 i1 k0 k1")),
+    *(("scaled_modified_bessel_", "k0 k1"), ("hermite_polynomial_", "h he")),
+    *(("laguerre_polynomial_", "l"), ("legendre_polynomial_", "p")),
+)
 
 _LACKS: dict[tuple[torch.dtype, ...], str] = {
     _FLOAT8: """
@@ -25,13 +34,32 @@ _LACKS: dict[tuple[torch.dtype, ...], str] = {
         triangular_solve _linalg_svd _linalg_eigh linalg_eig linalg_lstsq linalg_lu_factor_ex
         linalg_lu linalg_lu_solve linalg_householder_product linalg_ldl_factor_ex _cdist_forward
         _pdist_forward
+        bitwise_not bitwise_and bitwise_or bitwise_xor bitwise_left_shift bitwise_right_shift lcm
+        gcd igamma igammac angle polar special_zeta special_ndtri special_log_ndtr special_erfcx
+        special_airy_ai special_spherical_bessel_j0
+    """
+    + " ".join(f"special_{stem}{end}" for stem, ends in _FAMILIES for end in ends.split()),
+    (torch.bool,): "histc",
+    (torch.bool, *_INTEGERS, torch.complex64): """
+        native_dropout native_dropout_backward segment_reduce
+    """,
+    (torch.complex64, torch.complex128): "scatter_reduce soft_margin_loss",
+    (*_HALF, torch.float32, torch.float64): """
+        histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors
     """,
     _INTEGERS: """
         upsample_bilinear2d upsample_bicubic2d _upsample_bilinear2d_aa _upsample_bicubic2d_aa
         convolution avg_pool2d avg_pool3d max_pool2d_with_indices max_pool3d_with_indices addbmm
-        vdot
+        vdot _trilinear
     """,
 }
+
+
+@rule("cuda_check", aten.scatter_reduce)
+def _check_scatter_reduce(_: Operator, arguments: Kwargs) -> None:
+    dtype, reduction = arguments["self"].dtype, arguments["reduce"]
+    if dtype is torch.bool and reduction != "sum" and arguments["index"].numel:
+        raise dtype_error(f"CUDA can't scatter {dtype_text(dtype)} with the reduction {reduction}")
 
 
 def _declare_all() -> None:

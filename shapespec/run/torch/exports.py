@@ -20,6 +20,7 @@ from shapespec.run.torch.runtime import current, thread
 def install_exports(patches: Patches) -> None:
     private.stay_eager(patches)
     patches.wrap(torch, "compile", _compile)
+    patches.wrap(torch.autograd.function.BackwardCFunction, "apply", _custom_backward)
     if hasattr(torch.jit, "script"):  # newer releases have dropped TorchScript
         patches.wrap(torch.jit, "script", _script)
         patches.replace(torch.jit, "trace", _traced)
@@ -47,12 +48,27 @@ def _as_compiled(function: Callable[..., object]) -> Callable[..., object]:
     @wraps(function)
     def call(*args: object, **kwargs: object) -> object:
         thread.compiled_calls += 1
+        first = private.next_node_number()
         try:
             return function(*args, **kwargs)
         finally:
             thread.compiled_calls -= 1
+            if nodes := range(first, private.next_node_number()):
+                current.run.compiled_nodes.append(nodes)
 
     return call
+
+
+def _custom_backward(original: Callable[..., Any], node: Any, /, *gradients: object) -> object:
+    """The compiler lets `backward` leave out the Nones for its last arguments; eager does not."""
+    result = original(node, *gradients)
+    given = result if isinstance(result, tuple) else (result,)
+    missing = node.needs_input_grad[len(given) :]
+    if missing and not any(missing):
+        number = private.running_node_number()
+        if any(number in nodes for nodes in current.run.compiled_nodes):
+            return *given, *(None for _ in missing)
+    return result
 
 
 def _skip(*_: object, **__: object) -> None:

@@ -35,6 +35,7 @@ from shapespec.run.torch.operands import tag_batch
 from shapespec.run.torch.parameters import install_parameters
 from shapespec.run.torch.replay import install_replay
 from shapespec.run.torch.runtime import Run, current
+from shapespec.run.torch.runtime_kernels import Kernel
 from shapespec.run.torch.settings import keep_global_settings
 from shapespec.run.torch.sites import install_sites
 from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
@@ -57,6 +58,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_replay(patches)
         install_attention(patches)
         install_graphs(patches)
+        private.replace_kernel_compiler(patches, Kernel)
         private.on_deterministic_mode(patches, forget_plans)
         if session.gpu is not None or torch.are_deterministic_algorithms_enabled():
             forget_plans()

@@ -284,6 +284,10 @@ def stub_cuda_internals(patches: Patches, exchange_device: Callable[[int], int])
     patches.set(_C, "_cuda_clearCublasWorkspaces", lambda: None)
 
 
+def replace_kernel_compiler(patches: Patches, compiler: Callable[..., object]) -> None:
+    patches.replace(torch.cuda, "_compile_kernel", compiler)
+
+
 def cuda_autocast_ops() -> list[str]:
     """The operators that this torch autocasts on CUDA; a CPU build knows them too."""
     names = _C._dispatch_get_registrations_for_dispatch_key("AutocastCUDA")

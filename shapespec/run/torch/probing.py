@@ -24,6 +24,7 @@ _NO_CPU_KERNEL = re.compile(r"Could not run|only supported on CUDA|CUDA (is )?no
 _CPU_LACKS_DTYPE = re.compile(
     r"(not implemented for|[Uu]nsupported dtype|not supported.*|[Ll]ow precision.*) "
     r"'?(c10::)?(Half|BFloat16|ComplexHalf|Float8)"
+    r"""|"(abs_cpu|trace)" not implemented for 'Bool'|on CPU does not support complex"""
 )
 
 _shrunk_errors: dict[str, Exception | None] = {}

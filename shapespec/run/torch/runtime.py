@@ -66,6 +66,7 @@ class Run:
         self.active = session is not None
         self.reads_values = self.active and reads_values
         self.memories: dict[torch.device, DeviceMemory] = {}
+        self.compiled_nodes: deque[range] = deque(maxlen=1024)  # by their numbers in autograd
         self.listeners: dict[object, list[OperationListener]] = {}  # by plan
         self.annotated_storages: WeakSet[Any] = WeakSet()
         self.trainables: WeakValueDictionary[int, torch.Tensor] = WeakValueDictionary()

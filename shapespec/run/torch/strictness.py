@@ -32,7 +32,7 @@ def check_call(operator: Operator, arguments: Arguments, device: torch.device) -
 
 def _check_on_gpu(operator: Operator, arguments: Arguments) -> None:
     rules = operator.rules
-    if rules.cuda_lacks:
+    if rules.cuda_lacks and not (operator.is_pointwise and _is_promoted(arguments)):
         first = arguments[operator.arguments[0]]
         for x in first if isinstance(first, list | tuple) else [first]:
             if isinstance(x, Layout) and x.dtype in rules.cuda_lacks and x.numel:
@@ -44,6 +44,11 @@ def _check_on_gpu(operator: Operator, arguments: Arguments) -> None:
         rules.cuda_check(operator, arguments)
     if rules.determinism is not None and torch.get_deterministic_debug_mode() == 2:
         rules.determinism(operator, arguments)
+
+
+def _is_promoted(arguments: Arguments) -> bool:
+    dtypes = {x.dtype for x in arguments.values() if isinstance(x, Layout) and x.ndim}
+    return len(dtypes) > 1 and all(dtype.itemsize > 1 for dtype in dtypes)  # FP8 never is
 
 
 def shape_error(message: str, help: str | None = None, cls: type = RuntimeError) -> Exception:

@@ -185,11 +185,14 @@ def _bincount(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) 
     return _recorded(result, operator, args, kwargs)
 
 
+_COUNTED = torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64
+
+
 @rule("run", aten.histc)
 def _histogram(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) -> object:
     """CUDA counts integers too, where the CPU takes only floats."""
     source = args[0]
-    if source.device.type != "cuda" or not is_integral(source.dtype) or "out" in kwargs:
+    if source.device.type != "cuda" or source.dtype not in _COUNTED or "out" in kwargs:
         return planned(operator, args, kwargs)
     cast = describe(aten._to_copy.default)
     counts = planned(

@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -138,3 +139,53 @@ def test_a_storage_that_the_job_holds_keeps_its_memory():
         return len(kept)
 
     assert [dry_run(partial(job, keep)).peak_bytes for keep in (0, 1)] == [2**30, 2**31]
+
+
+SOURCE = "__global__ void fill(const long* ids, /* the result */ float* out, int n) {}"
+
+
+def test_cuda_source_leaves_unknown_only_what_it_may_write():
+    def job():
+        ids, out = torch.arange(4, device="cuda"), torch.zeros(4, device="cuda")
+        torch.cuda._compile_kernel(SOURCE, "fill")((4, 1, 1), (32, 1, 1), [ids, out, 4])
+        assert ids.tolist() == [0, 1, 2, 3] and out.tolist() != [0] * 4
+
+    clean(job)
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "words"),
+    [
+        ("cpu", {}, "on the GPU"),
+        ("cuda", {"block": (2048, 1, 1)}, "invalid argument"),
+        ("cuda", {"shared_mem": 1 << 16}, "shared memory"),
+    ],
+)
+def test_a_launch_of_cuda_source_is_checked(device, options, words):
+    def job():
+        kernel = torch.cuda._compile_kernel(SOURCE, "fill")
+        kernel(args=[weights(4), torch.zeros(4, device=device), 4], **options)
+
+    assert words in only_finding(job).message
+
+
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_only_the_compiler_lets_backward_leave_out_its_last_nones(is_compiled):
+    class Scale(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return (gradient,)
+
+    def job():
+        scale = torch.compile(
+            lambda x: Scale.apply(x, 2.0), backend="eager", disable=not is_compiled
+        )
+        scale(torch.nn.Linear(2, 2).weight).sum().backward()
+
+    assert dry_run(job).status == ("ok" if is_compiled else "failed")
+    with nullcontext() if is_compiled else pytest.raises(RuntimeError, match="number of gradients"):
+        job()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.run.torch import op_db
+from tests.run.torch import cuda_dtypes, op_db
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -9,3 +9,9 @@ def test_a_slice_of_torchs_operator_database():
         assert count["operators"] > 50 and count["errors"] > 20
         assert count["agree"] / count["operators"] >= 0.9, side
         assert count["raised"] / count["errors"] >= 0.9, side
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_slice_of_the_dtypes_that_it_lists_for_cuda():
+    pairs, refused, accepted = cuda_dtypes.measure(every=13)
+    assert pairs > 400 and refused == [] and len(accepted) / pairs < 0.04
