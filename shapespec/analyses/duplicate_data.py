@@ -12,7 +12,7 @@ import numpy as np
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location
 from shapespec.run.events import Backward, Batch, Group, Source
-from shapespec.run.learning import Update
+from shapespec.run.learning import Inputs, Update
 from shapespec.run.loaders.summary import batch_leaves
 from shapespec.run.ranks.selection import name_ranks
 from shapespec.run.session import Session
@@ -37,6 +37,7 @@ class _Notes:
     loaders: dict[str, _Loader] = field(default_factory=dict)
     groups: set[Group] = field(default_factory=set)  # over which gradients are reduced
     inputs: list[int | None] = field(default_factory=list)  # at each step
+    exact_inputs: list[Inputs] = field(default_factory=list)
     is_model_parallel: bool = False
 
 
@@ -68,6 +69,8 @@ def listen(session: Session) -> None:
         notes.is_model_parallel |= update.exchanges_activations
         if replications and update.first_input is not None:
             notes.inputs.append(update.first_input)
+        if replications and update.inputs is not None:
+            notes.exact_inputs.append(update.inputs)
 
     def report() -> None:
         for name, source in workers.items():
@@ -109,16 +112,18 @@ def compare(by_rank: Mapping[int, _Notes]) -> Iterator[Finding]:
 def _of_ranks(ranks: tuple[int, int], first: _Notes, second: _Notes) -> Finding | None:
     """Ranks that split a model share their batch, and may also reduce some gradients."""
     trained = {name: loader for name, loader in first.loaders.items() if loader.is_trained_on}
-    if not trained or first.is_model_parallel:
+    if first.is_model_parallel:
         return None
+    if not trained:
+        exact = first.exact_inputs
+        if exact != second.exact_inputs or len({each.data for each in exact}) < _MIN_STEPS:
+            return None
+        help = "let the rank decide which samples are picked, or add it to the seed that does"
+        return _same_samples(ranks, "", exact[0].location, help)
     if first.inputs == second.inputs and len(set(first.inputs)) >= _MIN_STEPS:
         name, loader = next(iter(trained.items()))
-        message = (
-            f"{name_ranks(ranks)} train on the same samples of {name} and then average their "
-            "gradients, so one only repeats the other's work"
-        )
         help = "give each rank its own share, as DistributedSampler does"
-        return Finding("warning", "same-samples", message, *loader.location, (), help, ranks)
+        return _same_samples(ranks, f" of {name}", loader.location, help)
     for name, loader in trained.items():
         other = second.loaders.get(name)
         if (
@@ -136,6 +141,14 @@ def _of_ranks(ranks: tuple[int, int], first: _Notes, second: _Notes) -> Finding 
                 "warning", "same-augmentation", message, *loader.location, (), help, ranks
             )
     return None
+
+
+def _same_samples(ranks: tuple[int, int], source: str, where: Location, help: str) -> Finding:
+    message = (
+        f"{name_ranks(ranks)} train on the same samples{source} and then average their "
+        "gradients, so one only repeats the other's work"
+    )
+    return Finding("warning", "same-samples", message, *where, (), help, ranks)
 
 
 def _hash_of(batch: object, session: Session) -> int | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.run.events import Backward, Batch, Fetch
-from shapespec.run.learning import Gradient, IdleDropout, Model, ModelCall, Update
+from shapespec.run.learning import Gradient, IdleDropout, Model, ModelCall, TrainedLayers, Update
 from shapespec.run.session import Session
 
 _MIN_STEPS = 2
@@ -24,6 +24,7 @@ def listen(session: Session) -> None:
     session.events.on(IdleDropout, modes.dropout)
     session.events.on(Backward, modes.backward)
     session.events.on(Update, modes.update)
+    session.events.on(TrainedLayers, modes.traced_step)
     session.on_finish.append(lambda: modes.report(session))
 
 
@@ -122,6 +123,15 @@ class _Modes:
                 history.steps_in_evaluation += 1
                 history.steps_after_rollouts += calls.without_gradients
                 _judge(model, history, *calls.in_evaluation)
+
+    def traced_step(self, step: TrainedLayers) -> None:
+        """A step is traced once for each mode, however often it runs."""
+        history = self._models.setdefault(step.model, _History())
+        if step.layers.training:
+            history.has_trained_in_mode = True
+        elif step.layers.evaluating and history.has_trained_in_mode:
+            history.steps_in_evaluation += 1
+            _judge(step.model, history, user_location(), step.layers.evaluating)
 
     def report(self, session: Session) -> None:
         for history in self._models.values():

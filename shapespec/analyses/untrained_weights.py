@@ -2,11 +2,13 @@
 
 Leaving weights out of the optimizer is also a way to freeze them, so this warns only where that
 is unlikely: the optimizer's own weights get no gradient, or it holds some that were replaced, or a
-lesser part of the very model that it trains was left at its random start.
+lesser part of the very model that it trains was left at its random start, or a part of
+that model was unfrozen or added in the middle of training.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Sequence
 
@@ -27,7 +29,10 @@ def listen(session: Session) -> None:
 
     def updated(update: Update) -> None:
         counts[update.optimizer] += 1
-        if counts[update.optimizer] == _JUDGED_AT and (verdict := _judge(update)):
+        verdict = _judge(update) if counts[update.optimizer] == _JUDGED_AT else None
+        if update.unheld and update.optimizer not in found:
+            verdict = verdict or _judge_late(update)
+        if verdict:
             found[update.optimizer] = verdict
         for key, (_, weights) in list(found.items()):
             if any(weight.is_held or weight.has_changed for weight in weights):
@@ -56,13 +61,28 @@ def _judge(update: Update) -> tuple[Finding, list[Weight]] | None:
         cause, weights = "they were replaced after it was built", _newest(beside, replaced)
     else:
         cause, weights = "they were not passed to it", _forgotten(beside, used)
-    if not weights:
+    return _verdict(update, weights, cause, _HELP) if weights else None
+
+
+def _judge_late(update: Update) -> tuple[Finding, list[Weight]] | None:
+    used = [w for w, gradient in update.gradients.items() if gradient is not Gradient.NONE]
+    start = min((weight.since for weight in used), default=math.inf)
+    late = [weight for weight in update.unheld if weight.since >= start + _JUDGED_AT]
+    models = {weight.model for weight in used if late} - {None}
+    if not (late := [w for w in late if w.model in models and not w.has_changed]):
         return None
+    cause = f"they became trainable at step {late[0].since + 1:,}"
+    return _verdict(update, late, cause, "pass them to the optimizer's add_param_group")
+
+
+def _verdict(
+    update: Update, weights: list[Weight], cause: str, help: str
+) -> tuple[Finding, list[Weight]]:
     message = (
         f"{name_weights(weights)} get gradients that no optimizer applies, so they never learn"
     )
     notes = (f"the optimizer of this line lacks them: {cause}",)
-    return Finding("warning", "untrained-weights", message, *update.built_at, notes, _HELP), weights
+    return Finding("warning", "untrained-weights", message, *update.built_at, notes, help), weights
 
 
 def _newest(left: list[Weight], replaced: list[Weight]) -> list[Weight]:

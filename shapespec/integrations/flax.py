@@ -34,6 +34,7 @@ def install(session: Session) -> None:
     when_imported = session.patches.when_imported
     when_imported("flax.linen", watch_activations)
     when_imported("flax.nnx", watch_activations)
+    when_imported("flax.nnx", partial(_watch_modes, session))
     when_imported("flax.training.checkpoints", partial(watch, _watch_flax_checkpoints))
     when_imported("flax.serialization", partial(watch, _watch_flax_serialization))
     allow_moving = session.extension(Jumps).allow_moving
@@ -84,6 +85,38 @@ def bound_method(module: Any, method: Callable[..., object]) -> Callable[..., ob
 
 def _is_module(api: str, value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get(f"flax.{api}"), "Module", ()))
+
+
+def _watch_modes(session: Session, nnx: ModuleType) -> None:
+    from shapespec.run.learning import Layers, Model, TrainedLayers
+
+    models: dict[type, Model] = {}  # a trace has its own copy of the object
+    flags = {nnx.Dropout: "deterministic", nnx.BatchNorm: "use_running_average"}
+    overridden: list[bool] = []
+
+    def call(flag: str, real: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+        if kwargs.get(flag) is not None or len(args) > 2:
+            overridden[:] = [True]
+        return real(*args, **kwargs)
+
+    def update(
+        real: Callable[..., object], optimizer: Any, /, *args: object, **kwargs: object
+    ) -> object:
+        given = (*args, kwargs.get("model"), vars(optimizer).get("model"))
+        model = next((each for each in given if isinstance(each, nnx.Module)), None)
+        if model is not None and not overridden:
+            modes: dict[bool, list[str]] = {False: [], True: []}
+            for path, layer in nnx.iter_graph(model):
+                if type(layer) in flags and getattr(layer, "rate", 1):
+                    is_evaluating = bool(getattr(layer, flags[type(layer)]))
+                    modes[is_evaluating].append(".".join(map(str, path)))
+            known = models.setdefault(type(model), Model(type(model).__name__))
+            session.events.emit(TrainedLayers(known, Layers(modes[False], modes[True], ())))
+        return real(optimizer, *args, **kwargs)
+
+    for cls, flag in flags.items():
+        session.patches.wrap(cls, "__call__", partial(call, flag))
+    session.patches.wrap(nnx.Optimizer, "update", update)
 
 
 def _watch_flax_checkpoints(saves: Saves, checkpoints: ModuleType) -> None:

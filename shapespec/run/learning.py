@@ -46,6 +46,10 @@ class Weight(Protocol):
     def model(self) -> Model | None: ...
 
     @property
+    def since(self) -> int:
+        """The step from which it has been trainable."""
+
+    @property
     def is_in_a_module(self) -> bool: ...
 
     @property
@@ -97,6 +101,15 @@ class Update(NamedTuple):
     schedules: Sequence[Schedule] = ()
     first_input: int | None = None  # a fingerprint of the first part of a batch that met a weight
     exchanges_activations: bool = False  # with other ranks, so the model may be split over them
+    inputs: Inputs | None = None
+
+
+class Inputs(NamedTuple):
+    """Fingerprints of the exact tensors that met a weight or an activation in one step."""
+
+    location: Location  # of the first that is data
+    everything: int
+    data: int  # without those that may be random numbers, as in a demo
 
 
 @dataclass(eq=False)
@@ -212,6 +225,13 @@ class Rate(NamedTuple):
     """A functional optimizer is built that scales its updates."""
 
     is_zero: bool  # at every step
+
+
+class TrainedLayers(NamedTuple):
+    """In a functional framework: a step is traced for a model whose layers have these modes."""
+
+    model: Model
+    layers: Layers
 
 
 class IdleDropout(NamedTuple):

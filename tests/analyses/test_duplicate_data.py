@@ -6,6 +6,7 @@ from tests.analyses.scripts import (
     assert_found,
     assert_quiet,
     cases,
+    job_of,
     marked_finding,
     on_real_ranks,
     training,
@@ -96,3 +97,43 @@ def test_ranks(tmp_path_factory):
 )
 def test_ranks_stay_quiet(parts, tmp_path):
     assert_quiet(tmp_path, ranks=2, **RANKS | parts)
+
+
+BY_HAND = """
+import torch, torch.distributed as dist
+on_gpu = torch.cuda.is_available()
+dist.init_process_group("nccl" if on_gpu else "gloo")
+rank = dist.get_rank()
+device = f"cuda:{{rank}}" if on_gpu else "cpu"
+tokens = torch.arange(5000) * 7 % 50
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Embedding(50, 4).to(device))
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+torch.manual_seed({seed})
+for step in range(8):
+    x = {batch}
+    model(x.to(device)).sum().backward()  # here
+    optimizer.step(), optimizer.zero_grad()
+"""
+WINDOWS = "torch.stack([tokens[i : i + 16] for i in torch.randint(4000, (4,))])"
+
+
+def by_hand(folder, seed, batch):
+    return job_of(BY_HAND.format(seed=seed, batch=batch), folder)
+
+
+def test_ranks_that_pick_their_batches_by_hand(tmp_path_factory):
+    batches = WINDOWS, "tokens[16 * step :][:16]"
+    jobs = [by_hand(tmp_path_factory.mktemp("job"), 0, batch) for batch in batches]
+    for job in jobs:
+        marked_finding(dry_run(job, ranks=2), "same-samples")
+    assert on_real_ranks(jobs, "x") == ["equal"] * 2
+
+
+@cases(
+    own_seeds=("rank", WINDOWS),
+    own_slices=(0, "tokens[16 * (2 * step + rank) :][:16]"),
+    made_up_batches=(0, "torch.randint(50, (4, 17))[:, 1:]"),
+    one_batch=(0, "tokens[:16]"),
+)
+def test_batches_by_hand_stay_quiet(parts, tmp_path):
+    assert dry_run(by_hand(tmp_path, *parts), ranks=2).findings == []

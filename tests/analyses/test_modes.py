@@ -1,4 +1,5 @@
-from tests.analyses.scripts import assert_found, assert_quiet, cases
+from shapespec import dry_run
+from tests.analyses.scripts import assert_found, assert_quiet, cases, job_of, marked_finding
 
 NORMED = "model = nn.Sequential(nn.BatchNorm1d(6), nn.Dropout(0.2), nn.Linear(6, 3))"
 VALIDATE = "with torch.no_grad():\n    for a, b in held_out:\n"
@@ -60,3 +61,27 @@ def test_dropout_as_a_function(tmp_path):
     parts = {"model": FUNCTIONAL, "after_epoch": "model.eval()"}
     assert_found(tmp_path, "eval-mode-training", "model(x).equal(model(x))", "# forward", **parts)
     assert_quiet(tmp_path, each_epoch="model.train()", **parts)
+
+
+NNX = """
+import numpy as np, optax
+from flax import nnx
+rngs = nnx.Rngs(0)
+model = nnx.Sequential(nnx.Linear(4, 4, rngs=rngs), nnx.BatchNorm(4, rngs=rngs))
+optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+@nnx.jit
+def step(model, optimizer, x):
+    optimizer.update(model, nnx.grad(lambda model: (model(x) ** 3).mean())(model))  # here
+for epoch in range(2):
+    {}
+    before = np.array(model.layers[1].mean[...])
+    step(model, optimizer, np.random.rand(8, 4))
+    model.eval()
+"""
+
+
+def test_an_nnx_model_that_is_left_in_evaluation_mode(tmp_path):
+    job = job_of(NNX.format("pass"), tmp_path)
+    marked_finding(dry_run(job), "eval-mode-training")
+    assert eval("(before == model.layers[1].mean[...]).all()", job())
+    assert dry_run(job_of(NNX.format("model.train()"), tmp_path)).findings == []

@@ -1,6 +1,7 @@
 from tests.analyses.scripts import assert_found, assert_quiet, cases
 
 SGD = "optimizer = torch.optim.SGD({}, 0.1)  # optimizer"
+HEAD = "model[3].parameters()"
 TEACHER = "teacher = copy.deepcopy(model)"
 
 
@@ -19,7 +20,24 @@ def test_found(parts, tmp_path):
     assert "3.weight" in found.message or "more" in found.message
 
 
+LATE = {
+    "optimizer": "model[3].requires_grad_(False)\n" + SGD.format("model[:3].parameters()"),
+    "epochs": "30",
+    "each_epoch": "if epoch == 20:\n    model[3].requires_grad_(True)",
+}
+
+
+def test_unfrozen_in_a_later_epoch(tmp_path):
+    harm = "not moved('3.weight')"
+    found = assert_found(tmp_path, "untrained-weights", harm, "# optimizer", **LATE)
+    assert "became trainable at step" in found.notes[0]
+
+
 @cases(
+    unfrozen_and_added=LATE
+    | {"each_epoch": LATE["each_epoch"] + "; optimizer.add_param_group({'params': " + HEAD + "})"},
+    unfrozen_and_built_anew=LATE
+    | {"each_epoch": LATE["each_epoch"] + "; " + SGD.format("model.parameters()")},
     frozen={"before": "model[3].requires_grad_(False)"},
     linear_probe={"optimizer": SGD.format("model[3].parameters()")},
     teacher_with_gradients={

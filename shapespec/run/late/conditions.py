@@ -203,8 +203,15 @@ class Conditions:
             test.update()
         return found
 
-    def forget_rare_tests(self) -> None:
-        self.tests = {k: test for k, test in self.tests.items() if test.steps[-1] == self.now}
+    def forget_rare_tests(self, epoch_starts: set[int]) -> None:
+        """Epochs change their length. What ran as this one began is kept as a first sighting."""
+        for key, test in list(self.tests.items()):
+            if test.steps[-1] != self.now:
+                del self.tests[key]
+                if test.steps[-1] in epoch_starts:
+                    fresh = self.tests[key] = Test(test.formula)
+                    fresh.members = test.members
+                    fresh.add(test.steps[-1], [series.values[-1] for series in test.operands])
 
     def visit_again(self, times: int = 1) -> None:
         """The job has changed, so what it does now and then may go otherwise."""

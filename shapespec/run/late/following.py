@@ -6,6 +6,7 @@ import ast
 import copy
 import functools
 import linecache
+import runpy
 import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator
@@ -71,6 +72,7 @@ class Following:
     def reachable_from(self, start: object) -> None:
         """Follow a job: the functions that it holds, and the modules that it goes on to import."""
         self._patches.wrap(SourceFileLoader, "get_code", self._import)
+        self._patches.wrap(runpy, "_run_code", self._run_path)
         for function in _user_functions(start):
             self._swap(function)
 
@@ -99,6 +101,10 @@ class Following:
         code = original(loader, name)
         is_ours = type(loader) is SourceFileLoader and is_user_file(loader.path)
         return self.module(code) if is_ours and code.co_filename == loader.path else code
+
+    def _run_path(self, original: Callable[..., Any], code: CodeType, *args: Any, **kw: Any) -> Any:
+        is_ours = is_user_file(code.co_filename) and probes_in(code) is None
+        return original(self.module(code) if is_ours else code, *args, **kw)
 
     def _swap(self, function: FunctionType) -> None:
         code, file = function.__code__, function.__code__.co_filename

@@ -218,7 +218,7 @@ class Jumps:
             if len({each[2] for each in answers}) == 1:
                 if self._has_cut:  # the epochs are longer from here on
                     self._has_cut = False
-                    self.conditions.forget_rare_tests()
+                    self.conditions.forget_rare_tests({x.last[1] for x in loops[:-1] if x.last})
                 self._whole.add(own)
                 self._begin()
                 return True

@@ -125,6 +125,8 @@ def run_planned(
         _, block, offset = state_of(tensors[0])
         key += offset, block.nbytes
     plan = _plans.get(frozen := tuple(key))
+    if plan is None and thread.compiled_calls:  # the compiler has kernels that eager mode lacks
+        plan = _plans.get(frozen := (*frozen, "compiled"))
     if plan is None:
         if meets_sparse(tensors, kwargs):
             return run_sparse(run_planned, operator, args, kwargs)

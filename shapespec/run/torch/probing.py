@@ -15,6 +15,7 @@ from shapespec.run.torch import factories, private
 from shapespec.run.torch.layouts import CPU, Layout, contiguous, is_integral
 from shapespec.run.torch.messages import code_for
 from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.runtime import thread
 from shapespec.run.torch.tensor import map_tensors
 
 _SHRUNK_SIZE = 4
@@ -26,6 +27,7 @@ _CPU_LACKS_DTYPE = re.compile(
     r"'?(c10::)?(Half|BFloat16|ComplexHalf|Float8)"
     r"""|"(abs_cpu|trace)" not implemented for 'Bool'|on CPU does not support complex"""
 )
+_ONLY_COMPILED = re.compile(r"not implemented for '?UInt(16|32|64)")
 
 _shrunk_errors: dict[str, Exception | None] = {}
 
@@ -42,7 +44,8 @@ def says_nothing_about(device: torch.device, error: BaseException) -> bool:
     """Whether an error of a CPU kernel would not happen on the tensor's own device."""
     text = str(error)
     lacks_dtype = device.type != "cpu" and _CPU_LACKS_DTYPE.search(text)
-    return bool(lacks_dtype or _NO_CPU_KERNEL.search(text))
+    is_generated = thread.compiled_calls and _ONLY_COMPILED.search(text)
+    return bool(lacks_dtype or is_generated or _NO_CPU_KERNEL.search(text))
 
 
 def probe(operator: Operator, arguments: dict[str, Any], device: torch.device) -> Any:
@@ -73,6 +76,7 @@ def probe_dtypes(operator: Operator, arguments: dict[str, Any], device: torch.de
         for name, value in arguments.items()
     }
     key = f"{operator.overload} {device.type} {map_tensors(str, shrunk, Layout)}"
+    key += " compiled" * bool(thread.compiled_calls)
     if key not in _shrunk_errors:
         if len(_shrunk_errors) >= _CACHE_LIMIT:
             _shrunk_errors.clear()

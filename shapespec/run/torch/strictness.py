@@ -10,6 +10,7 @@ from shapespec.run.session import Diagnosis, diagnosed
 from shapespec.run.torch.layouts import Layout, dtype_text, is_integral
 from shapespec.run.torch.operators import Operator, declare, rule
 from shapespec.run.torch.private import aten
+from shapespec.run.torch.runtime import thread
 
 Arguments = dict[str, Any]  # by name, with each tensor as its Layout
 
@@ -32,7 +33,9 @@ def check_call(operator: Operator, arguments: Arguments, device: torch.device) -
 
 def _check_on_gpu(operator: Operator, arguments: Arguments) -> None:
     rules = operator.rules
-    if rules.cuda_lacks and not (operator.is_pointwise and _is_promoted(arguments)):
+    # The compiler writes its own pointwise kernels.
+    is_exempt = operator.is_pointwise and (thread.compiled_calls or _is_promoted(arguments))
+    if rules.cuda_lacks and not is_exempt:
         first = arguments[operator.arguments[0]]
         for x in first if isinstance(first, list | tuple) else [first]:
             if isinstance(x, Layout) and x.dtype in rules.cuda_lacks and x.numel:

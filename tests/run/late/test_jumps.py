@@ -62,6 +62,11 @@ REACHED = {
         "    if epoch == 59: wrong()",
         "30,000",
     ),
+    "the start of one later epoch": (
+        "for epoch in range(90):\n    if epoch == 59: wrong()\n"
+        "    for (x,) in loader(500):\n        train(x)",
+        "29,500",
+    ),
     "within a shortened epoch": (
         "for i, (x,) in enumerate(loader(5000)):\n    train(x)\n    if i == 2999: wrong()",
         "3,000",

@@ -189,3 +189,15 @@ def test_only_the_compiler_lets_backward_leave_out_its_last_nones(is_compiled):
     assert dry_run(job).status == ("ok" if is_compiled else "failed")
     with nullcontext() if is_compiled else pytest.raises(RuntimeError, match="number of gradients"):
         job()
+
+
+@pytest.mark.parametrize("size", [4, 1 << 22])
+def test_only_the_compiler_shifts_unsigned_words(size):
+    def widen(x):
+        return ((x.view(torch.uint16).to(torch.uint32) << 16) | 1).view(torch.float32)
+
+    def job(function):
+        assert function(weights(size, dtype=torch.bfloat16).detach()).sum().item() is not None
+
+    clean(lambda: job(torch.compile(widen)))
+    assert "UInt32" in only_finding(lambda: job(widen)).message

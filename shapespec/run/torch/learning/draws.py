@@ -39,6 +39,7 @@ class Generators:
         self._gpu_seed = hash((-1, session.rank))  # each process starts with its own
         self._since_seeding = {True: 0, False: 0}  # by whether they were on the host
         self._total = 0
+        self.largest = 0  # the elements of a draw since its reader set this back
         self._set_at = -2  # the step at which a global generator was last set
         self._session = session
 
@@ -64,6 +65,7 @@ class Generators:
         state = self.state_for(device, arguments) if is_told else None
         result = run()
         first = next(tensors_in(result))
+        self.largest = max(self.largest, first.numel())
         if own is None:
             self._total += 1
             self._since_seeding[device.type == "cpu"] += 1

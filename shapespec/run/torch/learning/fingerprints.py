@@ -18,7 +18,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 
+from shapespec.report.locations import user_location
 from shapespec.run.events import Group
+from shapespec.run.learning import Inputs
 from shapespec.run.session import Session
 from shapespec.run.torch import private
 from shapespec.run.torch.blocks import Block
@@ -52,6 +54,8 @@ class Fingerprints:
     def __init__(self, session: Session) -> None:
         self.is_on = session.world_size > 1
         self.first_input: int | None = None
+        self.inputs: Inputs | None = None
+        self._everything = 0
         self.in_forward = False  # between a step and the next backward pass
         self.exchanges_activations = self.has_read_reduced = False
         self.declared: dict[int, Group] = {}  # by the id of a weight
@@ -68,6 +72,10 @@ class Fingerprints:
             self.is_on = False
             current.run.followers.remove(self)
             self._entries.clear()
+
+    def begin_step(self) -> None:
+        self.first_input, self.inputs, self.in_forward = None, None, True
+        self._everything = self._generators.largest = 0
 
     def of(self, tensor: torch.Tensor) -> int | None:
         return self._entry(tensor).value
@@ -114,7 +122,7 @@ class Fingerprints:
             return None
         if operator.is_multi_tensor:
             return self._follow_lists(operator, plan, tensors, args, kwargs)
-        if self.first_input is None and not thread.in_autograd:
+        if not thread.in_autograd:
             self._note_input(tensors)
         is_filled = operator.is_random and len(tensors) == 1 and bool(plan.written)
         replaces = (operator.rules.overwrites or is_filled) and _covers(tensors[0])
@@ -164,9 +172,22 @@ class Fingerprints:
         return note
 
     def _note_input(self, tensors: list[torch.Tensor]) -> None:
-        if torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            batches = (x for x in tensors if not x.requires_grad and state_of(x)[1].origin)
-            self.first_input = next(map(self.of, batches), None)
+        if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors):
+            return
+        for tensor in (x for x in tensors if not x.requires_grad and _is_dense(x)):
+            block = state_of(tensor)[1]
+            if self.first_input is None and block.origin:
+                self.first_input = self.of(tensor)
+            if block.known and not tensor.is_meta and tensor.numel() > 1:
+                self._note_exact_input(_hash_of_values(tensor), tensor.numel())
+
+    def _note_exact_input(self, value: int, size: int) -> None:
+        self._everything = hash((self._everything, value))
+        if size > self._generators.largest:
+            self.inputs = self.inputs or Inputs(user_location(), 0, 0)
+            self.inputs = self.inputs._replace(data=hash((self.inputs.data, value)))
+        if self.inputs is not None:
+            self.inputs = self.inputs._replace(everything=self._everything)
 
     def _combined(self, operator: Operator, read: Sequence[torch.Tensor], salt: int) -> _Entry:
         entries = [self._entry(tensor) for tensor in read]

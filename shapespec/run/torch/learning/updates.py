@@ -83,7 +83,8 @@ class Updates:
             if tensor.requires_grad and tensor.is_leaf:
                 weight = self._weights.get(id(tensor))
                 if weight is None or weight.tensor() is not tensor:
-                    weight = self._weights[id(tensor)] = TrackedWeight(tensor, self._models)
+                    weight = TrackedWeight(tensor, self._models, self._session.budget.position)
+                    self._weights[id(tensor)] = weight
                 pairs.append((weight, tensor))
         return pairs
 
@@ -192,10 +193,12 @@ class Updates:
                 _schedules_of(known),
                 prints.first_input,
                 prints.exchanges_activations,
+                prints.inputs,
             )
         )
         self._clipped.clear()
-        self._starts, prints.first_input, prints.in_forward = {}, None, True
+        self._starts = {}
+        prints.begin_step()
         if session.budget.steps >= _FINGERPRINTED_STEPS:
             prints.switch_off()
             for weight, _ in own:

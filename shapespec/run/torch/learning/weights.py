@@ -48,8 +48,8 @@ def _mark(tensor: torch.Tensor | None, *, unless_zero: bool = True) -> Mark | No
 class TrackedWeight:
     """Fits `shapespec.run.learning.Weight`. Its methods expect torch functions to be off."""
 
-    def __init__(self, tensor: torch.Tensor, models: Models) -> None:
-        self.tensor = weakref.ref(tensor)
+    def __init__(self, tensor: torch.Tensor, models: Models, since: int) -> None:
+        self.tensor, self.since = weakref.ref(tensor), since
         self.shape: Shape = tuple(tensor.shape)
         self.is_held = self.was_reached = False
         self.distance: int | None = None
