@@ -20,7 +20,7 @@ _HELP = "seed once, before the loop, or put the epoch into the seed, as set_epoc
 @dataclass
 class _Site:
     outcome: Hashable
-    steps: int = 0  # since it last shuffled
+    served: int = 0  # steps since it last shuffled
     repeats: int = 0
     has_varied: bool = False
 
@@ -47,15 +47,15 @@ def listen(session: Session) -> None:
         if (own := (token_of(step.optimizer), session.budget.optimizers)) not in experiment:
             experiment.append(own)
             del experiment[:-8]
-            if any(site.steps > 1 for site in sites.values()):
+            if any(site.served > 1 for site in sites.values()):
                 sites.clear()
         for where, outcome in unused.items():
             site = sites.setdefault(where, _Site(outcome))
             site.has_varied |= site.outcome != outcome
-            site.repeats, site.steps = site.repeats + (site.steps >= _MIN_STEPS), 0
+            site.repeats, site.served = site.repeats + (site.served >= _MIN_STEPS), 0
         unused.clear()
         for site in sites.values():
-            site.steps += 1
+            site.served += 1
 
     def report() -> None:
         if not any(site.has_varied for site in sites.values()):

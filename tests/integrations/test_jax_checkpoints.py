@@ -55,7 +55,7 @@ def test_composite_items(tmp_path):
         restored = manager.restore(0)
         return restored.meta, restored["state"]["params"]["w"].shape
 
-    assert clean(script) == ({"epoch": 3}, (2**18, 2**18))
+    assert clean(script, max_memory="64TiB") == ({"epoch": 3}, (2**18, 2**18))
 
 
 @pytest.mark.parametrize("kind", [ocp.StandardCheckpointer, ocp.PyTreeCheckpointer])
@@ -68,7 +68,7 @@ def test_a_forced_save_keeps_the_old_checkpoint(tmp_path, kind):
             checkpointer.save(tmp_path, state().params, force=True)
             return checkpointer.restore(tmp_path)["w"].shape
 
-    assert clean(script) == (2**18, 2**18) and contents(tmp_path) == before
+    assert clean(script, max_memory="64TiB") == (2**18, 2**18) and contents(tmp_path) == before
 
 
 def test_other_savers_write_nothing(tmp_path):
@@ -82,7 +82,7 @@ def test_other_savers_write_nothing(tmp_path):
         loaded = safetensors.load_file(tmp_path / "w.safetensors")
         return checkpoints.restore_checkpoint(tmp_path, now).step, loaded["w"].shape
 
-    assert clean(script) == (5, (2**18, 2**18)) and not contents(tmp_path)
+    assert clean(script, max_memory="64TiB") == (5, (2**18, 2**18)) and not contents(tmp_path)
 
 
 def test_reading_what_was_not_written_is_not_the_scripts_fault(tmp_path):
@@ -101,7 +101,7 @@ def test_bytes_and_pickles_hold_no_made_up_weights():
         assert spec_of(copies) == spec_of((params, params))
         return packed, pickled
 
-    packed, pickled = clean(script)
+    packed, pickled = clean(script, max_memory="64TiB")
     assert len(packed) + len(pickled) < 1000
     with pytest.raises(InconclusiveError, match="no values"):
         pickle.loads(pickled)

@@ -146,7 +146,7 @@ def _source(file: str) -> str:
     return "".join(linecache.getlines(file))
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=64)  # Trainer and Lightning alone have nine files with loops
 def _parsed(source: str) -> ast.Module:
     return ast.parse(source)
 
@@ -175,7 +175,7 @@ def _compiled(
     return _Rewritten(*rewrite(tree, file, finish))
 
 
-@functools.lru_cache(maxsize=8)
+@functools.lru_cache(maxsize=64)
 def _imported(tree: ast.Module) -> set[str]:
     nodes = list(ast.walk(tree))
     names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]

@@ -398,8 +398,8 @@ def _attach(block: Block, node: TensorNode) -> None:
         return
     block.node, node.bounds = node, block.bounds
     if node.call.depth >= MAX_DEPTH:
-        is_buffer = node.call.operator.base in _STORING and node.geometry.numel <= _MAX_SCORED
-        if node.kind == "f" and not is_buffer:
+        is_buffer = node.call.operator.base in _STORING
+        if node.geometry.numel > _MAX_SCORED or (node.kind == "f" and not is_buffer):
             is_sum = node.geometry.numel == 1  # of scores, most likely
             block.node = SetSource(node.geometry, Source(sign=1)) if is_sum else None
         else:  # counters, tokens and a rollout's stored actions have to stay consistent

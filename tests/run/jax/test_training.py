@@ -66,7 +66,14 @@ def test_an_update_is_a_step_however_many_gradients_it_takes(wrap):
     def step():
         tx = optax.chain(optax.clip_by_global_norm(1), optax.adamw(1e-3))
         w, gradient, update = weights(4), wrap(jax.grad(loss)), wrap(tx.update)
-        return lambda: update(gradient(w) + gradient(w), tx.init(w), w)
+        state = tx.init(w)
+
+        def advance():
+            nonlocal w, state
+            change, state = update(gradient(w) + gradient(w), state, w)
+            w += change
+
+        return advance
 
     assert completed(step) == 3
 
@@ -89,7 +96,8 @@ def test_linen_with_batch_norm_dropout_and_scanned_layers():
             return model.apply(both, X, None, rngs=random.key(1), mutable=True)[0][0].sum()
 
         train = jax.jit(lambda s: s.apply_gradients(grads=jax.grad(objective)(s.params)))
-        return lambda: int(train(state).step)
+        states = [state]
+        return lambda: states.append(train(states.pop())) or int(states[0].step)
 
     assert completed(step) == 3
 
@@ -350,7 +358,7 @@ def test_threads_refs_callbacks_and_ahead_of_time_compiling():
         assert (made[0].ndim, jax.freeze(ref).shape) == (2, (3,))
         compiled(weights(5))  # here
 
-    only_finding(script, "shape-mismatch")
+    only_finding(script, "shape-mismatch", max_memory="64TiB")
 
 
 def test_memory_counts_live_arrays_and_donation():
