@@ -25,6 +25,8 @@ def is_about_the_setup(error: BaseException) -> bool:
     frames = list(traceback.walk_tb(error.__traceback__))
     if isinstance(error, AttributeError) and _is_set_elsewhere(error):
         return True
+    if isinstance(error, TypeError) and _calls_a_missing_part(error):
+        return True
     if not frames or not is_user_file((frame := frames[-1][0]).f_code.co_filename):
         return False
     tests = _guard(frame.f_code.co_filename, frames[-1][1])
@@ -67,3 +69,13 @@ def _is_set_elsewhere(error: AttributeError) -> bool:
         for file in files
         for node in ast.walk(parse_file(file))
     )
+
+
+def _calls_a_missing_part(error: TypeError) -> bool:
+    """Such as `self.tokenizer(text)`, where that is None."""
+    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
+    if str(error) != "'NoneType' object is not callable" or not frame.f_code.co_varnames:
+        return False
+    held = getattr(frame.f_locals.get(frame.f_code.co_varnames[0]), "__dict__", {})
+    calls = (n for n in ast.walk(parse_file(frame.f_code.co_filename)) if type(n) is ast.Call)
+    return any(held.get(getattr(n.func, "attr", ""), n) is None for n in calls if n.lineno == line)

@@ -39,9 +39,13 @@ def check_project(
     _refuse_to_overwrite("the baseline", [baseline_file] if baseline_file else [], kept)
     baseline = None if baseline_file is None else Baseline(baseline_file, update=update)
     checks = [check for check in project.checks() if _is_selected(check, patterns)]
-    gc.freeze()  # or each collection would go through all that has been imported
+    outcomes = []
     try:
-        outcomes = list(_with_progress(checks))
+        gc.freeze()  # or each collection would go through all that has been imported and parsed
+        for outcome in _with_progress(checks):
+            outcomes.append(outcome)
+            gc.collect()
+            gc.freeze()
     finally:
         gc.unfreeze()
     report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))

@@ -310,3 +310,19 @@ def test_a_dim_that_nothing_names_takes_the_size_that_a_script_passed(check):
     scripts = '[tool.shapespec]\nscripts = ["train.py"]'
     assert_checked(check(code.format(""), scripts), 2)
     assert_fails_here(check(code.format(" + 1"), scripts))
+
+
+def test_a_part_that_the_object_was_built_without_is_a_skip(check):
+    code = """
+        class Tagger(nn.Module):
+            def __init__(self, tokenizer=None):
+                super().__init__()
+                self.tokenizer = tokenizer
+            def encode(self) -> Int[Tensor, "n"]:
+                return self.tokenizer("text")
+            def forward(self, x: Float[Tensor, "b"]) -> Float[Tensor, "b"]:
+                assert type(x) == Tensor
+                return x
+    """
+    result = check(code)
+    assert (result["checked"], result["skipped"], result["failed"]) == (1, 1, 0)

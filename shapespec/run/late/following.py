@@ -146,7 +146,7 @@ def _source(file: str) -> str:
     return "".join(linecache.getlines(file))
 
 
-@functools.lru_cache(maxsize=64)  # Trainer and Lightning alone have nine files with loops
+@functools.lru_cache(maxsize=64)  # the loops of the integrations alone are in nine files
 def _parsed(source: str) -> ast.Module:
     return ast.parse(source)
 

@@ -154,6 +154,28 @@ def _leaves_loop(node: ast.If) -> bool:
     return False
 
 
+def _is_type_test(node: ast.AST) -> bool:
+    match node:
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()], left=ast.Call(ast.Name("type"), [_])):
+            return True
+        case ast.Compare(ops=[ast.Is() | ast.IsNot()], left=ast.Attribute(attr="__class__")):
+            return True
+    return False
+
+
+def _tests_type(node: ast.AST) -> bool:
+    return any(map(_is_type_test, ast.walk(node)))
+
+
+class _TypeTests(ast.NodeTransformer):
+    """The class of an abstract array can be equal to the real one, but not the same."""
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        if _is_type_test(node):
+            node.ops = [ast.Eq() if isinstance(node.ops[0], ast.Is) else ast.NotEq()]
+        return self.generic_visit(node)
+
+
 class _Rewriter:
     """Builds a new tree, which shares the unchanged nodes with the old one."""
 
@@ -166,8 +188,12 @@ class _Rewriter:
 
     def visit(self, node: Any) -> Any:
         match node:
-            case ast.Assert() | ast.Constant() | ast.Name() | ast.JoinedStr():
+            case ast.Constant() | ast.Name() | ast.JoinedStr():
                 return node
+            case ast.Assert():
+                return _TypeTests().visit(copy.deepcopy(node)) if _tests_type(node) else node
+            case ast.Compare() if _is_type_test(node):
+                return _TypeTests().visit(copy.deepcopy(node))
             case ast.Compare() | ast.BinOp(op=ast.Mod()):
                 return self._test(node)
             case ast.Call(args=[] | [_]) if self._is_clock(node.func):

@@ -62,7 +62,7 @@ def find(following: Following, tensors: set[str], given_up: Iterable[Location]) 
     for name, at in given_up:
         if name in found and (path := loops.statements_around(name, at or 0)[1:]):
             found[name].append(([path[-1]], False))  # type: ignore[list-item]
-    return {file: _outermost(_described(file, b, tensors)) for file, b in found.items()}
+    return {file: list(_described(file, b, tensors)) for file, b in found.items()}
 
 
 def _begins_within(first: ast.stmt, lines: range) -> bool:
@@ -75,7 +75,10 @@ def _described(
     file: str, blocks: list[tuple[list[ast.stmt], bool]], tensors: set[str]
 ) -> Iterator[Unreached]:
     telling = tensors | _names_of_framework(loops.parse_file(file), tensors) if blocks else tensors
-    for statements, is_handler in blocks:
+    end = 0
+    for statements, is_handler in sorted(blocks, key=lambda b: (b[0][0].lineno, -_end_of(b[0]))):
+        if end >= (end := max(end, _end_of(statements))):  # most lie within another
+            continue
         first, nodes = statements[0], [node for s in statements for node in ast.walk(s)]
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
         does_work = any(isinstance(node, ast.Call) for node in nodes)
@@ -86,7 +89,11 @@ def _described(
         text = ast.unparse(head).partition("\n")[0]
         text = text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
         matters = does_work and not is_refusal and not names.isdisjoint(telling)
-        yield Unreached(first.lineno, statements[-1].end_lineno or first.lineno, matters, text)
+        yield Unreached(first.lineno, end, matters, text)
+
+
+def _end_of(statements: list[ast.stmt]) -> int:
+    return statements[-1].end_lineno or statements[0].lineno
 
 
 def _names_of_framework(tree: ast.Module, tensors: set[str]) -> set[str]:

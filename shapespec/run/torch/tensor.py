@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable, Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar
 
 import torch
 
 from shapespec.core.errors import InconclusiveError, UnsupportedError
+from shapespec.report.locations import is_user_file
 from shapespec.run.events import Bounds, Evidence
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import Block, annotate, annotation_of
@@ -23,7 +25,33 @@ _MAX_SCALES, _LEAST_SCALE = 1 << 12, 1e-12
 _C_DATA = vars(private.TensorBase)["data"]
 
 
-class AbstractTensor(torch.Tensor):
+class _StandsIn(type(torch.Tensor)):  # type: ignore[misc]
+    """The job's `type(x) == torch.Tensor` holds. Torch itself has to know better."""
+
+    def __eq__(cls, other: object) -> bool:
+        if cls is other or not is_user_file(sys._getframe(1).f_code.co_filename):
+            return cls is other
+        return _real_class(cls) is _real_class(other)
+
+    def __ne__(cls, other: object) -> bool:
+        if cls is other or not is_user_file(sys._getframe(1).f_code.co_filename):
+            return cls is not other
+        return _real_class(cls) is not _real_class(other)
+
+    __hash__ = type.__hash__
+
+
+def _real_class(cls: object) -> object:
+    is_twin = isinstance(cls, _StandsIn) and AbstractTensor in (cls, *cls.__bases__)
+    return cls.__bases__[-1] if is_twin else cls  # type: ignore[attr-defined]
+
+
+@cache
+def _metaclass_beside(own: type) -> Any:
+    return _StandsIn if issubclass(_StandsIn, own) else type(own.__name__, (_StandsIn, own), {})
+
+
+class AbstractTensor(torch.Tensor, metaclass=_StandsIn):
     abstract_state: State
     # Set by the modules that build on this one.
     run_op: ClassVar[Callable[..., Any]]
@@ -121,7 +149,11 @@ class AbstractTensor(torch.Tensor):
         return AbstractTensor.rebuild, (*facts, isinstance(self, torch.nn.Parameter), values)
 
 
-class AbstractParameter(AbstractTensor, torch.nn.Parameter):
+class AbstractParameter(
+    AbstractTensor,
+    torch.nn.Parameter,
+    metaclass=_metaclass_beside(type(torch.nn.Parameter)),  # type: ignore[metaclass]
+):
     def __new__(cls, data: Any = None, requires_grad: bool = True, **_: Any) -> Any:
         # Libraries copy a parameter with `type(p)(data, **vars(p))`.
         return torch.nn.Parameter(data, requires_grad)
@@ -268,7 +300,10 @@ def abstract_class(cls: type) -> type[AbstractTensor]:
     if cls in (torch.Tensor, torch.nn.Parameter):
         return plain
     members = {"__module__": cls.__module__, "cls_to_become": plain}  # if it is lazy
-    return type(cls.__name__, (AbstractTensor, cls), members)
+    twin: type[AbstractTensor] = _metaclass_beside(type(cls))(
+        cls.__name__, (AbstractTensor, cls), members
+    )
+    return twin
 
 
 def set_data(tensor: AbstractTensor, data: AbstractTensor) -> None:

@@ -201,3 +201,16 @@ def test_only_the_compiler_shifts_unsigned_words(size):
 
     clean(lambda: job(torch.compile(widen)))
     assert "UInt32" in only_finding(lambda: job(widen)).message
+
+
+def test_a_tensor_has_the_exact_type_that_it_really_would():
+    def job():
+        layer = torch.nn.Linear(2, 2)
+        for x in (layer(torch.ones(2)), layer.weight):
+            kinds = torch.Tensor, torch.nn.Parameter
+            seen.append([(type(x) == k, type(x) != k, type(x) is k, type(x) in [k]) for k in kinds])  # noqa: E721
+        assert type(x) is not torch.Tensor and x.__class__ is torch.nn.Parameter
+
+    seen = []
+    job()
+    assert dry_run(job).findings == [] and seen[:2] == seen[2:]
