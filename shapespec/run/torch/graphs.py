@@ -81,6 +81,7 @@ def _capturing(cuda_graph: _Graph, *_: object, **__: object) -> Iterator[None]:
 
 
 def install_graphs(patches: Patches) -> None:
+    patches.replace(torch.compiler, "cudagraph_mark_step_begin", lambda: None)
     for module in (torch.cuda, torch.cuda.graphs):
         patches.set(module, "CUDAGraph", _Graph)
         patches.replace(module, "graph", _capturing)

@@ -24,6 +24,7 @@ def test_a_replay_gives_a_graph_s_results_new_values():
         with torch.cuda.graph(graph):
             assert torch.cuda.is_current_stream_capturing()
             count += 1
+        torch.compiler.cudagraph_mark_step_begin()
         graph.replay()
         assert count.tolist() != [1] * 100
 
