@@ -107,7 +107,7 @@ def _watch_modes(session: Session, nnx: ModuleType) -> None:
         if model is not None and not overridden:
             modes: dict[bool, list[str]] = {False: [], True: []}
             for path, layer in nnx.iter_graph(model):
-                if type(layer) in flags and getattr(layer, "rate", 1):
+                if type(layer) in flags and getattr(layer, "rate", True):
                     is_evaluating = bool(getattr(layer, flags[type(layer)]))
                     modes[is_evaluating].append(".".join(map(str, path)))
             known = models.setdefault(type(model), Model(type(model).__name__))

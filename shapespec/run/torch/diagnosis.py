@@ -16,7 +16,8 @@ _NEEDS_HARDWARE = re.compile(
     r"|Cannot access accelerator|not linked with support for cuda|module 'torch\._C' has no attr"
     r"|dummy base class|without ATen_cuda|CUDA_HOME|Cannot access data pointer"
     r"|data is not allocated yet|Multiple dispatch failed"
-    r"|cannot import name '_cuda\w+' from 'torch\._C'|find any NVRTC|no rule registered for HOP|[Ww]ait timeout"
+    r"|cannot import name '_cuda\w+' from 'torch\._C'|find any NVRTC"
+    r"|no rule registered for HOP|[Ww]ait timeout"
     r"|Could not run '.*' with arguments from the '\w*Meta'|already associated to a python object"
 )
 

@@ -23,6 +23,7 @@ Packet: TypeAlias = "torch._ops.OpOverloadPacket[..., Any]"  # such as `aten.add
 
 aten: Any = torch.ops.aten
 TensorBase: Any = _C.TensorBase
+TensorMeta = torch._C._TensorMeta
 DisableTorchFunction: Any = _C.DisableTorchFunction
 no_torch_function: Any = _C._disabled_torch_function_impl
 no_python_dispatch: Any = _C._DisableTorchDispatch

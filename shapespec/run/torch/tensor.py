@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import copy
-import sys
 import weakref
 from collections.abc import Callable, Iterator
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, ClassVar
 
 import torch
 
 from shapespec.core.errors import InconclusiveError, UnsupportedError
-from shapespec.report.locations import is_user_file
 from shapespec.run.events import Bounds, Evidence
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import Block, annotate, annotation_of
+from shapespec.run.torch.exact_types import StandsIn, metaclass_for
 from shapespec.run.torch.layouts import CPU, Layout, is_integral, layout, layout_like
 from shapespec.run.torch.runtime import current, thread
 
@@ -25,33 +24,7 @@ _MAX_SCALES, _LEAST_SCALE = 1 << 12, 1e-12
 _C_DATA = vars(private.TensorBase)["data"]
 
 
-class _StandsIn(type(torch.Tensor)):  # type: ignore[misc]
-    """The job's `type(x) == torch.Tensor` holds. Torch itself has to know better."""
-
-    def __eq__(cls, other: object) -> bool:
-        if cls is other or not is_user_file(sys._getframe(1).f_code.co_filename):
-            return cls is other
-        return _real_class(cls) is _real_class(other)
-
-    def __ne__(cls, other: object) -> bool:
-        if cls is other or not is_user_file(sys._getframe(1).f_code.co_filename):
-            return cls is not other
-        return _real_class(cls) is not _real_class(other)
-
-    __hash__ = type.__hash__
-
-
-def _real_class(cls: object) -> object:
-    is_twin = isinstance(cls, _StandsIn) and AbstractTensor in (cls, *cls.__bases__)
-    return cls.__bases__[-1] if is_twin else cls  # type: ignore[attr-defined]
-
-
-@cache
-def _metaclass_beside(own: type) -> Any:
-    return _StandsIn if issubclass(_StandsIn, own) else type(own.__name__, (_StandsIn, own), {})
-
-
-class AbstractTensor(torch.Tensor, metaclass=_StandsIn):
+class AbstractTensor(torch.Tensor, metaclass=StandsIn):
     abstract_state: State
     # Set by the modules that build on this one.
     run_op: ClassVar[Callable[..., Any]]
@@ -152,7 +125,7 @@ class AbstractTensor(torch.Tensor, metaclass=_StandsIn):
 class AbstractParameter(
     AbstractTensor,
     torch.nn.Parameter,
-    metaclass=_metaclass_beside(type(torch.nn.Parameter)),  # type: ignore[metaclass]
+    metaclass=metaclass_for(torch.nn.Parameter),  # type: ignore[metaclass]
 ):
     def __new__(cls, data: Any = None, requires_grad: bool = True, **_: Any) -> Any:
         # Libraries copy a parameter with `type(p)(data, **vars(p))`.
@@ -162,22 +135,22 @@ class AbstractParameter(
 class AbstractStorage(torch.UntypedStorage):
     """What `untyped_storage()` returns: enough to find tied weights, and to free and refill."""
 
-    _block: Callable[[], Any]  # weak while the block has tensors, or neither would be freed
+    find_block: Callable[[], Any]  # weak while the block has tensors, or neither would be freed
     label: torch.device
     part: range | None  # the bytes of the block, if it is a slice
 
     @classmethod
     def of(cls, block: Block, label: torch.device, part: range | None = None) -> AbstractStorage:
-        storage = cls(block.nbytes if part is None else len(part), device="meta")  # type: ignore[no-untyped-call]
-        storage._block, storage.label, storage.part = weakref.ref(block), label, part
+        storage = cls(block.nbytes if part is None else len(part), device="meta")
+        storage.find_block, storage.label, storage.part = weakref.ref(block), label, part
         return storage
 
     def keep(self, block: Block) -> None:
-        self._block = lambda: block
+        self.find_block = lambda: block
 
     @property
     def block(self) -> Block:
-        block: Block = self._block()
+        block: Block = self.find_block()
         return block
 
     def __getitem__(self, index: slice) -> AbstractStorage:
@@ -197,7 +170,7 @@ class AbstractStorage(torch.UntypedStorage):
         return self.label
 
     def data_ptr(self) -> int:
-        super().data_ptr()  # type: ignore[no-untyped-call]  # raises if a library forbade reads
+        super().data_ptr()  # raises if a library forbade reads
         return self.block.address + self.start if self.block.nbytes else 0
 
     def nbytes(self) -> int:
@@ -300,9 +273,7 @@ def abstract_class(cls: type) -> type[AbstractTensor]:
     if cls in (torch.Tensor, torch.nn.Parameter):
         return plain
     members = {"__module__": cls.__module__, "cls_to_become": plain}  # if it is lazy
-    twin: type[AbstractTensor] = _metaclass_beside(type(cls))(
-        cls.__name__, (AbstractTensor, cls), members
-    )
+    twin: type[AbstractTensor] = metaclass_for(cls)(cls.__name__, (AbstractTensor, cls), members)
     return twin
 
 
