@@ -125,7 +125,9 @@ def test_a_storage_is_one_object_that_lives_as_long_as_its_memory():
         again = torch.empty(0, device=device).set_(held)
         facts += [again.tolist(), again.untyped_storage().data_ptr() == held.data_ptr()]
         del held, again
-        seen.append([*facts, first() is None, weak.expired()])
+        facts.append(weak.expired())
+        del weak  # in torch 2.9 it keeps the Python object alive
+        seen.append([*facts, first() is None])
 
     seen = []
     job("cpu")
