@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import sys
 from pathlib import Path
 
 from hypothesis import HealthCheck, settings
@@ -56,3 +57,11 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_itemcollected(item):
     if item.path in QUICK_FILES and item.name.startswith(QUICK_PARTS.get(item.path.name, "")):
         item.add_marker("quick")
+
+
+def pytest_collection_finish():
+    """Before a test compiles: on a CUDA build that makes up a GPU, and then no rank can fork."""
+    if "torch" in sys.modules:
+        from shapespec.run.torch.training import start_autograd_without_threads
+
+        start_autograd_without_threads()
