@@ -163,11 +163,24 @@ def _rms_norm(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     return call(func, args, kwargs)
 
 
+def _widen_bfloat16(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
+    """From torch 2.14 on, CUDA's Fourier transforms take bfloat16, and answer as for float32."""
+
+    def widen(value: object) -> object:
+        if isinstance(value, AbstractTensor) and value.is_cuda and value.dtype is torch.bfloat16:
+            return call(private.TensorBase.to, (value, torch.float32), {})
+        return value
+
+    if torch.__version__ >= "2.14":
+        args, kwargs = tuple(map(widen, args)), {name: widen(v) for name, v in kwargs.items()}
+    return call(func, args, kwargs)
+
+
 def _fourier(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """cuFFT takes half precision, which C++ refuses for what it takes to be the CPU."""
     source = args[0] if args else None
     if not isinstance(source, AbstractTensor) or not source.is_cuda or source.dtype not in _HALF:
-        return call(func, args, kwargs)
+        return _widen_bfloat16(func, args, kwargs)
     wide = torch.complex64 if source.is_complex() else torch.float32
     result = call(func, (call(private.TensorBase.to, (source, wide), {}), *args[1:]), kwargs)
     name, given = func.__name__, dict(zip(("n", "dim"), args[1:], strict=False)) | kwargs
@@ -192,6 +205,7 @@ COMPOSITES: dict[Any, Handler] = {
     **{
         getattr(torch.fft, name + axes): _fourier for name in _TRANSFORMS for axes in ("", "2", "n")
     },
+    **dict.fromkeys((torch.stft, torch.Tensor.stft), _widen_bfloat16),
     F.one_hot: _one_hot,
     **dict.fromkeys((torch.isfinite, torch.Tensor.isfinite), _likely_true),
     **dict.fromkeys((torch.isclose, torch.Tensor.isclose), _likely_true),

@@ -53,6 +53,7 @@ _LACKS: dict[tuple[torch.dtype, ...], str] = {
         vdot _trilinear
     """,
 }
+_ADDED_IN_2_14 = {"angle": _HALF, "polar": (torch.float16,)}
 
 
 @rule("cuda_check", aten.scatter_reduce)
@@ -67,6 +68,9 @@ def _declare_all() -> None:
     for dtypes, names in _LACKS.items():
         for name in names.split():
             lacking.setdefault(name, set()).update(dtypes)
+    if torch.__version__ >= "2.14":
+        for name, dtypes in _ADDED_IN_2_14.items():
+            lacking[name].difference_update(dtypes)
     for name, found in lacking.items():
         if (packet := getattr(aten, name, None)) is not None:
             declare(packet, cuda_lacks=frozenset(found))

@@ -135,6 +135,24 @@ def fft_half_power_of_two():
     torch.fft.rfft(w(4, 1024, dtype=f16))
 
 
+@expect("failed" if OLD else "ok")
+def fft_bfloat16():
+    assert torch.fft.rfft(w(4, 1000, dtype=bf16)).dtype == torch.complex64
+
+
+@expect("failed" if OLD else "ok")
+def stft_bfloat16():
+    window = torch.hann_window(64, dtype=bf16, device="cuda")
+    torch.stft(
+        w(4, 1024, dtype=bf16), 64, window=window, return_complex=True
+    ).abs().sum().backward()
+
+
+@expect("failed" if OLD else "ok")
+def angle_and_polar_in_half():
+    torch.polar(w(4, dtype=f16), w(4, dtype=f16).angle())
+
+
 @expect("ok")
 def mm_out_dtype():
     a = w(64, 64, dtype=bf16).detach()
