@@ -15,7 +15,14 @@ from shapespec.report.locations import Location
 from shapespec.run.events import Batch
 from shapespec.run.ranks.torch import install_distributed
 from shapespec.run.session import Session
-from shapespec.run.torch import cuda_dtypes, cuda_limits, grouped_products, lookups, private  # noqa: F401  # their rules
+from shapespec.run.torch import (  # noqa: F401  # their rules
+    cuda_dtypes,
+    cuda_limits,
+    grouped_products,
+    lookups,
+    missing_kernels,
+    private,
+)
 from shapespec.run.torch.attention import install_attention
 from shapespec.run.torch.autocast import install_autocast
 from shapespec.run.torch.blocks import drop_annotations

@@ -39,6 +39,7 @@ class Rules:
     lookups: Callable[[Kwargs], None] | None = None  # emits what it uses as indices
     ranges: Callable[[Kwargs], Bounds | tuple[Bounds | None, ...] | None] | None = None
     run: Callable[..., object] | None = None  # in place of a plan
+    meta: Callable[[Kwargs], object] | None = None  # where torch has no meta kernel
     autocast: Callable[[Overload, Args, Kwargs], object] | None = None  # float32 if None
     work: Callable[[Kwargs, list[Any]], Work] | None = None  # given layouts, also of its results
     effect: Effect | None = None  # what it does with drawn numbers

@@ -151,6 +151,8 @@ def _consult_kernels(
                 pass
             except Exception as real_error:
                 raise real_error from None
+        if lacks_kernel and operator.rules.meta is not None:
+            return inputs, operator.rules.meta(inputs)
         if lacks_kernel or "no fake impl" in str(error):
             help = f'give it one with shapespec.register_rule("torch.ops.{operator}", rule)'
             unsupported(f"{operator} has no shape rule", None if operator.is_aten else help)
