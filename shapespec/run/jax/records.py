@@ -34,7 +34,16 @@ _POSITIVE = frozenset({"exp", "logistic", "abs", "sqrt", "square"})
 class ArrayNode(Node):
     """Its value is a NumPy array."""
 
-    __slots__ = ("_made_by", "_source", "dtype", "is_exact", "kind", "shape", "value")
+    __slots__ = (
+        "_is_too_large",
+        "_made_by",
+        "_source",
+        "dtype",
+        "is_exact",
+        "kind",
+        "shape",
+        "value",
+    )
 
     def __init__(self, aval: jax.core.ShapedArray, known: Value | None = None) -> None:
         self.shape = tuple(getattr(aval, "shape", ()))
@@ -44,6 +53,7 @@ class ArrayNode(Node):
         self.value = None if known is None else known.data
         self.is_exact = self.value is not None
         self._made_by: tuple[Frame, Any, int] | None = None
+        self._is_too_large = False
         self._source = Source(sign=int(not self.shape))  # one number is most likely a loss
         if known is not None and (known.span or known.likely is not None):
             self._source = Source(known.span or (bool(known.likely),) * 2)
@@ -65,6 +75,13 @@ class ArrayNode(Node):
     def source(self) -> Source:
         return self._source
 
+    def is_cut_off(self) -> bool:
+        if not self._is_too_large or self.kind == "i":
+            return False
+        if self.kind == "f":
+            return math.prod(self.shape) > 1  # one float is a score
+        return len(set(self._source.bounds or (0, 1))) > 1
+
     def make_source(self) -> None:
         self._made_by = None
 
@@ -85,8 +102,9 @@ class ArrayNode(Node):
         limit = _MAX_REPLAYED
         if 64 * made <= read and not is_whole(eqn.invars[0].aval.dtype):
             limit = _MAX_REDUCED if self.kind == "f" else _MAX_PICKED_FROM
-        if (has_kernel(eqn) or name == "bitcast_convert_type") and max(read, made) <= limit:
-            self._made_by = frame, eqn, index
+        if has_kernel(eqn) or name == "bitcast_convert_type":
+            self._is_too_large = max(read, made) > limit
+            self._made_by = None if self._is_too_large else (frame, eqn, index)
         if name in _POSITIVE:
             self._source = Source(sign=1)
         elif name == "random_bits":

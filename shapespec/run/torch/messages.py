@@ -14,12 +14,14 @@ _PATTERNS = {
         r"size|shape|index k|\bdim|stride|broadcast|elements|channels|contiguous|\b\dD\b"
     ),
 }
+# These name a type and a shape in passing.
+_OTHER = re.compile("modified by an inplace operation|but found invalid values")
 _COMPILED = {code: re.compile(pattern, re.IGNORECASE) for code, pattern in _PATTERNS.items()}
 
 
 def code_for(error: BaseException) -> str | None:
     text = str(error)
-    if "modified by an inplace operation" in text:  # which names a type and a shape in passing
+    if _OTHER.search(text):
         return None
     return next((code for code, pattern in _COMPILED.items() if pattern.search(text)), None)
 

@@ -125,8 +125,22 @@ class TensorNode(Node):
 
     def recipe(self) -> Recipe | None:
         call = self.call
-        if call is None or not self.is_worth_replaying(call):
+        return None if call is None or not self.is_worth_replaying(call) else self._recipe(call)
+
+    def costly_recipe(self) -> Recipe | None:
+        if self.call is None or not self.is_cut_off():
             return None
+        sizes = self.geometry.numel, *(view.geometry.numel for view in self.call.views)
+        return self._recipe(self.call) if max(sizes) <= _MAX_REPLAYED else None
+
+    def is_cut_off(self) -> bool:
+        if self.call is None or self.kind == "i":
+            return False
+        if self.kind == "f":
+            return self.geometry.numel > 1  # one float is a score
+        return len(set(self.source().bounds or (0, 1))) > 1
+
+    def _recipe(self, call: Call) -> Recipe:
         written = {call.views[position].node for position in call.written}
         views = [view if view.node in written else narrowed(view) for view in call.views]
         inputs = list(dict.fromkeys(view.node for view in views))

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain, count, islice
+from typing import NamedTuple
 
 import numpy as np
 
@@ -42,6 +43,15 @@ class Outlook:
 
     is_perfect: bool = False  # every prediction is right, and equal shapes get equal numbers
     pinned: Mapping[Location, float] = field(default_factory=dict)  # one number for a line's scores
+    truths: Mapping[Location, bool] = field(default_factory=dict)  # for a line's guesses
+
+
+class Guess(NamedTuple):
+    """A truth value that went by arrays too large to replay."""
+
+    location: Location
+    truth: bool
+    ops: int  # before it
 
 
 class Draws:
@@ -51,6 +61,7 @@ class Draws:
         self.outlook = Outlook()
         self.count = 0  # of the values that the job has asked for
         self.last_score: tuple[Location, float] | None = None
+        self.last_guess: Guess | None = None
         # From the engines: an exact array as NumPy's, and a number for this rank's data.
         self.readers: list[Callable[[object], Data | None]] = []
         self.data_seed: Callable[[], int] = int
@@ -78,10 +89,21 @@ class Draws:
         """Give a node its value. `how` names the job's request for the report."""
         while node.value is None:
             question = Question(node)
+            where = user_location() if question.is_guess() else None
+            if where is not None and where in self.outlook.truths:
+                question = Question(node, at_any_cost=True)
+                if question.is_guess():
+                    self.count += 1
+                    node.keep(node.from_numpy(np.full(node.shape, self.outlook.truths[where])))
+                    return
             try:
                 question.keep(self._values_for(question, how, is_size))
             except ReplayError as error:
                 error.node.make_source()
+                continue
+            if where is not None:
+                truth = bool(node.to_numpy(node.value).item())
+                self.last_guess = Guess(where, truth, self._session.budget.ops)
 
     def seed_for(self, key: object) -> int:
         """For an operation that is random itself."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
@@ -51,6 +52,14 @@ class Node:
         """None for a source."""
         raise NotImplementedError
 
+    def is_cut_off(self) -> bool:
+        """Of a source: whether only its size made it one, so that a draw may not fit its inputs."""
+        return False
+
+    def costly_recipe(self) -> Recipe | None:
+        """Of one that is cut off: a recipe, if it can be replayed where that is worth the time."""
+        return None
+
     def source(self) -> Source:
         return Source()
 
@@ -85,15 +94,15 @@ class ReplayError(Exception):
 class Question:
     """All that has to be filled and replayed to know one node."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, *, at_any_cost: bool = False) -> None:
         self.node = node
         self.sources: list[Node] = []
         self.exact: list[Node] = []
         self.recipes: dict[Node, Recipe] = {}  # each after its inputs
         self._settled: Values = {}
-        self._walk()
+        self._walk(at_any_cost)
 
-    def _walk(self) -> None:
+    def _walk(self, at_any_cost: bool) -> None:
         seen: set[Node] = set()
         pending: list[tuple[Node, Recipe | None]] = [(self.node, None)]
         while pending:
@@ -105,7 +114,9 @@ class Question:
                 if node.value is not None:
                     self._settled[node] = node.value
                     self.exact += [node] * node.is_exact
-                elif (recipe := node.recipe()) is None:
+                    continue
+                recipe = node.recipe() or (node.costly_recipe() if at_any_cost else None)
+                if recipe is None:
                     self.sources.append(node)
                 else:
                     pending.append((node, recipe))
@@ -113,6 +124,11 @@ class Question:
 
     def has(self, effect: Effect) -> bool:
         return any(recipe.effect is effect for recipe in self.recipes.values())
+
+    def is_guess(self) -> bool:
+        """Whether it is a truth value that no real numbers may give, for want of a replay."""
+        is_truth = self.node.kind == "b" and math.prod(self.node.shape) == 1
+        return is_truth and any(source.is_cut_off() for source in self.sources)
 
     def nearest_first(self) -> Iterator[Node]:
         """The nodes that are still open, by their distance from the one that is asked for."""

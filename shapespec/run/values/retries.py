@@ -4,6 +4,9 @@ Drawn values say nothing of how good a model gets. So after `assert accuracy > 0
 the best checkpoint turns out never to have been saved, the job is run with a perfect model, and
 then with very high and very low numbers for the last score that it read. An attempt that gets
 further stands for the job. If none does, the stop is the job's own.
+
+A check may also fail on arrays that were too large to replay, such as probabilities whose sums were
+drawn by themselves. The job is then run with that line's arrays replayed, or the check passed.
 """
 
 from __future__ import annotations
@@ -14,20 +17,26 @@ from typing import NamedTuple
 
 from shapespec.report.findings import Report
 from shapespec.report.locations import Location, error_location, user_frames_of
+from shapespec.run.attribution import is_raise
 from shapespec.run.events import Ended
 from shapespec.run.loaders import dependence, frames, loops
 from shapespec.run.session import Session
-from shapespec.run.values.draws import Draws, Outlook
+from shapespec.run.values.draws import Draws, Guess, Outlook
 from shapespec.run.verdict import is_chosen
 
 STOP_KEY = "stop"  # in a report's details, from an attempt to `with_retries`
 
 _MAX_STOPS = 6
+_MAX_OPS_TO_RAISE = 8  # from a check to its error, for the message
 _HIGH = 1000.0
 _NEVER_SET = (NameError, FileNotFoundError)  # by a branch that only a good score takes
 _ASSUMPTION = (
     "the job stopped here on a drawn score, which says nothing of the real one, so it was started "
     "again with draws that pass this branch"
+)
+_GUESSED = (
+    "a check failed here on large arrays that were drawn one by one, so the job was started again "
+    "with draws that pass it"
 )
 
 
@@ -37,6 +46,7 @@ class Stop(NamedTuple):
     is_deliberate: bool
     score_line: Location | None
     numbers: tuple[str, ...]  # the floats that the statement went by
+    guess: Guess | None
 
 
 def prepare(session: Session, outlook: Outlook) -> None:
@@ -49,15 +59,20 @@ def _note_stop(session: Session, error: BaseException) -> None:
     draws, where = session.extension(Draws), error_location(error)
     findings = [f for f in session.report.findings if (f.file, f.line) == where]
     is_python_s = isinstance(error, AssertionError) or any(f.code == "exception" for f in findings)
-    if not draws.count or not is_python_s:
+    guess = draws.last_guess if is_raise(error) or is_chosen(error) else None
+    if guess is not None and session.budget.ops - guess.ops > _MAX_OPS_TO_RAISE:
+        guess = None
+    if not draws.count or not (is_python_s or guess):
         return
     is_deliberate = isinstance(error, AssertionError) or is_chosen(error)
     never_set = isinstance(error, _NEVER_SET) or "NoneType" in str(error)
-    if is_deliberate or (never_set and draws.last_score):
+    if is_deliberate or guess or (never_set and draws.last_score):
         line = draws.last_score and draws.last_score[0]
         numbers = tuple(f"{number:.4g}" for number in _numbers(error, draws))
         progress = session.budget.ops + draws.count
-        session.report.details[STOP_KEY] = Stop(where, progress, is_deliberate, line, numbers)
+        session.report.details[STOP_KEY] = Stop(
+            where, progress, is_deliberate, line, numbers, guess
+        )
 
 
 def _numbers(error: BaseException, draws: Draws) -> Iterator[float]:
@@ -71,7 +86,7 @@ def _numbers(error: BaseException, draws: Draws) -> Iterator[float]:
 
 
 def with_retries(attempt: Callable[[Outlook], Report]) -> Report:
-    outlook, passed = Outlook(), list[Location]()
+    outlook, passed = Outlook(), list[str]()
     report = attempt(outlook)
     stop: Stop | None = report.details.pop(STOP_KEY, None)
     while stop is not None and len(passed) < _MAX_STOPS:
@@ -80,7 +95,8 @@ def with_retries(attempt: Callable[[Outlook], Report]) -> Report:
             again = attempt(other)
             later: Stop | None = again.details.pop(STOP_KEY, None)
             if _got_further(again, later, report, stop):
-                passed.append(stop.location)
+                why = _ASSUMPTION if other.truths == outlook.truths else _GUESSED
+                passed.append(f"{stop.location}: {why}")
                 outlook, report, stop = other, again, later
                 break
             varies |= (
@@ -96,11 +112,18 @@ def with_retries(attempt: Callable[[Outlook], Report]) -> Report:
     report.findings = [  # what fails on a typical draw needs no word on extremes
         f for f in report.findings if f.code != "extreme" or (f.file, f.line) not in failed
     ]
-    report.assumptions += [f"{where}: {_ASSUMPTION}" for where in passed]
+    report.assumptions += passed
     return report
 
 
 def _other_outlooks(outlook: Outlook, stop: Stop) -> Iterator[Outlook]:
+    if stop.guess is not None:
+        if stop.guess.location not in outlook.truths:
+            yield replace(
+                outlook, truths={**outlook.truths, stop.guess.location: not stop.guess.truth}
+            )
+        if not stop.is_deliberate:
+            return
     if not outlook.is_perfect:
         yield replace(outlook, is_perfect=True)
     if stop.score_line is not None:
