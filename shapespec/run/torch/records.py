@@ -134,7 +134,7 @@ class TensorNode(Node):
         return self._recipe(self.call) if max(sizes) <= _MAX_REPLAYED else None
 
     def is_cut_off(self) -> bool:
-        if self.call is None or self.kind == "i":
+        if self.call is None or (self.kind == "i" and self.bounds is not None):
             return False
         if self.kind == "f":
             return self.geometry.numel > 1  # one float is a score

@@ -37,6 +37,10 @@ def test_a_true_check_passes(job, rows):
     clean(lambda: job(computed(rows, 50_000)))
 
 
+def test_many_covariances_are_positive_definite():
+    clean(lambda: D.MultivariateNormal(computed(8192, 8), computed(8192, 8).exp().diag_embed()))
+
+
 def test_the_report_says_so():
     report = clean(lambda: sampled(computed(512, 50_000)))
     assert sum("drawn one by one" in line for line in report.assumptions) == 1
