@@ -131,14 +131,18 @@ class Children:
 
     def _alive(self) -> dict[int, processes.Process]:
         """Those that we started, with their descendants."""
+        entries = journal.entries_of(self._folder, "child")
+        indirect = [pid for pid, starter in entries if starter == os.getpid()]
+        if not any(map(processes.may_exist, (*self._started, *indirect))):
+            return {}
         everyone = processes.running()
         roots = {
             p for p in list(self._started) if p in everyone and everyone[p].parent == os.getpid()
         }
         found = {pid: everyone[pid] for pid in roots} | processes.below(roots, everyone)
         # One that a shell left in the background has a new parent, and still our environment.
-        for pid, starter in journal.entries_of(self._folder, "child"):
-            is_orphan = starter == os.getpid() and pid in everyone and pid not in found
+        for pid in indirect:
+            is_orphan = pid in everyone and pid not in found
             if is_orphan and os.fsencode(self._folder) in processes.proc_file(pid, "environ"):
                 found[pid] = everyone[pid]
         return found

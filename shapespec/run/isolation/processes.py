@@ -144,6 +144,16 @@ def is_alive(pid: int) -> bool:
     return pid in running()
 
 
+def may_exist(pid: int) -> bool:
+    """Much cheaper than a look at all processes."""
+    if os.name == "posix":
+        try:
+            _kill(pid, 0)
+        except OSError as error:
+            return not isinstance(error, ProcessLookupError)
+    return True
+
+
 def send(pid: int, number: int) -> None:
     with suppress(OSError):
         _kill(pid, number)

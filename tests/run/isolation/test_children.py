@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from shapespec import dry_run
+from shapespec.run.isolation import processes
 from shapespec.run.scripts import run_script
 from tests.run.isolation.running import command, make_a_model, script, supervised, tree
 
@@ -264,3 +266,17 @@ def test_a_fault_under_hydra_is_reported_on_its_own_line():
     """
     done = subprocess.run(command(script(source), "--json=-"), capture_output=True, text=True)
     assert [finding["line"] for finding in json.loads(done.stdout)["findings"]] == [4]
+
+
+def test_a_child_that_has_ended_costs_no_look_at_all_processes(monkeypatch):
+    looks, running = [], processes.running
+    monkeypatch.setattr(processes, "running", lambda: looks.append(1) or running())
+
+    def job():
+        subprocess.run(["true"], check=True)
+        time.sleep(0.3)
+        looks.clear()
+        time.sleep(0.3)
+        assert not looks
+
+    assert dry_run(job).findings == []
