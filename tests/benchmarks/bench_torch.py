@@ -96,7 +96,7 @@ def comparisons():
         )
     work = "Dry run of 10 transformer training steps"
     yield Comparison(work, "FakeTensorMode", ours, fake, 10, rounds=3)
-    yield Comparison(work, "the same without analyses", ours, without_analyses, 1 / 1.15)
+    yield Comparison(work, "the same without analyses", ours, without_analyses, 1 / 1.15, rounds=25)
     mine, theirs = itertools.count(100), itertools.count(100)
     yield Comparison(
         "The same with a new length at every step",
