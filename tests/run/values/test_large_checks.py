@@ -10,6 +10,12 @@ from shapespec import dry_run
 from tests.run.torch.helpers import clean, computed, only_finding, source_of
 
 
+@pytest.fixture(autouse=True)
+def _validating(monkeypatch):
+    """`torch.compile` turns these checks off for the rest of the process."""
+    monkeypatch.setattr(D.Distribution, "_validate_args", True)
+
+
 def sampled(scores):
     choices = D.Categorical(probs=scores.softmax(-1))
     choices.log_prob(choices.sample()).sum().backward()
