@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shapespec.run.events import Kind
-from shapespec.run.torch import emitting, private, records, results
+from shapespec.run.torch import emitting, private, recording, results
 from shapespec.run.torch.blocks import Block, annotate, annotation_of, is_large_on_host
 from shapespec.run.torch.layouts import CPU, layout_like
 from shapespec.run.torch.operators import Operator, declare, describe
@@ -271,7 +271,7 @@ def _run_on_host(
         arguments = operator.bind(args, kwargs)
         for tensor in tensors_in([arguments.get(name) for name in operator.written]):
             if (block := annotation_of(tensor)) is not None:
-                records.before_real_write(block)
+                recording.before_real_write(block)
     if operator.is_random and (around_draw := current.run.around_draw) is not None:
         draw = partial(operator.op, *args, **kwargs)
         result = around_draw(operator, CPU, operator.bind(args, kwargs), draw)

@@ -11,7 +11,7 @@ import torch
 from shapespec.core.errors import InconclusiveError
 from shapespec.run.events import Bounds
 from shapespec.run.session import Session
-from shapespec.run.torch import private, records
+from shapespec.run.torch import private, recording, records
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.emitting import TensorOperand
 from shapespec.run.torch.layouts import contiguous, is_integral, layout_like
@@ -50,7 +50,7 @@ def draw(tensor: torch.Tensor, how: str | None, *, is_size: bool = False) -> tor
             cannot_know(f"{how} needs the values of an abstract tensor{help and '; '}{help}")
         for hear in current.run.on_read:
             hear(tensor)
-        view = records.view_of_contents(tensor)
+        view = recording.view_of_contents(tensor)
         node = _node_for(view)
         current.run.session.extension(Draws).answer(node, how, is_size=is_size)
         if view.node.is_weight and view.node.geometry.numel > _MAX_KEPT_WEIGHT:
@@ -62,7 +62,7 @@ def draw(tensor: torch.Tensor, how: str | None, *, is_size: bool = False) -> tor
 def reachable(tensor: torch.Tensor, allowed: range) -> Bounds | None:
     """A range outside `allowed` that an unknown integer tensor does take, if there is one."""
     with private.plain_torch():
-        node = _node_for(records.view_of_contents(tensor))
+        node = _node_for(recording.view_of_contents(tensor))
         return current.run.session.extension(Draws).reachable(node, allowed)
 
 

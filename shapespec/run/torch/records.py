@@ -6,7 +6,7 @@ old one lives on in the records that read it.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -14,35 +14,28 @@ import numpy as np
 import torch
 
 from shapespec.run.events import Bounds, Kind
-from shapespec.run.torch import factories, private
-from shapespec.run.torch.blocks import Block
+from shapespec.run.torch import factories
 from shapespec.run.torch.layouts import CPU, META, Layout, contiguous, is_integral
 from shapespec.run.torch.operators import Args, Kwargs, Operator, declare
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import current
 from shapespec.run.torch.tensor import (
-    AbstractTensor,
     layout_without_repeats,
     map_tensors,
-    state_of,
     tensors_in,
 )
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Data, Effect, Node, Recipe, Source
 
-MAX_DEPTH = 96
 # An operation on more elements is not replayed: its result is drawn as it is, within its range.
 _MAX_REPLAYED = 1 << 24
 _MAX_PICKED_FROM = 1 << 22  # as by an argmax over a vocabulary
 _MAX_REDUCED = 1 << 18  # floats that are boiled down to few
-_MAX_SCORED = 1 << 16  # ... or to one float, which most jobs only log
+MAX_SCORED = 1 << 16  # ... or to one float, which most jobs only log
 _MAX_TESTED = 1 << 12  # for NaN
 _MIN_SPLIT = 1 << 18  # from this size on, a small view of a source is drawn by itself
 
 _VALUES_FIRST = aten.max, aten.min, aten.topk, aten.sort  # and then their positions
-_STORING = aten.copy, aten.index_put, aten._index_put_impl
-# With a weight among its operands, a product could be anything.
-_PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot
 declare(
     aten.convolution,
     aten.embedding,
@@ -157,7 +150,7 @@ class TensorNode(Node):
         made, likely = self.geometry.numel, self.bounds and self.bounds.likely
         if likely is not None and read > _MAX_TESTED:
             return False
-        if read <= _MAX_SCORED and made <= _MAX_REPLAYED:
+        if read <= MAX_SCORED and made <= _MAX_REPLAYED:
             return True
         largest = max(call.views, key=lambda view: view.geometry.numel, default=None)
         if largest is None or largest.node.value is not None or largest.node.has_set_sum:
@@ -181,7 +174,7 @@ class TensorNode(Node):
         written = [views[position].node for position in call.written]
         for node in written:
             whole = values[node]
-            values[node] = _on_storage(whole.untyped_storage().clone(), node.geometry, 0)
+            values[node] = on_storage(whole.untyped_storage().clone(), node.geometry, 0)
         reals = iter([read(view, values[view.node]) for view in views])
         args, kwargs = map_tensors(lambda _: next(reals), (call.args, call.kwargs), View)
         result = _run(call, args, kwargs)
@@ -215,7 +208,7 @@ class TensorNode(Node):
         whole = laid_out(torch.from_numpy(np.array(data, copy=None, order="C")), self.geometry)
         for (geometry, offset), part in (self.parts or {}).items():
             if part.value is not None:
-                _on_storage(whole.untyped_storage(), geometry, offset).copy_(part.value)
+                on_storage(whole.untyped_storage(), geometry, offset).copy_(part.value)
         return whole
 
     def to_numpy(self, value: torch.Tensor) -> Data:
@@ -234,7 +227,7 @@ def narrowed(view: View) -> View:
     if node.is_exact:
         part = TensorNode(geometry)
         part.is_exact = True
-        part.value = _on_storage(node.value.untyped_storage(), geometry, view.offset)
+        part.value = on_storage(node.value.untyped_storage(), geometry, view.offset)
         return View(part, view.geometry, view.offset)
     is_small_part = _MIN_SPLIT <= node.geometry.numel >= 4 * geometry.numel
     if not is_small_part or node.value is not None or not _is_source(node):
@@ -272,7 +265,7 @@ class SetSource(TensorNode):
 
 
 def read(view: View, whole: torch.Tensor) -> torch.Tensor:
-    return _on_storage(whole.untyped_storage(), view.geometry, view.offset)
+    return on_storage(whole.untyped_storage(), view.geometry, view.offset)
 
 
 def laid_out(value: torch.Tensor, geometry: Layout) -> torch.Tensor:
@@ -286,7 +279,7 @@ def laid_out(value: torch.Tensor, geometry: Layout) -> torch.Tensor:
     return flat.as_strided(geometry.shape, geometry.strides).copy_(value)
 
 
-def _on_storage(storage: torch.UntypedStorage, geometry: Layout, offset: int) -> torch.Tensor:
+def on_storage(storage: torch.UntypedStorage, geometry: Layout, offset: int) -> torch.Tensor:
     real = factories.empty(0, dtype=geometry.dtype, device=CPU)
     return real.set_(storage, offset, geometry.shape, geometry.strides)
 
@@ -312,110 +305,3 @@ def _run(call: Call, args: Args, kwargs: Kwargs) -> object:
 
 def _template(geometry: Layout) -> torch.Tensor:
     return torch.empty_strided(geometry.shape, geometry.strides, dtype=geometry.dtype, device=META)
-
-
-def view_of_contents(tensor: torch.Tensor) -> View:
-    geometry, block, offset = state_of(tensor)
-    return View(block.node or _first_node(tensor, geometry, block), geometry, offset)
-
-
-def _first_node(tensor: torch.Tensor, geometry: Layout, block: Block) -> TensorNode:
-    whole = block.geometry or geometry
-    if whole.nbytes != block.nbytes or not whole.is_dense:
-        whole = contiguous((block.nbytes // geometry.dtype.itemsize,), geometry.dtype, CPU)
-    node = block.node = TensorNode(whole)
-    node.bounds = block.bounds
-    is_state = block.allocation is not None and block.allocation.role != "activations"
-    node.is_weight = block.is_weight or is_state
-    if block.starts_positive and not block.known:
-        node = block.node = SetSource(whole, Source(sign=1, is_replicated=True))
-        node.is_weight = True
-    if block.known:
-        storage = block.values if isinstance(tensor, AbstractTensor) else tensor.untyped_storage()
-        assert storage is not None
-        node.is_exact, node.value = True, _on_storage(storage, whole, 0)
-    return node
-
-
-def before_real_write(block: Block) -> None:
-    """Records that have read exact values keep those, and not what is written over them."""
-    node, block.node = block.node, None
-    if node is not None and node.is_exact:
-        node.value = _on_storage(node.value.untyped_storage().clone(), node.geometry, 0)
-
-
-def note_call(
-    operator: Operator, args: Args, kwargs: Kwargs, written: tuple[int, ...]
-) -> Call | None:
-    """The call as a record, to be made before it runs. None if its results are to be sources."""
-    views: list[View] = []
-    if operator.ignores_values:
-        return Call(operator, (state_of(args[0])[0], *args[1:]), kwargs, views, (), 0)
-    recorded = _with_views(args, views)
-    if kwargs:
-        kwargs = dict(zip(kwargs, _with_views(kwargs.values(), views), strict=True))
-    depth = 0
-    for view in views:
-        if (earlier := view.node.call) is not None and earlier.depth > depth:
-            depth = earlier.depth
-    if operator.base in _PRODUCTS and any(map(_is_weight, views)):
-        return None
-    return Call(operator, recorded, kwargs, views, written, depth + 1)
-
-
-def _with_views(values: Any, views: list[View]) -> list[Any]:
-    recorded = []
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            value = view_of_contents(value)
-            views.append(value)
-        elif type(value) is list or type(value) is tuple:
-            value = _with_views(value, views)
-        recorded.append(value)
-    return recorded
-
-
-def _is_weight(view: View) -> bool:
-    """Or a cast or a normalised form of one."""
-    return any(node.is_weight for node in _back_to(view.node, depth=3))
-
-
-def _back_to(node: TensorNode, depth: int) -> Iterator[TensorNode]:
-    yield node
-    if depth and node.call is not None and node.call.views:
-        yield from _back_to(node.call.views[0].node, depth - 1)
-
-
-def note_results(call: Call, tensors: list[torch.Tensor], result: object) -> None:
-    """Give the blocks that a call has written or made their new nodes."""
-    if type(result) is AbstractTensor and not call.written:  # most calls
-        geometry, block, _ = result.abstract_state
-        if not block.known and not call.operator.is_view:
-            _attach(block, TensorNode(geometry, call))
-        return
-    for index, position in enumerate(call.written):
-        node = TensorNode(call.views[position].node.geometry, call, index)
-        _attach(state_of(tensors[position])[1], node)
-    for index, tensor in enumerate(tensors_in(result), len(call.written)):
-        if isinstance(tensor, AbstractTensor) and not any(tensor is given for given in tensors):
-            geometry, block, _ = tensor.abstract_state
-            if not block.known and block.node is None:
-                _attach(block, TensorNode(geometry, call, index))
-
-
-def _attach(block: Block, node: TensorNode) -> None:
-    assert node.call is not None
-    if block.is_weight:
-        if node.call.operator.base in (aten.fill, aten.zero, aten.uniform, aten.normal):
-            value = node.call.args[-1] if node.call.operator.base is aten.fill else 0
-            block.starts_positive = isinstance(value, (int, float)) and value > 0
-        return
-    block.node, node.bounds = node, block.bounds
-    if node.call.depth >= MAX_DEPTH:
-        is_buffer = node.call.operator.base in _STORING
-        if node.geometry.numel > _MAX_SCORED or (node.kind == "f" and not is_buffer):
-            is_sum = node.geometry.numel == 1  # of scores, most likely
-            block.node = SetSource(node.geometry, Source(sign=1)) if is_sum else None
-        else:  # counters, tokens and a rollout's stored actions have to stay consistent
-            with private.plain_torch():
-                current.run.session.extension(Draws).answer(node, None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shapespec.run.events import Bounds
-from shapespec.run.torch import emitting, factories, private, probing, records
+from shapespec.run.torch import emitting, factories, private, probing, recording, records
 from shapespec.run.torch.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, META, Layout, is_integral
 from shapespec.run.torch.operators import Operator, declare
@@ -79,7 +79,7 @@ def produce(
         call = _record(operator, plan, tensors, blocks, args, kwargs)
         result = _without_values(operator, plan, tensors, args, kwargs)
         if call is not None:
-            records.note_results(call, tensors, result)
+            recording.note_results(call, tensors, result)
     if plan.written:
         _note_writes(operator, plan, tensors, blocks)
     if plan.written and operator.is_foreach:  # these kernels do it themselves
@@ -156,10 +156,10 @@ def _record(
     if run.session.world_size > 1 and (operator.rules.is_heavy or operator.rules.may_grow):
         for tensor, block in zip(tensors, blocks, strict=True):
             if block.known:
-                run.inputs.append(records.view_of_contents(tensor))
+                run.inputs.append(recording.view_of_contents(tensor))
     if not operator.is_aten or operator.is_multi_tensor or operator.rules.is_heavy:
         return None
-    return records.note_call(operator, args, kwargs, plan.written)
+    return recording.note_call(operator, args, kwargs, plan.written)
 
 
 def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
@@ -213,7 +213,7 @@ def _compute(
     kwargs: dict[str, Any],
 ) -> Any:
     for position in plan.written:
-        records.before_real_write(blocks[position])
+        recording.before_real_write(blocks[position])
     if operator.ignores_values:
         geometry = state_of(tensors[0])[0]
         template = torch.empty_strided(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shapespec.run.torch import factories, probing, records
+from shapespec.run.torch import factories, probing, recording
 from shapespec.run.torch.blocks import Block, may_be_known
 from shapespec.run.torch.drawing import as_drawn, draw
 from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout, layout_like
@@ -77,7 +77,7 @@ def copy_indices(part: torch.Tensor, device: torch.device) -> AbstractTensor:
         return holding(values_of(part), device)
     geometry, source, offset = state_of(part)
     block = Block(source.nbytes, device)
-    block.node, block.bounds = records.view_of_contents(part).node, source.bounds
+    block.node, block.bounds = recording.view_of_contents(part).node, source.bounds
     return wrap(layout(geometry.shape, geometry.strides, geometry.dtype, device), block, offset)
 
 
@@ -335,7 +335,7 @@ class SparseCall:
                 indices = tuple(values_of(x).clone() for x in operand.indices)
                 self._operands[position] = operand._replace(indices=indices)
                 operand = operand.values
-            records.before_real_write(ensure_block(operand))
+            recording.before_real_write(ensure_block(operand))
 
     def at_full_size(self) -> Any:
         """On the true values if all are known, or else on the true indices."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from shapespec.run.torch import factories, private, records
+from shapespec.run.torch import factories, private, recording
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.drawing import as_drawn, cannot_know, draw
 from shapespec.run.torch.layouts import CPU, contiguous, is_integral, layout
@@ -118,11 +118,11 @@ def _assign_where(planned: Planned, operator: Operator, args: Args, number: int)
     source, indices = args[:2]
     mask = indices[number]
     one = unknown(contiguous((1,), torch.int64, mask.device))
-    call = records.note_call(operator, args, {}, (0,) * bool(operator.written))
+    call = recording.note_call(operator, args, {}, (0,) * bool(operator.written))
     checked = [*indices[:number], *[one] * mask.dim(), *indices[number + 1 :]]
     result = planned(operator, (source, checked, *args[2:]), {})
     if call is not None and current.run.reads_values:
-        records.note_results(call, [source], result)
+        recording.note_results(call, [source], result)
     return result
 
 
@@ -202,8 +202,8 @@ def _histogram(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs)
 
 
 def _recorded(result: torch.Tensor, operator: Operator, args: Args, kwargs: Kwargs) -> torch.Tensor:
-    if current.run.reads_values and (call := records.note_call(operator, args, kwargs, ())):
-        records.note_results(call, [], result)
+    if current.run.reads_values and (call := recording.note_call(operator, args, kwargs, ())):
+        recording.note_results(call, [], result)
     return result
 
 
