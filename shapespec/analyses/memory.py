@@ -15,7 +15,7 @@ from shapespec.report.locations import Location, user_location
 from shapespec.report.modules import folded
 from shapespec.report.text import format_bytes
 from shapespec.run import reserve
-from shapespec.run.events import Allocation, Release, Role, Step, StepEnd
+from shapespec.run.events import Allocation, Release, Replay, Role, Step, StepEnd
 from shapespec.run.session import Session
 
 _ROLES: tuple[Role, ...] = get_args(Role)
@@ -35,8 +35,9 @@ def listen(session: Session) -> None:
         for usage in devices.values():
             usage.end_step()
 
-    session.events.on(Allocation, lambda new: devices[new.device].allocate(new))
-    session.events.on(Release, lambda old: devices[old.allocation.device].free(old))
+    session.events.on(Allocation, devices.allocate)
+    session.events.on(Release, devices.free)
+    session.events.on(Replay, devices.note_replay)
     session.events.on(StepEnd, end_step)
     session.events.on(Step, lambda step: end_step(step) if step.optimizer is None else None)
     session.on_finish.append(lambda: _report(session, list(devices.values())))
@@ -47,36 +48,24 @@ class _Usage:
 
     def __init__(self, device: str) -> None:
         self.device = device
-        self.live = self.peak = self._step_peak = 0
+        self.live = self.peak = 0
+        self.has_peak = self.has_new_peak = self.has_replay = False  # of this step
         self.peak_location = Location()
-        self._alive: set[Allocation] = set()
-        self._log: Log = []
+        self.alive: set[Allocation] = set()
+        self.log: Log = []
         self._highest: tuple[Log, list[Allocation]] = [], []  # with what was alive at its end
 
-    def allocate(self, allocation: Allocation) -> None:
-        self._alive.add(allocation)
-        self._log.append(allocation)
-        self.live += allocation.nbytes
-        if self.live > self._step_peak:
-            self._step_peak = self.live
-            if self.live > self.peak:
-                _, file, line, is_backward, _ = allocation.site
-                self.peak = self.live
-                is_here = file is not None and not is_backward
-                self.peak_location = Location(file, line) if is_here else user_location()
-        if len(self._log) > _MAX_LOG:
-            self.end_step()
-
-    def free(self, release: Release) -> None:
-        if release.allocation in self._alive:
-            self._alive.remove(release.allocation)
-            self._log.append(release)
-            self.live -= release.allocation.nbytes
+    def note_peak(self, allocation: Allocation) -> None:
+        _, file, line, is_backward, _ = allocation.site
+        self.peak, self.has_new_peak = self.live, True
+        is_here = file is not None and not is_backward
+        self.peak_location = Location(file, line) if is_here else user_location()
 
     def end_step(self) -> None:
-        if self._step_peak == self.peak:
-            self._highest = self._log, list(self._alive)
-        self._log, self._step_peak = [], 0
+        if self.has_new_peak or (self.has_peak and not self.has_replay):
+            self._highest = self.log, list(self.alive)
+        self.log = []
+        self.has_peak = self.has_new_peak = self.has_replay = False
 
     def peak_if_fused(self) -> int:
         """The least that a compiler could bring the highest step down to."""
@@ -136,6 +125,30 @@ def _unfusable(allocation: Allocation) -> int:
 class _Devices(dict[str, _Usage]):
     def __missing__(self, device: str) -> _Usage:
         return self.setdefault(device, _Usage(device))
+
+    def allocate(self, allocation: Allocation) -> None:
+        usage = self[allocation.device]
+        usage.alive.add(allocation)
+        usage.log.append(allocation)
+        usage.live += allocation.nbytes
+        if usage.live > usage.peak:
+            usage.note_peak(allocation)
+        if usage.live == usage.peak:
+            usage.has_peak = True
+        if len(usage.log) > _MAX_LOG:
+            usage.end_step()
+
+    def note_replay(self, _: Replay) -> None:
+        for usage in self.values():
+            usage.has_replay = True
+
+    def free(self, release: Release) -> None:
+        allocation = release.allocation
+        usage = self[allocation.device]
+        if allocation in usage.alive:
+            usage.alive.remove(allocation)
+            usage.log.append(release)
+            usage.live -= allocation.nbytes
 
 
 def _report(session: Session, devices: list[_Usage]) -> None:

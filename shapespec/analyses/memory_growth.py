@@ -8,7 +8,6 @@ watched until one adds to that variable, and the source says for how many steps 
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
@@ -53,7 +52,7 @@ class _Leak:
 class _Growth:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._live: Counter[str] = Counter()
+        self._live: dict[str, int] = {}
         self._peak = self._batches = 0
         self._epoch_batches: int | None = None
         # Live bytes, batches and backward passes at each step of the present rise.
@@ -65,8 +64,8 @@ class _Growth:
         self._searches = 0
 
     def allocate(self, allocation: Allocation) -> None:
-        if allocation.device not in ("cpu", "meta"):
-            live = self._live[allocation.device] = self._live[allocation.device] + allocation.nbytes
+        if (device := allocation.device) not in ("cpu", "meta"):
+            live = self._live[device] = self._live.get(device, 0) + allocation.nbytes
             if live > self._peak:
                 self._peak = live
 

@@ -43,6 +43,7 @@ from shapespec.run.ranks.launch import run_ranks
 from shapespec.run.ranks.merging import add_children, merge
 from shapespec.run.ranks.selection import chosen_ranks
 from shapespec.run.session import Session, activate
+from shapespec.run.stack import call_with_room
 from shapespec.run.stubs import install_stubs
 from shapespec.run.values import retries
 from shapespec.run.verdict import record_error, summary_of
@@ -176,7 +177,7 @@ def _run_part(part: Callable[[], object], session: Session, interrupts: Interrup
     try:
         try:
             interrupts.is_armed = True
-            part()
+            call_with_room(part)
         finally:
             interrupts.is_armed = False
     except (KeyboardInterrupt, UsageError):

@@ -155,7 +155,8 @@ class Allocation:
     pool: int = 0  # the allocator keeps one for each stream, and lends nothing between them
 
 
-class Release(NamedTuple):
+@dataclass(eq=False, slots=True)
+class Release:
     allocation: Allocation
 
 
@@ -237,6 +238,10 @@ class Batch(NamedTuple):
 
 class Backward(NamedTuple):
     """A backward pass begins."""
+
+
+class Replay(NamedTuple):
+    """Work is repeated by its effects, so its temporaries are not allocated one by one."""
 
 
 class Step(NamedTuple):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
-from shapespec.run.events import Allocation, BatchOrigin, Bounds, Pending, Role
+from shapespec.run.events import Allocation, BatchOrigin, Bounds, Pending, Role, Site
 from shapespec.run.torch import private
 from shapespec.run.torch.runtime import current
 
@@ -59,7 +59,11 @@ class Block:
     )
 
     def __init__(
-        self, nbytes: int, device: torch.device | None, values: torch.UntypedStorage | None = None
+        self,
+        nbytes: int,
+        device: torch.device | None,
+        values: torch.UntypedStorage | None = None,
+        site: Site | None = None,
     ) -> None:
         self.nbytes = nbytes
         self.values = values
@@ -76,10 +80,11 @@ class Block:
         self.allocation: Allocation | None = None
         self.storage: AbstractStorage | None = None  # once the job has asked for it
         if device is not None:
-            self.count_on(device)
+            self.memory = current.run.memories[device]
+            self.allocation = self.memory.allocate(nbytes, site)
 
     def count_on(self, device: torch.device) -> None:
-        self.memory = current.run.memory(device)
+        self.memory = current.run.memories[device]
         self.allocation = self.memory.allocate(self.nbytes)
 
     def __del__(self) -> None:
@@ -99,6 +104,10 @@ class Block:
 
     def forget(self) -> None:
         self.known, self.values, self.bounds, self.node = False, None, None, None
+
+    def write_unknown(self, operator: object) -> None:
+        self.forget()
+        self.writes, self.written_by = self.writes + 1, operator
 
     def resize(self, nbytes: int) -> None:
         self.nbytes, self.geometry, self.node = nbytes, None, None

@@ -206,11 +206,11 @@ def _total_memory() -> int:
 
 
 def _live_bytes(device: object = None) -> int:
-    return current.run.memory(_resolve(device)).live
+    return current.run.memories[_resolve(device)].live
 
 
 def _peak_bytes(device: object = None) -> int:
-    return current.run.memory(_resolve(device)).peak
+    return current.run.memories[_resolve(device)].peak
 
 
 def _memory_stats(device: object = None) -> dict[str, int]:

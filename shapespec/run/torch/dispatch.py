@@ -21,6 +21,7 @@ from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.sparse import meets_sparse, run_sparse
 from shapespec.run.torch.sparse_tensor import SparseTensor, is_sparse
 from shapespec.run.torch.tensor import (
+    AbstractParameter,
     AbstractTensor,
     device_of,
     is_known,
@@ -31,8 +32,7 @@ from shapespec.run.torch.tensor import (
 from shapespec.run.torch.value_dependent import run_custom, run_dynamic
 
 _PLAN_LIMIT = 20_000
-_Tensor = torch.Tensor
-_ONLY_OURS = (AbstractTensor,)
+_Tensor, _is_grad_enabled = torch.Tensor, torch.is_grad_enabled
 _OPAQUE = torch.Generator, torch.ScriptObject
 
 # For operators that are not aten's, such as "c10d": `handler(operator, args, kwargs)` runs a call.
@@ -55,18 +55,20 @@ def run_op(
     args: tuple[Any, ...],
     kwargs: dict[str, Any] | None,
 ) -> Any:
-    if types == _ONLY_OURS and (operator := describe(op)).is_ordinary and not operator.rules.run:
-        with private.DisableTorchFunction():
-            return run_planned(operator, args, kwargs or {})
     has_abstract = has_foreign = has_sparse = False
     for cls in types:
-        if cls is AbstractTensor or issubclass(cls, AbstractTensor):
+        if cls is AbstractTensor or cls is AbstractParameter or issubclass(cls, AbstractTensor):
             has_abstract = True
         elif cls is SparseTensor:
             has_abstract = has_sparse = True
         elif cls.__torch_dispatch__ is not _Tensor.__torch_dispatch__:
             has_foreign = True
-    kwargs = kwargs or {}
+    kwargs, operator = kwargs or {}, describe(op)
+    if has_abstract and operator.is_ordinary and not (has_foreign or has_sparse):
+        with private.DisableTorchFunction():
+            if special := operator.rules.run:
+                return special(run_planned, operator, args, kwargs)
+            return run_planned(operator, args, kwargs)
     if not has_abstract and not current.run.active:  # in a thread that has outlived its run
         return op(*args, **kwargs)
     if not has_abstract and private.in_fake_mode():  # DTensor works out its shapes in one
@@ -74,7 +76,6 @@ def run_op(
         return op(*args, **kwargs | {"device": CPU} if on_gpu else kwargs)
     if has_foreign:
         return NotImplemented  # such as DTensor, which will call back with what it holds
-    operator = describe(op)
     if operator.is_composite:  # in inference mode, autograd is not there to take it apart
         with private.dispatch_mode_entered(AbstractDispatch()):
             return private.decompose(op, args, kwargs)
@@ -114,7 +115,7 @@ def run_planned(
 ) -> Any:
     run = current.run
     run.session.budget.count_ops()
-    in_autograd = thread.in_autograd
+    in_autograd = thread.backward_device is not None and thread.call is None
     tensors: list[torch.Tensor] = []
     key: list[Any] = [operator, target, in_autograd]
     _add_to_key(args, key, tensors, operator.any_float)
@@ -138,6 +139,8 @@ def run_planned(
             _plans[frozen] = plan
     if in_autograd:
         thread.backward_device = plan.device
+    elif _is_grad_enabled():
+        run.trace = hash((run.trace, plan.serial))
     recipe = plan.results
     waiting = (
         [f(operator, plan, tensors, args, kwargs) for f in run.followers] if run.followers else ()
@@ -152,10 +155,10 @@ def run_planned(
     if not in_autograd and (emit_lookups := operator.rules.lookups):
         emit_lookups(operator.bind(args, kwargs))
     if operator.is_random and run.around_draw is not None:
-        produce = partial(results.produce, operator, plan, tensors, args, kwargs)
+        produce = partial(results.produce, operator, plan, tensors, args, kwargs, in_autograd)
         result = run.around_draw(operator, plan.device, operator.bind(args, kwargs), produce)
     else:
-        result = results.produce(operator, plan, tensors, args, kwargs)
+        result = results.produce(operator, plan, tensors, args, kwargs, in_autograd)
     if waiting:
         for note in filter(None, waiting):
             note(result)
@@ -171,11 +174,11 @@ def forget_plans() -> None:
 def _add_to_key(values: Any, key: list[Any], tensors: list[torch.Tensor], any_float: bool) -> None:
     for value in values:
         cls = type(value)
-        if cls is AbstractTensor:
+        if cls is int or value is None:
+            key.append(value)
+        elif cls is AbstractTensor or cls is AbstractParameter:
             tensors.append(value)
             key.append(value.abstract_state[0])
-        elif cls is int or value is None:
-            key.append(value)
         elif cls is list or cls is tuple:
             key.append(list)
             _add_to_key(value, key, tensors, any_float)

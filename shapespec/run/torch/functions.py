@@ -20,6 +20,7 @@ from shapespec.run.torch.moves import MOVES, call_placed
 from shapespec.run.torch.parameters import assign_data
 from shapespec.run.torch.reads import READS, Handler
 from shapespec.run.torch.recurrent import RECURRENT
+from shapespec.run.torch.replay.backward import Passes
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.sparse_functions import SPARSE_FUNCTIONS
 
@@ -78,6 +79,11 @@ class AbstractFunctions(TorchFunctionMode):
         return result
 
 
+def _retain_grad(func: Any, args: Any, kwargs: dict[str, Any]) -> object:
+    current.run.extension(Passes).has_hooks = True
+    return call(func, args, kwargs)
+
+
 def _all_plain(types: Any) -> bool:
     """Whether no subclass has a `__torch_function__` of its own, which redispatching would skip."""
     return all(cls is torch.Tensor for cls in types)
@@ -90,6 +96,7 @@ _HANDLERS: dict[Any, Handler] = {
     **COMPOSITES,
     **NORMALISING,
     **SPARSE_FUNCTIONS,
+    torch.Tensor.retain_grad: _retain_grad,
     F.scaled_dot_product_attention: attention,
     torch.Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
 }

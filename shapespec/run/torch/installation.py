@@ -37,10 +37,12 @@ from shapespec.run.torch.functions import AbstractFunctions
 from shapespec.run.torch.graphs import install_graphs
 from shapespec.run.torch.layouts import Layout, contiguous
 from shapespec.run.torch.learning import install_learning
+from shapespec.run.torch.module_calls import ModuleCalls
 from shapespec.run.torch.nested import install_nested
 from shapespec.run.torch.operands import tag_batch
 from shapespec.run.torch.parameters import install_parameters
-from shapespec.run.torch.replay import install_replay
+from shapespec.run.torch.replay.adam import install_adam
+from shapespec.run.torch.replay.backward import Passes
 from shapespec.run.torch.runtime import Run, current
 from shapespec.run.torch.runtime_kernels import Kernel
 from shapespec.run.torch.settings import keep_global_settings
@@ -62,7 +64,9 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
     if not nested:
         for install in (install_cuda, install_autocast, install_parameters, install_training):
             install(patches)
-        install_replay(patches)
+        run.extension(ModuleCalls).install(patches)
+        install_adam(patches)
+        run.extension(Passes).install(patches)
         install_attention(patches)
         install_graphs(patches)
         private.replace_kernel_compiler(patches, Kernel)

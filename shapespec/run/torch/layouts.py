@@ -13,7 +13,19 @@ _INTERN_LIMIT = 50_000
 
 
 class Layout:
-    __slots__ = ("device", "dtype", "nbytes", "numel", "on_host", "shape", "strides")
+    __slots__ = (
+        "device",
+        "dtype",
+        "is_dense",
+        "nbytes",
+        "numel",
+        "on_host",
+        "on_meta",
+        "repeats_memory",
+        "shape",
+        "size",
+        "strides",
+    )
 
     def __init__(
         self,
@@ -23,23 +35,17 @@ class Layout:
         device: torch.device,
     ) -> None:
         self.shape, self.strides, self.dtype, self.device = shape, strides, dtype, device
-        self.on_host = device.type == "cpu"
-        self.numel = math.prod(shape)
-        last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+        self.on_host, self.on_meta = device.type == "cpu", device.type == "meta"
+        self.size, self.numel = torch.Size(shape), math.prod(shape)
+        axes = list(zip(shape, strides, strict=True))
+        last = sum((size - 1) * stride for size, stride in axes)
         self.nbytes = (last + 1) * dtype.itemsize if self.numel else 0  # of the storage it spans
+        self.repeats_memory = self.numel > 0 and any(n > 1 and not stride for n, stride in axes)
+        self.is_dense = self.nbytes == self.numel * dtype.itemsize and not self.repeats_memory
 
     @property
     def ndim(self) -> int:
         return len(self.shape)
-
-    @property
-    def is_dense(self) -> bool:
-        return self.nbytes == self.numel * self.dtype.itemsize and not self.repeats_memory
-
-    @property
-    def repeats_memory(self) -> bool:
-        pairs = zip(self.shape, self.strides, strict=True)
-        return self.numel > 0 and any(size > 1 and stride == 0 for size, stride in pairs)
 
     def __str__(self) -> str:
         return f"{dtype_text(self.dtype)}{list(self.shape)}"

@@ -44,6 +44,7 @@ class Rules:
     work: Callable[[Kwargs, list[Any]], Work] | None = None  # given layouts, also of its results
     effect: Effect | None = None  # what it does with drawn numbers
     is_heavy: bool = False  # its result is drawn as it is, and not replayed
+    is_product: bool = False  # heavy if an operand is a weight
     sign: int = 0  # of its float result, for when it is too large to replay
     trusts_values: bool | None = None  # so made-up ones could crash its kernel; None: by its name
     offset_matters: bool = False  # where in its storage the input starts

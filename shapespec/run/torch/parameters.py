@@ -13,6 +13,7 @@ from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.blocks import annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, layout_like
+from shapespec.run.torch.module_calls import ModuleCalls
 from shapespec.run.torch.runtime import current
 from shapespec.run.torch.sparse_tensor import as_abstract, is_sparse
 from shapespec.run.torch.tensor import (
@@ -50,7 +51,8 @@ def install_parameters(patches: Patches) -> None:
     patches.wrap(_Parameter, "__new__", _new_parameter)
     patches.wrap(torch.nn.Module, "__init__", construct)
     patches.replace(torch.utils, "swap_tensors", _swap_tensors)
-    private.watch_modules(patches, meet)
+    private.watch_module_moves(patches, meet)
+    current.run.extension(ModuleCalls).before_each.append(meet)
     private.wrap_make_subclass(patches, _make_subclass)
 
 

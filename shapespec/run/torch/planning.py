@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import count
 from typing import Any, NoReturn
 
 import torch
@@ -57,6 +58,11 @@ class Plan:
     # How many, if it reads floats and only makes one new tensor of them or writes to its first.
     makes_floats: int = 0
     computable: bool = False  # small enough to run for real when the arguments are known
+    serial: int = field(default_factory=count().__next__)
+    on_meta: bool = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.on_meta = self.device.type == "meta"
 
 
 def make_plan(

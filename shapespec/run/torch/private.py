@@ -44,6 +44,7 @@ SPARSE_VALIDATORS = (
     torch._validate_sparse_compressed_tensor_args,
 )
 LinAlgError: type[Exception] = _C._LinAlgError
+_BUILT_IN_NODES = {cls for cls in vars(_C._functions).values() if isinstance(cls, type)}
 FACTORIES: frozenset[Any] = frozenset(_device_constructors())
 
 # A dispatch key above autograd that no supported backend uses: it carries CUDA's autocast rules.
@@ -214,8 +215,8 @@ def own_tensors(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]
     return module._parameters, module._buffers
 
 
-def watch_modules(patches: Patches, seen: Callable[[torch.nn.Module], None]) -> None:
-    """Call `seen` before a module is moved, cast or called."""
+def watch_module_moves(patches: Patches, seen: Callable[[torch.nn.Module], None]) -> None:
+    """Call `seen` before a module is moved or cast."""
 
     def around(
         original: Callable[..., Any], module: torch.nn.Module, /, *args: object, **kwargs: object
@@ -224,7 +225,6 @@ def watch_modules(patches: Patches, seen: Callable[[torch.nn.Module], None]) -> 
         return original(module, *args, **kwargs)
 
     patches.wrap(torch.nn.Module, "_apply", around)
-    patches.wrap(torch.nn.Module, "_call_impl", around)
 
 
 def wrap_module_calls(patches: Patches, around: Callable[..., object]) -> None:
@@ -262,6 +262,61 @@ def running_node_number() -> int | None:
 
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", around)
+
+
+def is_plain_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether the engine is to accumulate into all leaves, with nobody looking on."""
+    is_watched = torch.is_anomaly_enabled() or has_other_modes() or has_transforms()
+    return len(args) == 4 and not (args[2] or args[3] or is_watched) and kwargs["accumulate_grad"]
+
+
+def describe_graph(root: Any, first: int, facts: list[Any]) -> list[Any] | None:
+    """Add its nodes and edges to `facts`, and return its leaves.
+
+    None unless all nodes are torch's own, and have numbers from `first` on.
+    """
+    leaves, pending, places = [], [root], {root: 0}
+    for node in pending:
+        cls = type(node)
+        if cls is _C._functions.AccumulateGrad:
+            leaves.append(node.variable)
+            continue
+        if cls not in _BUILT_IN_NODES or (number := node._sequence_nr() - first) < 0:
+            return None
+        facts += cls, number
+        for earlier, result in node.next_functions:
+            if earlier is not None and earlier not in places:
+                places[earlier] = len(pending)
+                pending.append(earlier)
+            facts += places.get(earlier), result
+    return leaves
+
+
+def with_undefined_gradient(tensor: torch.Tensor) -> Any:
+    """An alias that hands no gradient on, as `gradcheck` makes to test each of torch's nodes."""
+    with DisableTorchFunction(), torch.enable_grad():
+        return _C._functions.UndefinedGrad()(tensor)
+
+
+def hooks_of(leaf: torch.Tensor) -> list[Any]:
+    before, after = leaf._backward_hooks, leaf._post_accumulate_grad_hooks
+    return [*(before or {}).values(), *(after or {}).values()]
+
+
+def on_gradient_hook(patches: Patches, action: Callable[[], None]) -> None:
+    """Call `action` when a tensor or a node gets a hook, or saved tensors do."""
+
+    def new_handle(original: Callable[..., None], /, *args: object, **kwargs: object) -> None:
+        if sys._getframe(2).f_code.co_name in ("register_hook", "_register_hook"):
+            action()
+        original(*args, **kwargs)
+
+    def push(original: Callable[..., None], /, *args: object) -> None:
+        action()
+        original(*args)
+
+    patches.wrap(torch.utils.hooks.RemovableHandle, "__init__", new_handle)
+    patches.wrap(_C._autograd, "_push_saved_tensors_default_hooks", push)
 
 
 def allow_foreach(patches: Patches, classes: list[Any], group: Callable[..., Any]) -> None:

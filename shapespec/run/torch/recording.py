@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ import torch
 from shapespec.run.torch import private
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.layouts import CPU, Layout, contiguous
-from shapespec.run.torch.operators import Args, Kwargs, Operator
+from shapespec.run.torch.operators import Args, Kwargs, Operator, declare
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.records import MAX_SCORED, Call, SetSource, TensorNode, View, on_storage
 from shapespec.run.torch.runtime import current
@@ -24,8 +23,10 @@ from shapespec.run.values.graph import Source
 
 MAX_DEPTH = 96
 _STORING = aten.copy, aten.index_put, aten._index_put_impl
+_PLAIN = {int, float, bool, list, type(None)}  # `isinstance` is slow to say no
+
 # With a weight among its operands, a product could be anything.
-_PRODUCTS = aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot
+declare(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, is_product=True)
 
 
 def view_of_contents(tensor: torch.Tensor) -> View:
@@ -68,19 +69,23 @@ def note_call(
     recorded = _with_views(args, views)
     if kwargs:
         kwargs = dict(zip(kwargs, _with_views(kwargs.values(), views), strict=True))
+    if operator.rules.is_product and any(map(_is_weight, views)):
+        return None
     depth = 0
     for view in views:
         if (earlier := view.node.call) is not None and earlier.depth > depth:
             depth = earlier.depth
-    if operator.base in _PRODUCTS and any(map(_is_weight, views)):
-        return None
     return Call(operator, recorded, kwargs, views, written, depth + 1)
 
 
 def _with_views(values: Any, views: list[View]) -> list[Any]:
     recorded = []
     for value in values:
-        if isinstance(value, torch.Tensor):
+        if type(value) is AbstractTensor and (node := value.abstract_state[1].node) is not None:
+            geometry, _, offset = value.abstract_state
+            value = View(node, geometry, offset)
+            views.append(value)
+        elif type(value) not in _PLAIN and isinstance(value, torch.Tensor):
             value = view_of_contents(value)
             views.append(value)
         elif type(value) is list or type(value) is tuple:
@@ -91,13 +96,12 @@ def _with_views(values: Any, views: list[View]) -> list[Any]:
 
 def _is_weight(view: View) -> bool:
     """Or a cast or a normalised form of one."""
-    return any(node.is_weight for node in _back_to(view.node, depth=3))
-
-
-def _back_to(node: TensorNode, depth: int) -> Iterator[TensorNode]:
-    yield node
-    if depth and node.call is not None and node.call.views:
-        yield from _back_to(node.call.views[0].node, depth - 1)
+    node = view.node
+    for _ in range(3):
+        if node.is_weight or node.call is None or not node.call.views:
+            break
+        node = node.call.views[0].node
+    return node.is_weight
 
 
 def note_results(call: Call, tensors: list[torch.Tensor], result: object) -> None:
@@ -105,19 +109,19 @@ def note_results(call: Call, tensors: list[torch.Tensor], result: object) -> Non
     if type(result) is AbstractTensor and not call.written:  # most calls
         geometry, block, _ = result.abstract_state
         if not block.known and not call.operator.is_view:
-            _attach(block, TensorNode(geometry, call))
+            attach(block, TensorNode(geometry, call))
         return
     for index, position in enumerate(call.written):
         node = TensorNode(call.views[position].node.geometry, call, index)
-        _attach(state_of(tensors[position])[1], node)
+        attach(state_of(tensors[position])[1], node)
     for index, tensor in enumerate(tensors_in(result), len(call.written)):
         if isinstance(tensor, AbstractTensor) and not any(tensor is given for given in tensors):
             geometry, block, _ = tensor.abstract_state
             if not block.known and block.node is None:
-                _attach(block, TensorNode(geometry, call, index))
+                attach(block, TensorNode(geometry, call, index))
 
 
-def _attach(block: Block, node: TensorNode) -> None:
+def attach(block: Block, node: TensorNode) -> None:
     assert node.call is not None
     if block.is_weight:
         if node.call.operator.base in (aten.fill, aten.zero, aten.uniform, aten.normal):

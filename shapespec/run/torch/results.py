@@ -59,13 +59,18 @@ def produce(
     tensors: list[torch.Tensor],
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
+    in_autograd: bool,
 ) -> Any:
-    blocks = [
-        x.abstract_state[1] if isinstance(x, AbstractTensor) else _host_block(x, plan)
-        for x in tensors
-    ]
-    if plan.makes_floats and (thread.in_autograd or _is_update(plan)) and not blocks[0].known:
-        return _unrecorded(operator, plan, tensors, blocks)
+    blocks = []
+    for x in tensors:
+        is_ours = type(x) is AbstractTensor or isinstance(x, AbstractTensor)
+        blocks.append(x.abstract_state[1] if is_ours else _host_block(x, plan))  # type: ignore[attr-defined]
+    if plan.makes_floats and not blocks[0].known:
+        if in_autograd or (current.run.is_stepping and _is_update(plan)):
+            return _unrecorded(operator, plan, tensors, blocks)
+        if not plan.written:
+            result = _recorded_floats(operator, plan, tensors, blocks, args, kwargs)
+            return _passed_on(operator, plan, tensors, blocks, result, in_autograd)
     if plan.written and not operator.is_multi_tensor:
         _check_overlap(operator, plan, tensors, blocks)
     for position, geometry, offset in plan.resized:
@@ -76,7 +81,8 @@ def produce(
     if plan.computable and _has_all_values(operator, plan, tensors, blocks):
         result = _compute(operator, plan, tensors, blocks, args, kwargs)
     if result is _NOT_COMPUTED:
-        call = _record(operator, plan, tensors, blocks, args, kwargs)
+        is_recorded = not in_autograd or (tensors and is_integral(tensors[0].dtype))
+        call = _record(operator, plan, tensors, blocks, args, kwargs) if is_recorded else None
         result = _without_values(operator, plan, tensors, args, kwargs)
         if call is not None:
             recording.note_results(call, tensors, result)
@@ -84,6 +90,35 @@ def produce(
         _note_writes(operator, plan, tensors, blocks)
     if plan.written and operator.is_foreach:  # these kernels do it themselves
         torch.autograd.graph.increment_version([tensors[position] for position in plan.written])
+    return _passed_on(operator, plan, tensors, blocks, result, in_autograd)
+
+
+def _recorded_floats(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    blocks: list[Block],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> object:
+    """Most of a forward pass: one new tensor of floats from unknown ones."""
+    call, geometry = _record(operator, plan, tensors, blocks, args, kwargs), plan.results.layout
+    block = Block(geometry.nbytes, geometry.device)
+    block.geometry = geometry
+    if call is not None and not operator.is_view:
+        recording.attach(block, records.TensorNode(geometry, call))
+    return wrap(geometry, block)
+
+
+def _passed_on(
+    operator: Operator,
+    plan: Plan,
+    tensors: list[torch.Tensor],
+    blocks: list[Block],
+    result: object,
+    in_autograd: bool,
+) -> object:
+    """A result inherits its operands' batch and pending findings, and the analyses hear of it."""
     origin = pending = None
     for block in blocks:
         origin, pending = origin or block.origin, pending or block.pending
@@ -93,7 +128,7 @@ def produce(
                 block.origin = origin
     if pending is not None:
         emitting.follow(pending, operator, tensors, result)
-    if (kind := operator.rules.kind) and not operator.is_multi_tensor and not thread.in_autograd:
+    if (kind := operator.rules.kind) and not operator.is_multi_tensor and not in_autograd:
         emitting.emit_operation(kind, plan, tensors, result)
     return result
 
@@ -103,13 +138,12 @@ def write_unknown(tensors: list[torch.Tensor]) -> None:
     current.run.session.budget.count_ops()
     with private.DisableTorchFunction():
         for block in map(ensure_block, tensors):
-            block.forget()
-            block.writes, block.written_by = block.writes + 1, None
+            block.write_unknown(None)
 
 
 def _is_update(plan: Plan) -> bool:
     """Whether an optimizer is at work on whole tensors. It may still read one number of its own."""
-    return current.run.is_stepping and plan.makes_floats > 1 and not torch.is_grad_enabled()
+    return plan.makes_floats > 1 and not torch.is_grad_enabled()
 
 
 def _unrecorded(
@@ -149,9 +183,7 @@ def _record(
     kwargs: dict[str, Any],
 ) -> records.Call | None:
     run = current.run
-    if not run.reads_values or plan.device.type == "meta":
-        return None
-    if thread.in_autograd and not (tensors and is_integral(tensors[0].dtype)):
+    if not run.reads_values or plan.on_meta:
         return None
     if run.session.world_size > 1 and (operator.rules.is_heavy or operator.rules.may_grow):
         for tensor, block in zip(tensors, blocks, strict=True):
@@ -175,7 +207,7 @@ def _host_block(tensor: torch.Tensor, plan: Plan) -> Block:
 def _has_all_values(
     operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
 ) -> bool:
-    if plan.device.type == "meta":
+    if plan.on_meta:
         return False
     if operator.ignores_values:
         geometry = plan.results.layout
@@ -277,7 +309,8 @@ def _build(
     written: dict[int, Bounds | None],
 ) -> object:
     if isinstance(recipe, Fresh):
-        return _fresh(recipe.layout, fitted(next(ranges, None), recipe.layout.dtype))
+        bounds = next(ranges, None)
+        return _fresh(recipe.layout, bounds and fitted(bounds, recipe.layout.dtype))
     if isinstance(recipe, View):
         _, block, offset = state_of(tensors[0])
         return view_of(tensors[0], recipe.layout, block, offset + recipe.offset)
@@ -294,7 +327,7 @@ def _returns_integers(recipe: object, tensors: list[torch.Tensor]) -> bool:
 
 
 def _fresh(geometry: Layout, bounds: Bounds | None) -> torch.Tensor:
-    if not geometry.on_host and geometry.device.type == "meta":
+    if geometry.on_meta:
         return torch.empty_strided(
             geometry.shape, geometry.strides, dtype=geometry.dtype, device=META
         )

@@ -17,6 +17,7 @@ from shapespec.run.torch.layouts import CPU
 
 if TYPE_CHECKING:
     from shapespec.run.torch.blocks import Block
+    from shapespec.run.torch.module_calls import RunningModule
     from shapespec.run.torch.operators import Args, Kwargs, Operator
     from shapespec.run.torch.planning import Plan
     from shapespec.run.torch.records import View
@@ -41,11 +42,11 @@ class DeviceMemory:
         self._taken, self._released = events.listeners_of(Allocation), events.listeners_of(Release)
         self._granularity = _CUDA_GRANULARITY if device.type == "cuda" else 1
 
-    def allocate(self, nbytes: int) -> Allocation:
+    def allocate(self, nbytes: int, site: Site | None = None) -> Allocation:
         nbytes += -nbytes % self._granularity
-        allocation = Allocation(self._name, nbytes, "activations", current.run.site())
-        allocation.pool = thread.streams[-1]
-        self.live += allocation.nbytes
+        site, pool = site or current.run.site(), thread.streams[-1]
+        allocation = Allocation(self._name, nbytes, "activations", site, False, pool)
+        self.live += nbytes
         if self.live > self.peak:
             self.peak = self.live
         for listener in self._taken:
@@ -54,8 +55,18 @@ class DeviceMemory:
 
     def free(self, allocation: Allocation) -> None:
         self.live -= allocation.nbytes
-        for listener in self._released:
-            listener(Release(allocation))
+        if self._released:
+            release = Release(allocation)
+            for listener in self._released:
+                listener(release)
+
+
+class _Memories(dict[torch.device, DeviceMemory]):
+    def __init__(self, events: Events) -> None:
+        self._events = events
+
+    def __missing__(self, device: torch.device) -> DeviceMemory:
+        return self.setdefault(device, DeviceMemory(device, self._events))
 
 
 class Run:
@@ -65,7 +76,7 @@ class Run:
         self.session = session or Session(max_steps=1 << 40)
         self.active = session is not None
         self.reads_values = self.active and reads_values
-        self.memories: dict[torch.device, DeviceMemory] = {}
+        self.memories = _Memories(self.session.events)
         self.compiled_nodes: deque[range] = deque(maxlen=1024)  # by their numbers in autograd
         self.listeners: dict[object, list[OperationListener]] = {}  # by plan
         self.annotated_storages: WeakSet[Any] = WeakSet()
@@ -74,6 +85,7 @@ class Run:
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
         self.counted_gpus = self.is_stepping = self.is_capturing = self.has_set_device = False
         self.skipped_saves = 0
+        self.trace = 0  # a hash of the plans that autograd may have seen since its last pass
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         # For `learning`, which the rest of the engine does not know.
         self.followers: list[Follower] = []
@@ -99,12 +111,6 @@ class Run:
         instance: T = self._extensions[cls]
         return instance
 
-    def memory(self, device: torch.device) -> DeviceMemory:
-        found = self.memories.get(device)
-        if found is None:
-            found = self.memories[device] = DeviceMemory(device, self.session.events)
-        return found
-
 
 class _Current:
     run = Run()
@@ -115,6 +121,7 @@ class _ThreadState(threading.local):
     target: torch.device | None = None  # its `device=`, which C++ is never told
     backward_device: torch.device | None = None  # set while autograd runs
     entered: Any = None  # the torch function, written in Python, that is running
+    module: RunningModule | None = None  # the innermost
     is_saving = False
     cuda_index = 0
     compiled_calls = 0  # how many functions of `torch.compile` are running

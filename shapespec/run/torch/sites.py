@@ -7,44 +7,41 @@ Autograd numbers its nodes as they are made, so the backward pass finds the same
 from __future__ import annotations
 
 import sys
-import threading
 import weakref
 from bisect import bisect_left
-from collections.abc import Callable, Iterable
-from types import FrameType
+from collections.abc import Iterable
+from functools import lru_cache
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 
-from shapespec.report.locations import is_user_file
 from shapespec.run.events import Allocation, Site, StepEnd, Work
 from shapespec.run.session import Session
 from shapespec.run.torch import private
+from shapespec.run.torch.module_calls import ModuleCalls, user_line
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.tensor import AbstractTensor, tensors_in
 
 _MAX_NODES = 1 << 17
 _MAX_MODULES = 1 << 18
 _MAX_DEPTH = 100
+_OWN_FRAMES = 3  # at least, between an allocation and the job
+
+_site = lru_cache(maxsize=1 << 16)(Site)
 
 
 def install_sites(session: Session) -> None:
     if session.events.wants(Allocation) or session.events.wants(Work):
         sites = current.run.extension(Sites)
-        private.wrap_module_calls(session.patches, sites.call)
+        current.run.extension(ModuleCalls).name_of = sites.name_of
         session.patches.callback(register_module_module_registration_hook(sites.adopt).remove)
         session.events.on(StepEnd, sites.name_state)
         current.run.site = sites.here
 
 
-class _Running(threading.local):
-    module = ""
-
-
 class Sites:
     def __init__(self) -> None:
-        self._running = _Running()
         # By id, since a module's class may define equality.
         self._names: dict[int, tuple[weakref.ref[nn.Module], str]] = {}
         self._parents: dict[int, weakref.ref[nn.Module]] = {}
@@ -57,38 +54,31 @@ class Sites:
         self._run = current.run
 
     def here(self) -> Site:
-        module, is_cheap = self._running.module, self._run.is_cheap
+        running, is_cheap = thread.module, self._run.is_cheap
+        module = running.name if running else ""
         is_backward = thread.backward_device is not None
         if is_backward and (thread.call is None or not module):
             number = private.running_node_number()
             if number is not None and number <= self._numbers[-1]:
                 module, file, line, is_compiled = self._sites[bisect_left(self._numbers, number)]
-                return Site(module, file, line, True, is_compiled and is_cheap)
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and not is_user_file(frame.f_code.co_filename):
-            frame = frame.f_back
-        file, line = (None, None) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+                return _site(module, file, line, True, is_compiled and is_cheap)
+        file, line = user_line(sys._getframe(_OWN_FRAMES), running)
         is_compiled = thread.compiled_calls > 0
         if (number := private.next_node_number() - 1) > self._numbers[-1]:
             self._numbers.append(number)
             self._sites.append((module, file, line, is_compiled))
             if len(self._sites) > _MAX_NODES:
                 del self._numbers[: _MAX_NODES // 2], self._sites[: _MAX_NODES // 2]
-        return Site(module, file, line, is_backward, is_compiled and is_cheap)
+        return _site(module, file, line, is_backward, is_compiled and is_cheap)
 
     def module(self) -> str:
-        return self._running.module if thread.backward_device is None else self.here().module
+        if thread.backward_device is not None:
+            return self.here().module
+        return running.name if (running := thread.module) else ""
 
-    def call(
-        self, original: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object
-    ) -> object:
-        running, known = self._running, self._names.get(id(module))
-        outer = running.module
-        running.module = known[1] if known and known[0]() is module else self._name(module, outer)
-        try:
-            return original(module, *args, **kwargs)
-        finally:
-            running.module = outer
+    def name_of(self, module: nn.Module, outer: str) -> str:
+        known = self._names.get(id(module))
+        return known[1] if known and known[0]() is module else self._name(module, outer)
 
     def adopt(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
         if len(self._parents) > _MAX_MODULES:

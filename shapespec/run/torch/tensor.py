@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import weakref
 from collections.abc import Callable, Iterator
 from functools import lru_cache
@@ -21,6 +22,7 @@ from shapespec.run.torch.runtime import current, thread
 State = tuple[Layout, Block, int]  # the last is the storage offset
 
 _MAX_SCALES, _LEAST_SCALE = 1 << 12, 1e-12
+_is_inference, _in_inference_mode = torch.Tensor.is_inference, torch.is_inference_mode_enabled
 _C_DATA = vars(private.TensorBase)["data"]
 
 
@@ -42,6 +44,18 @@ class AbstractTensor(torch.Tensor, metaclass=StandsIn):
     @property
     def device(self) -> torch.device:  # type: ignore[override]
         return self.abstract_state[0].device
+
+    # Asked through the function mode, each of these would cost ten times as much.
+    @property
+    def shape(self) -> torch.Size:  # type: ignore[override]
+        return self.abstract_state[0].size
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.abstract_state[0].dtype
+
+    def dim(self) -> int:
+        return len(self.abstract_state[0].shape)
 
     @property
     def is_cuda(self) -> bool:  # type: ignore[override]
@@ -212,7 +226,7 @@ def wrap(
 
 def view_of(source: torch.Tensor, geometry: Layout, block: Block, offset: int) -> AbstractTensor:
     """A view is an inference tensor exactly if its source is, whatever mode is on."""
-    if source.is_inference() is torch.is_inference_mode_enabled():
+    if _is_inference(source) is _in_inference_mode():
         return wrap(geometry, block, offset)
     with torch.inference_mode(source.is_inference()):
         return wrap(geometry, block, offset)
@@ -273,6 +287,7 @@ def abstract_class(cls: type) -> type[AbstractTensor]:
     if cls in (torch.Tensor, torch.nn.Parameter):
         return plain
     members = {"__module__": cls.__module__, "cls_to_become": plain}  # if it is lazy
+    members |= {name: inspect.getattr_static(cls, name) for name in ("shape", "dtype", "dim")}
     twin: type[AbstractTensor] = metaclass_for(cls)(cls.__name__, (AbstractTensor, cls), members)
     return twin
 
@@ -367,9 +382,9 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield value
     elif isinstance(value, (list, tuple)):
         for item in value:
-            if type(item) is AbstractTensor:  # most are, and this spares a generator
+            if type(item) is AbstractTensor or type(item) is AbstractParameter:  # as most are
                 yield item
-            else:
+            elif item is not None:
                 yield from tensors_in(item)
     elif isinstance(value, dict):
         yield from tensors_in(list(value.values()))

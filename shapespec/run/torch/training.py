@@ -21,6 +21,7 @@ from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.layouts import CPU
 from shapespec.run.torch.parameters import abstract_stand_in
+from shapespec.run.torch.replay.backward import Passes
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.tensor import (
     AbstractParameter,
@@ -126,7 +127,9 @@ def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any
         thread.backward_device = next(map(device_of, tensors_in(outputs)), CPU)
     thread.call = thread.entered = None
     try:
-        return original(outputs, *args, **kwargs)
+        if outer[1] is not None:
+            return original(outputs, *args, **kwargs)
+        return current.run.extension(Passes).run(original, outputs, *args, **kwargs)
     finally:
         thread.call, thread.backward_device, thread.entered = outer
         if thread.backward_device is None:

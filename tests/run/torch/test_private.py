@@ -14,6 +14,7 @@ PACKAGE = Path(shapespec.run.__file__).parents[1]
 FILES = sorted(path for path in PACKAGE.rglob("*.py") if path.parent.name == "torch")
 NAMEDTUPLE_API = {"_replace", "_asdict", "_fields"}
 PATCHED_BY_NAME = [
+    "torch._C._autograd._push_saved_tensors_default_hooks",
     "torch._C._get_accelerator",
     "torch._C._group_tensors_by_device_and_dtype",
     "torch._dynamo.eval_frame._stance",

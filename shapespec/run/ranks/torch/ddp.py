@@ -33,6 +33,7 @@ from shapespec.run.torch.layouts import contiguous
 from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.private import function_mode_restored, plain_torch
+from shapespec.run.torch.replay.backward import GradientListener
 from shapespec.run.torch.runtime import as_device, current
 from shapespec.run.torch.tensor import wrap
 from shapespec.run.torch.training import AfterBackward
@@ -112,7 +113,7 @@ class _Reducer:
             self._buckets = Block(sum(p.nbytes for p in dense), ddp.device)
             self._buckets.assign_role("gradients")
         for name, parameter in parameters.items():
-            parameter.register_post_accumulate_grad_hook(lambda _, name=name: self._notice(name))
+            parameter.register_post_accumulate_grad_hook(GradientListener(self._notice, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
@@ -124,7 +125,7 @@ class _Reducer:
         if self.unused and not self._allows_unused:
             raise _unused_parameters(self.unused, self.called_at)
 
-    def _notice(self, name: str) -> None:
+    def _notice(self, name: str, _: object) -> None:
         if self.is_due and not self._used:
             current.run.extension(AfterBackward).append(self._reduce)
         if self.is_due:

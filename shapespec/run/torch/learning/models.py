@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dis
 import sys
-import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -19,7 +18,8 @@ from shapespec.report.locations import is_user_file
 from shapespec.run.learning import Layers, Model, ModelCall
 from shapespec.run.session import Session
 from shapespec.run.torch import private
-from shapespec.run.torch.runtime import thread
+from shapespec.run.torch.module_calls import ModuleCalls
+from shapespec.run.torch.runtime import current, thread
 
 _MAX_MODELS = 64
 
@@ -30,18 +30,13 @@ class Place(NamedTuple):
     model: Model | None
 
 
-class _Depth(threading.local):
-    is_inside = False
-
-
 class Models:
     def __init__(self, session: Session) -> None:
         self._events = session.events
         self._called: dict[int, tuple[weakref.ref[nn.Module], Model]] = {}
         self._built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
         self._places: dict[int, Place] | None = None
-        self._depth = _Depth()
-        private.wrap_module_calls(session.patches, self._call)
+        current.run.extension(ModuleCalls).before_outermost.append(self._tell)
         session.patches.wrap(nn.Module, "__init__", self._construct)
 
     def place_of(self, weight: torch.Tensor) -> Place | None:
@@ -68,20 +63,9 @@ class Models:
         self._built[id(module)] = module
         original(module, *a, **k)
 
-    def _call(
-        self, original: Callable[..., object], module: nn.Module, /, *a: Any, **k: Any
-    ) -> object:
-        depth = self._depth
-        if depth.is_inside or thread.backward_device is not None:
-            return original(module, *a, **k)
-        self._tell(module)
-        depth.is_inside = True
-        try:
-            return original(module, *a, **k)
-        finally:
-            depth.is_inside = False
-
     def _tell(self, module: nn.Module) -> None:
+        if thread.backward_device is not None:
+            return
         known = self._called.get(id(module))
         if known is None or known[0]() is not module:
             if next(module.parameters(), None) is not None:

@@ -1,74 +1,54 @@
 """Replaying Adam's update, which is torch's own code and a third of a step's operations.
 
-An update that has run twice on tensors of the same layouts can do nothing new. From then on we
-only apply its effects: the step counts rise, the weights and moments are written, and its
-temporaries are taken and freed. Hooks, closures and a subclass's own Python all still run.
+An update that has run on tensors of the same layouts can do nothing new. From then on we only
+apply its effects: the step counts rise, the weights and moments are written, and its temporaries
+are taken and freed. Hooks, closures and a subclass's own Python all still run.
 """
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 
-from shapespec.run.events import Work
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.private import aten
+from shapespec.run.torch.replay.costs import Costs
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.tensor import AbstractTensor, is_known, values_of
 
-_TRACED = 2  # updates; the first finds moments that are still exact
 _MAX_KINDS = 256
 
 Tensors = Sequence[Any]
 
 
-@dataclass
-class _Update:
-    runs: int = 0
-    ops: int = 0
-    temporary_bytes: int = 0
-    work: list[Work] = field(default_factory=list)
-
-
-class _Updates(dict[Hashable, _Update]):
+class _Updates(dict[Hashable, Costs]):
     pass
 
 
-def install_replay(patches: Patches) -> None:
+def install_adam(patches: Patches) -> None:
     patches.wrap(sys.modules["torch.optim.adam"], "adam", _adam)
 
 
 def _adam(original: Callable[..., None], /, *lists: Tensors, **options: object) -> None:
-    run, events = current.run, current.run.session.events
-    key = _key_of(lists, options)
+    run, key = current.run, _key_of(lists, options)
     if key is None or run.followers or thread.backward_device is not None:
         return original(*lists, **options)
     updates = run.extension(_Updates)
     if len(updates) > _MAX_KINDS:
         updates.clear()
-    update, memory = updates.setdefault(key, _Update()), run.memory(lists[0][0].device)
-    if update.runs >= _TRACED:
-        run.session.budget.count_ops(update.ops)
-        memory.free(memory.allocate(update.temporary_bytes))
-        for listener in events.listeners_of(Work):
-            for work in update.work:
-                listener(work)
-        return _apply(*lists, is_fused=bool(options.get("fused")))
-    ops, peak, memory.peak = run.session.budget.ops, memory.peak, memory.live
-    update.work = []
-    events.on(Work, note := update.work.append)
-    try:
-        original(*lists, **options)
-    finally:
-        events.off(note)
-        update.temporary_bytes, memory.peak = memory.peak - memory.live, max(peak, memory.peak)
-    update.runs, update.ops = update.runs + 1, run.session.budget.ops - ops
-    return None
+    if (costs := updates.get(key)) is None or costs.would_peak:
+        updates[key] = Costs.of(partial(original, *lists, **options))
+        return None
+    costs.repeat()
+    for memory, extra in costs.extra_bytes.items():  # for the chart of the step
+        if room := min(extra, memory.peak - memory.live):
+            memory.free(memory.allocate(room))
+    return _apply(*lists, is_fused=bool(options.get("fused")))
 
 
 def _key_of(lists: Sequence[Tensors], options: dict[str, object]) -> Hashable | None:
@@ -91,10 +71,7 @@ def _key_of(lists: Sequence[Tensors], options: dict[str, object]) -> Hashable | 
 def _apply(weights: Tensors, gradients: Tensors, *state: Tensors, is_fused: bool) -> None:
     written = [tensor for each in (weights, *state[:-1]) for tensor in each]
     for tensor in written:
-        block = tensor.abstract_state[1]
-        block.forget()
-        block.writes += 1
-        block.written_by = aten.addcdiv
+        tensor.abstract_state[1].write_unknown(aten.addcdiv)
     with private.plain_torch():
         if not is_fused:
             torch.autograd.graph.increment_version(written)

@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 from shapespec import dry_run
-from shapespec.run.torch import replay
+from shapespec.run.torch.replay.costs import Costs
 
 
 def train(device, seen, steps=6, **options):
@@ -24,7 +24,7 @@ def train(device, seen, steps=6, **options):
 def test_a_replayed_update_leaves_what_a_traced_one_does(device, options, monkeypatch):
     seen = []
     replayed = dry_run(lambda: train(device, seen, **options))
-    monkeypatch.setattr(replay, "_TRACED", 100)
+    monkeypatch.setattr(Costs, "would_peak", True)
     traced = dry_run(lambda: train(device, seen, **options))
     assert replayed.status == traced.status == "ok"
     assert replayed.peak_bytes == traced.peak_bytes
