@@ -15,8 +15,29 @@ _CHANGING = (
     *("create_", "upload_", "preupload_", "delete_", "update_", "move_", "add_", "duplicate_"),
     *("permanently_", "super_squash_", "merge_", "copy_files", "batch_bucket_", "sync_bucket"),
 )
-# Modules that had none of those names, each with its size then: a check makes thousands of runs.
-_without_any: dict[int, int] = {}
+
+
+class _Holders:
+    """The modules that have one of some names. It remembers: a check makes thousands of runs."""
+
+    def __init__(self) -> None:
+        self._members: list[dict[str, object]] = []
+        self._sizes = (0, 0)
+        self._found: list[tuple[ModuleType, str]] = []
+
+    def of(self, names: list[str]) -> list[tuple[ModuleType, str]]:
+        if self._sizes != self._measure():
+            modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
+            self._members = [vars(module) for module in modules]
+            self._found = [(each, name) for each in modules for name in vars(each).keys() & names]
+            self._sizes = self._measure()
+        return self._found
+
+    def _measure(self) -> tuple[int, int]:
+        return sum(map(id, list(sys.modules.values()))), sum(map(len, self._members))
+
+
+_holders = _Holders()
 
 
 def install(session: Session) -> None:
@@ -47,15 +68,9 @@ def _hold_back_changes(session: Session, module: ModuleType) -> None:
     for name in names:
         session.patches.wrap(module.HfApi, name, partial(held_back, name))
     # The functions are bound methods, which other modules may have imported before the run.
-    for holder in list(sys.modules.values()):
-        members = vars(holder) if isinstance(holder, ModuleType) else {}
-        if _without_any.get(id(members)) == len(members):
-            continue
-        if not (found := members.keys() & names):
-            _without_any[id(members)] = len(members)
-        for name in found:
-            if getattr(members[name], "__self__", None) is module.api:
-                session.patches.wrap(holder, name, partial(held_back, name))
+    for holder, name in _holders.of(names):
+        if getattr(vars(holder).get(name), "__self__", None) is module.api:
+            session.patches.wrap(holder, name, partial(held_back, name))
 
     def skip_check(cards: ModuleType) -> None:
         session.patches.replace(cards.RepoCard, "validate", lambda *_, **__: None)  # on the Hub

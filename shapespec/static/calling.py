@@ -36,6 +36,7 @@ from shapespec.static.subjects import (
     is_torch_module,
     resolved,
 )
+from shapespec.static.switches import Switch, named_in, switches_in
 from shapespec.static.targets import Target
 from shapespec.static.watching import Watcher
 
@@ -59,6 +60,7 @@ class Case:
     picks: Mapping[str, int] = field(default_factory=dict)
     label: str = ""
     end: str | None = None  # integer arrays hold the "low" or "high" end of their range
+    switch: Switch | None = None
 
     def fill(self, node: ArrayNode, dtype: str) -> int | None:
         end = getattr(node.pattern, self.end) if self.end and integer_limits(dtype) else None
@@ -82,6 +84,12 @@ class Caller:
         parameters = contract.signature.parameters
         self.receiver = next(iter(parameters), None) if target.kind != "function" else None
         self.sized = _sized_parameters(contract)
+        self._switches: list[Switch] = []
+
+    @property
+    def switches(self) -> list[Switch]:
+        """Those that the code which has run so far could have read."""
+        return named_in(self._switches, self.watcher.names_in_code())
 
     @property
     def is_jitted(self) -> bool:
@@ -114,6 +122,7 @@ class Caller:
             subjects = self._subjects(fixed)
             with self.watcher.watching({}):
                 arguments = self._arguments(self._builder(case, lambda *_: None), subjects)
+            self._switches = switches_in(arguments, self._hints)
             look(arguments, subjects)
 
         self._evaluate(build)
@@ -131,7 +140,8 @@ class Caller:
             builder = self._builder(case, lambda node, *_: self._placed(next(arrays), node))
             # `inspect_objects` has checked how they are built.
             arguments = self._arguments(builder, self._subjects(case.sizes))
-            with self.watcher.watching({name: case.sizes[name] for name in streamed}):
+            switched = case.switch.applied(arguments) if case.switch else contextlib.nullcontext()
+            with switched, self.watcher.watching({name: case.sizes[name] for name in streamed}):
                 self.watcher.is_called = True
                 self._finish(self._invoke(arguments), arguments)
 

@@ -34,6 +34,7 @@ class Check(NamedTuple):
     name: str
     location: Location
     run: Callable[[], Outcome]
+    is_of_function: bool = False  # and so changes nothing that another check reads
 
 
 class Project:
@@ -91,7 +92,8 @@ class Project:
             yield _settled(outcome)
             return
         for target in targets:
-            yield Check(target.name, target.location, functools.partial(self._run, target, file))
+            run = functools.partial(self._run, target, file)
+            yield Check(target.name, target.location, run, is_of_function=True)
 
     def _run(self, target: Target, file: Path) -> Outcome:
         recipes = self.pipelines.recipes()

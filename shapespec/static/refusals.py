@@ -1,16 +1,17 @@
-"""Errors that the code raises on purpose, or because its object was set up for something else."""
+"""Errors that the code raises on purpose, or because of how we set it up or called it."""
 
 from __future__ import annotations
 
 import ast
 import inspect
+import re
 import traceback
 from types import FrameType
 
 from shapespec.contracts.signature import as_size
 from shapespec.core.trees import is_array, leaves_with_paths
 from shapespec.report.findings import Finding
-from shapespec.report.locations import is_user_file
+from shapespec.report.locations import PACKAGE_ROOT, is_user_file
 from shapespec.run.loaders.loops import parse_file
 from shapespec.run.recipes import name_of
 
@@ -32,6 +33,24 @@ def is_about_the_setup(error: BaseException) -> bool:
     tests = _guard(frame.f_code.co_filename, frames[-1][1])
     names = [node.id for test in tests or () for node in ast.walk(test) if type(node) is ast.Name]
     return bool(names) and not any(_is_data(frame, name) for name in names)
+
+
+def may_follow_from(error: BaseException, made_up: str) -> bool:
+    """Whether the "keys", "length" or "value" that we made up for an argument may be to blame."""
+    if made_up == "length":
+        is_about_length = re.search("to unpack|index out of range", str(error)) is not None
+        return is_about_length and isinstance(error, IndexError | ValueError)
+    return isinstance(error, KeyError if made_up == "keys" else Exception)
+
+
+def reads_our_tracer(error: BaseException) -> bool:
+    """Whether JAX lacks a value only because we trace the code, outside the user's `jit`."""
+    if type(error).__module__ != "jax.errors" or not re.search(
+        "Concret|Conversion", repr(type(error))
+    ):
+        return False
+    origin = re.search(r"while tracing the function \S+ at (\S+)", str(error))
+    return origin is None or origin[1].startswith(PACKAGE_ROOT)
 
 
 def _guard(file: str | None, line: int | None) -> list[ast.expr] | None:

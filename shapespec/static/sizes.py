@@ -10,7 +10,7 @@ from typing import Any
 
 from shapespec import integrations
 from shapespec.contracts.building import ANY_RUN
-from shapespec.contracts.nodes import Node, array_nodes
+from shapespec.contracts.nodes import ANYTHING, Node, array_nodes
 from shapespec.contracts.patterns import Pattern
 from shapespec.contracts.sampling import SizeSpace
 from shapespec.core.dims.expressions import Sizes
@@ -25,8 +25,8 @@ def named_sizes(subjects: Iterable[object], built_with: Mapping[int, Any]) -> di
     """Each object's attributes, then its constructor's arguments, then its configs' fields."""
     sizes: dict[str, int] = {}
     for subject in subjects:
-        own = {**built_with.get(id(subject), {}), **_fields(subject)}
-        configs = [_fields(value) for value in own.values() if _is_config(value)]
+        own = {**built_with.get(id(subject), {}), **fields_of(subject)}
+        configs = [fields_of(value) for value in own.values() if is_config(value)]
         for fields in (own, *configs):
             found = {k: v for k, v in fields.items() if type(v) is int and v > 0}
             sizes = found | sizes
@@ -40,6 +40,7 @@ class Guesses:
         self._patterns = patterns
         self._constants: Sizes = {}
         self._observed: Sizes = {}
+        self._inner: Sizes = {}
         self._of_weights: list[int] = []
         self._runs: list[tuple[int, ...]] = []  # the leading axes of the arrays that it holds
         self._named: Counter[int] = Counter()
@@ -54,17 +55,28 @@ class Guesses:
         self._named = Counter(named.values())
 
     def learn_call(self, nodes: Mapping[str, Node], shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """The last axes of the floats that a script has passed are sizes at which it works."""
-        for name in nodes.keys() & shapes.keys():
-            for pattern in (array.pattern for array in array_nodes(nodes[name])):
-                size = pattern.axes[-1].size if pattern.axes else None
-                is_float = not pattern.dtypes.allows("int64") and shapes[name]
-                if size and size.name and is_float and pattern.fits_rank(len(shapes[name])):
-                    self._observed.setdefault(size.name, shapes[name][-1])
+        """The floats that a script has passed have sizes at which it works."""
+        for name, shape in shapes.items():
+            for pattern in (array.pattern for array in array_nodes(nodes.get(name, ANYTHING))):
+                if pattern.dtypes.allows("int64") or not pattern.fits_rank(len(shape)):
+                    continue
+                ends = zip(pattern.axes[::-1], shape[::-1], strict=False)
+                for place, (axis, size) in enumerate(ends):
+                    if axis.variadic:
+                        break
+                    if axis.size and axis.size.name:
+                        (self._inner if place else self._observed).setdefault(axis.size.name, size)
 
     def observed(self, space: SizeSpace) -> list[Sizes]:
-        sizes = {name: size for name, size in self._observed.items() if name in space.names}
-        return [sizes] if sizes else []
+        """The last axes, and then also those that have the size of a setting, as heads do."""
+        last = {name: size for name, size in self._observed.items() if name in space.names}
+        inner = {
+            name: size
+            for name, size in self._inner.items()
+            if name in space.names and size in self._named
+            if self._may_be(name, size, space.fixed, is_told=True)
+        }
+        return [sizes for sizes in (last, inner and inner | last) if sizes]
 
     def after(self, failure: Finding, sizes: Sizes, space: SizeSpace) -> list[Sizes]:
         """Those whose numbers the error names come first."""
@@ -117,12 +129,12 @@ def _weight_shapes(subject: Any) -> list[tuple[int, ...]]:
     ]
 
 
-def _is_config(value: object) -> bool:
+def is_config(value: object) -> bool:
     """Any plain holder of values, whatever it is called. A layer inside has sizes of its own."""
     return not callable(value) and not is_array(value) and not inspect.ismodule(value)
 
 
-def _fields(holder: Any) -> dict[str, Any]:
+def fields_of(holder: Any) -> dict[str, Any]:
     if isinstance(holder, Mapping):
         return dict(holder) if len(holder) < _MAX_FIELDS else {}
     classes = reversed(type(holder).__mro__[:-1])

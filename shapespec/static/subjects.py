@@ -14,6 +14,7 @@ from abc import ABC
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import import_module
+from pathlib import Path
 from typing import Any, Protocol, get_args
 
 from shapespec import integrations
@@ -34,6 +35,7 @@ _WIDTHS = (96, 192, 48, 384, 288, 480, 144, 240)
 _OF_SHAPES = ("shape-mismatch", "dtype-mismatch", "index-range")
 _SHAPE_WORDS = re.compile(r"\b(shapes?|reshape|broadcast\w*|dimensions?|axis|axes|indices)\b")
 _KEY_NAMES = ("key", "rng", "rng_key", "prng_key", "prng")
+_SAMPLES = {int: "2", float: "0.5", bool: "false", str: '"..."'}
 NOTHING = _Parameter.empty
 
 
@@ -63,6 +65,13 @@ class MissingError(CannotBuildError):
     def __init__(self, message: str, name: str, hint: object) -> None:
         super().__init__(message)
         self.name, self.hint = name, hint
+
+    @property
+    def sample(self) -> str:
+        """A value to paste into the settings."""
+        hint = str if self.hint is Path or str in get_args(self.hint)[1:] else self.hint
+        plain = next((text for cls, text in _SAMPLES.items() if hint is cls), None)
+        return plain or f'{{ factory = "tests/tiny.py:make_{self.name}" }}'
 
 
 @dataclass

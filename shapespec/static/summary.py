@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import fnmatch
 import gc
-import sys
-import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import get_args
 
 from shapespec.core.errors import UsageError
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import display_path
-from shapespec.report.text import plural, printable
+from shapespec.report.text import plural
 from shapespec.static.baseline import Baseline
 from shapespec.static.project import Check, Project, nothing_checked
 from shapespec.static.trials import Outcome
+from shapespec.static.workers import outcomes_of
 
-_PROGRESS_SECONDS = 3.0
 _MAX_ADVISED = 8
-_SAMPLES = {int: "2", float: "0.5", bool: "false", str: '"..."'}
+_OBJECTS_PER_COLLECTION = 200_000  # imports and syntax trees make millions, and little garbage
 
 
 def check_project(
@@ -38,16 +35,15 @@ def check_project(
     _refuse_to_overwrite("the report", report_files, (*kept, baseline_file))
     _refuse_to_overwrite("the baseline", [baseline_file] if baseline_file else [], kept)
     baseline = None if baseline_file is None else Baseline(baseline_file, update=update)
-    checks = [check for check in project.checks() if _is_selected(check, patterns)]
-    outcomes = []
+    thresholds = gc.get_threshold()
     try:
-        gc.freeze()  # or each collection would go through all that has been imported and parsed
-        for outcome in _with_progress(checks):
-            outcomes.append(outcome)
-            gc.collect()
-            gc.freeze()
+        gc.set_threshold(_OBJECTS_PER_COLLECTION)
+        checks = [check for check in project.checks() if _is_selected(check, patterns)]
+        gc.freeze()
+        outcomes = outcomes_of(checks)
     finally:
         gc.unfreeze()
+        gc.set_threshold(*thresholds)
     report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))
     report.assumptions = [line for outcome in outcomes for line in outcome.assumptions]
     counts = Counter(outcome.status for outcome in outcomes)
@@ -84,16 +80,6 @@ def _is_selected(check: Check, patterns: Sequence[str]) -> bool:
     return not patterns or any(p in name or fnmatch.fnmatchcase(name, f"*{p}*") for p in wanted)
 
 
-def _with_progress(checks: Sequence[Check]) -> Iterator[Outcome]:
-    shown = time.monotonic()
-    for done, check in enumerate(checks):
-        if time.monotonic() - shown > _PROGRESS_SECONDS:
-            shown = time.monotonic()
-            line = f"shapespec: {done} of {len(checks)} done; now {check.name}"
-            print(printable(line), file=sys.stderr, flush=True)
-        yield check.run()
-
-
 def _apply(
     baseline: Baseline, report: Report, outcomes: list[Outcome], *, update: bool, is_whole: bool
 ) -> None:
@@ -114,14 +100,12 @@ def _apply(
 def _advice(skipped: list[Outcome]) -> Iterator[str]:
     """The settings that would unlock most."""
     missing = [outcome.missing for outcome in skipped if outcome.missing is not None]
-    hints = {error.name: error.hint for error in reversed(missing)}
+    samples = dict(reversed(missing))
     if missing:
         yield "[tool.shapespec.given]"
-    for name, count in Counter(error.name for error in missing).most_common(_MAX_ADVISED):
-        hint = str if hints[name] is Path or str in get_args(hints[name])[1:] else hints[name]
-        plain = next((text for cls, text in _SAMPLES.items() if hint is cls), None)
-        value = plain or f'{{ factory = "tests/tiny.py:make_{name}" }}'
-        yield f"{name} = {value}  # {plural(count, 'function needs', 'functions need')} it"
+    for name, count in Counter(name for name, _ in missing).most_common(_MAX_ADVISED):
+        need = plural(count, "function needs", "functions need")
+        yield f"{name} = {samples[name]}  # {need} it"
 
 
 def _as_data(outcome: Outcome) -> dict[str, object]:

@@ -17,15 +17,21 @@ from shapespec.contracts.signature import Contract, as_size
 from shapespec.core.dims.expressions import Sizes
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
-from shapespec.report.locations import PACKAGE_ROOT, Location, error_location
+from shapespec.report.locations import Location, error_location
 from shapespec.report.text import plural
 from shapespec.run.releases import UnsupportedReleaseError
 from shapespec.static.calling import Caller, Case
 from shapespec.static.failures import finding_for
 from shapespec.static.given import GivenError, given_for
-from shapespec.static.refusals import is_about_the_setup, is_refusal
+from shapespec.static.refusals import (
+    is_about_the_setup,
+    is_refusal,
+    may_follow_from,
+    reads_our_tracer,
+)
 from shapespec.static.sizes import Guesses, named_sizes
 from shapespec.static.subjects import MissingError, Subjects, Supplies, widths_for
+from shapespec.static.switches import Switch
 from shapespec.static.targets import Target
 
 _RUN_SIZES = (2, 4, 6, 8, 10, 12)
@@ -51,7 +57,7 @@ class Outcome:
     detail: str
     findings: list[Finding] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
-    missing: MissingError | None = None  # what it was skipped for
+    missing: tuple[str, str] | None = None  # the name that it was skipped for, and a sample value
 
 
 def check_target(target: Target, supplies: Supplies) -> Outcome:
@@ -64,7 +70,9 @@ def check_target(target: Target, supplies: Supplies) -> Outcome:
             _Trials(target, target.contract, supplies, outcome).run()
         except CannotBuildError as error:
             outcome.detail = str(error)
-            outcome.missing = error if isinstance(error, MissingError) else None
+            outcome.missing = (
+                (error.name, error.sample) if isinstance(error, MissingError) else None
+            )
         except GivenError:
             raise
         except UnsupportedReleaseError as error:  # has no line, so all functions share one finding
@@ -92,6 +100,7 @@ class _Trials:
         self.guesses.learn_call(contract.parameters, supplies.examples.shapes(contract.function))
         self.space = self._space({})
         self.tried: set[str] = set()
+        self.selects: dict[Switch, bool] = {}  # whether the first case fails with it
 
     def run(self) -> None:
         if (failure := self._build_objects()) is not None:
@@ -112,7 +121,9 @@ class _Trials:
                 failure = self._attempt(case)
             except _Unsuited:
                 continue
-            if failure is not None and not (case.picks != base.picks and is_refusal(failure)):
+            if failure is None or (case.picks != base.picks and is_refusal(failure)):
+                continue
+            if not self._is_for_another_setting(base, case):
                 return self._report(case, failure)
         for case in self._range_ends(base):
             failure = self._attempt(case)
@@ -183,32 +194,71 @@ class _Trials:
         starred = {
             name: (_RUN_SIZES[i % len(_RUN_SIZES)],) for i, name in enumerate([*runs, ANY_RUN])
         }
-        return Case(starred | sizes, like.picks if like else {}, label)
+        return replace(like or Case({}), sizes=starred | sizes, label=label)
 
     def _first_case(self) -> tuple[Case, Finding | None]:
         base = self._case(self.space.choose())
-        failure, unsuited = None, None
+        failure, unsuited = None, False
         try:
             failure = self._attempt(base)
-        except _Unsuited as error:
-            unsuited = error
+        except _Unsuited:
+            unsuited = True
         if unsuited or (failure and is_refusal(failure)):  # "pass either ids or embeddings"
-            for other in self._alternatives(base):
-                with contextlib.suppress(_Unsuited):
-                    later = self._attempt(other)
-                    if later is None or not is_refusal(later):
-                        base, failure, unsuited = other, later, None
-                        break
-        if unsuited is not None:
-            raise unsuited
-        fitted: Sizes = {}
-        while failure is not None and (better := self._fit(base, failure)) is not None:
-            guess, base, failure = better
-            fitted |= guess
-            self.space = self._space(self.space.fixed | guess)
+            base = self._unrefused(base, -1 if unsuited else self.caller.watcher.lines) or base
+            failure = self._attempt(base)
+        base, failure, fitted = self._fit_all(base, failure)
         if fitted:
             self._assume(f"{_sizes_text(fitted)}, as the code was built for that")
         return base, failure
+
+    def _unrefused(self, base: Case, reached: int) -> Case | None:
+        """The first that passes, or else the one that gets furthest, if beyond the refusal."""
+        best = None
+        for other in filter(None, [*self._alternatives(base), self._without_optional_arrays(base)]):
+            with contextlib.suppress(_Unsuited):
+                if (failure := self._attempt(other)) is None:
+                    return other
+                if not is_refusal(failure) and self.caller.watcher.lines > reached:
+                    best, reached = other, self.caller.watcher.lines
+        return best
+
+    def _fit_all(self, case: Case, failure: Finding | None) -> tuple[Case, Finding | None, Sizes]:
+        fitted: Sizes = {}
+        while failure is not None and (better := self._fit(case, failure)) is not None:
+            guess, case, failure = better
+            fitted |= guess
+            self.space = self._space(self.space.fixed | guess)
+        return case, failure, fitted
+
+    def _is_for_another_setting(self, base: Case, case: Case) -> bool:
+        """Whether a union's member works under a setting at which the first members don't."""
+        choices = self.caller.plan(base).choices
+        unions = [path for path, labels in choices.items() if labels[0].startswith(f"{path} as ")]
+        changed = [case.picks[p] for p in unions if case.picks.get(p, 0) > base.picks.get(p, 0)]
+        if not changed:
+            return False
+        alike = {path: changed[0] for path in unions if changed[0] < len(choices[path])}
+        bare = self._without_optional_arrays(case) or case
+        tries = {**bare.picks, **alike}, case.picks
+        for switch in self.caller.switches:
+            if switch not in self.selects:
+                self.selects[switch] = not self._passes(replace(base, switch=switch), fits=False)
+            others = (replace(case, picks=picks, switch=switch) for picks in tries)
+            if self.selects[switch] and any(map(self._passes, others)):
+                self._assume(f"{case.label.removeprefix('with ')} is meant for {switch}")
+                return True
+        return False
+
+    def _passes(self, case: Case, *, fits: bool = True) -> bool:
+        """Sizes that we fit hold for this case alone."""
+        space, tried, findings = self.space, set(self.tried), list(self.outcome.findings)
+        try:
+            failure = self._attempt(case)
+            return (self._fit_all(case, failure)[1] if fits else failure) is None
+        except CannotBuildError:
+            return False
+        finally:
+            self.space, self.tried, self.outcome.findings = space, tried, findings
 
     def _without_optional_arrays(self, base: Case) -> Case | None:
         parameters = self.contract.signature.parameters
@@ -308,11 +358,7 @@ class _Trials:
         if isinstance(error, UnsupportedReleaseError):
             raise error
         for path, what in self.caller.plan(case).made_up.items():
-            blamed = {"keys": KeyError, "length": (IndexError, ValueError), "value": Exception}[
-                what
-            ]
-            about_length = any(words in str(error) for words in ("to unpack", "index out of range"))
-            if isinstance(error, blamed) and (what != "length" or about_length):  # type: ignore[arg-type]
+            if may_follow_from(error, what):
                 raise CannotBuildError(
                     f"its annotations leave the {what} of {path} open: {error!r}"
                 )
@@ -321,7 +367,7 @@ class _Trials:
             raise CannotBuildError(f"its annotations leave its arguments open: {error!r}")
         if is_about_the_setup(error):
             raise _Unsuited(f"it does not run as it is set up: {type(error).__name__}: {error}")
-        if _reads_our_tracer(error) and not self.caller.is_jitted:
+        if reads_our_tracer(error) and not self.caller.is_jitted:
             message = "it reads an array's values, and only shapes are known"
             return Finding("warning", "unknown-value", message, *error_location(error))
         in_stream = isinstance(error, ContractError)
@@ -400,16 +446,6 @@ def _is_about_range(failure: Finding) -> bool:
     """Whether an error comes from the ids' range, and not from their all being equal."""
     words = ("IndexError", "it has values")
     return failure.code == "index-range" or any(word in failure.message for word in words)
-
-
-def _reads_our_tracer(error: BaseException) -> bool:
-    """Whether JAX lacks a value only because we trace the code, outside the user's `jit`."""
-    if type(error).__module__ != "jax.errors" or not re.search(
-        "Concret|Conversion", repr(type(error))
-    ):
-        return False
-    origin = re.search(r"while tracing the function \S+ at (\S+)", str(error))
-    return origin is None or origin[1].startswith(PACKAGE_ROOT)
 
 
 def _sizes_text(sizes: Sizes) -> str:

@@ -8,22 +8,24 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import dis
 import inspect
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from shapespec.contracts.errors import ContractError
 from shapespec.contracts.matching import Matcher
-from shapespec.contracts.nodes import Node
+from shapespec.contracts.nodes import ANYTHING, Node
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
 from shapespec.core.code import original_code
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
+from shapespec.core.trees import is_array
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.statements import Progress
 from shapespec.static.locals import Locals
@@ -46,6 +48,7 @@ class Watcher:
         self.nodes: dict[ast.AST, Node | None] = {}  # of the annotations on locals
         self._streamed: Sizes = {}
         self._deadline = 0.0
+        self._fitted: dict[int, object] = {}
         self._code = contract.function.__code__
         self._contracts: dict[CodeType, Contract | None] = {self._code: contract}
 
@@ -60,6 +63,7 @@ class Watcher:
             yield
         finally:
             sys.settrace(before)
+            self._fitted.clear()
 
     def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
         code = frame.f_code
@@ -76,10 +80,29 @@ class Watcher:
         if contract is None:
             return _Call(self, frame, None, None)
         with self.recording_failure(self._caller(frame)):
-            matcher = contract.check_arguments(frame.f_locals)
+            matcher = self._check_arguments(contract, frame.f_locals)
         if code is self._code and self.matcher is None and self.is_called:
             self.begin(matcher)
         return _Call(self, frame, contract, matcher)
+
+    def _check_arguments(self, contract: Contract, arguments: Mapping[str, Any]) -> Matcher:
+        """An object that did fit may be halfway through an update when its method is called."""
+        try:
+            matcher = contract.check_arguments(arguments)
+        except ContractError:
+            if id(arguments.get("self")) not in self._fitted or _fits_alone(contract, arguments):
+                raise
+            others = copy.copy(contract)
+            others.parameters = {k: v for k, v in contract.parameters.items() if k != "self"}
+            return others.check_arguments(arguments)
+        values = (arguments.get(name) for name in contract.parameters)
+        self._fitted |= {id(value): value for value in values if not is_array(value)}
+        return matcher
+
+    def names_in_code(self) -> set[object]:
+        """The attributes and keys that the user's functions name, of those that have run."""
+        codes = self._contracts
+        return {n for code in codes for n in (*code.co_names, *code.co_consts) if type(n) is str}
 
     def begin(self, matcher: Matcher) -> Matcher:
         self.matcher = matcher
@@ -158,6 +181,15 @@ class _Result:
                 self._yields.item(value)
         elif returns and not code.co_flags & inspect.CO_ASYNC_GENERATOR:
             self._contract.check(self._contract.result, value, "return", self._matcher)
+
+
+def _fits_alone(contract: Contract, arguments: Mapping[str, Any]) -> bool:
+    node = contract.parameters.get("self", ANYTHING)
+    try:
+        contract.check(node, arguments.get("self"), "self", Matcher())
+    except ContractError:
+        return False
+    return True
 
 
 def _is_called_by_user(frame: FrameType) -> bool:

@@ -326,3 +326,108 @@ def test_a_part_that_the_object_was_built_without_is_a_skip(check):
     """
     result = check(code)
     assert (result["checked"], result["skipped"], result["failed"]) == (1, 1, 0)
+
+
+SPLIT = """
+@dataclass
+class Config:
+    split: bool = False
+    scaled: bool = False
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cfg, self.w = Config(), nn.Parameter(torch.ones(4, 8, 6))
+    def forward(
+        self, x: Float[Tensor, "b 8"] | Float[Tensor, "b 4 8"]
+    ) -> Float[Tensor, "b 4 6"]:
+        x = x * 2 if self.cfg.scaled else x
+        return torch.einsum("{split}" if self.cfg.split else "bd,hde->bhe", x, self.w)  # here
+"""
+
+
+def test_a_member_of_a_union_may_be_meant_for_another_setting(check):
+    report = check(SPLIT.format(split="bhd,hde->bhe"))
+    assert_checked(report, 1)
+    assert any("is meant for self.cfg.split=True" in each for each in report["assumptions"])
+
+
+@pytest.mark.parametrize("split", ["bdh,hde->bhe", "bd,hde->bhe"])
+def test_a_member_that_works_under_no_setting_fails(check, split):
+    assert_fails_here(check(SPLIT.format(split=split)))
+
+
+def test_a_flag_that_skips_the_work_excuses_nothing(check):
+    assert_fails_here(
+        check("""
+        class Pool(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.off = False
+            def forward(self, x: Float[Tensor, "b 8"] | Float[Tensor, "b t 8"]):
+                return x if self.off else torch.mm(x, torch.ones(8, 2))  # here
+        """)
+    )
+
+
+def test_a_member_may_be_meant_for_an_optional_number(check):
+    report = check("""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.embed, self.out = nn.Embedding(9, 8), nn.Linear(8, 2)
+            def forward(
+                self, x: Int[Tensor, "b"] | Float[Tensor, "b 8"], start: int | None = None
+            ) -> Float[Tensor, "b 2"]:
+                return self.out(self.embed(x) if start is None else x)
+        """)
+    assert_checked(report, 1)
+    assert any("is meant for start=1" in each for each in report["assumptions"])
+
+
+CACHE = """
+@dataclass
+class Cache:
+    keys: Float[Tensor, "b t"]
+    mask: Float[Tensor, "b t"]
+    def add_keys(self, new: Float[Tensor, "b 1"]):
+        self.keys = torch.cat([self.keys, new], 1)
+    def add_mask(self, new: Float[Tensor, "b 1"]):
+        self.mask = torch.cat([self.mask, new], 1)
+def attend(cache: Cache): ...
+def step(cache: Cache, new: Float[Tensor, "b 1"]):
+    cache.add_keys(new)
+    {then}
+    attend(cache)  # here
+"""
+
+
+def test_an_object_may_be_halfway_through_an_update_in_its_own_methods(check):
+    assert check(CACHE.format(then="cache.add_mask(new)"), "", "-k", "step")["exit"] == 0
+    assert_fails_here(check(CACHE.format(then="pass"), "", "-k", "step"))
+
+
+def test_an_inner_axis_takes_the_size_at_which_a_script_ran(check):
+    code = """
+        class Scores(nn.Module):
+            def __init__(self, groups, width):
+                super().__init__()
+                self.groups, self.w = groups, nn.Parameter(torch.ones(groups, width))
+            def forward(self, q: Float[Tensor, "b h t d"], k: Float[Tensor, "b g t d"]):
+                return (q.unflatten(1, (self.groups, -1)) * k[:, :, None]).sum({axis})  # here
+        if __name__ == "__main__":
+            Scores(2, 6)(torch.ones(3, 2, 5, 6), torch.ones(3, 2, 5, 6))
+        """
+    settings = '[tool.shapespec]\nscripts.tiny = "model.py"'
+    assert_checked(check(code.format(axis=-1), settings), 2)
+    assert_fails_here(check(code.format(axis=5), settings))
+
+
+def test_a_refusal_is_not_blamed_on_a_member_that_fails_before_it(check):
+    assert_fails_here(
+        check("""
+        def f(x: Float[Tensor, "b t"] | Float[Tensor, "b t 2"], y: Float[Tensor, "b s"]):
+            _, t = x.shape
+            if t != y.shape[1]:
+                raise ValueError("lengths differ")  # here
+        """)
+    )

@@ -21,7 +21,7 @@ class Costs:
     @classmethod
     def of(cls, action: Callable[[], object]) -> Self:
         run, events = current.run, current.run.session.events
-        costs = cls(-run.session.budget.ops, [], {})
+        costs, ops_before = cls(0, [], {}), run.session.budget.ops
         before = {memory: (memory.live, memory.peak) for memory in run.memories.values()}
         for memory in before:
             memory.peak = memory.live
@@ -33,7 +33,7 @@ class Costs:
             for memory, (live, peak) in before.items():
                 costs.extra_bytes[memory] = memory.peak - live
                 memory.peak = max(peak, memory.peak)
-        costs.ops += run.session.budget.ops
+        costs.ops = run.session.budget.ops - ops_before
         return costs
 
     @property
