@@ -43,6 +43,7 @@ def switches_in(arguments: Mapping[str, Any], hints: Mapping[str, Any]) -> list[
         if value is None and int in get_args(hints[name]):
             found.append(Switch((name,), 1))
         own = {} if isinstance(value, Mapping) else fields_of(value)
+        configs: dict[tuple[str, ...], Any]
         configs = {(name, key): each for key, each in own.items() if is_config(each)}
         for path, holder in {(name,): value, **configs}.items():
             if isinstance(holder, dict) or hasattr(holder, "__dict__"):

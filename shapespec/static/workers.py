@@ -10,7 +10,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import IO
@@ -98,7 +98,7 @@ def _read(file: IO[bytes]) -> Iterator[tuple[int, Outcome]]:
             yield pickle.load(file)
 
 
-def _end(workers: dict[int, IO[bytes]]) -> None:
+def _end(workers: Iterable[int]) -> None:
     for pid in workers:
         with suppress(OSError):
             os.kill(pid, signal.SIGINT)  # so that it removes what its check has written

@@ -16,6 +16,7 @@ from shapespec.run.torch.calls import call, note_operands
 from shapespec.run.torch.composites import COMPOSITES
 from shapespec.run.torch.emitting import emit_call
 from shapespec.run.torch.learning.losses import LOSSES, NORMALISING, emit_loss
+from shapespec.run.torch.long_lists import FOREACH
 from shapespec.run.torch.moves import MOVES, call_placed
 from shapespec.run.torch.parameters import assign_data
 from shapespec.run.torch.reads import READS, Handler
@@ -96,6 +97,7 @@ _HANDLERS: dict[Any, Handler] = {
     **COMPOSITES,
     **NORMALISING,
     **SPARSE_FUNCTIONS,
+    **FOREACH,
     torch.Tensor.retain_grad: _retain_grad,
     F.scaled_dot_product_attention: attention,
     torch.Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]

@@ -182,6 +182,22 @@ def test_fsdp2_shards_the_memory():
     assert sharded < clean(lambda: job(False), ranks=8, only_ranks=[0]).peak_bytes / 4
 
 
+def test_foreach_functions_on_a_long_list_of_dtensors():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    def job(wrong=None):
+        join()
+        mesh, sizes = init_device_mesh("cuda", (2,)), range(2, 142, 2)
+        shards = [distribute_tensor(torch.ones(n, device="cuda"), mesh, [Shard(0)]) for n in sizes]
+        others = [shards[0] if place == wrong else x for place, x in enumerate(shards)]
+        sums = torch._foreach_add(shards, others)
+        assert [(len(x), len(x.to_local())) for x in sums] == [(n, n // 2) for n in sizes]
+        assert torch._foreach_mul_(shards, [0.5] * len(sizes)) in (None, shards)
+
+    clean(job, ranks=2)
+    assert dry_run(lambda: job(wrong=69), ranks=2).status == "failed"
+
+
 def test_tensor_parallel_dtensors():
     from torch.distributed.tensor import parallel
 
