@@ -51,6 +51,8 @@ def step_seconds(
     waits = {False: 0.0, True: 0.0}
     for each, count in traffic.items():
         waits[each.overlaps] += count * _traffic_seconds(each, card)
+        if each.overlaps:  # it still reads what it sends and writes what it gets
+            busy += count * 2 * _sent(each) / card.bandwidth / shares.memory
     return max(busy + waits[False], launching, waits[True] + waits[False])
 
 
@@ -80,5 +82,9 @@ def _traffic_seconds(traffic: Traffic, card: Gpu) -> float:
     speed = card.link
     if len(nodes) > 1:
         speed = min(speed, _NETWORK_BANDWIDTH * size / len(nodes))
-    sent = traffic.nbytes * traffic.passes * (size - 1) / size
-    return _COLLECTIVE_SECONDS + sent / (speed * _LINK_SHARE)
+    return _COLLECTIVE_SECONDS + _sent(traffic) / (speed * _LINK_SHARE)
+
+
+def _sent(traffic: Traffic) -> float:
+    """Bytes, by each member."""
+    return traffic.nbytes * traffic.passes * (1 - 1 / len(traffic.members))

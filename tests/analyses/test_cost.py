@@ -5,6 +5,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from shapespec import dry_run
+from shapespec.report.gpus import GPUS
+from shapespec.run import speeds
+from shapespec.run.events import Kernel, Traffic, Work
 from tests.analyses.scripts import DDP, RANKS, training
 
 
@@ -64,6 +67,17 @@ def test_time_follows_the_card_and_hours_the_length():
     assert fast.cost["step_seconds"] > fast.cost["flops_per_step"] / 67e12
     assert fast.cost["gpu_hours"] == pytest.approx(fast.cost["step_seconds"] * 10_000 / 3600)
     assert "estimate for eager execution" in str(fast)
+
+
+def test_an_overlapped_collective_still_takes_memory_bandwidth():
+    card, works = GPUS["h100"], {Work("cuda:0", Kernel.MATMUL, 0, 10**15, 1.0, "bfloat16"): 1}
+
+    def seconds(*traffic):
+        return speeds.step_seconds(works, dict.fromkeys(traffic, 1), card, speeds.CALIBRATED)
+
+    hidden, awaited = (Traffic(10**10, (0, 1), overlaps=flag) for flag in (True, False))
+    assert seconds(hidden) - seconds() > 10**10 / card.bandwidth
+    assert seconds(hidden) < seconds(awaited)
 
 
 def test_ddp_communicates_its_gradients(tmp_path):

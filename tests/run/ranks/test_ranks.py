@@ -1,5 +1,7 @@
 import itertools
 import os
+import warnings
+from datetime import timedelta
 
 import pytest
 import torch
@@ -267,6 +269,21 @@ def test_fsdp2_from_the_meta_device_to_a_sharded_checkpoint(tmp_path):
 
     clean(job, ranks=2)
     assert list(tmp_path.iterdir()) == []
+
+
+def test_nccl_options_and_timeouts_work_on_any_build():
+    def job():
+        rank = join()
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=True)
+        options.config.max_ctas = 8
+        group = dist.new_group([0, 1], pg_options=options)
+        with warnings.catch_warnings(action="ignore"):  # deprecated in 2.14
+            dist.distributed_c10d._set_pg_timeout(timedelta(seconds=5), group)
+        dist.all_reduce(torch.ones(2, device=f"cuda:{rank}"), group=group)
+
+    before = hasattr(dist, "ProcessGroupNCCL")
+    clean(job, ranks=2)
+    assert hasattr(dist, "ProcessGroupNCCL") == before
 
 
 def test_pipeline_stages():

@@ -117,6 +117,8 @@ def install_groups(patches: Patches) -> None:
     for module in (dist, private.c10d):
         patches.replace(module, "is_nccl_available", lambda: True)
         patches.wrap(module, "init_process_group", _init_process_group)
+        if not hasattr(module, "ProcessGroupNCCL"):
+            patches.set(module, "ProcessGroupNCCL", _AbsentNccl)
     patches.set(dist, "TCPStore", _LocalStore)
     patches.when_imported(
         "torch.distributed.pipelining.stage", partial(private.infer_pipeline_shapes, patches)
@@ -126,6 +128,17 @@ def install_groups(patches: Patches) -> None:
     )
     for name in ("spawn", "start_processes"):
         patches.replace(torch.multiprocessing, name, _spawn)
+
+
+class _AbsentNccl:
+    """For a build without NCCL. Scripts fill in its options, and torch tests backends for it."""
+
+    NCCL_CTA_POLICY_DEFAULT, NCCL_CTA_POLICY_EFFICIENCY, NCCL_CTA_POLICY_ZERO = range(3)
+    NCCLConfig = SimpleNamespace
+
+    class Options:
+        def __init__(self, is_high_priority_stream: bool = False) -> None:
+            self.is_high_priority_stream, self.config = is_high_priority_stream, SimpleNamespace()
 
 
 class _LocalStore(dist.HashStore):  # type: ignore[misc,name-defined]
