@@ -105,3 +105,33 @@ def test_max_memory_fails_the_run_on_the_line_of_the_peak():
     clean(job, max_memory="4GiB")
     (finding,) = dry_run(job, max_memory="4GB").findings
     assert (finding.code, finding.line) == ("out-of-memory", job.__code__.co_firstlineno + 1)
+
+
+def test_a_deleted_variable_is_freed_although_we_have_looked_at_it():
+    left = []
+
+    def job():
+        model = nn.Linear(8, 4096).cuda()
+        logits = model(torch.ones(256, 8, device="cuda"))
+        loss = nn.functional.cross_entropy(logits, torch.zeros(256, dtype=torch.long).cuda())
+        before = torch.cuda.memory_allocated()
+        del logits
+        left.append(before - torch.cuda.memory_allocated())
+        loss.backward()
+
+    assert dry_run(job).status == "ok"
+    assert left == [256 * 4096 * 4]
+
+
+def test_the_dict_of_locals_that_a_job_keeps_stays_whole():
+    def job(lr=0.1):
+        config = locals()
+        model = nn.Linear(4, 2).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr)
+        for rows in torch.utils.data.DataLoader(torch.randn(500, 4), 2):
+            model(rows.cuda()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            assert config["lr"] == lr
+
+    assert dry_run(job).status == "ok"

@@ -28,6 +28,7 @@ import numpy as np
 
 from shapespec.report.locations import is_user_file
 from shapespec.run.late.following import is_user_class, own_attributes
+from shapespec.run.loaders.frames import locals_of
 
 Path = tuple[Any, ...]  # a scope, a variable, then attributes and keys
 # `value`: only its numbers are unknown; `size`: a dict or set; `token`: only tells that it changed.
@@ -239,9 +240,7 @@ def _globals(names: dict[str, Any]) -> Iterator[_Place]:
 
 
 def _locals(frame: FrameType) -> Iterator[_Place]:
-    values = dict(frame.f_locals)
-    _forget_snapshot(frame)
-    for name, value in values.items():
+    for name, value in locals_of(frame).items():
         yield _Place((scope_of(frame), name), value, _local_setter(frame, name))
 
 
@@ -256,18 +255,12 @@ def _function_state(path: Path, function: FunctionType) -> Iterator[_Place]:
     yield _Place(path, sys.modules.get(function.__module__), None)
 
 
-def _forget_snapshot(frame: FrameType) -> None:
-    """Before Python 3.13 a frame keeps what `f_locals` gave, which would keep tensors alive."""
-    if sys.version_info < (3, 13) and not sys.gettrace():
-        frame.f_locals.clear()
-
-
 def _local_setter(frame: FrameType, name: str) -> Callable[[Any], None]:
     def store(value: Any) -> None:
         frame.f_locals[name] = value
         if sys.version_info < (3, 13):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-            _forget_snapshot(frame)
+            locals_of(frame)  # which drops the copy that the frame has kept
 
     return store
 

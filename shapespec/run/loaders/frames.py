@@ -19,6 +19,7 @@ Stack = tuple[tuple[CodeType, int], ...]  # innermost first
 
 _GENERIC_NAMES = {"loader", "dataloader", "data_loader", "dl", "data", "it", "iterable", "_"}
 _MAX_MEMBERS = 64
+_OWN_REFERENCES = 3  # the frame's, a variable's and that of the argument
 
 
 def outside_frames() -> Iterator[FrameType]:
@@ -46,11 +47,16 @@ def is_generator(code: CodeType) -> bool:
 
 def variables(frame: FrameType) -> dict[str, Any]:
     """A frame's globals and locals."""
-    local = frame.f_locals
-    found = {**frame.f_globals, **local}
-    # Before Python 3.13 this is a snapshot that the frame keeps, and it would keep tensors alive.
-    if type(local) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not sys.gettrace():
-        code = frame.f_code
+    return {**frame.f_globals, **locals_of(frame)}
+
+
+def locals_of(frame: FrameType) -> dict[str, Any]:
+    """Before Python 3.13 a frame keeps the dict that it gave, which would keep tensors alive."""
+    local, code = frame.f_locals, frame.f_code
+    found = dict(local)
+    is_snapshot = type(local) is dict and code.co_flags & inspect.CO_OPTIMIZED
+    # A further reference is the job's, from `locals()`. A trace function's edits are written back.
+    if is_snapshot and sys.getrefcount(local) <= _OWN_REFERENCES and not sys.gettrace():
         for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
             local.pop(name, None)
     return found

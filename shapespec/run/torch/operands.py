@@ -10,6 +10,7 @@ from shapespec.core.errors import ShapeSpecError
 from shapespec.core.trees import format_path, leaves_with_paths
 from shapespec.report.locations import user_frame
 from shapespec.run.events import BatchOrigin, Evidence
+from shapespec.run.loaders.frames import locals_of
 from shapespec.run.torch import private
 from shapespec.run.torch.blocks import Origin
 from shapespec.run.torch.layouts import dtype_text
@@ -43,7 +44,7 @@ def tag_batch(batch: object, origin: BatchOrigin) -> None:
 
 def describe_operands(tensors: Iterable[torch.Tensor]) -> tuple[str, ...]:
     frame = user_frame()
-    variables = frame.f_locals.items() if frame is not None else ()
+    variables = locals_of(frame).items() if frame is not None else ()
     names = {id(value): name for name, value in variables if isinstance(value, torch.Tensor)}
     with private.plain_torch():
         lines = [_describe(x, names.get(id(x))) for x in list(tensors)[:_MAX_OPERANDS]]
