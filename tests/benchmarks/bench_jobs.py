@@ -3,10 +3,10 @@
 import os
 import subprocess
 import sys
-import tarfile
 import tempfile
 from io import BytesIO
 from pathlib import Path
+from zipfile import ZipFile
 
 from tests.benchmarks.harness import Comparison
 
@@ -24,9 +24,10 @@ def comparisons():
     if "JOB" not in os.environ:
         return
     script = Path(os.environ["JOB"]).resolve()
-    archive = subprocess.check_output(["git", "archive", RELEASED, "shapespec"], cwd=ROOT)
-    with tempfile.TemporaryDirectory() as old, tarfile.open(fileobj=BytesIO(archive)) as files:
-        files.extractall(old, filter="data")
+    command = ["git", "archive", "--format=zip", RELEASED, "shapespec"]
+    archive = subprocess.check_output(command, cwd=ROOT)
+    with tempfile.TemporaryDirectory() as old, ZipFile(BytesIO(archive)) as files:
+        files.extractall(old)
         work = f"{script.parent.name}'s {script.name}, default flags"
         yield Comparison(
             work, "0.1.0", lambda: run(script, ROOT), lambda: run(script, old), 3, rounds=1
