@@ -249,7 +249,9 @@ def _statements(
 
 def _with_targets(statement: _Statement) -> _Statement:
     name_of = statement.scope.name_of
-    for node in (node for part in statement.parts for node in ast.walk(part)):
+    nodes = [node for part in statement.parts for node in ast.walk(part)]
+    inner = {n for each in nodes if type(each) is ast.comprehension for n in ast.walk(each.target)}
+    for node in (each for each in nodes if each not in inner):
         if type(getattr(node, "ctx", None)) is ast.Store and (name := name_of(node)):
             is_element = isinstance(node, ast.Subscript) and name == name_of(node.value)
             (statement.changes if is_element else statement.sets).add(name)

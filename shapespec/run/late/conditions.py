@@ -72,7 +72,7 @@ class Test:
         self._gap = math.gcd(*(b - a for a, b in pairwise(self.steps))) or 1
         self._trends = [series.trend(self._gap) for series in self.operands]
         self.is_steady = all(trend.is_steady or trend.change for trend in self._trends)
-        seen = self.formula.outcomes(self._seen())
+        seen = self.formula.outcomes(self.seen())
         self.changes = [self.steps[i + 1] for i in np.flatnonzero(seen[1:] != seen[:-1])]
         self._judged, self._next = self.steps[-1], None
 
@@ -101,10 +101,10 @@ class Test:
             return False
         if sum(each.moves for each in self.operands) > 1:  # as a score and the best so far
             return False
-        distances = self.formula.distances(self._seen())[-8:]
+        distances = self.formula.distances(self.seen())[-8:]
         return bool((np.diff(distances) < 0).all())
 
-    def _seen(self) -> list[Any]:
+    def seen(self) -> list[Any]:
         return self._with_members([np.array(each.values, float) for each in self.operands])
 
     def _with_members(self, values: list[Any]) -> list[Any]:

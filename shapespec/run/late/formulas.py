@@ -58,14 +58,31 @@ class Formula:
     def is_membership(self) -> bool:
         return self.comparison in (ast.In, ast.NotIn)
 
+    @property
+    def is_remainder(self) -> bool:
+        """A bare `a % b`, whose result the job may keep."""
+        is_bare = not hasattr(self.right, "lineno")
+        return is_bare and isinstance(getattr(self.left, "op", None), ast.Mod)
+
+    def parts(self, values: Operands) -> tuple[Numbers, Numbers]:
+        """The `a` and the `b` of a remainder."""
+        assert isinstance(self.left, ast.BinOp)
+        with np.errstate(all="ignore"):
+            sides = (self._value(side, values) for side in (self.left.left, self.left.right))
+            number, modulus = np.broadcast_arrays(*sides)
+        return number, modulus
+
     def moduli(self, values: Operands) -> list[float]:
         """What it takes remainders by, which makes it periodic."""
         parts = (part for side in (self.left, self.right) for part in _arithmetic(side))
         divisors = [part.right for part in parts if isinstance(part.op, ast.Mod)]
         return [float(np.max(np.abs(self._value(each, values)))) for each in divisors]
 
-    def outcomes(self, values: Operands) -> NDArray[np.bool_]:
+    def outcomes(self, values: Operands) -> NDArray[Any]:
         with np.errstate(all="ignore"):
+            if self.is_remainder:  # a counter that wraps may step over 0
+                number, modulus = self.parts(values)
+                return np.asarray((number % modulus != 0) + 2 * (number >= modulus))
             left, right = self._value(self.left, values), self._value(self.right, values)
             if self.is_membership:
                 return np.isin(left, right)

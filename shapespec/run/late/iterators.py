@@ -15,6 +15,7 @@ from typing import Any
 
 from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
+from shapespec.run.late.slices import FirstItems
 from shapespec.run.loaders import loops
 from shapespec.run.loaders.iterators import PassIterator
 
@@ -110,6 +111,8 @@ def _parts(iterator: Any) -> list[Any]:
         return [iterator.__reduce__()[1][0]]
     if kind is zip:
         return list(iterator.__reduce__()[1])
+    if kind is FirstItems:
+        return [iterator.turns, iterator.items]
     if kind is GeneratorType and iterator.gi_frame is not None:
         module = str(iterator.gi_frame.f_globals.get("__name__"))
         if module.startswith(catalog.PASS_ITEMS_ON):

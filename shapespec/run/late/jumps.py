@@ -75,6 +75,7 @@ class Jumps:
         self._running: dict[Loop, None] = {}
         self._histories: dict[object, History] = defaultdict(History)
         self._whole: WeakSet[Pass] = WeakSet()
+        self._left_out_of: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()
         self._late_steps = self._wait_until = 0
         self._last_op = math.inf
         self._skips_repeats = self._is_watching = False
@@ -198,6 +199,7 @@ class Jumps:
     def wants_whole(self, own: Pass) -> bool:
         """Whether a shortened epoch is to go on to its true length."""
         loops = self._training_loops()
+        self.left_out -= self._left_out_of.pop(own, 0)  # it asks again when the budget is spent
         formulas = (test.formula for test in self.conditions.moving())
         tested = {(each.file, each.operands[0].lineno) for each in formulas}  # so foreseen
         can = bool(loops) and self.is_on and not self.obstacle
@@ -223,6 +225,7 @@ class Jumps:
                 self._begin()
                 return True
             self.obstacle = "the ranks' loaders differ in length"
+        self._left_out_of[own] = own.steps_left_out
         self.left_out += own.steps_left_out
         self._has_cut = True
         return False

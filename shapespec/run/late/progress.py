@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 
 from shapespec.run.late.blame import Doubts
 from shapespec.run.late.conditions import Test
+from shapespec.run.late.remainders import Remainders, wrapped_growth
 from shapespec.run.late.series import Series, Trend
 from shapespec.run.late.state import Path, Slot, move
 
@@ -82,8 +83,14 @@ def carry_forward(
     `tests` has those that would change sides within the span, and all that can be foreseen.
     """
     (start, end), (passed, foreseen), gap = span, tests, history.cycles[-1][1]
+    remainders = Remainders(foreseen)
     for path, series in history.series.items():
         if (slot := slots.get(path)) is None:
+            continue
+        if slot.kind == "number" and (modulus := remainders.modulus_of(series)):
+            change = wrapped_growth(series, modulus, gap, end - start)
+            is_exact = change is not None and move(slot, change) == "exact"
+            (doubts.exact if is_exact else doubts.erratic).add(path)
             continue
         trend = series.trend(gap)
         if not trend.is_steady:

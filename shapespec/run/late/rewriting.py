@@ -12,11 +12,12 @@ import copy
 import mmap
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
-from itertools import repeat
+from itertools import islice, repeat
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shapespec.run.late.formulas import Formula
+from shapespec.run.late.slices import first_items
 
 T = TypeVar("T")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -87,6 +88,9 @@ class Probes:
             self.listener.operand(self, test, index, value)
         return value
 
+    def slicer(self, function: Callable[..., object]) -> Callable[..., object]:
+        return first_items if self.listener is not None and function is islice else function
+
     def clock(self, function: Callable[[], object]) -> Callable[[], object]:
         return function if self.listener is None else self.listener.clock_reader(function)
 
@@ -142,6 +146,23 @@ def _call(name: str, *arguments: int | ast.expr) -> ast.Call:
     return ast.Call(_member(name), given, [])
 
 
+def _sides(node: Any) -> tuple[ast.expr, ast.expr]:
+    return node.left, node.right
+
+
+def _second(first: ast.expr, second: ast.expr) -> ast.expr:
+    return ast.Subscript(ast.Tuple([first, second], ast.Load()), ast.Constant(1), ast.Load())
+
+
+def _has_star(call: ast.Call) -> bool:
+    return any(isinstance(each, ast.Starred) for each in call.args)
+
+
+def _is_islice(node: ast.AST) -> bool:
+    callee = getattr(node, "func", None)
+    return getattr(callee, "attr", getattr(callee, "id", None)) == "islice"
+
+
 def _leaves_loop(node: ast.If) -> bool:
     last = [block[-1] for block in (node.body, node.orelse) if block]
     for statement in last:
@@ -182,6 +203,7 @@ class _Rewriter:
     def __init__(self, probes: Probes, tree: ast.Module) -> None:
         self._probes = probes
         self._ends_loop = self._in_loop = self._in_handler = False
+        self._slices: set[ast.AST] = set()
         imports = (node for node in tree.body if isinstance(node, ast.ImportFrom))
         aliases = (alias for node in imports for alias in node.names)
         self._clocks = CLOCKS | {each.asname for each in aliases if each.name in CLOCKS}
@@ -196,11 +218,25 @@ class _Rewriter:
                 return _TypeTests().visit(copy.deepcopy(node))
             case ast.Compare() | ast.BinOp(op=ast.Mod()):
                 return self._test(node)
+            case ast.BinOp(left, ast.FloorDiv(), right):
+                return self._division(node, left, right, lambda a, b: ast.BinOp(a, node.op, b))
+            case ast.Call(ast.Name("divmod"), [left, right], []) if not _has_star(node):
+                return self._division(node, left, right, lambda *x: ast.Call(node.func, [*x], []))
+            case ast.AugAssign(ast.Name() | ast.Attribute(ast.Name()), ast.Mod()):
+                new, before = copy.copy(node), copy.copy(node.target)
+                before.ctx = ast.Load()
+                new.value = self._division(node, before, node.value, _second)
+                return new
             case ast.Call(args=[] | [_]) if self._is_clock(node.func):
                 new = self._copy(node)
                 new.func = _placed(_call("clock", new.func), node.func)
                 return new
+            case ast.Call(args=[_, _], keywords=[]) if node in self._slices:
+                new = self._copy(node)
+                new.func = _placed(_call("slicer", new.func), node.func)
+                return new
             case ast.For() if self._calls(node.body):
+                self._slices.update(filter(_is_islice, ast.walk(node.iter)))
                 new = self._copy(node)
                 new.iter = _placed(_call("loop", node.lineno, new.iter), node.target)
                 return new
@@ -292,6 +328,16 @@ class _Rewriter:
 
         is_on = ast.Subscript(_member("watched"), ast.Constant(number), ast.Load())
         return _placed(ast.IfExp(is_on, build(node, reporting), build(node, plain)), node)
+
+    def _division(
+        self, node: ast.AST, left: ast.expr, right: ast.expr, build: Callable[..., ast.expr]
+    ) -> ast.expr:
+        """Something new happens at the same steps as with `left % right`."""
+        test = self._test(_placed(ast.BinOp(left, ast.Mod(), right), node))
+        if not isinstance(test, ast.IfExp):
+            return _placed(build(*_sides(test)), node)
+        forms = (build(*_sides(form)) for form in (test.body, test.orelse))
+        return _placed(ast.IfExp(test.test, *forms), node)
 
     def _chain(self, node: ast.Compare) -> ast.expr:
         """`a < b < c` is `a < b and b < c`, if reading `b` twice does no harm."""

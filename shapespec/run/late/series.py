@@ -56,14 +56,23 @@ class Series:
         if len(self.steps) > _KEPT:
             del self.steps[0], self.values[0]
 
-    def trend(self, gap: int) -> Trend:
-        if not self.moves:
-            return Trend(gap)
-        changes = [
+    def after_turns(self) -> list[tuple[int, float]]:
+        """The steps and values that came straight after a turn of the loop."""
+        pairs = zip(self.steps, self.values, strict=True)
+        return [(step, value) for step, value in pairs if step not in self._breaks]
+
+    def changes(self, gap: int) -> list[tuple[int, float]]:
+        """From which step, and by how much."""
+        return [
             (start, after - before)
             for (start, before), (end, after) in pairwise(zip(self.steps, self.values, strict=True))
             if end - start == gap and end not in self._breaks
         ]
+
+    def trend(self, gap: int) -> Trend:
+        if not self.moves:
+            return Trend(gap)
+        changes = self.changes(gap)
         if not changes or not all(math.isfinite(change) for _, change in changes[-_RECENT:]):
             return Trend(gap, is_steady=False)
         recent = [change for _, change in changes[-_RECENT:]]

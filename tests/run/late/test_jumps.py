@@ -14,6 +14,25 @@ REACHED = {
     "every n steps": (LOOP + "    if step % 1000 == 0: wrong()", "1,000"),
     "bare remainder": (LOOP + "    if not step % 777: wrong()", "777"),
     "remainder in a variable": (LOOP + "    r = step % 640\n    if r == 0: wrong()", "640"),
+    "divmod": (LOOP + "    _, r = divmod(step, 7000)\n    if r == 0: wrong()", "7,000"),
+    "a quotient": (LOOP + "    [int, int, wrong, int][step // 30_000]()", "60,000"),
+    "a counter that wraps": (
+        "at = 0\n" + LOOP + "    [at] * 32 if at + 32 <= 65_530 else wrong()\n"
+        "    at = (at + 32) % 65_530",
+        "2,048",
+    ),
+    "a queue that its batches don't fill evenly": (
+        "at, queue = 0, [int] * 65_530 + [wrong] * 32\n"
+        + LOOP
+        + "    queue[at + 31]()\n    at += 32\n    at %= 65_530",
+        "2,048",
+    ),
+    "a slice of an endless loader": (
+        "import itertools\ndef batches(data):\n    while True:\n        yield from data\n"
+        "for i, (x,) in enumerate(itertools.islice(batches(loader(100)), 10**6), 1):\n"
+        "    train(x)\n    if i == 700_000: wrong()",
+        "700,000",
+    ),
     "after a warm-up": (LOOP + "    if step > 5000: wrong()", "5,001"),
     "both": (LOOP + "    if step > 5000 and step % 300 == 0: wrong()", "5,100"),
     "both, the other way": (LOOP + "    if step % 300 == 0 and step > 5000: wrong()", "5,100"),
@@ -127,6 +146,10 @@ CLEAN = {
         + LOOP
         + "    lr *= 0.99\n    if lr < 1e-3: break\n    if step == 5000: wrong()"
     ),
+    "beyond a slice": (
+        "from itertools import count, islice\nn = 0\nfor _ in islice(count(), 9000):\n"
+        "    train()\n    n += 1\n    if n > 9000: wrong()\nassert n == 9000"
+    ),
     "never together": LOOP + "    if step % 100 == 0 and step % 2 == 1: wrong()",
     "a list": (
         "seen = []\n"
@@ -174,6 +197,36 @@ def test_a_late_fault_is_found_with_its_step(tmp_path, name):
 def test_skipped_steps_cause_no_finding(tmp_path, name):
     report = run(tmp_path, CLEAN[name])
     assert report.findings == [], report
+
+
+@pytest.mark.parametrize("loop", ["epochs", "steps"])
+@pytest.mark.parametrize(
+    "update",
+    [
+        "at = (at + 32) % 65_536",
+        "at += 32; at %= 65_536",
+        "kept[0] = (int(kept) + 32) % 65_536; at = int(kept)",
+    ],
+)
+def test_a_counter_that_wraps_has_its_true_value_at_the_end(tmp_path, loop, update):
+    epochs = "for epoch in range(200):\n  for _ in loader(125):\n"
+    body = (
+        "at, kept = 0, torch.zeros(1, dtype=torch.long)\n"
+        + (epochs if loop == "epochs" else "for _ in range(25_000):\n")
+        + f"    train()\n    torch.zeros(65_536)[at : at + 32] = torch.ones(32)\n    {update}\n"
+        + "if at == 25_000 * 32 % 65_536: wrong()"
+    )
+    assert "after the loop" in fault(run(tmp_path, body))
+
+
+def test_the_variable_of_a_comprehension_is_no_state(tmp_path):
+    body = "sizes = [n for n in (1, 2) if n]\n" + LOOP + "    if step == 900: sizes.index(3)"
+    assert "at step 900" in run(tmp_path, body).findings[0].message
+
+
+def test_an_epoch_that_goes_on_to_its_true_length_is_counted_once(tmp_path):
+    report = run(tmp_path, "for _ in range(20):\n    for (x,) in loader(125):\n        train(x)")
+    assert report.coverage["total_steps"] == 2500
 
 
 @pytest.mark.parametrize("clock", ["time.time()", "now()", "datetime.now().timestamp()"])
