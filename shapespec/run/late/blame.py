@@ -19,6 +19,7 @@ from types import TracebackType
 
 from shapespec.report.locations import is_user_file
 from shapespec.run.late.formulas import Formula
+from shapespec.run.late.hidden_tests import hidden_test
 from shapespec.run.late.rewriting import Function
 from shapespec.run.late.state import Path
 from shapespec.run.loaders import loops
@@ -28,6 +29,7 @@ Name = tuple[str, str]  # the outermost function, or "" for a global, or "." for
 
 _MUTATORS = {"append", "appendleft", "extend", "add", "update", "insert", "setdefault", "pop"}
 _MUTATORS |= {"popleft", "remove", "put", "write", "add_", "mul_", "add_batch"}
+_CONVERSIONS = {"int", "float", "round"}
 _SIZES = {"shape", "dtype", "ndim", "device", "size", "len"}
 _OF_CODE = (TypeError, AttributeError, ImportError, NotImplementedError)
 _OF_VALUES = (AssertionError, ArithmeticError, SystemExit, NameError)
@@ -110,7 +112,10 @@ class Blame:
         rough = _names(doubts.rough) | (
             carried - _names(doubts.exact) if doubts.has_jumped else set()
         )
+        own_functions, moved = {each.function for each in self._statements}, _names(doubts.exact)
         for each in self._statements:
+            if counters := each.sets & moved:
+                wrong |= counters & each.scope.reads(_unseen_steps(each.parts, own_functions))
             if (each.file, each.node.lineno) in doubts.held_lines:
                 wrong |= each.sets | self._results(each)
             if any(self._holds(each, guard, doubts.unforeseen) for guard in each.guards):
@@ -258,6 +263,15 @@ def _with_targets(statement: _Statement) -> _Statement:
         elif isinstance(node, ast.Call) and loops.called(node) in _MUTATORS:
             statement.changes.update(filter(None, [name_of(getattr(node.func, "value", node))]))
     return statement
+
+
+def _unseen_steps(parts: list[ast.AST], own_functions: set[str]) -> Iterator[ast.AST]:
+    """Where a counter may stop or wrap without our seeing a test, as in `np.clip(n + 1, 0, 9)`."""
+    for node in (node for part in parts for node in ast.walk(part)):
+        if isinstance(node, ast.Call) and loops.called(node) not in own_functions | _CONVERSIONS:
+            yield from () if hidden_test(node) else node.args
+        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd):
+            yield node
 
 
 def _names(paths: set[Path]) -> set[Name]:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import sys
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from itertools import pairwise
 from typing import Any
@@ -53,8 +53,9 @@ class Test:
 
     @property
     def period(self) -> int:
-        """Of its outcomes so far, or 0."""
-        return math.gcd(*(b - a for a, b in zip(self.changes, self.changes[2:], strict=False)))
+        """Of its outcomes so far, or 0. A change that shows after a jump came at another step."""
+        ran, pairs = set(self.steps), zip(self.changes, self.changes[2:], strict=False)
+        return math.gcd(*(b - a for a, b in pairs if {a - self._gap, b - self._gap} <= ran))
 
     def add(self, step: int, values: list[Number]) -> None:
         if self._trends and self._judged == self.steps[-1] and step - self._judged > self._gap:
@@ -175,6 +176,8 @@ class Conditions:
         formula = probes.formulas[test]
         is_last = index + 1 == len(formula.operands)
         number = _members(value) if is_last and formula.is_membership else self._as_number(value)
+        if number is None and formula.is_bare and type(value) in (list, deque):
+            number = len(value)  # type: ignore[arg-type]
         values = self._partial.setdefault(formula, [])
         values[index:] = [number]
         if number is None:

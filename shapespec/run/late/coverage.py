@@ -25,10 +25,13 @@ class Coverage(NamedTuple):
 
 
 def of(session: Session, jumps: Jumps) -> Coverage:
-    spans, first, last = [], 1, session.budget.position
-    for after, count in (*jumps.skipped, (last, 0)):
-        spans += [(first, after)] * (after >= first)
-        first = after + count + 1
+    spans, first, last, shift = list[tuple[int, int]](), 1, session.budget.position, 0
+    # A cut is not in the budget's position, so it shifts all later steps.
+    gaps = [(after, count, 0) for after, count in jumps.skipped]
+    gaps += [(after, 0, count) for after, count in jumps.cuts if count]
+    for after, skipped, cut in (*sorted(gaps), (last, 0, 0)):
+        spans += [(first + shift, after + shift)] * (after >= first)
+        first, shift = max(first, after + skipped + 1), shift + cut
     has_ended = not (session.stopped or session.raised)
     return Coverage(spans, last + jumps.left_out if has_ended else jumps.planned)
 

@@ -30,6 +30,7 @@ _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+_ZERO = ast.Constant(0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,10 +43,11 @@ class Formula:
     operands: tuple[ast.expr, ...]  # the parts that are no arithmetic, in the order of evaluation
     file: str = ""
     ends_loop: bool = False  # whether a way out of a loop depends on it
+    is_rounded: bool = False  # whether each whole number is another outcome, as for `int(left)`
 
     @classmethod
     def of(cls, node: ast.expr, file: str = "", *, ends_loop: bool = False) -> Formula | None:
-        sides: tuple[ast.expr, type[ast.cmpop], ast.expr] = node, ast.NotEq, ast.Constant(0)
+        sides: tuple[ast.expr, type[ast.cmpop], ast.expr] = node, ast.NotEq, _ZERO
         if isinstance(node, ast.Compare):
             sides = node.left, type(node.ops[0]), node.comparators[0]
         operands = (*_operands(sides[0]), *_operands(sides[2]))
@@ -59,10 +61,20 @@ class Formula:
         return self.comparison in (ast.In, ast.NotIn)
 
     @property
+    def is_threshold(self) -> bool:
+        is_periodic = any(type(part.op) is ast.Mod for part in _arithmetic(self.left))
+        is_order = self.comparison in (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+        return (is_order or self.is_bare) and not is_periodic and not self.is_rounded
+
+    @property
+    def is_bare(self) -> bool:
+        return self.right is _ZERO
+
+    @property
     def is_remainder(self) -> bool:
         """A bare `a % b`, whose result the job may keep."""
-        is_bare = not hasattr(self.right, "lineno")
-        return is_bare and isinstance(getattr(self.left, "op", None), ast.Mod)
+        is_kept = self.is_bare and not self.is_rounded
+        return is_kept and isinstance(getattr(self.left, "op", None), ast.Mod)
 
     def parts(self, values: Operands) -> tuple[Numbers, Numbers]:
         """The `a` and the `b` of a remainder."""
@@ -84,6 +96,8 @@ class Formula:
                 number, modulus = self.parts(values)
                 return np.asarray((number % modulus != 0) + 2 * (number >= modulus))
             left, right = self._value(self.left, values), self._value(self.right, values)
+            if self.is_rounded:
+                return np.asarray(np.floor(left))
             if self.is_membership:
                 return np.isin(left, right)
             return np.asarray(_COMPARISONS[self.comparison](left, right))
@@ -95,7 +109,7 @@ class Formula:
             if self.is_membership:
                 below = np.searchsorted(right, left)
                 return np.asarray(below + np.searchsorted(right, left, "right"))
-            if self.comparison in (ast.Eq, ast.NotEq):
+            if self.comparison in (ast.Eq, ast.NotEq) and not self.is_rounded:
                 return np.asarray(np.sign(left - right))
         return self.outcomes(values)
 

@@ -27,7 +27,7 @@ from shapespec.run.late.blame import Doubts
 from shapespec.run.late.clock import Clock
 from shapespec.run.late.conditions import Conditions
 from shapespec.run.late.following import Following
-from shapespec.run.late.progress import History, Loop, carry_forward
+from shapespec.run.late.progress import Cycle, History, Loop, carry_forward
 from shapespec.run.late.repeats import MIN_RUN_OPS, Repeats
 from shapespec.run.late.rewriting import Probes, probes_in
 from shapespec.run.late.state import Path, Slot, State, number_in
@@ -45,6 +45,7 @@ _MAX_STEPS = 600
 _MIN_OPS, _OPS_PER_TRACED = 400_000, 3
 _MIN_SKIP = 2
 _MAX_VAIN_CYCLES = 12
+_MAX_WAITS = 4  # cycles, after which a new pace is the usual one
 _WATCHED_STEPS = 32  # before the budget's end; earlier ones would only cost time
 _CLOCK_STEPS = 5  # for the clock's pace to show
 
@@ -68,19 +69,23 @@ class Jumps:
         self.doubts = Doubts()
         self.conditions = Conditions(as_number)
         self.skipped: list[tuple[int, int]] = []  # after which step, and how many
-        self.left_out = 0  # the steps of shortened epochs that no jump made up for
+        self.cuts: list[tuple[int, int]] = []  # the same, of epochs that stayed shortened
         self.obstacle: str | None = None  # why there are no more jumps
         self.is_spent = False
         self.planned: float | None = None  # the job's steps, as its loop showed at the budget
         self._running: dict[Loop, None] = {}
         self._histories: dict[object, History] = defaultdict(History)
         self._whole: WeakSet[Pass] = WeakSet()
-        self._left_out_of: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()
+        self._cut_of: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # its place in `cuts`
         self._late_steps = self._wait_until = 0
         self._last_op = math.inf
         self._skips_repeats = self._is_watching = False
         self.repeats = Repeats(session, self.following, self.conditions, self._slots)
         session.events.on(Step, self._note_step)
+
+    @property
+    def left_out(self) -> int:
+        return sum(count for _, count in self.cuts)
 
     def loops_around(self, lines: Iterable[tuple[CodeType, int]]) -> list[History]:
         """The training loops that hold some of these lines."""
@@ -199,7 +204,6 @@ class Jumps:
     def wants_whole(self, own: Pass) -> bool:
         """Whether a shortened epoch is to go on to its true length."""
         loops = self._training_loops()
-        self.left_out -= self._left_out_of.pop(own, 0)  # it asks again when the budget is spent
         formulas = (test.formula for test in self.conditions.moving())
         tested = {(each.file, each.operands[0].lineno) for each in formulas}  # so foreseen
         can = bool(loops) and self.is_on and not self.obstacle
@@ -225,10 +229,13 @@ class Jumps:
                 self._begin()
                 return True
             self.obstacle = "the ranks' loaders differ in length"
-        self._left_out_of[own] = own.steps_left_out
-        self.left_out += own.steps_left_out
+        self._note_cut(own)
         self._has_cut = True
         return False
+
+    def _note_cut(self, own: Pass) -> None:
+        self._cut_of[own] = len(self.cuts)
+        self.cuts.append((self._budget.position, own.steps_left_out))
 
     def _begin(self) -> None:
         if self.has_begun and self._last_op < math.inf:
@@ -296,7 +303,20 @@ class Jumps:
             # A wrapper that reads ahead has ended the pass, and still holds its last batch.
             needs_pass = was_reading or iterators.reads_loader(loop.iterator)
             is_ready = follows and not has_news and bool(rates or not needs_pass)
+            if is_ready and loop.waits < _MAX_WAITS and self._is_settling(history, slots):
+                is_ready, loop.waits = False, loop.waits + 1
             self._jump(loop, slots, rates, is_ready=is_ready)
+
+    def _is_settling(self, history: History, slots: dict[Path, Slot]) -> bool:
+        """A test has just changed sides, and maybe a counter's pace: once, or from now on?"""
+        if (cycle := history.cycle) is None:
+            return False
+        now, gap = self._budget.position, cycle[1]
+        turned = [t for t in self.conditions.moving() if t.changes]
+        if any(t.changes[-1] >= now - gap and t.formula.is_threshold for t in turned):
+            return True
+        is_recent = any(t.changes[-1] >= now - (_MAX_WAITS + 1) * gap for t in turned)
+        return is_recent and history.has_just_bumped(slots)
 
     def _reading_rates(self, loop: Loop) -> dict[Pass, int]:
         """The batches that the last cycle took from each loader."""
@@ -335,7 +355,7 @@ class Jumps:
             self._end_whole_passes(history)
             return
         is_read = not iterators.can_seek(loop.iterator)
-        cycles = self._advance(loop, int(cycles), cycle[0], rates)
+        cycles = self._advance(loop, int(cycles), cycle, rates)
         if is_read:  # what the iterator itself counts is right already
             slots = {
                 path: slot
@@ -355,7 +375,7 @@ class Jumps:
         self.doubts.closing_in |= {test.formula for test in moving if test.is_closing_in()}
         self.skipped.append((now, end - now))
         self._budget.skip(end - now)
-        loop.turn += cycles * cycle[0]
+        loop.turn, loop.waits = loop.turn + cycles * cycle[0], 0
         loop.last = loop.turn, end
         self._reading_rates(loop)
         history.add(end, self._slots(loop), follows=False)
@@ -394,9 +414,9 @@ class Jumps:
             return 1 << 40 if iterators.turns_left(loop.iterator) is None else math.inf
         return int(min(*limits, iterators.farthest_seek(loop.iterator) / turns))
 
-    def _advance(self, loop: Loop, cycles: int, turns: int, rates: dict[Pass, int]) -> int:
+    def _advance(self, loop: Loop, cycles: int, cycle: Cycle, rates: dict[Pass, int]) -> int:
         """Move the loop's iterator and its loaders, and say by how many cycles that worked."""
-        before = {own: own.given for own in rates}
+        before, turns = {own: own.given for own in rates}, cycle[0]
         if iterators.can_seek(loop.iterator):
             loop.iterator = iterators.seek(loop.iterator, cycles * turns)
         else:
@@ -404,6 +424,9 @@ class Jumps:
         for own, rate in rates.items():
             own.skip(before[own] + cycles * rate - own.given)
             self._whole.add(own)
+            if (place := self._cut_of.get(own)) is not None:  # made up for after all
+                after, count = self.cuts[place]
+                self.cuts[place] = after, max(count - cycles * cycle[1], 0)
         return cycles
 
     def _read_past(self, loop: Loop, cycles: int, turns: int, passes: list[Pass]) -> int:
@@ -438,6 +461,6 @@ class Jumps:
 
     def _end_whole_passes(self, history: History) -> None:
         for own in list(self._whole):
-            self.left_out += own.steps_left_out
+            self._note_cut(own)
             own.shorten()
         self.doubts.erratic |= history.series.keys()

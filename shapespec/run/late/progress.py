@@ -35,6 +35,14 @@ class History:
         """What the last two were, if they were alike."""
         return self.cycles[-1] if self.cycles[-2:-1] == self.cycles[-1:] != [] else None
 
+    def has_just_bumped(self, slots: dict[Path, Slot]) -> bool:
+        """Whether a counter has changed otherwise than usual in the last cycle."""
+        gap, now = self.cycles[-1][1], self.steps[-1][0]
+        counters = (path for path, slot in slots.items() if slot.kind == "number" and slot.store)
+        trends = (self.series[path].trend(gap) for path in counters if path in self.series)
+        no_flags = (t for t in trends if t.period != 2 * gap or len(t.bumps) < 4)
+        return any(t.change and t.bumps[-1:] == (now - gap,) for t in no_flags)
+
     def add(self, step: int, slots: dict[Path, Slot], *, follows: bool) -> None:
         for path, slot in slots.items():
             if (before := self.numbers.get(path)) is None:
@@ -66,6 +74,7 @@ class Loop:
     boundaries: int = 0
     is_reading: bool = False  # whether its last cycle took batches from a loader
     vain_cycles: int = 0
+    waits: int = 0  # for a counter's pace to show, since its last jump
     given: WeakKeyDictionary[Any, int] | None = None  # by each loader's pass, at its last boundary
     openings: dict[str, int] = field(default_factory=dict)  # of each loader
 

@@ -11,12 +11,14 @@ import ast
 import copy
 import mmap
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice, repeat
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shapespec.run.late.formulas import Formula
+from shapespec.run.late.hidden_tests import Hidden, hidden_test
 from shapespec.run.late.slices import first_items
 
 T = TypeVar("T")
@@ -146,18 +148,6 @@ def _call(name: str, *arguments: int | ast.expr) -> ast.Call:
     return ast.Call(_member(name), given, [])
 
 
-def _sides(node: Any) -> tuple[ast.expr, ast.expr]:
-    return node.left, node.right
-
-
-def _second(first: ast.expr, second: ast.expr) -> ast.expr:
-    return ast.Subscript(ast.Tuple([first, second], ast.Load()), ast.Constant(1), ast.Load())
-
-
-def _has_star(call: ast.Call) -> bool:
-    return any(isinstance(each, ast.Starred) for each in call.args)
-
-
 def _is_islice(node: ast.AST) -> bool:
     callee = getattr(node, "func", None)
     return getattr(callee, "attr", getattr(callee, "id", None)) == "islice"
@@ -218,15 +208,8 @@ class _Rewriter:
                 return _TypeTests().visit(copy.deepcopy(node))
             case ast.Compare() | ast.BinOp(op=ast.Mod()):
                 return self._test(node)
-            case ast.BinOp(left, ast.FloorDiv(), right):
-                return self._division(node, left, right, lambda a, b: ast.BinOp(a, node.op, b))
-            case ast.Call(ast.Name("divmod"), [left, right], []) if not _has_star(node):
-                return self._division(node, left, right, lambda *x: ast.Call(node.func, [*x], []))
-            case ast.AugAssign(ast.Name() | ast.Attribute(ast.Name()), ast.Mod()):
-                new, before = copy.copy(node), copy.copy(node.target)
-                before.ctx = ast.Load()
-                new.value = self._division(node, before, node.value, _second)
-                return new
+            case ast.BinOp() | ast.Call() | ast.AugAssign() if hidden := hidden_test(node):
+                return self._hidden(node, hidden)
             case ast.Call(args=[] | [_]) if self._is_clock(node.func):
                 new = self._copy(node)
                 new.func = _placed(_call("clock", new.func), node.func)
@@ -261,6 +244,8 @@ class _Rewriter:
                 self._ends_loop |= self._in_loop and isinstance(node.body[-1], ast.Return)
                 new.test = self._condition(value)
                 self._ends_loop = outer[0]
+            elif name == "test" and isinstance(node, ast.IfExp):
+                new.test = self._condition(value)
             elif isinstance(value, list) and value and self._is_block(node, name):
                 setattr(new, name, self._probed(value, node))
             elif isinstance(value, list) and name not in _NOT_RUN:
@@ -303,7 +288,7 @@ class _Rewriter:
         visited: ast.expr = self._test(node) if is_number else self.visit(node)
         return visited
 
-    def _test(self, node: ast.expr) -> ast.expr:
+    def _test(self, node: ast.expr, *, is_rounded: bool = False) -> ast.expr:
         """`test` becomes `(test that reports its operands) if watched else test`."""
         if isinstance(node, ast.Compare) and len(node.ops) > 1:
             return self._chain(node)
@@ -311,7 +296,7 @@ class _Rewriter:
         if formula is None:
             return self._copy(node) if node._fields and not isinstance(node, ast.Name) else node
         number = len(self._probes.formulas)
-        self._probes.formulas.append(formula)
+        self._probes.formulas.append(formula := replace(formula, is_rounded=is_rounded))
         plain = [self.visit(each) for each in formula.operands]
         reporting = [_placed(_call("operand", number, i, x), x) for i, x in enumerate(plain)]
 
@@ -329,15 +314,14 @@ class _Rewriter:
         is_on = ast.Subscript(_member("watched"), ast.Constant(number), ast.Load())
         return _placed(ast.IfExp(is_on, build(node, reporting), build(node, plain)), node)
 
-    def _division(
-        self, node: ast.AST, left: ast.expr, right: ast.expr, build: Callable[..., ast.expr]
-    ) -> ast.expr:
-        """Something new happens at the same steps as with `left % right`."""
-        test = self._test(_placed(ast.BinOp(left, ast.Mod(), right), node))
-        if not isinstance(test, ast.IfExp):
-            return _placed(build(*_sides(test)), node)
-        forms = (build(*_sides(form)) for form in (test.body, test.orelse))
-        return _placed(ast.IfExp(test.test, *forms), node)
+    def _hidden(self, node: ast.AST, hidden: Hidden) -> ast.AST:
+        test = self._test(_placed(hidden.test, node), is_rounded=hidden.is_rounded)
+        forms = [test.body, test.orelse] if isinstance(test, ast.IfExp) else [test]
+        built = [_placed(hidden.rebuild(form), node) for form in forms]
+        new = ast.IfExp(test.test, *built) if isinstance(test, ast.IfExp) else built[0]
+        if isinstance(node, ast.AugAssign):
+            return _placed(ast.AugAssign(node.target, node.op, new), node)
+        return _placed(new, node)
 
     def _chain(self, node: ast.Compare) -> ast.expr:
         """`a < b < c` is `a < b and b < c`, if reading `b` twice does no harm."""

@@ -80,6 +80,8 @@ class Series:
         usual = max(reversed(recent), key=votes.__getitem__)
         if len(recent) > 1 and votes[usual] <= len(recent) // 2:
             return _unsteady(gap, changes)
+        if _is_only_at_visits(usual, changes[-_RECENT:], gap):
+            usual = max(recent, key=lambda one: sum(_same(one, other) for _, other in changes))
         changes = _since_last_phase(changes, usual, gap)
         bumps = [(start, change - usual) for start, change in changes if not _same(change, usual)]
         if len(bumps) > 2 and not _same(bumps[0][1], bumps[1][1]):
@@ -97,6 +99,13 @@ def _same(one: float, other: float) -> bool:
     if isinstance(one, int) and isinstance(other, int):
         return one == other
     return math.isclose(one, other, rel_tol=_TOLERANCE)
+
+
+def _is_only_at_visits(change: float, recent: list[tuple[int, float]], gap: int) -> bool:
+    """Jumps land at bumps, which may then outnumber the rest, but never come twice in a row."""
+    has_jumps = recent[-1][0] - recent[0][0] > gap * (len(recent) - 1)
+    is_it = [_same(change, each) for _, each in recent]
+    return has_jumps and not any(map(all, pairwise(is_it)))
 
 
 def _unsteady(gap: int, changes: list[tuple[int, float]]) -> Trend:

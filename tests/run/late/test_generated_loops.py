@@ -11,7 +11,7 @@ HEAD = """\
 import torch
 optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
 def main():
-    step = count = rare = 0
+    step = count = rare = at = 0
     seen, window = [], []
 """
 periods, marks = st.sampled_from([7, 50, 64, 100, 250, 333, 1000]), st.integers(30, 1500)
@@ -31,10 +31,23 @@ checks = st.sampled_from(
         "assert sum(seen) == step * (step + 1) // 2",
         "assert rare == step // PERIOD",
         "assert len(window) == step % PERIOD",
+        "range(SIZE)[at]",
         "print(end=''[: seen[-20]] if step > 20 else '')",
     ]
 )
 actions = st.one_of(checks, checks, st.sampled_from(["{}['missing']", "None + 1", "return"]))
+bounded = st.sampled_from(
+    [
+        "at = (at + 3) % SIZE",
+        "at += 7; at %= SIZE",
+        "at = at + 1 if at + 1 < SIZE else 0",
+        "at = 0 if at + 5 >= SIZE else at + 5",
+        "at = min(at + 2, SIZE - 1)",
+        "at += at < SIZE - 1",
+        "at = at - 1 if at else SIZE - 1",
+        "at = step * SIZE // 2000",
+    ]
+)
 headers = st.one_of(
     st.builds("for _ in range({}):".format, marks),
     st.builds("while step < {}:".format, marks),
@@ -49,6 +62,8 @@ headers = st.one_of(
 @st.composite
 def scripts(draw):
     lines = [
+        "range(SIZE).index(at)",
+        draw(bounded),
         "optimizer.step()",
         "step += 1",
         "count += 3",
@@ -60,7 +75,7 @@ def scripts(draw):
         lines += [f"if {test}:", f"    {action}"]
     body = "".join(f"        {line}\n" for line in lines)
     text = f"{HEAD}    {draw(headers)}\n{body}    {draw(actions)}\nmain()\n"
-    return text.replace("PERIOD", str(draw(periods)))
+    return text.replace("PERIOD", str(draw(periods))).replace("SIZE", str(draw(marks)))
 
 
 @settings(max_examples=40)

@@ -33,6 +33,18 @@ REACHED = {
         "    train(x)\n    if i == 700_000: wrong()",
         "700,000",
     ),
+    "a rounded share": (LOOP + "    [int, int, wrong, int][int(step / 100_001 * 4)]()", "50,001"),
+    "a table": ("plan = {25_000: wrong}\n" + LOOP + "    plan.get(step, int)()", "25,000"),
+    "bisect": (
+        "import bisect\nends = [9000, 30_000, 50_000]\n"
+        + LOOP
+        + "    [int, int, wrong, int][bisect.bisect(ends, step)]()",
+        "30,000",
+    ),
+    "a list that empties": (
+        "todo = [0] * 20_000\nwhile todo:\n    todo.pop()\n    train()\nwrong()",
+        "20,000",
+    ),
     "after a warm-up": (LOOP + "    if step > 5000: wrong()", "5,001"),
     "both": (LOOP + "    if step > 5000 and step % 300 == 0: wrong()", "5,100"),
     "both, the other way": (LOOP + "    if step % 300 == 0 and step > 5000: wrong()", "5,100"),
@@ -150,6 +162,12 @@ CLEAN = {
         "from itertools import count, islice\nn = 0\nfor _ in islice(count(), 9000):\n"
         "    train()\n    n += 1\n    if n > 9000: wrong()\nassert n == 9000"
     ),
+    "a counter that a library caps": (
+        "import numpy as np\nat = 0\n"
+        + LOOP
+        + "    range(900)[at]\n    at = np.clip(at + 1, 0, 899)"
+    ),
+    "a counter under a mask": "at = 0\n" + LOOP + "    range(1024)[at]\n    at = at + 1 & 1023",
     "never together": LOOP + "    if step % 100 == 0 and step % 2 == 1: wrong()",
     "a list": (
         "seen = []\n"
@@ -219,6 +237,21 @@ def test_a_counter_that_wraps_has_its_true_value_at_the_end(tmp_path, loop, upda
     assert "after the loop" in fault(run(tmp_path, body))
 
 
+@pytest.mark.parametrize(
+    ("update", "last"),
+    [
+        ("at = at + 1 if at + 1 < 7000 else 0", 2000),
+        ("at += 1\n    if at >= 7000: at = 0", 2000),
+        ("at = min(at + 1, 6999)", 6999),
+        ("at = max(0, min(6999, at + 1))", 6999),
+        ("if at < 6999: at += 1", 6999),
+    ],
+)
+def test_a_counter_that_is_reset_or_capped_stays_in_range(tmp_path, update, last):
+    body = f"at = 0\n{LOOP}    range(7000)[at]\n    {update}\nif at == {last}: wrong()"
+    assert "after the loop" in fault(run(tmp_path, body))
+
+
 def test_the_variable_of_a_comprehension_is_no_state(tmp_path):
     body = "sizes = [n for n in (1, 2) if n]\n" + LOOP + "    if step == 900: sizes.index(3)"
     assert "at step 900" in run(tmp_path, body).findings[0].message
@@ -226,7 +259,7 @@ def test_the_variable_of_a_comprehension_is_no_state(tmp_path):
 
 def test_an_epoch_that_goes_on_to_its_true_length_is_counted_once(tmp_path):
     report = run(tmp_path, "for _ in range(20):\n    for (x,) in loader(125):\n        train(x)")
-    assert report.coverage["total_steps"] == 2500
+    assert report.coverage["total_steps"] == report.coverage["steps"][-1][1] == 2500
 
 
 @pytest.mark.parametrize("clock", ["time.time()", "now()", "datetime.now().timestamp()"])
