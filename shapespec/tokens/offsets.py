@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import array as packing
 import struct
 from collections.abc import Iterable, Sequence
 from itertools import islice
+from operator import length_hint
 from typing import Any
 
 import numpy as np
@@ -113,7 +115,7 @@ def _spans(offsets: Any, count: object) -> tuple[Any, Any]:
     try:
         pairs = offsets if isinstance(offsets, (list, tuple)) else list(offsets)
         starts, ends = _spans_of_pairs(pairs)
-    except (TypeError, ValueError, struct.error) as error:
+    except (TypeError, ValueError, OverflowError, struct.error) as error:
         raise SpecValueError(
             f"offsets must be a (start, end) pair of integers for each token of one text: {error}"
         ) from None
@@ -123,7 +125,8 @@ def _spans(offsets: Any, count: object) -> tuple[Any, Any]:
 
 def _spans_of_pairs(pairs: Sequence[Any]) -> tuple[Any, Any]:
     """In one pass: an ordinary span's start decides nothing, so it is left at 0."""
-    ends = _packed([end if start < end and start >= 0 else 0 for start, end in pairs]).copy()
+    listed = [end if start < end and start >= 0 else 0 for start, end in pairs]
+    ends = np.frombuffer(packing.array("Q", listed), np.int64)  # unsigned ones pack faster
     starts = np.zeros(len(ends), np.int64)
     unusual = _on_host(ends == 0).nonzero()[0]
     spans = _packed([offset for at in unusual.tolist() for offset in pairs[at]])
@@ -195,13 +198,18 @@ def _span_error(token: int, start: int, end: int, length: object) -> SpecValueEr
 
 
 def _only_empty_are_special(tokens: Any, specials: frozenset[Any], writes: Any) -> bool:
-    """A shortcut for strings, where the special tokens are the empty ones at both ends."""
+    """A shortcut for strings, where the special tokens are the empty ones at both ends.
+
+    The search ends at the first special one, and what is left of the iterator says where that is.
+    """
     if not isinstance(tokens, list):
         return False
     _of_type(specials, (str, bytes), "strings")
     first, stop = int(writes.argmax()), len(writes) - int(writes[::-1].argmax())
+    inner = list.__iter__(tokens)
+    next(islice(inner, first, first), None)
     try:
-        return specials.isdisjoint(islice(tokens, first, stop))
+        return specials.isdisjoint(inner) or length_hint(inner) < len(tokens) - stop
     except TypeError:
         raise SpecTypeError(_MIXED_TOKENS) from None
 
