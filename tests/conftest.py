@@ -35,6 +35,7 @@ QUICK = (
     "run/loaders/test_trace.py",
     "run/ranks/test_ranks.py",
     "run/test_dry_run.py",
+    "run/torch/replay/test_adam.py",
     "run/torch/test_isolation.py",
     "run/values/test_draws.py",
     "shapes/numpy/test_pipelines.py",

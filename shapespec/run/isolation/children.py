@@ -153,7 +153,7 @@ class Children:
         return {
             pid: process
             for pid, process in self._alive().items()
-            if pid in known or _is_interpreter(pid)
+            if pid in known or _may_be_interpreter(pid)
         }
 
     def _environment(self, base: Mapping[Any, Any]) -> dict[str, str]:
@@ -368,8 +368,10 @@ class _Idleness:
         return time.monotonic() - self._since
 
 
-def _is_interpreter(pid: int) -> bool:
-    return is_python(os.fsdecode(processes.proc_file(pid, "cmdline").partition(b"\0")[0]))
+def _may_be_interpreter(pid: int) -> bool:
+    """On Linux, a process has no command line while it is becoming another program."""
+    program = os.fsdecode(processes.proc_file(pid, "cmdline").partition(b"\0")[0])
+    return is_python(program) if program else sys.platform == "linux"
 
 
 def _has_escaped(pid: int) -> bool:
