@@ -270,8 +270,6 @@ def _unseen_steps(parts: list[ast.AST], own_functions: set[str]) -> Iterator[ast
     for node in (node for part in parts for node in ast.walk(part)):
         if isinstance(node, ast.Call) and loops.called(node) not in own_functions | _CONVERSIONS:
             yield from () if hidden_test(node) else node.args
-        elif isinstance(node, ast.BinOp) and isinstance(node.op, ast.BitAnd):
-            yield node
 
 
 def _names(paths: set[Path]) -> set[Name]:

@@ -21,7 +21,10 @@ _ARITHMETIC: dict[type, Callable[[Any, Any], Any]] = {
     ast.Div: np.divide,
     ast.FloorDiv: np.floor_divide,
     ast.Mod: np.mod,
+    ast.BitAnd: lambda a, b: (_low_bits(a) & _low_bits(b)).astype(float),
+    ast.RShift: lambda a, b: np.floor_divide(a, np.exp2(b)),
 }
+_PERIODIC = ast.Mod | ast.BitAnd
 _COMPARISONS: dict[type, Callable[[Any, Any], Any]] = {
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -62,7 +65,7 @@ class Formula:
 
     @property
     def is_threshold(self) -> bool:
-        is_periodic = any(type(part.op) is ast.Mod for part in _arithmetic(self.left))
+        is_periodic = any(isinstance(part.op, _PERIODIC) for part in _arithmetic(self.left))
         is_order = self.comparison in (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
         return (is_order or self.is_bare) and not is_periodic and not self.is_rounded
 
@@ -72,9 +75,9 @@ class Formula:
 
     @property
     def is_remainder(self) -> bool:
-        """A bare `a % b`, whose result the job may keep."""
+        """A bare `a % b` or `a & mask`, whose result the job may keep."""
         is_kept = self.is_bare and not self.is_rounded
-        return is_kept and isinstance(getattr(self.left, "op", None), ast.Mod)
+        return is_kept and isinstance(getattr(self.left, "op", None), _PERIODIC)
 
     def parts(self, values: Operands) -> tuple[Numbers, Numbers]:
         """The `a` and the `b` of a remainder."""
@@ -82,19 +85,23 @@ class Formula:
         with np.errstate(all="ignore"):
             sides = (self._value(side, values) for side in (self.left.left, self.left.right))
             number, modulus = np.broadcast_arrays(*sides)
-        return number, modulus
+        if isinstance(self.left.op, ast.Mod):
+            return number, modulus
+        if _is_mask(number) and not _is_mask(modulus):
+            number, modulus = modulus, number
+        return number, modulus + 1
 
     def moduli(self, values: Operands) -> list[float]:
         """What it takes remainders by, which makes it periodic."""
         parts = (part for side in (self.left, self.right) for part in _arithmetic(side))
-        divisors = [part.right for part in parts if isinstance(part.op, ast.Mod)]
-        return [float(np.max(np.abs(self._value(each, values)))) for each in divisors]
+        with np.errstate(all="ignore"):
+            return [self._modulus(each, values) for each in parts if isinstance(each.op, _PERIODIC)]
 
     def outcomes(self, values: Operands) -> NDArray[Any]:
         with np.errstate(all="ignore"):
             if self.is_remainder:  # a counter that wraps may step over 0
                 number, modulus = self.parts(values)
-                return np.asarray((number % modulus != 0) + 2 * (number >= modulus))
+                return np.asarray((self._value(self.left, values) != 0) + 2 * (number >= modulus))
             left, right = self._value(self.left, values), self._value(self.right, values)
             if self.is_rounded:
                 return np.asarray(np.floor(left))
@@ -118,6 +125,10 @@ class Formula:
             apart = self._value(self.left, values) - self._value(self.right, values)
         return np.asarray(np.abs(apart))
 
+    def _modulus(self, node: ast.BinOp, values: Operands) -> float:
+        left, right = (np.max(np.abs(self._value(x, values))) for x in (node.left, node.right))
+        return float(right if isinstance(node.op, ast.Mod) else 2 * max(left, right) + 1)
+
     def _value(self, node: ast.expr, values: Operands) -> Any:
         if _is_number(node):
             return float(node.value)  # type: ignore[attr-defined]
@@ -125,6 +136,16 @@ class Formula:
             sides = self._value(node.left, values), self._value(node.right, values)
             return _ARITHMETIC[type(node.op)](*sides)
         return values[self.operands.index(node)]
+
+
+def _low_bits(numbers: Any) -> NDArray[np.int64]:
+    """A hash may have more bits than an int64."""
+    return np.asarray(np.fmod(numbers, 2.0**62)).astype(np.int64)
+
+
+def _is_mask(numbers: Numbers) -> bool:
+    """Whether all are the same, and one less than a power of two."""
+    return bool(numbers.min() == numbers.max() and np.frexp(numbers.max() + 1)[0] == 0.5)
 
 
 def _is_number(node: ast.expr) -> bool:

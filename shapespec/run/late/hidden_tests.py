@@ -21,9 +21,11 @@ def hidden_test(node: ast.AST) -> Hidden | None:
     match node:
         case ast.BinOp(left, ast.FloorDiv() as op, right):
             return Hidden(_remainder(left, right), lambda t: ast.BinOp(t.left, op, t.right))
-        case ast.AugAssign(target, ast.Mod(), value) if _is_plain(target):
+        case ast.BinOp(op=ast.RShift()):
+            return Hidden(node, copy.copy, is_rounded=True)
+        case ast.AugAssign(target, ast.Mod() | ast.BitAnd() as op, value) if _is_plain(target):
             (before := copy.copy(target)).ctx = ast.Load()
-            return Hidden(_remainder(before, value), lambda t: _last(t.left, t.right))
+            return Hidden(ast.BinOp(before, op, value), lambda t: _last(t.left, t.right))
         case ast.Call(args=args, keywords=[]) if not any(type(a) is ast.Starred for a in args):
             return _in_call(node.func, args)
     return None

@@ -206,7 +206,7 @@ class _Rewriter:
                 return _TypeTests().visit(copy.deepcopy(node)) if _tests_type(node) else node
             case ast.Compare() if _is_type_test(node):
                 return _TypeTests().visit(copy.deepcopy(node))
-            case ast.Compare() | ast.BinOp(op=ast.Mod()):
+            case ast.Compare() | ast.BinOp(op=ast.Mod() | ast.BitAnd()):
                 return self._test(node)
             case ast.BinOp() | ast.Call() | ast.AugAssign() if hidden := hidden_test(node):
                 return self._hidden(node, hidden)

@@ -19,6 +19,7 @@ tests = st.one_of(
     st.builds("step % {} == 0".format, periods),
     st.builds("(step + 1) % {} == 0".format, periods),
     st.builds("step {} {}".format, st.sampled_from(["==", ">", ">="]), marks),
+    st.builds("step & {} == 0".format, st.sampled_from([63, 255, 1023])),
     st.builds("count >= {}".format, marks),
     st.builds("len(seen) == {}".format, marks),
     st.builds("step > {} and step % {} == 0".format, marks, periods),
@@ -40,6 +41,7 @@ bounded = st.sampled_from(
     [
         "at = (at + 3) % SIZE",
         "at += 7; at %= SIZE",
+        "at = (at + 3) & 15",
         "at = at + 1 if at + 1 < SIZE else 0",
         "at = 0 if at + 5 >= SIZE else at + 5",
         "at = min(at + 2, SIZE - 1)",

@@ -15,6 +15,15 @@ REACHED = {
     "bare remainder": (LOOP + "    if not step % 777: wrong()", "777"),
     "remainder in a variable": (LOOP + "    r = step % 640\n    if r == 0: wrong()", "640"),
     "divmod": (LOOP + "    _, r = divmod(step, 7000)\n    if r == 0: wrong()", "7,000"),
+    "a mask": (LOOP + "    if step & 4095 == 0: wrong()", "4,096"),
+    "a bare mask": ("n = 2048\n" + LOOP + "    if not (n - 1) & step: wrong()", "2,048"),
+    "a mask in a variable": (LOOP + "    r = step & 0x3FF\n    if r == 0: wrong()", "1,024"),
+    "beside a hash": (
+        "h = 1\n" + LOOP + "    h = (h * 6364136223846793005 + 1) & 0xFFFF_FFFF_FFFF_FFFF\n"
+        "    if h >> 40 & 1: pass\n    if step == 40_000: wrong()",
+        "40,000",
+    ),
+    "a shift": (LOOP + "    [int, int, wrong, int][step >> 15]()", "65,536"),
     "a quotient": (LOOP + "    [int, int, wrong, int][step // 30_000]()", "60,000"),
     "a counter that wraps": (
         "at = 0\n" + LOOP + "    [at] * 32 if at + 32 <= 65_530 else wrong()\n"
@@ -223,6 +232,10 @@ def test_skipped_steps_cause_no_finding(tmp_path, name):
     [
         "at = (at + 32) % 65_536",
         "at += 32; at %= 65_536",
+        "at = (at + 32) & 65_535",
+        "at = 0xFFFF & (at + 32)",
+        "at += 32; at &= 65_535",
+        "size = 65_536; at = (at + 32) & (size - 1)",
         "kept[0] = (int(kept) + 32) % 65_536; at = int(kept)",
     ],
 )
