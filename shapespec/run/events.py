@@ -245,7 +245,7 @@ class Replay(NamedTuple):
 
 
 class Step(NamedTuple):
-    """An optimizer is about to update weights. JAX's have no object."""
+    """An optimizer is about to update weights. JAX's have no object, nor has an update by hand."""
 
     optimizer: object = None
 

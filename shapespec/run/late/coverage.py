@@ -32,8 +32,10 @@ def of(session: Session, jumps: Jumps) -> Coverage:
     for after, skipped, cut in (*sorted(gaps), (last, 0, 0)):
         spans += [(first + shift, after + shift)] * (after >= first)
         first, shift = max(first, after + skipped + 1), shift + cut
-    has_ended = not (session.stopped or session.raised)
-    return Coverage(spans, last + jumps.left_out if has_ended else jumps.planned)
+    if not (session.stopped or session.raised):
+        return Coverage(spans, last + jumps.left_out)
+    is_outrun = jumps.planned is not None and jumps.planned < last  # by a later loop
+    return Coverage(spans, None if is_outrun else jumps.planned)
 
 
 def when(session: Session, jumps: Jumps, lines: Stack) -> str:
@@ -45,7 +47,7 @@ def when(session: Session, jumps: Jumps, lines: Stack) -> str:
     step = position + jumps.left_out + is_before_update
     text = f"at step {step:,}"
     for test in jumps.conditions.moving():
-        if test.changes[-1:] == [now]:
+        if test.is_steady and test.changes[-1:] == [now]:
             for node, series in zip(test.formula.operands, test.operands, strict=True):
                 value = series.values[-1]
                 if series.moves and isinstance(value, int) and value != step:

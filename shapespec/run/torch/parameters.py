@@ -19,6 +19,7 @@ from shapespec.run.torch.sparse_tensor import as_abstract, is_sparse
 from shapespec.run.torch.tensor import (
     AbstractTensor,
     as_parameter,
+    block_of,
     declare_weight,
     holding,
     is_known,
@@ -75,6 +76,8 @@ def assign_data(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     if not any(ours) or not isinstance(value, torch.Tensor) or value.is_meta or tensor.is_meta:
         func(*args)
         return
+    if (note_write := current.run.on_write) is not None:
+        note_write(block_of(tensor))
     if not ours[0]:
         _swap_for_abstract(tensor)
     if not ours[1]:

@@ -169,6 +169,8 @@ def _note_writes(
         block = blocks[position]
         block.writes += 1
         block.written_by = operator.base
+        if (note_write := current.run.on_write) is not None:
+            note_write(block)
     first, hear = blocks[plan.written[0]].allocation, current.run.on_gradient_write
     if first is not None and first.role == "gradients" and hear and not thread.in_autograd:
         hear(operator, tensors)

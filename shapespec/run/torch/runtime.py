@@ -86,6 +86,7 @@ class Run:
         self.counted_gpus = self.is_stepping = self.is_capturing = self.has_set_device = False
         self.skipped_saves = 0
         self.trace = 0  # a hash of the plans that autograd may have seen since its last pass
+        self.on_write: Callable[[Block | None], None] | None = None  # see `manual_updates`
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         # For `learning`, which the rest of the engine does not know.
         self.followers: list[Follower] = []

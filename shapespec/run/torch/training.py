@@ -20,6 +20,7 @@ from shapespec.run.events import Role, StepEnd
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.layouts import CPU
+from shapespec.run.torch.manual_updates import ManualUpdates
 from shapespec.run.torch.parameters import abstract_stand_in
 from shapespec.run.torch.replay.backward import Passes
 from shapespec.run.torch.runtime import current, thread
@@ -117,6 +118,7 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     if thread.backward_device is not None:
         return run()
     current.run.session.budget.begin_backward()
+    current.run.extension(ManualUpdates).note_backward(tensors_in(outputs))
     around = current.run.around_backward
     return around(outputs, run) if around else run()
 

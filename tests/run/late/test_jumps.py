@@ -351,3 +351,9 @@ def test_ranks_jump_together_to_a_branch_that_only_one_has(tmp_path):
     assert run(tmp_path, body.format("pass"), ranks=2).findings == []
     report = run(tmp_path, body.format("dist.barrier()"), ranks=2)
     assert fault(report) and "after 1,000 steps" in str(report)
+
+
+def test_the_first_of_two_loops_does_not_pass_for_the_whole_job(tmp_path):
+    report = run(tmp_path, "for _ in range(100): train()\n" + LOOP + "    if step == 4000: wrong()")
+    assert "at step 4,100, when `step` is 4,000" in fault(report)
+    assert report.coverage["total_steps"] is None
