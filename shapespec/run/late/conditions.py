@@ -60,7 +60,7 @@ class Test:
     def add(self, step: int, values: list[Number]) -> None:
         if self._trends and self._judged == self.steps[-1] and step - self._judged > self._gap:
             for series, trend, value in zip(self.operands, self._trends, values, strict=True):
-                expected = trend.growth(self._judged, step)
+                expected = trend.after(series.values[-1], self._judged, step) - series.values[-1]
                 is_left = abs(value - series.values[-1]) < abs(expected) / 2
                 self.was_surprising |= is_left and not trend.bumps
         for series, value in zip(self.operands, values, strict=True):
@@ -114,7 +114,7 @@ class Test:
     def _at(self, steps: Numbers) -> list[Any]:
         pairs = zip(self.operands, self._trends, strict=True)
         last = self.steps[-1]
-        return self._with_members([s.values[-1] + t.growth(last, steps) for s, t in pairs])
+        return self._with_members([t.after(s.values[-1], last, steps) for s, t in pairs])
 
     def _search(self, start: int) -> float:
         gap, here = self._gap, self._at(np.array([float(start)]))
@@ -239,10 +239,13 @@ class Conditions:
 
 
 def _members(value: Any) -> list[Number] | None:
+    if type(value) is np.ndarray and value.ndim == 1:
+        value = value[:_MAX_MEMBERS].tolist()
     if not isinstance(value, list | tuple | set | frozenset | dict | range):
         return None
     members = list(value[:_MAX_MEMBERS] if isinstance(value, range | list | tuple) else ())
     members = members or (list(value) if len(value) <= _MAX_MEMBERS else [])
+    members = [each.item() if isinstance(each, np.number) else each for each in members]
     return sorted(members) if all(type(each) in (int, float) for each in members) else None
 
 

@@ -25,10 +25,19 @@ def hidden_test(node: ast.AST) -> Hidden | None:
             return Hidden(node, copy.copy, is_rounded=True)
         case ast.AugAssign(target, ast.Mod() | ast.BitAnd() as op, value) if _is_plain(target):
             (before := copy.copy(target)).ctx = ast.Load()
-            return Hidden(ast.BinOp(before, op, value), lambda t: _last(t.left, t.right))
+            return Hidden(ast.BinOp(before, op, value), lambda t: _one_of(-1, t.left, t.right))
         case ast.Call(args=args, keywords=[]) if not any(type(a) is ast.Starred for a in args):
             return _in_call(node.func, args)
     return None
+
+
+def matched_numbers(node: ast.Match) -> Hidden | None:
+    """Of a `match` with whole numbers among its cases. The expression is its subject."""
+    patterns = (part for case in node.cases for part in ast.walk(case.pattern))
+    values = (each.value for each in patterns if isinstance(each, ast.MatchValue))
+    numbers = [each for each in values if type(getattr(each, "value", None)) is int]
+    test = ast.Compare(node.subject, [ast.In()], [ast.Tuple(numbers, ast.Load())])
+    return Hidden(test, lambda t: _one_of(0, t.left, *t.comparators)) if numbers else None
 
 
 def _in_call(callee: ast.expr, args: list[ast.expr]) -> Hidden | None:
@@ -57,7 +66,7 @@ def _look_up(key: ast.expr, table: ast.expr, call: ast.expr) -> Hidden | None:
 
     def rebuild(test: Any) -> ast.expr:
         is_probed = isinstance(test.left, ast.Call)
-        return _last(test.left, *test.comparators, call) if is_probed else call
+        return _one_of(-1, test.left, *test.comparators, call) if is_probed else call
 
     return Hidden(ast.Compare(key, [ast.In()], [table]), rebuild)
 
@@ -66,8 +75,8 @@ def _remainder(left: ast.expr, right: ast.expr) -> ast.expr:
     return ast.BinOp(left, ast.Mod(), right)
 
 
-def _last(*parts: ast.expr) -> ast.expr:
-    return ast.Subscript(ast.Tuple(list(parts), ast.Load()), ast.Constant(-1), ast.Load())
+def _one_of(index: int, *parts: ast.expr) -> ast.expr:
+    return ast.Subscript(ast.Tuple(list(parts), ast.Load()), ast.Constant(index), ast.Load())
 
 
 def _name_of(node: ast.expr) -> str | None:

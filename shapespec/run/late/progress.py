@@ -108,6 +108,11 @@ def carry_forward(
             is_rough = slot.kind == "number" and (moved != "not" or isinstance(slot.number, float))
             (doubts.rough if is_rough else doubts.erratic).add(path)
             continue
+        if trend.factor != 1:
+            if slot.store is not None:
+                slot.store(type(slot.value)(trend.after(slot.number, start, end)))
+            doubts.rough.add(path)
+            continue
         causes = [test for test in passed if _explained(trend, [test]) >= 2]
         follows_rule = any(test.period == trend.period for test in causes) and trend.period
         if (causes and not follows_rule) or _is_out_of_step(path, trend, inner, passed):

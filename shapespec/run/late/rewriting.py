@@ -18,7 +18,7 @@ from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from shapespec.run.late.formulas import Formula
-from shapespec.run.late.hidden_tests import Hidden, hidden_test
+from shapespec.run.late.hidden_tests import Hidden, hidden_test, matched_numbers
 from shapespec.run.late.slices import first_items
 
 T = TypeVar("T")
@@ -210,6 +210,10 @@ class _Rewriter:
                 return self._test(node)
             case ast.BinOp() | ast.Call() | ast.AugAssign() if hidden := hidden_test(node):
                 return self._hidden(node, hidden)
+            case ast.Match() if hidden := matched_numbers(node):
+                new = self._copy(node)
+                new.subject = self._hidden(node.subject, hidden)
+                return new
             case ast.Call(args=[] | [_]) if self._is_clock(node.func):
                 new = self._copy(node)
                 new.func = _placed(_call("clock", new.func), node.func)

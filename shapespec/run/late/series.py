@@ -6,7 +6,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +16,15 @@ Steps = TypeVar("Steps", int, NDArray[np.float64])
 _KEPT = 400
 _RECENT = 5  # changes, of which the commonest is the usual one
 _TOLERANCE = 1e-3  # between changes of a float that count as equal
+_MISFIT = 1e-4  # of a decay's changes, as a share of how far they have shrunk
 
 
 @dataclass(frozen=True)
 class Trend:
-    """It grows by `change` every `gap` steps, and by `extra` more every `period` steps."""
+    """It grows by `change` every `gap` steps, and by `extra` more every `period` steps.
+
+    Or it decays: its distance from `limit` is multiplied by `factor` every `gap` steps.
+    """
 
     gap: int = 1
     change: float = 0
@@ -28,6 +32,16 @@ class Trend:
     extra: float = 0
     period: int = 0  # 0 if the bumps follow no rule
     is_steady: bool = True  # if not, `change` is an average, or 0 where that would say nothing
+    factor: float = 1
+    limit: float = 0
+
+    def after(self, value: float, start: int, end: Steps) -> Any:
+        """What a value at one step becomes by a later one."""
+        if self.factor == 1:
+            return value + self.growth(start, end)
+        with np.errstate(all="ignore"):
+            left = np.power(self.factor, (end - start) // self.gap)
+            return self.limit + (value - self.limit) * left
 
     def growth(self, start: int, end: Steps, *, with_bumps: bool = True) -> Steps:
         total = (end - start) // self.gap * self.change
@@ -75,6 +89,8 @@ class Series:
         changes = self.changes(gap)
         if not changes or not all(math.isfinite(change) for _, change in changes[-_RECENT:]):
             return Trend(gap, is_steady=False)
+        if decay := self._decay(gap, changes[-_RECENT:]):
+            return decay
         recent = [change for _, change in changes[-_RECENT:]]
         votes = Counter({one: sum(_same(one, other) for other in recent) for one in recent})
         usual = max(reversed(recent), key=votes.__getitem__)
@@ -93,6 +109,22 @@ class Series:
             if len(due) == len(starts):
                 return Trend(gap, usual, starts, bumps[-1][1], period)
         return Trend(gap, usual, starts)
+
+    def _decay(self, gap: int, changes: list[tuple[int, float]]) -> Trend | None:
+        """As of `rate *= 0.9999`, whose changes look alike over a few steps and are not."""
+        (first, earliest), (last, change) = changes[0], changes[-1]
+        if len(changes) < 3 or any(type(c) is int or c * change <= 0 for _, c in changes):
+            return None
+        shrunk = math.log(change / earliest)
+        pace = shrunk / (last - first)
+        misfits = (abs(math.log(c / earliest) - pace * (step - first)) for step, c in changes)
+        if abs(shrunk) < 1e-9 or max(misfits) > _MISFIT * abs(shrunk):
+            return None
+        value = self.values[self.steps.index(last)]
+        limit = value - change / math.expm1(pace * gap)
+        if abs(limit) < _TOLERANCE * abs(value):  # rounding must not take it past 0
+            return Trend(gap, factor=1 + change / value)
+        return Trend(gap, factor=math.exp(pace * gap), limit=limit)
 
 
 def _same(one: float, other: float) -> bool:

@@ -12,7 +12,7 @@ import torch
 optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
 def main():
     step = count = rare = at = 0
-    seen, window = [], []
+    seen, window, rate = [], [], 1.0
 """
 periods, marks = st.sampled_from([7, 50, 64, 100, 250, 333, 1000]), st.integers(30, 1500)
 tests = st.one_of(
@@ -20,6 +20,7 @@ tests = st.one_of(
     st.builds("(step + 1) % {} == 0".format, periods),
     st.builds("step {} {}".format, st.sampled_from(["==", ">", ">="]), marks),
     st.builds("step & {} == 0".format, st.sampled_from([63, 255, 1023])),
+    st.builds("rate < {}".format, st.sampled_from([0.9, 0.5, 0.05])),
     st.builds("count >= {}".format, marks),
     st.builds("len(seen) == {}".format, marks),
     st.builds("step > {} and step % {} == 0".format, marks, periods),
@@ -69,6 +70,7 @@ def scripts(draw):
         "optimizer.step()",
         "step += 1",
         "count += 3",
+        f"rate *= {draw(st.sampled_from([0.99, 0.999, 0.9995]))}",
         "seen.append(step)",
         "window.append(0.5)",
     ]

@@ -23,6 +23,29 @@ REACHED = {
         "    if h >> 40 & 1: pass\n    if step == 40_000: wrong()",
         "40,000",
     ),
+    "a decay": ("e = 1.0\n" + LOOP + "    e *= 0.9999\n    if e < 0.05: wrong()", "29,956"),
+    "a fast decay": ("e = 1.0\n" + LOOP + "    e *= 0.99\n    if e < 1e-30: wrong()", "6,874"),
+    "a decay to a floor": (
+        "e = 1.0\n" + LOOP + "    e = max(0.05, e * 0.9995)\n    if e == 0.05: wrong()",
+        "5,990",
+    ),
+    "an average that rises": (
+        "m = 0.0\n" + LOOP + "    m = 0.9998 * m + 0.0002 * 8\n    if m > 7: wrong()",
+        "10,397",
+    ),
+    "a match": (LOOP + "    match step:\n        case 70_000 | 80_000: wrong()", "70,000"),
+    "an array of milestones": (
+        "import numpy as np\nmarks = np.arange(1, 4) * 30_000\n"
+        + LOOP
+        + "    if step in marks: wrong()",
+        "30,000",
+    ),
+    "a set of NumPy's numbers": (
+        "import numpy as np\nmarks = set(np.arange(1, 4) * 30_000)\n"
+        + LOOP
+        + "    if step in marks: wrong()",
+        "30,000",
+    ),
     "a shift": (LOOP + "    [int, int, wrong, int][step >> 15]()", "65,536"),
     "a quotient": (LOOP + "    [int, int, wrong, int][step // 30_000]()", "60,000"),
     "a counter that wraps": (
@@ -167,6 +190,10 @@ CLEAN = {
         + LOOP
         + "    lr *= 0.99\n    if lr < 1e-3: break\n    if step == 5000: wrong()"
     ),
+    "a slow decay that stays above its mark": (
+        "e = 1.0\n" + LOOP + "    e *= 0.99999\n    if e < 0.3: wrong()\nif e > 0.37: wrong()"
+    ),
+    "a decay that stays above 0": "e = 1.0\n" + LOOP + "    e *= 0.999\n    if e <= 0: wrong()",
     "beyond a slice": (
         "from itertools import count, islice\nn = 0\nfor _ in islice(count(), 9000):\n"
         "    train()\n    n += 1\n    if n > 9000: wrong()\nassert n == 9000"
