@@ -43,6 +43,9 @@ def install(session: Session, package: str = "lightning.pytorch") -> None:
     session.patches.when_imported(
         f"{fabric}.utilities.device_parser", partial(_grant_gpus, session)
     )
+    session.patches.when_imported(
+        f"{fabric}.strategies.launchers.subprocess_script", partial(_drop_observer, session)
+    )
     if session.loaders is None:
         return
     patches, records = session.patches, session.loaders.records
@@ -92,6 +95,12 @@ def _grant_gpus(session: Session, device_parser: ModuleType) -> None:
         return original(gpus, *args, **kw)
 
     session.patches.wrap(device_parser, "_sanitize_gpu_ids", check)
+
+
+def _drop_observer(session: Session, launcher: ModuleType) -> None:
+    """That thread kills its own process once a rank has died, even after the run is over."""
+    if observer := getattr(launcher, "_ChildProcessObserver", None):
+        session.patches.replace(observer, "run", lambda _: None)
 
 
 def planned_steps(frame: FrameType) -> float | None:

@@ -243,6 +243,13 @@ class Children:
         if number and hold_back and pid not in (os.getpid(), *self._started, *self._alive()):
             hold_back(f"signal {number} to the process {pid}")
             return
+        ends_itself = pid == os.getpid() and number == signal.SIGKILL
+        if ends_itself and self._started and journal.entries_of(self._folder, "gone"):
+            reason = "stopped as it killed itself after a child had ended"
+            if threading.get_ident() == self._session.owner[1]:
+                self._session.stop(reason)
+            self._interrupts.stop(reason)
+            return
         if number and pid != os.getpid():
             self._journal.add("signalled", pid)
         original(pid, number)

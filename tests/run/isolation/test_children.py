@@ -4,11 +4,14 @@ import json
 import logging
 import multiprocessing
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
 import traceback
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -234,6 +237,20 @@ def test_a_model_can_be_sent_to_a_spawned_child():
     assert [(f.code, f.line) for f in run_script(script(source)).findings] == [
         ("shape-mismatch", 4)
     ]
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+def test_a_job_that_kills_itself_after_its_child_failed_has_not_crashed(in_thread):
+    def job():
+        (child := FORK.Process(target=wrong_shape)).start()
+        child.join()
+        end = partial(os.kill, os.getpid(), signal.SIGKILL)
+        threading.Thread(target=end).start() if in_thread else end()
+        time.sleep(30)
+
+    report, _ = supervised(job, "python")
+    assert [found.code for found in report.findings] == ["shape-mismatch"]
+    assert "killed itself" in report.summary
 
 
 def test_lightning_s_own_launcher_is_followed():
