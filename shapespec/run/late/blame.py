@@ -49,11 +49,12 @@ class Doubts:
     closing_in: set[Formula] = field(default_factory=set)  # likely did
     left_behind: set[Formula] = field(default_factory=set)  # read a counter that was not moved
     held_lines: set[tuple[str | None, int | None]] = field(default_factory=set)
+    short_lines: set[tuple[str, int]] = field(default_factory=set)  # got too few of their items
     has_jumped: bool = False
     skipped_branches: bool = False  # which may have written files
 
 
-@dataclass
+@dataclass(eq=False)
 class _Statement:
     node: ast.stmt
     file: str
@@ -68,6 +69,12 @@ class _Statement:
     def parts(self) -> list[ast.AST]:
         children = ast.iter_child_nodes(self.node)
         return [each for each in children if isinstance(each, ast.expr | ast.withitem)]
+
+    @property
+    def lines(self) -> Iterator[tuple[str, int]]:
+        """Those on which its own expressions begin."""
+        nodes = (node for part in self.parts for node in ast.walk(part))
+        return ((self.file, node.lineno) for node in nodes if isinstance(node, ast.expr))
 
 
 class _Scope:
@@ -113,6 +120,9 @@ class Blame:
             carried - _names(doubts.exact) if doubts.has_jumped else set()
         )
         own_functions, moved = {each.function for each in self._statements}, _names(doubts.exact)
+        self._short = [s for s in self._statements if not doubts.short_lines.isdisjoint(s.lines)]
+        for each in self._short:
+            wrong |= each.sets | each.changes | self._results(each)
         for each in self._statements:
             if counters := each.sets & moved:
                 wrong |= counters & each.scope.reads(_unseen_steps(each.parts, own_functions))
@@ -145,6 +155,8 @@ class Blame:
             return None
         if _ABOUT_NO_COUNT.search(f"{text} {known.code if known else ''}"):
             return None
+        if places and places[-1][0] in self._short:
+            return "it lacks the items of the skipped steps"
         is_check = bool(places) and isinstance(places[-1][0].node, ast.Raise)
         by_value = is_check or isinstance(error, _OF_VALUES) or "NoneType" in text
         by_value |= isinstance(error, ValueError) and not re.search("shape|size|format", text)

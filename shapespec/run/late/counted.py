@@ -1,9 +1,10 @@
-"""An `islice` that a jump can take past its items. The real one does not tell how many are left."""
+"""An `islice` and an `enumerate` that a jump can move. The real ones hide their counts."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
+from types import SimpleNamespace
 from typing import Any, Self
 
 
@@ -17,6 +18,22 @@ class FirstItems:
     def __next__(self) -> object:
         next(self.turns)
         return next(self.items)
+
+
+class Numbered:
+    """Takes over from an `enumerate` that is waiting for an item."""
+
+    def __init__(self, waiting: Any) -> None:
+        self.items, current = waiting.__reduce__()[1]
+        self.count = SimpleNamespace(of_enumerate=current)  # which is moved like the job's own
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[int, object]:
+        item = next(self.items)
+        self.count.of_enumerate += 1
+        return self.count.of_enumerate, item
 
 
 def first_items(items: Iterable[object], count: Any) -> Iterator[object]:

@@ -15,7 +15,7 @@ from typing import Any
 
 from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
-from shapespec.run.late.slices import FirstItems
+from shapespec.run.late.counted import FirstItems, Numbered
 from shapespec.run.loaders import loops
 from shapespec.run.loaders.iterators import PassIterator
 
@@ -33,14 +33,14 @@ def turns_left(iterator: Any) -> float | None:
         return None if "," in repr(iterator) else math.inf
     if kind in (itertools.count, itertools.cycle, PassIterator) or _never_ends(iterator):
         return math.inf
-    parts = [turns_left(part) for part in _parts(iterator)]
+    parts = [turns_left(part) for part in parts_of(iterator)]
     return None if not parts or None in parts else min(part or 0 for part in parts)
 
 
 def most_turns(iterator: Any) -> float:
     """An upper bound, also where `turns_left` has no answer."""
     left = turns_left(iterator)
-    return min(map(most_turns, _parts(iterator)), default=math.inf) if left is None else left
+    return min(map(most_turns, parts_of(iterator)), default=math.inf) if left is None else left
 
 
 def can_seek(iterator: Any, *, is_ours: bool = True) -> bool:
@@ -49,12 +49,12 @@ def can_seek(iterator: Any, *, is_ours: bool = True) -> bool:
     if turns_left(iterator) is None or (kind is enumerate and not is_ours):
         return False
     is_ours &= kind in (enumerate, zip)
-    return all(can_seek(part, is_ours=is_ours) for part in _parts(iterator))
+    return all(can_seek(part, is_ours=is_ours) for part in parts_of(iterator))
 
 
 def seek(iterator: Any, turns: int) -> Any:
     """The iterator to go on with. The batches of a loader or of an endless stream are not made."""
-    kind, parts = type(iterator), [seek(part, turns) for part in _parts(iterator)]
+    kind, parts = type(iterator), [seek(part, turns) for part in parts_of(iterator)]
     if kind in _SEEKABLE:
         state = iterator.__reduce__()[2:]
         iterator.__setstate__(((state[0] if state else 0) or 0) + turns)
@@ -62,7 +62,7 @@ def seek(iterator: Any, turns: int) -> Any:
         deque(itertools.islice(iterator, min(turns, _MAX_COUNT)), maxlen=0)
     elif kind is enumerate:
         return enumerate(parts[0], iterator.__reduce__()[1][1] + turns)
-    elif kind is zip and any(map(operator.is_not, parts, _parts(iterator))):
+    elif kind is zip and any(map(operator.is_not, parts, parts_of(iterator))):
         return zip(*parts, strict=False)
     return iterator
 
@@ -75,7 +75,7 @@ def rest_of_range(iterator: Any) -> range:
 
 def farthest_seek(iterator: Any) -> float:
     own = _MAX_COUNT if type(iterator) is itertools.count else math.inf
-    return min([own, *map(farthest_seek, _parts(iterator))])
+    return min([own, *map(farthest_seek, parts_of(iterator))])
 
 
 def read_past(iterator: Iterator[Any], cycles: int, turns: int) -> tuple[Iterator[Any], int, bool]:
@@ -97,20 +97,22 @@ def read_past(iterator: Iterator[Any], cycles: int, turns: int) -> tuple[Iterato
 
 def sources(iterator: Any) -> list[Any]:
     """The innermost iterators, whose own variables may be counters."""
-    return [each for part in _parts(iterator) for each in sources(part)] or [iterator]
+    return [each for part in parts_of(iterator) for each in sources(part)] or [iterator]
 
 
 def reads_loader(iterator: Any) -> bool:
     return any(type(each) is PassIterator for each in sources(iterator))
 
 
-def _parts(iterator: Any) -> list[Any]:
+def parts_of(iterator: Any) -> list[Any]:
     """The iterators from each of which it takes one item a turn."""
     kind = type(iterator)
     if kind is enumerate:
         return [iterator.__reduce__()[1][0]]
     if kind is zip:
         return list(iterator.__reduce__()[1])
+    if kind is Numbered:
+        return [iterator.items]
     if kind is FirstItems:
         return [iterator.turns, iterator.items]
     if kind is GeneratorType and iterator.gi_frame is not None:

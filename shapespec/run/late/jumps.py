@@ -22,7 +22,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from shapespec.report.locations import is_user_file, user_frames_of
 from shapespec.run.events import Step
-from shapespec.run.late import iterators
+from shapespec.run.late import iterators, readers
 from shapespec.run.late.blame import Doubts
 from shapespec.run.late.clock import Clock
 from shapespec.run.late.conditions import Conditions
@@ -75,6 +75,7 @@ class Jumps:
         self.planned: float | None = None  # the job's steps, as its loop showed at the budget
         self._running: dict[Loop, None] = {}
         self._histories: dict[object, History] = defaultdict(History)
+        self._readers = readers.Readers()
         self._whole: WeakSet[Pass] = WeakSet()
         self._cut_of: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # its place in `cuts`
         self._late_steps = self._wait_until = 0
@@ -94,6 +95,8 @@ class Jumps:
             for code, line in lines
             for loop in loops_around(code.co_filename, line)
         }
+        if spans & self._readers.keys:
+            spans |= {loop.key for loop in self._training_loops()}
         return [history for key, history in self._histories.items() if key in spans]
 
     def follow(self, owner: object, *names: str) -> None:
@@ -262,7 +265,7 @@ class Jumps:
 
     def _note_step(self, _: Step) -> None:
         stack = set(frames.outside_frames())
-        loops = [loop for loop in self._running if loop.frame in stack]
+        loops = [x for x in self._running if x.frame in stack and not self._readers.waits(x)]
         for loop in loops:
             loop.has_stepped = True
             loop.is_outer |= loop is not loops[-1]
@@ -279,7 +282,8 @@ class Jumps:
             for frame in frames.outside_frames()
             if is_user_file(frame.f_code.co_filename) or probes_in(frame.f_code)
         ]
-        return self.state.slots(stack[::-1], [*self.roots, *iterators.sources(loop.iterator)])
+        others = [*self.roots, *readers.counts(self._running), *iterators.sources(loop.iterator)]
+        return self.state.slots(stack[::-1], others)
 
     def _at_boundary(self, loop: Loop) -> None:
         loop.has_stepped = False
@@ -370,6 +374,7 @@ class Jumps:
         inner = [h for h in self._histories.values() if h is not history and loop.is_outer]
         carry_forward(history, inner, slots, (now, end), (passed, foreseen), self.doubts)
         self.doubts.has_jumped = True
+        self.doubts.short_lines |= readers.unfollowed(loop, self._running)
         self.doubts.skipped_branches |= bool(passed) or loop.is_outer
         self.doubts.unforeseen |= {test.formula for test in moving if not test.is_steady}
         self.doubts.closing_in |= {test.formula for test in moving if test.is_closing_in()}

@@ -17,9 +17,9 @@ from itertools import islice, repeat
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from shapespec.run.late.counted import first_items
 from shapespec.run.late.formulas import Formula
 from shapespec.run.late.hidden_tests import Hidden, hidden_test, matched_numbers
-from shapespec.run.late.slices import first_items
 
 T = TypeVar("T")
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -8,6 +8,7 @@ from shapespec import dry_run
 from tests.run.late.jobs import fault, run, unreached_text
 
 LOOP = "for step in range(1, 100_001):\n    loss = train()\n"
+FIT = "def fit():\n    for step in range(1, 100_001):\n        yield step, train()\n"
 
 # Each job calls `wrong()` first at the given step.
 REACHED = {
@@ -46,6 +47,20 @@ REACHED = {
         + "    if step in marks: wrong()",
         "30,000",
     ),
+    "a generator that trains": (FIT + "for n, _ in fit():\n    if n == 60_000: wrong()", "60,000"),
+    "its items numbered": (
+        FIT
+        + "for i, (n, _) in enumerate(fit(), 1):\n    assert i == n\n    if i == 60_000: wrong()",
+        "60,000",
+    ),
+    "a generator of epochs": (
+        "def fit():\n    for _ in range(90):\n        for (x,) in loader(500):\n"
+        "            train(x)\n        yield\n"
+        "for epoch, _ in enumerate(fit()):\n    if epoch == 59: wrong()",
+        "30,000",
+    ),
+    "after such a generator": (FIT + "for _ in fit(): print(end='')\nwrong()", "100,000"),
+    "after reading one whole": (FIT + "history = list(fit())\nwrong()", "100,000"),
     "a shift": (LOOP + "    [int, int, wrong, int][step >> 15]()", "65,536"),
     "a quotient": (LOOP + "    [int, int, wrong, int][step // 30_000]()", "60,000"),
     "a counter that wraps": (
@@ -194,6 +209,21 @@ CLEAN = {
         "e = 1.0\n" + LOOP + "    e *= 0.99999\n    if e < 0.3: wrong()\nif e > 0.37: wrong()"
     ),
     "a decay that stays above 0": "e = 1.0\n" + LOOP + "    e *= 0.999\n    if e <= 0: wrong()",
+    "the reader of a generator that trains": (
+        FIT + "seen = []\nfor i, (n, _) in enumerate(fit()):\n    seen.append(n)\n"
+        "if i != 99_999 or len(seen) != n: wrong()"
+    ),
+    "a reader that stops early": (
+        FIT + "for i, _ in zip(range(5000), fit()):\n    if _[0] > 5000: wrong()"
+    ),
+    "a reader with no call": FIT + "for i, (n, _) in enumerate(fit(), 1): pass\nassert i == n",
+    "a generator that is read whole": FIT + "assert len(list(fit())) == 100_000",
+    "its items, reshaped": FIT + "ns = [n for n, _ in fit()]\ntorch.tensor(ns).view(1000, 100)",
+    "a generator that yields now and then": (
+        "def fit():\n    for step in range(1, 50_001):\n        train()\n"
+        "        if step % 300 == 0: yield step\n"
+        "for i, n in enumerate(fit(), 1):\n    if n != 300 * i: wrong()\nif i != 166: wrong()"
+    ),
     "beyond a slice": (
         "from itertools import count, islice\nn = 0\nfor _ in islice(count(), 9000):\n"
         "    train()\n    n += 1\n    if n > 9000: wrong()\nassert n == 9000"
