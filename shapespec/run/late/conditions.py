@@ -90,6 +90,12 @@ class Test:
             self._next = self._search(max(int(self._next), now - 1 - (now - 1 - last) % self._gap))
         return self._next
 
+    def last_time(self, end: int) -> int:
+        """Of a periodic test: the last step up to `end` at which its rare outcome begins."""
+        (first, second), period = self.changes[:2], self.period
+        rare = first if 2 * (second - first) <= period else second
+        return end - (end - rare) % period
+
     def outcomes_with(self, values: Numbers, is_replaced: list[bool]) -> Any:
         """If some operands took each of these values, and the others stayed as they are."""
         pairs = zip(self.operands, is_replaced, strict=True)
@@ -232,6 +238,12 @@ class Conditions:
         wanted = (test for test in tests if len(test.changes) < test.allowed)
         wanted = (test for test in wanted if test.formula.ends_loop or not only_exits)
         return min((test.next_change(self.now, self._visited) for test in wanted), default=math.inf)
+
+    def last_visit(self, end: int) -> float:
+        """What happens now and then is visited the last time too, when its table may be full."""
+        tests = (test for test in self.moving() if test.is_steady and test.period)
+        steps = (test.last_time(end) for test in tests if not test.was_surprising)
+        return min((step for step in steps if step >= self.now), default=math.inf)
 
     def passed_over(self, end: int) -> list[Test]:
         """The tests that would change sides on the way to a step."""

@@ -9,7 +9,7 @@ import math
 import operator
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sized
 from types import GeneratorType
 from typing import Any
 
@@ -20,8 +20,10 @@ from shapespec.run.loaders import loops
 from shapespec.run.loaders.iterators import PassIterator
 
 _SEEKABLE = type(iter(range(1))), type(iter([0])), type(iter((0,)))
+_OF_ITEMS = {type(iter(each)) for each in ([0], (0,), {0: 0}, {0: 0}.values(), {0: 0}.items())}
 _MAX_COUNT = 50_000_000
 _SECONDS = 2.0
+_FEW = 24
 
 
 def turns_left(iterator: Any) -> float | None:
@@ -67,6 +69,13 @@ def seek(iterator: Any, turns: int) -> Any:
     return iterator
 
 
+def position_of(iterator: Any) -> int | None:
+    """Of one that `seek` moves in place: a number that rises by one with each item."""
+    if type(iterator) is itertools.count:
+        return int(text) if (text := repr(iterator)[6:-1]).isdigit() else None
+    return -operator.length_hint(iterator) if type(iterator) in _SEEKABLE else None
+
+
 def rest_of_range(iterator: Any) -> range:
     _, (whole,), position = iterator.__reduce__()
     rest: range = whole[position or 0 :]
@@ -100,6 +109,12 @@ def sources(iterator: Any) -> list[Any]:
     return [each for part in parts_of(iterator) for each in sources(part)] or [iterator]
 
 
+def reads_few_items(iterator: Any) -> bool:
+    """Whether it goes through a short list or dict, as of a job's stages, which all differ."""
+    lists = (each for each in sources(iterator) if type(each) in _OF_ITEMS)
+    return any(_size(each) <= _FEW for each in lists)
+
+
 def reads_loader(iterator: Any) -> bool:
     return any(type(each) is PassIterator for each in sources(iterator))
 
@@ -121,6 +136,11 @@ def parts_of(iterator: Any) -> list[Any]:
             held = {id(x): x for x in gc.get_referents(iterator) if hasattr(type(x), "__next__")}
             return list(held.values()) if len(held) == 1 else []
     return []
+
+
+def _size(iterator: Any) -> int:
+    """Of the container that it reads."""
+    return max((len(x) for x in gc.get_referents(iterator) if isinstance(x, Sized)), default=0)
 
 
 def _never_ends(iterator: Any) -> bool:

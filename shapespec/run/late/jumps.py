@@ -16,6 +16,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
@@ -27,6 +28,7 @@ from shapespec.run.late.blame import Doubts
 from shapespec.run.late.clock import Clock
 from shapespec.run.late.conditions import Conditions
 from shapespec.run.late.following import Following
+from shapespec.run.late.logs import Logs
 from shapespec.run.late.progress import Cycle, History, Loop, carry_forward
 from shapespec.run.late.repeats import MIN_RUN_OPS, Repeats
 from shapespec.run.late.rewriting import Probes, probes_in
@@ -67,6 +69,7 @@ class Jumps:
         self._session, self._budget = session, session.budget
         self._has_cut = False
         self.doubts = Doubts()
+        self._logs = Logs(self.doubts.short_lines)
         self.conditions = Conditions(as_number)
         self.skipped: list[tuple[int, int]] = []  # after which step, and how many
         self.cuts: list[tuple[int, int]] = []  # the same, of epochs that stayed shortened
@@ -119,6 +122,7 @@ class Jumps:
             self.obstacle = f"late code is reached on up to {MAX_RANKS} ranks; see --only-ranks"
             return
         self.is_on = True
+        self._logs.install(session.patches)
         if session.mailbox is not None:
             self.clock.start()  # ranks take turns on the CPU, and must still agree on the time
 
@@ -378,6 +382,7 @@ class Jumps:
         self.doubts.skipped_branches |= bool(passed) or loop.is_outer
         self.doubts.unforeseen |= {test.formula for test in moving if not test.is_steady}
         self.doubts.closing_in |= {test.formula for test in moving if test.is_closing_in()}
+        self._logs.note_jump()
         self.skipped.append((now, end - now))
         self._budget.skip(end - now)
         loop.turn, loop.waits = loop.turn + cycles * cycle[0], 0
@@ -404,7 +409,13 @@ class Jumps:
         (turns, steps), now = cycle, self._budget.position
         limits = [(self.conditions.next_visit() - 1 - now) / steps]
         limits.append(iterators.most_turns(loop.iterator) / turns - 1)
-        has_end = min(limits[1], self.conditions.next_visit(only_exits=True)) < math.inf
+        end = min(now + limits[1] * steps, self.conditions.next_visit(only_exits=True))
+        has_end = end < math.inf
+        outer = takewhile(lambda each: each is not loop, self._training_loops())
+        if has_end and all(iterators.turns_left(each.iterator) == 0 for each in outer):
+            limits.append((self.conditions.last_visit(int(end)) - 1 - now) / steps)
+        if loop.is_outer and iterators.reads_few_items(loop.iterator):
+            return 0
         for own, rate in rates.items():
             if own.left is not None:
                 limits.append(own.left / rate - 1)

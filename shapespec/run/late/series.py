@@ -113,7 +113,7 @@ class Series:
     def _decay(self, gap: int, changes: list[tuple[int, float]]) -> Trend | None:
         """As of `rate *= 0.9999`, whose changes look alike over a few steps and are not."""
         (first, earliest), (last, change) = changes[0], changes[-1]
-        if len(changes) < 3 or any(type(c) is int or c * change <= 0 for _, c in changes):
+        if len(changes) < 2 or any(type(c) is int or c * change <= 0 for _, c in changes):
             return None
         shrunk = math.log(change / earliest)
         pace = shrunk / (last - first)
@@ -124,7 +124,8 @@ class Series:
         limit = value - change / math.expm1(pace * gap)
         if abs(limit) < _TOLERANCE * abs(value):  # rounding must not take it past 0
             return Trend(gap, factor=1 + change / value)
-        return Trend(gap, factor=math.exp(pace * gap), limit=limit)
+        is_proven = len(changes) > 2  # any two changes fit some limit
+        return Trend(gap, factor=math.exp(pace * gap), limit=limit) if is_proven else None
 
 
 def _same(one: float, other: float) -> bool:
@@ -149,6 +150,8 @@ def _unsteady(gap: int, changes: list[tuple[int, float]]) -> Trend:
     beats = {(start // gap % 2, size) for start, size in changes}
     if len(changes) >= 6 and len(beats) == len(set(sizes)) == len(dict(beats)) == 2:
         return Trend(gap, low, highs, max(sizes) - low, 2 * gap)
+    if len(sizes) > _RECENT and sizes in (sorted(sizes), sorted(sizes, reverse=True)):
+        return Trend(gap, is_steady=False)  # it speeds up or slows down, so has no average
     average = sum(sizes) // len(sizes) if low > 0 or max(sizes) < 0 else 0
     return Trend(gap, average, is_steady=False)
 

@@ -8,7 +8,7 @@ import dataclasses
 import datetime
 import functools
 import inspect
-import itertools
+import io
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
@@ -27,11 +27,13 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from shapespec.report.locations import is_user_file
+from shapespec.run.late import iterators
 from shapespec.run.late.following import is_user_class, own_attributes
 from shapespec.run.loaders.frames import locals_of
 
 Path = tuple[Any, ...]  # a scope, a variable, then attributes and keys
-# `value`: only its numbers are unknown; `size`: a dict or set; `token`: only tells that it changed.
+# `value`: only its numbers are unknown; `size`: a dict, set or buffer;
+# `token`: only tells that it changed.
 Kind = Literal["number", "list", "count", "size", "token", "value"]
 Number = int | float
 
@@ -81,8 +83,10 @@ class State:
                     found[path] = Slot("list", len(value), value, store)
                 elif kind in _DICTS or kind is set:
                     found[path] = Slot("size", len(value), None, None)
-                elif kind is itertools.count and repr(value)[6:-1].isdigit():
-                    found[path] = Slot("count", int(repr(value)[6:-1]), value, store)
+                elif kind in (io.StringIO, io.BytesIO) and not value.closed:
+                    found[path] = Slot("size", value.tell(), None, None)
+                elif store and (position := iterators.position_of(value)) is not None:
+                    found[path] = Slot("count", position, value, store)
                 if len(path) <= _MAX_DEPTH and (inside := list(self._inside(place))):
                     seen.add(id(value))
                     pending += inside
@@ -196,8 +200,9 @@ def move(slot: Slot, growth: Number) -> Literal["exact", "roughly", "not"]:
         slot.store(value + growth)
         return "exact" if isinstance(growth, int) else "roughly"
     if slot.kind == "count":
-        deque(itertools.islice(value, int(growth)), maxlen=0)
-        return "exact"
+        if iterators.position_of(value) == slot.number:  # or the loop itself has moved it
+            iterators.seek(value, max(int(growth), 0))
+        return "exact" if growth >= 0 else "not"
     if growth < 0 or not value:
         for _ in range(min(-int(growth), len(value))):
             value.pop()

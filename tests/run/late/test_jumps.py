@@ -61,6 +61,35 @@ REACHED = {
     ),
     "after such a generator": (FIT + "for _ in fit(): print(end='')\nwrong()", "100,000"),
     "after reading one whole": (FIT + "history = list(fit())\nwrong()", "100,000"),
+    "the last entry of a log": (
+        "log = [int] * 999 + [wrong]\nfor step in range(99_950):\n    train()\n"
+        "    if step % 100 == 0: log[step // 100]()",
+        "99,901",
+    ),
+    "a stage in the middle": (
+        "for action in [int] * 6 + [wrong] + [int] * 5:\n    for _ in range(2000):\n"
+        "        action()\n        train()",
+        "12,001",
+    ),
+    "a stage of a dict": (
+        "for _, action in dict(enumerate([int] * 6 + [wrong] + [int] * 5)).items():\n"
+        "    for _ in range(2000):\n        action()\n        train()",
+        "12,001",
+    ),
+    "a decay by epochs": (
+        "lr = 1.0\nfor epoch in range(100):\n    for (x,) in loader(400):\n        train(x)\n"
+        "    lr *= 0.9\n    if lr < 1e-3: wrong()",
+        "26,400",
+    ),
+    "a schedule that runs out": (
+        "rates = iter([0.1] * 99_000)\n" + LOOP + "    if next(rates, None) is None: wrong()",
+        "100,000",
+    ),
+    "beside a log that is read back": (
+        LOOP + "    with open(__file__ + '.log', 'a') as log: log.write('1\\n')\n"
+        "rows = open(__file__ + '.log').readlines()\nwrong()",
+        "100,000",
+    ),
     "a shift": (LOOP + "    [int, int, wrong, int][step >> 15]()", "65,536"),
     "a quotient": (LOOP + "    [int, int, wrong, int][step // 30_000]()", "60,000"),
     "a counter that wraps": (
@@ -223,6 +252,28 @@ CLEAN = {
         "def fit():\n    for step in range(1, 50_001):\n        train()\n"
         "        if step % 300 == 0: yield step\n"
         "for i, n in enumerate(fit(), 1):\n    if n != 300 * i: wrong()\nif i != 166: wrong()"
+    ),
+    "a sum that speeds up": "n = 0\n" + LOOP + "    n += step\nif n != 5_000_050_000: wrong()",
+    "an iterator beside the loop": (
+        "turns = iter(range(1, 100_001))\n" + LOOP + "    if next(turns) != step: wrong()"
+    ),
+    "a loop's iterator in a variable": (
+        "import itertools\nturns, n = itertools.count(1), 0\nfor step in turns:\n    train()\n"
+        "    n += 1\n    if n != step: wrong()\n    if n == 9000: break"
+    ),
+    "a log that is appended to": (
+        LOOP + "    with open(__file__ + '.log', 'a') as log: log.write('1\\n')\n"
+        "rows = [float(row) for row in open(__file__ + '.log')]\ntorch.tensor(rows).view(-1, 1000)"
+    ),
+    "a log that stays open": (
+        "import numpy as np\nlog = open(__file__ + '.log', 'w')\n"
+        + LOOP
+        + "    print(1, file=log)\nlog.close()\nnp.loadtxt(__file__ + '.log')[5000]"
+    ),
+    "a log in memory": (
+        "import csv, io\nlog = io.StringIO()\nrows = csv.writer(log)\n"
+        + LOOP
+        + "    rows.writerow([step])\nlog.getvalue().split()[5000]"
     ),
     "beyond a slice": (
         "from itertools import count, islice\nn = 0\nfor _ in islice(count(), 9000):\n"
