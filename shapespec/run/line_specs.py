@@ -16,6 +16,7 @@ from shapespec.run.statements import Progress, assigned
 _MAX_ITEMS, _MAX_DEPTH = 8, 2  # of a container
 _MAX_SHAPES = 64  # of one name on one line
 _MAX_LISTED = 3
+_SCALARS = (int, float, bool, str, type(None))
 
 _Form = tuple[str, int]  # a dtype and a rank
 _Seen = dict[_Form, dict[tuple[Any, ...], None]]
@@ -40,7 +41,8 @@ def install(session: Session) -> None:
             if (statement := progress.ended(frame, event)) is not None:
                 for name, each in assigned(statement, frame):
                     note(frame, statement.lineno, name, each)
-            if event == "return" and frame.f_code.co_name not in ("<lambda>", "<genexpr>"):
+            is_result = event == "return" and type(value) not in _SCALARS
+            if is_result and frame.f_code.co_name not in ("<lambda>", "<genexpr>"):
                 note(frame, _first_line(frame), "return", value)
             return on_event
 
@@ -64,6 +66,8 @@ def _first_line(frame: FrameType) -> int:
 
 
 def _arrays(value: Any, name: str, depth: int) -> Iterator[tuple[str, Any]]:
+    if type(value) in _SCALARS:
+        return
     try:
         if is_array(value):
             yield name, value

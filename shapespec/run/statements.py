@@ -11,6 +11,7 @@ from shapespec.run.loaders.loops import parse_file
 
 Assignment = ast.Assign | ast.AnnAssign | ast.AugAssign | ast.For
 MISSING = object()
+_text_of = lru_cache(maxsize=4096)(ast.unparse)
 
 
 def assignments_in(file: str) -> dict[int, Assignment]:
@@ -63,7 +64,7 @@ def assigned(statement: Assignment, frame: FrameType) -> Iterator[tuple[str, obj
         if isinstance(target, ast.Tuple | ast.List):
             pending[:0] = target.elts
         elif (value := _value_of(target, frame)) is not MISSING:
-            yield ast.unparse(target), value
+            yield _text_of(target), value
 
 
 def _value_of(node: ast.AST, frame: FrameType) -> object:
