@@ -98,8 +98,8 @@ class Jumps:
             for code, line in lines
             for loop in loops_around(code.co_filename, line)
         }
-        if spans & self._readers.keys:
-            spans |= {loop.key for loop in self._training_loops()}
+        if spans & self._readers.keys:  # the loop is in the generator that it reads
+            return list(self._histories.values())
         return [history for key, history in self._histories.items() if key in spans]
 
     def follow(self, owner: object, *names: str) -> None:

@@ -465,3 +465,8 @@ def test_the_first_of_two_loops_does_not_pass_for_the_whole_job(tmp_path):
     report = run(tmp_path, "for _ in range(100): train()\n" + LOOP + "    if step == 4000: wrong()")
     assert "at step 4,100, when `step` is 4,000" in fault(report)
     assert report.coverage["total_steps"] is None
+
+
+def test_a_fault_in_the_reader_of_a_generator_is_not_after_the_loop(tmp_path):
+    report = run(tmp_path, FIT + "for n, _ in fit():\n    if n == 60_000: wrong()")
+    assert fault(report).endswith("this would happen at step 60,000")
