@@ -78,7 +78,6 @@ class Jumps:
         self.planned: float | None = None  # the job's steps, as its loop showed at the budget
         self._running: dict[Loop, None] = {}
         self._histories: dict[object, History] = defaultdict(History)
-        self._readers = readers.Readers()
         self._whole: WeakSet[Pass] = WeakSet()
         self._cut_of: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # its place in `cuts`
         self._late_steps = self._wait_until = 0
@@ -98,8 +97,6 @@ class Jumps:
             for code, line in lines
             for loop in loops_around(code.co_filename, line)
         }
-        if spans & self._readers.keys:  # the loop is in the generator that it reads
-            return list(self._histories.values())
         return [history for key, history in self._histories.items() if key in spans]
 
     def follow(self, owner: object, *names: str) -> None:
@@ -269,7 +266,11 @@ class Jumps:
 
     def _note_step(self, _: Step) -> None:
         stack = set(frames.outside_frames())
-        loops = [x for x in self._running if x.frame in stack and not self._readers.waits(x)]
+        loops = [loop for loop in self._running if loop.frame in stack]
+        for reader in list(filter(readers.is_waiting, loops)):
+            loops.remove(reader)
+            readers.open_count(reader)
+            self._histories[reader.key].is_outer = True
         for loop in loops:
             loop.has_stepped = True
             loop.is_outer |= loop is not loops[-1]

@@ -15,18 +15,16 @@ from shapespec.run.late.counted import Numbered
 from shapespec.run.late.progress import Loop
 
 
-class Readers:
-    def __init__(self) -> None:
-        self.keys: set[object] = set()  # of the loops that have waited for a step
+def is_waiting(loop: Loop) -> bool:
+    is_numbered = type(loop.iterator) in (enumerate, Numbered)
+    source = iterators.parts_of(loop.iterator)[0] if is_numbered else loop.iterator
+    return type(source) is GeneratorType and source.gi_running
 
-    def waits(self, loop: Loop) -> bool:
-        """Whether a loop is such a reader. Its `enumerate` is made movable."""
-        if not _is_waiting(loop):
-            return False
-        if type(loop.iterator) is enumerate:
-            loop.iterator = Numbered(loop.iterator)
-        self.keys.add(loop.key)
-        return True
+
+def open_count(reader: Loop) -> None:
+    """Let a jump move the count of its `enumerate`."""
+    if type(reader.iterator) is enumerate:
+        reader.iterator = Numbered(reader.iterator)
 
 
 def counts(loops: Iterable[Loop]) -> list[object]:
@@ -35,7 +33,7 @@ def counts(loops: Iterable[Loop]) -> list[object]:
 
 def unfollowed(jumping: Loop, running: Iterable[Loop]) -> set[tuple[str, int]]:
     """The lines that read such a generator in another way, as with `list`."""
-    followed = {loop.frame for loop in running if _is_waiting(loop)}
+    followed = {loop.frame for loop in running if is_waiting(loop)}
     found, is_reading = set(), False
     frame: FrameType | None = jumping.frame
     while frame is not None:
@@ -45,9 +43,3 @@ def unfollowed(jumping: Loop, running: Iterable[Loop]) -> set[tuple[str, int]]:
             is_reading = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
         frame = frame.f_back
     return found
-
-
-def _is_waiting(loop: Loop) -> bool:
-    is_numbered = type(loop.iterator) in (enumerate, Numbered)
-    source = iterators.parts_of(loop.iterator)[0] if is_numbered else loop.iterator
-    return type(source) is GeneratorType and source.gi_running
