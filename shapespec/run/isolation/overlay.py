@@ -30,7 +30,7 @@ _CAPABILITY_VERSION = 0x20080522
 _SYSTEM_FOLDERS = ("/proc", "/sys", "/dev", "/run")
 _HOLD_USERS_FILES = ("/dev/shm", "/run/media")
 _MAX_COPIED_BYTES = 1 << 20
-_MAX_LAYERS = 1000
+_MAX_LAYERS = 1000  # later folders are read-only, but for the few that are rebuilt
 
 
 class _Mount(NamedTuple):
@@ -144,6 +144,8 @@ class _Tree:
 
     def _overlay_or_refuse(self, path: str) -> None:
         try:
+            if len(self._upper_of) >= _MAX_LAYERS:
+                raise OSError("too many folders")
             self._overlay(path, path)
         except OSError:
             if is_inside(self._project, path):
@@ -180,8 +182,6 @@ class _Tree:
                     raise
 
     def _overlay(self, path: str, lower: str) -> None:
-        if len(self._upper_of) >= _MAX_LAYERS:
-            raise OSError("too many folders")
         upper, work = self._new_folder("upper"), self._new_folder("work")
         if self._unprivileged:
             self._make_way_to_project(path, upper)

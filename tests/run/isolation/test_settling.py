@@ -224,10 +224,13 @@ def test_what_a_jax_job_makes_up_is_discarded():
     assert names(report.files["discarded"]) == ["best.json"] and tree() == {"corpus": b"real"}
 
 
+@pytest.mark.parametrize("folders", [0, 1100])  # which use up the layers
 @pytest.mark.parametrize("level", ["overlay"], indirect=True)
-def test_a_project_that_holds_a_mount_is_guarded(level):
+def test_a_project_that_holds_a_mount_is_guarded(level, folders):
     """In a user namespace, as in a container with a volume."""
     Path("data").mkdir()
+    for number in range(folders):
+        Path(f"../run{number}").mkdir()
     Path("old").write_text("old")
     Path("train.py").write_text(
         "import os\nassert not os.system('echo new > old && echo new > data/old && cat data/old')"
