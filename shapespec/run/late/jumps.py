@@ -379,7 +379,7 @@ class Jumps:
         inner = [h for h in self._histories.values() if h is not history and loop.is_outer]
         carry_forward(history, inner, slots, (now, end), (passed, foreseen), self.doubts)
         self.doubts.has_jumped = True
-        self.doubts.short_lines |= readers.unfollowed(loop, self._running)
+        self.doubts.short_lines |= readers.unfollowed(self._running)
         self.doubts.skipped_branches |= bool(passed) or loop.is_outer
         self.doubts.unforeseen |= {test.formula for test in moving if not test.is_steady}
         self.doubts.closing_in |= {test.formula for test in moving if test.is_closing_in()}

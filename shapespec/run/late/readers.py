@@ -7,12 +7,12 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable
-from types import FrameType, GeneratorType
+from types import GeneratorType
 
-from shapespec.report.locations import is_user_file
 from shapespec.run.late import iterators
 from shapespec.run.late.counted import Numbered
 from shapespec.run.late.progress import Loop
+from shapespec.run.loaders import frames
 
 
 def is_waiting(loop: Loop) -> bool:
@@ -31,15 +31,12 @@ def counts(loops: Iterable[Loop]) -> list[object]:
     return [loop.iterator.count for loop in loops if type(loop.iterator) is Numbered]
 
 
-def unfollowed(jumping: Loop, running: Iterable[Loop]) -> set[tuple[str, int]]:
+def unfollowed(running: Iterable[Loop]) -> set[tuple[str, int]]:
     """The lines that read such a generator in another way, as with `list`."""
     followed = {loop.frame for loop in running if is_waiting(loop)}
     found, is_reading = set(), False
-    frame: FrameType | None = jumping.frame
-    while frame is not None:
-        if is_user_file(file := frame.f_code.co_filename):
-            if is_reading and frame not in followed:
-                found.add((file, frame.f_lineno))
-            is_reading = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
-        frame = frame.f_back
+    for frame in frames.user_frames():
+        if is_reading and frame not in followed:
+            found.add((frame.f_code.co_filename, frame.f_lineno))
+        is_reading = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
     return found

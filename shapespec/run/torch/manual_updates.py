@@ -6,13 +6,14 @@ writes, such as an embedding's `max_norm`, do not.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from weakref import WeakSet
 
 import torch
 
 from shapespec.run.torch import private
 from shapespec.run.torch.blocks import Block
+from shapespec.run.torch.leaves import leaves_behind
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.tensor import block_of
 
@@ -24,7 +25,8 @@ class ManualUpdates:
     def note_backward(self, outputs: Iterable[torch.Tensor]) -> None:
         if not current.run.session.budget.has_optimizer:
             with private.DisableTorchFunction():
-                self._reached.update(filter(None, map(block_of, _leaves_behind(outputs))))
+                blocks = (block_of(leaf) for leaf, _ in leaves_behind(outputs))
+                self._reached.update(filter(None, blocks))
             current.run.on_write = self._note_write
 
     def _note_write(self, block: Block | None) -> None:
@@ -34,15 +36,3 @@ class ManualUpdates:
             self._reached.clear()
             if not run.session.budget.has_optimizer:
                 run.session.budget.begin_step()
-
-
-def _leaves_behind(outputs: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
-    pending = [output.grad_fn for output in outputs if output.grad_fn is not None]
-    seen = set(pending)
-    while pending:
-        node = pending.pop()
-        if isinstance(leaf := getattr(node, "variable", None), torch.Tensor):
-            yield leaf
-        fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
-        seen |= fresh
-        pending += fresh

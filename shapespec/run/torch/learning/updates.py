@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +21,7 @@ from shapespec.run.torch.learning.cuts import Cuts
 from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.learning.models import Models
 from shapespec.run.torch.learning.weights import TrackedWeight
+from shapespec.run.torch.leaves import leaves_behind
 from shapespec.run.torch.operators import Operator
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.runtime import current, thread
@@ -121,15 +121,9 @@ class Updates:
             self._is_busy = was_busy
 
     def _measure_distances(self, losses: list[torch.Tensor]) -> None:
-        pending = deque((loss.grad_fn, 0) for loss in losses if loss.grad_fn is not None)
-        seen = {node for node, _ in pending}
-        while pending:
-            node, distance = pending.popleft()
-            if weight := self._weights.get(id(getattr(node, "variable", None))):
+        for leaf, distance in leaves_behind(losses):
+            if weight := self._weights.get(id(leaf)):
                 weight.distance = distance
-            fresh = {earlier for earlier, _ in node.next_functions if earlier} - seen
-            seen |= fresh
-            pending += ((earlier, distance + 1) for earlier in fresh)
 
     def _before_step(self, optimizer: object) -> None:
         if isinstance(optimizer, Optimizer):
