@@ -12,11 +12,11 @@ from shapespec.run.torch import emitting, factories, private, probing, recording
 from shapespec.run.torch.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, META, Layout, is_integral
 from shapespec.run.torch.operators import Operator, declare
+from shapespec.run.torch.overlap import check_overlap
 from shapespec.run.torch.planning import Fresh, Plan, Same, View
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.ranges import fitted, hull, ranges_for
 from shapespec.run.torch.runtime import current, thread
-from shapespec.run.torch.strictness import shape_error
 from shapespec.run.torch.tensor import (
     AbstractTensor,
     bounds_of,
@@ -31,23 +31,6 @@ from shapespec.run.torch.tensor import (
 )
 
 declare(aten.copy, aten.fill, aten.zero, overwrites=True)
-declare(
-    aten.copy,
-    aten.cat,
-    aten.index_select,
-    aten.gather,
-    aten.take,
-    aten.index_copy,
-    forbids_overlap=True,
-)
-declare(
-    aten.index_add,
-    aten.scatter,
-    aten.scatter_add,
-    aten.put,
-    aten.masked_select,
-    forbids_overlap=True,
-)
 
 _MAX_CONSTANT_LIKE = 1 << 16  # larger float `zeros_like`s are buffers, not masks
 _NOT_COMPUTED = object()
@@ -72,7 +55,7 @@ def produce(
             result = _recorded_floats(operator, plan, tensors, blocks, args, kwargs)
             return _passed_on(operator, plan, tensors, blocks, result, in_autograd)
     if plan.written and not operator.is_multi_tensor:
-        _check_overlap(operator, plan, tensors, blocks)
+        check_overlap(operator, plan, tensors, blocks)
     for position, geometry, offset in plan.resized:
         _resize(operator, tensors[position], geometry, offset)
     if operator.reshapes_in_place:
@@ -152,7 +135,7 @@ def _unrecorded(
     """Gradients and updates, which are most of a step, are drawn as they are."""
     if plan.written:
         if blocks.count(blocks[0]) > 1:
-            _check_overlap(operator, plan, tensors, blocks)
+            check_overlap(operator, plan, tensors, blocks)
         blocks[0].forget()
         _note_writes(operator, plan, tensors, blocks)
         return tensors[0]
@@ -382,27 +365,3 @@ def _resize(operator: Operator, tensor: torch.Tensor, geometry: Layout, offset: 
             block.forget()
     private.set_geometry(tensor, geometry.shape, geometry.strides, offset, block.nbytes)
     tensor.abstract_state = geometry, block, offset
-
-
-def _check_overlap(
-    operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
-) -> None:
-    """A kernel refuses to write over part of what it reads, where it can tell."""
-    for position in plan.written:
-        for other, block in enumerate(blocks):
-            if block is not blocks[position] or other == position:
-                continue
-            elementwise = operator.is_pointwise or operator.base is aten.copy
-            if not elementwise and not operator.rules.forbids_overlap:
-                return
-            (a, _, a_start), (b, _, b_start) = state_of(tensors[position]), state_of(tensors[other])
-            if not (a.is_dense and b.is_dense and a.numel and b.numel):
-                continue
-            identical = (a_start, a.numel, a.strides) == (b_start, b.numel, b.strides)
-            meets = a_start < b_start + b.numel and b_start < a_start + a.numel
-            if meets and not (identical and elementwise):
-                raise shape_error(
-                    "unsupported operation: some elements of the input tensor and the written-to "
-                    "tensor refer to a single memory location. Please clone() the tensor before "
-                    "performing the operation."
-                )
