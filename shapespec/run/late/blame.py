@@ -11,13 +11,13 @@ from __future__ import annotations
 
 import ast
 import itertools
-import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from types import TracebackType
 
 from shapespec.report.locations import is_user_file
+from shapespec.run.late import missing_files
 from shapespec.run.late.formulas import Formula
 from shapespec.run.late.hidden_tests import hidden_test
 from shapespec.run.late.rewriting import Function
@@ -34,6 +34,7 @@ _SIZES = {"shape", "dtype", "ndim", "device", "size", "len"}
 _OF_CODE = (TypeError, AttributeError, ImportError, NotImplementedError)
 _OF_VALUES = (AssertionError, ArithmeticError, SystemExit, NameError)
 _ABOUT_NO_COUNT = re.compile(r"device|dtype|requires grad|serializable|pickle", re.IGNORECASE)
+_ABOUT_STRUCTURE = re.compile(r"shape|size|format|length|fields|one element|too many values")
 _WAYS_OUT = ast.Break | ast.Return | ast.Continue
 
 
@@ -130,6 +131,7 @@ class Blame:
                 wrong |= each.sets | self._results(each)
             if any(self._holds(each, guard, doubts.unforeseen) for guard in each.guards):
                 rough |= each.sets | each.changes
+        wrong |= self._filled_unseen(own_functions, moved) - _names(doubts.rough) - moved
         self._wrong = self._spread(wrong | self._operands(doubts.left_behind), sizes=True)
         self._rough = self._spread(rough, sizes=False)
         self._ending = self._spread(self._operands(doubts.closing_in), sizes=True) | self._wrong
@@ -148,8 +150,8 @@ class Blame:
                 return f"the loop may end before, depending on {_shown(names)}"
         text, known = str(error), diagnosis_of(error)
         is_unset = "NoneType" in text or "has no attribute" in text
-        may_be_skipped = isinstance(error, OSError) and self._doubts.skipped_branches
-        if may_be_skipped and not _lacks_folder(error) and _has_numbered_path(error):
+        has_skipped = self._doubts.skipped_branches
+        if has_skipped and isinstance(error, OSError) and missing_files.may_be_skipped(error):
             return "a skipped step may have written that file"
         if isinstance(error, _OF_CODE) and not is_unset:
             return None
@@ -159,7 +161,7 @@ class Blame:
             return "it lacks the items of the skipped steps"
         is_check = bool(places) and isinstance(places[-1][0].node, ast.Raise)
         by_value = is_check or isinstance(error, _OF_VALUES) or "NoneType" in text
-        by_value |= isinstance(error, ValueError) and not re.search("shape|size|format", text)
+        by_value |= isinstance(error, ValueError) and not _ABOUT_STRUCTURE.search(text)
         for statement, parts in places:
             parts = [*parts, *(statement.guards if is_check or type(error) is SystemExit else ())]
             names = statement.scope.reads(parts) & self._wrong
@@ -203,6 +205,18 @@ class Blame:
             if isinstance(each.node, ast.For) or (each.around and is_inner and not is_sometimes):
                 fresh |= each.sets - own
         return updated - fresh
+
+    def _filled_unseen(self, own_functions: set[str], counters: set[Name]) -> set[Name]:
+        """The containers that grow under a test without a probe, as `str(step).endswith("000")`."""
+        seen = own_functions | {"len"}
+        deciding = (each for each in self._statements if not isinstance(each.node, ast.Expr))
+        seen -= {each.function for each in deciding if any(_unseen_steps(each.parts, seen))}
+        return {
+            name
+            for each in self._statements
+            if each.changes and counters & each.scope.reads(_unseen_steps(each.guards, seen))
+            for name in each.changes
+        }
 
     def _spread(self, names: set[Name], *, sizes: bool) -> set[Name]:
         flows = [
@@ -277,8 +291,8 @@ def _with_targets(statement: _Statement) -> _Statement:
     return statement
 
 
-def _unseen_steps(parts: list[ast.AST], own_functions: set[str]) -> Iterator[ast.AST]:
-    """Where a counter may stop or wrap without our seeing a test, as in `np.clip(n + 1, 0, 9)`."""
+def _unseen_steps(parts: Iterable[ast.AST], own_functions: set[str]) -> Iterator[ast.AST]:
+    """Where a counter may change course without our seeing a test, as in `np.clip(n + 1, 0, 9)`."""
     for node in (node for part in parts for node in ast.walk(part)):
         if isinstance(node, ast.Call) and loops.called(node) not in own_functions | _CONVERSIONS:
             yield from () if hidden_test(node) else node.args
@@ -315,24 +329,6 @@ def _failing_part(statement: _Statement, step: TracebackType) -> list[ast.AST]:
             is_division = isinstance(getattr(node, "op", None), ast.Div | ast.FloorDiv)
             return [node.right] if is_division and isinstance(node, ast.BinOp) else [node]
     return statement.parts
-
-
-def _lacks_folder(error: BaseException) -> bool:
-    """Whether it is the folder that is missing, which no visited step has made either."""
-    folder = os.path.dirname(name) if isinstance(name := getattr(error, "filename", 0), str) else ""
-    return (
-        bool(folder)
-        and not re.search(r"\d", os.path.basename(folder))
-        and not os.path.isdir(folder)
-    )
-
-
-def _has_numbered_path(error: BaseException) -> bool:
-    """A name without a number is the same in each step, so a visit would have written it."""
-    name = getattr(error, "filename", None)
-    parts = str(error if name is None else name).split(os.sep)
-    is_in_folder = len(parts) > 1 and not os.path.isdir(os.sep.join(parts[:-1]))
-    return bool(re.search(r"\d", "".join(parts[-2:] if is_in_folder else parts[-1:])))
 
 
 def _shown(names: set[Name]) -> str:

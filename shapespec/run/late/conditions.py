@@ -22,7 +22,7 @@ from shapespec.run.late.rewriting import Probes, probes_in
 from shapespec.run.late.series import Series, Trend
 
 _CHANGES = 5  # on, off, on, off and on
-_CHANGES_OF_MEMBERSHIP = 24
+_MAX_CHANGES = 24  # of a test that does something else each time
 _RUNS_PER_STEP = 128
 _CALLERS = 4
 _MAX_TESTS = 4000
@@ -40,7 +40,7 @@ class Test:
         self.members: Numbers | None = None  # the right side of `in`
         self.steps = self.operands[0].steps
         self.changes: list[int] = []  # the steps at which its outcome was not the one before
-        self.allowed = _CHANGES_OF_MEMBERSHIP if formula.is_membership else _CHANGES
+        self.allowed = _MAX_CHANGES if formula.is_membership else _CHANGES
         self.is_steady = True  # whether its operands can be foreseen
         self.was_surprising = False  # an operand did not follow a jump
         self._trends: list[Trend] = []
@@ -89,6 +89,9 @@ class Test:
                 return math.inf
             self._next = self._search(max(int(self._next), now - 1 - (now - 1 - last) % self._gap))
         return self._next
+
+    def visit_once_more(self) -> None:
+        self.allowed = max(self.allowed, min(len(self.changes) + 2, _MAX_CHANGES))
 
     def last_time(self, end: int) -> int:
         """Of a periodic test: the last step up to `end` at which its rare outcome begins."""

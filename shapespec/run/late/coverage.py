@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from shapespec.report.findings import Report
 from shapespec.report.locations import Location
+from shapespec.run.late.conditions import Test
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.loaders.frames import Stack
 from shapespec.run.session import Session
@@ -46,7 +47,7 @@ def when(session: Session, jumps: Jumps, lines: Stack) -> str:
     is_before_update = position == now and not all(loop.is_outer for loop in loops)
     step = position + jumps.left_out + is_before_update
     text = f"at step {step:,}"
-    for test in jumps.conditions.moving():
+    for test in sorted(jumps.conditions.moving(), key=lambda each: _lines_above(each, lines)):
         if test.is_steady and test.changes[-1:] == [now]:
             for node, series in zip(test.formula.operands, test.operands, strict=True):
                 value = series.values[-1]
@@ -55,6 +56,13 @@ def when(session: Session, jumps: Jumps, lines: Stack) -> str:
             return text
     has_just_landed = any(after + count == now for after, count in jumps.skipped)
     return f"{text}, or in the skipped steps before it" if has_just_landed else text
+
+
+def _lines_above(test: Test, lines: Stack) -> float:
+    """Of the tests that have just changed sides, the nearest above a fault likely led to it."""
+    file, own = test.formula.file, test.formula.operands[0].lineno
+    below = (line - own for code, line in lines if code.co_filename == file and line >= own)
+    return min(below, default=math.inf)
 
 
 def add_to(

@@ -7,6 +7,7 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+_DIVISIONS = ("divmod", "mod", "fmod", "remainder")
 _SEARCHES = ("bisect", "bisect_left", "bisect_right", "searchsorted")
 
 
@@ -45,7 +46,7 @@ def _in_call(callee: ast.expr, args: list[ast.expr]) -> Hidden | None:
         return ast.Call(callee, list(given), [])
 
     match callee, args:
-        case ast.Name("divmod"), [left, right]:
+        case _, [left, right] if _name_of(callee) in _DIVISIONS:
             return Hidden(_remainder(left, right), lambda t: call(t.left, t.right))
         case ast.Name("min" | "max"), [left, right]:
             test = ast.Compare(left, [ast.Lt()], [right])

@@ -347,6 +347,8 @@ class Jumps:
         cycle = history.cycle if is_ready else None
         cycles: float = 0
         if cycle is not None and self._late_steps >= self._wait_until:
+            for test in history.causes_of_leaps(slots, self.conditions.moving()):
+                test.visit_once_more()
             cycles = self._cycles_to_skip(loop, cycle, rates)
         loop.vain_cycles = 0 if cycle else loop.vain_cycles + 1
         answers = self.votes.ask("jump", (cycles, cycle, self._own_obstacle(loop)))
@@ -375,9 +377,8 @@ class Jumps:
             return
         end = now + cycles * cycle[1]
         passed, moving = self.conditions.passed_over(end), self.conditions.moving()
-        foreseen = [test for test in moving if test.is_steady]
         inner = [h for h in self._histories.values() if h is not history and loop.is_outer]
-        carry_forward(history, inner, slots, (now, end), (passed, foreseen), self.doubts)
+        carry_forward(history, inner, slots, (now, end), (passed, moving), self.doubts)
         self.doubts.has_jumped = True
         self.doubts.short_lines |= readers.unfollowed(self._running)
         self.doubts.skipped_branches |= bool(passed) or loop.is_outer

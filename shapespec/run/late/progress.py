@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from shapespec.run.late.blame import Doubts
@@ -42,6 +42,15 @@ class History:
         trends = (self.series[path].trend(gap) for path in counters if path in self.series)
         no_flags = (t for t in trends if t.period != 2 * gap or len(t.bumps) < 4)
         return any(t.change and t.bumps[-1:] == (now - gap,) for t in no_flags)
+
+    def causes_of_leaps(self, slots: dict[Path, Slot], tests: list[Test]) -> Iterator[Test]:
+        """The tests under which a counter grows by more each time, which no jump could add."""
+        gap = self.cycles[-1][1]
+        for path, series in self.series.items():
+            slot = slots.get(path)
+            if slot and slot.store and type(slot.value) is int and series.grows_by_leaps(gap):
+                trend = series.trend(gap)
+                yield from (test for test in tests if _explained(trend, [test]) >= 2)
 
     def add(self, step: int, slots: dict[Path, Slot], *, follows: bool) -> None:
         for path, slot in slots.items():
@@ -89,10 +98,10 @@ def carry_forward(
 ) -> None:
     """Give each variable the value that it would have at the end of a span of steps.
 
-    `tests` has those that would change sides within the span, and all that can be foreseen.
+    `tests` has those that would change sides within the span, and all whose numbers move.
     """
-    (start, end), (passed, foreseen), gap = span, tests, history.cycles[-1][1]
-    remainders = Remainders(foreseen)
+    (start, end), (passed, moving), gap = span, tests, history.cycles[-1][1]
+    remainders = Remainders([test for test in moving if test.is_steady])
     for path, series in history.series.items():
         if (slot := slots.get(path)) is None:
             continue
@@ -114,21 +123,45 @@ def carry_forward(
             doubts.rough.add(path)
             continue
         causes = [test for test in passed if _explained(trend, [test]) >= 2]
-        follows_rule = any(test.period == trend.period for test in causes) and trend.period
+        periods = {test.period for test in causes if not test.formula.is_membership}  # lists end
+        follows_rule = trend.period and trend.period in periods
         if (causes and not follows_rule) or _is_out_of_step(path, trend, inner, passed):
             is_float = slot.kind == "number" and isinstance(slot.number, float)
             (doubts.rough if is_float else doubts.wrong).add(path)
             continue
-        is_flag = trend.period == 2 * gap
-        growth = trend.growth(start, end, with_bumps=bool(causes) or is_flag)
-        moved = move(slot, growth) if growth else "exact"
-        early = sum(bump <= history.steps[0][0] + gap for bump in trend.bumps)
-        if moved == "not":
-            (doubts.erratic if slot.kind in ("token", "value") else doubts.wrong).add(path)
-        elif moved == "roughly" or _explained(trend, foreseen) + early < len(trend.bumps):
-            doubts.rough.add(path)
-        elif slot.kind in ("number", "count") or growth:
-            doubts.exact.add(path)
+        settled = history.steps[0][0] + gap
+        doubt = _move_steadily(slot, trend, span, settled, moving, has_cause=bool(causes))
+        if doubt is not None:
+            getattr(doubts, doubt).add(path)
+
+
+def _move_steadily(
+    slot: Slot,
+    trend: Trend,
+    span: tuple[int, int],
+    settled: int,
+    moving: list[Test],
+    *,
+    has_cause: bool,
+) -> Literal["exact", "rough", "erratic", "wrong"] | None:
+    """Add what the span would have added, and say how far the result can be trusted."""
+    bumps = sum(bump > settled for bump in trend.bumps)
+    unforeseen = bumps - _explained(trend, [test for test in moving if test.is_steady])
+    # Bumps under no test at all, as in a count of the times that a loader has run out. Under a
+    # test of drawn values, as for patience, a counter already has a value that it could have.
+    is_hidden = type(slot.value) is int and not trend.change
+    is_hidden &= bumps - _explained(trend, moving) > 1
+    is_flag = trend.period == 2 * trend.gap
+    growth = trend.growth(*span, with_bumps=has_cause or is_flag or is_hidden)
+    moved = move(slot, growth) if growth else "exact"
+    if moved == "not":
+        return "erratic" if slot.kind in ("token", "value") else "wrong"
+    is_short = slot.kind == "list" and unforeseen > 0 and not trend.change
+    if is_short or (is_hidden and not trend.period):
+        return "erratic"
+    if moved == "roughly" or unforeseen > 0:
+        return "rough"
+    return "exact" if slot.kind in ("number", "count") or growth else None
 
 
 def _explained(trend: Trend, tests: list[Test]) -> int:

@@ -83,6 +83,13 @@ class Series:
             if end - start == gap and end not in self._breaks
         ]
 
+    def grows_by_leaps(self, gap: int) -> bool:
+        """As a size that doubles now and then: it rests between rises, each above the last."""
+        sizes = [size for _, size in self.changes(gap)]
+        leaps = [size for size in sizes if size]
+        is_rare = 3 <= len(leaps) < len(sizes) / 2
+        return is_rare and all(0 < a < b for a, b in pairwise(leaps[-3:]))
+
     def trend(self, gap: int) -> Trend:
         if not self.moves:
             return Trend(gap)
@@ -95,7 +102,9 @@ class Series:
         votes = Counter({one: sum(_same(one, other) for other in recent) for one in recent})
         usual = max(reversed(recent), key=votes.__getitem__)
         if len(recent) > 1 and votes[usual] <= len(recent) // 2:
-            return _unsteady(gap, changes)
+            if not self.grows_by_leaps(gap):
+                return _unsteady(gap, changes)
+            usual = 0  # jumps land at its leaps, and leave out the rests between them
         if _is_only_at_visits(usual, changes[-_RECENT:], gap):
             usual = max(recent, key=lambda one: sum(_same(one, other) for _, other in changes))
         changes = _since_last_phase(changes, usual, gap)

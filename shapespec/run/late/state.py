@@ -177,7 +177,7 @@ def number_in(readers: Iterable[Callable[[object], Any]], value: Any) -> Number 
         return float(value.total_seconds() if kind is datetime.timedelta else value.timestamp())
     if hasattr(kind, "shape") and hasattr(kind, "dtype") and "int" in str(value.dtype):
         for read in readers if value.shape in ((), (1,)) else ():
-            if (data := read(value)) is not None:
+            if (data := value if kind is np.ndarray else read(value)) is not None:
                 return int(data.item())
     return None
 

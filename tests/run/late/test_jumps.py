@@ -8,6 +8,12 @@ from shapespec import dry_run
 from tests.run.late.jobs import fault, run, unreached_text
 
 LOOP = "for step in range(1, 100_001):\n    loss = train()\n"
+# Epochs that are counted only where the loader runs out.
+REOPENED = (
+    "data, epoch = loader(5), 0\nbatches = iter(data)\nfor step in range(9000):\n"
+    "    try:\n        (x,) = next(batches)\n    except StopIteration:\n"
+    "        batches, epoch = iter(data), epoch + 1\n        (x,) = next(batches)\n    train(x)\n"
+)
 FIT = "def fit():\n    for step in range(1, 100_001):\n        yield step, train()\n"
 
 # Each job calls `wrong()` first at the given step.
@@ -16,6 +22,31 @@ REACHED = {
     "bare remainder": (LOOP + "    if not step % 777: wrong()", "777"),
     "remainder in a variable": (LOOP + "    r = step % 640\n    if r == 0: wrong()", "640"),
     "divmod": (LOOP + "    _, r = divmod(step, 7000)\n    if r == 0: wrong()", "7,000"),
+    "NumPy's remainder": (
+        "import numpy as np\n" + LOOP + "    if np.mod(step, 3000) == 0: wrong()",
+        "3,000",
+    ),
+    "a counter in an array": (
+        "import numpy as np\nn = np.zeros(1, int)\n"
+        + LOOP
+        + "    n += 1\n    if n[0] == 8000: wrong()",
+        "8,000",
+    ),
+    "an interval that doubles": (
+        "due = 100\n" + LOOP + "    if step == due:\n        due *= 2\n"
+        "        if due > 20_000: wrong()",
+        "12,800",
+    ),
+    "a period that doubles": (
+        "n = 100\n"
+        + LOOP
+        + "    if step % n == 0:\n        n *= 2\n        if n > 20_000: wrong()",
+        "12,800",
+    ),
+    "a size that doubles": (
+        "rows = 1\n" + LOOP + "    if step % 1000 == 0: rows *= 2\n    if rows == 256: wrong()",
+        "8,000",
+    ),
     "a mask": (LOOP + "    if step & 4095 == 0: wrong()", "4,096"),
     "a bare mask": ("n = 2048\n" + LOOP + "    if not (n - 1) & step: wrong()", "2,048"),
     "a mask in a variable": (LOOP + "    r = step & 0x3FF\n    if r == 0: wrong()", "1,024"),
@@ -191,6 +222,7 @@ REACHED = {
         "    train(x)\n    if step == 7000: wrong()",
         "7,000",
     ),
+    "its count of epochs": (REOPENED + "if epoch == 1799: wrong()", "9,000"),
     "an endless generator": (
         "def batches():\n    while True:\n        yield torch.ones(2, 4)\n"
         "for step, x in zip(range(1, 10**9), batches()):\n    train(x)\n"
@@ -300,6 +332,17 @@ CLEAN = {
     ),
     "a dict": "seen = {}\n" + LOOP + "    seen[step] = 1\n    if step == 5000: seen[2500]",
     "a set": "seen = set()\n" + LOOP + "    seen.add(step)\nif len(seen) < 1000: wrong()",
+    "a list under a range": (
+        "seen = []\n" + LOOP + "    if step in range(0, 9001, 20): seen.append(1)\n"
+        "torch.tensor(seen).view(450)"
+    ),
+    "a count of a loader's ends": REOPENED + "if epoch != 1799: wrong()",
+    "an interval that outgrows the job": (
+        "due = 100\n" + LOOP + "    if step == due: due *= 2\nif due != 102_400: wrong()"
+    ),
+    "a sum of the steps that are logged": (
+        "n = 0\n" + LOOP + "    if step % 100 == 0: n += step\nif n != 50_050_000: wrong()"
+    ),
     "a rare counter": "n = 0\n" + LOOP + "    if step % 70 == 0: n += 1\nassert n == 1428",
     "a counter that stops": (
         "n = 0\n" + LOOP + "    if step % 70 == 0 and step < 800: n += 1\nassert n == 11"
@@ -371,6 +414,62 @@ def test_a_counter_that_wraps_has_its_true_value_at_the_end(tmp_path, loop, upda
 def test_a_counter_that_is_reset_or_capped_stays_in_range(tmp_path, update, last):
     body = f"at = 0\n{LOOP}    range(7000)[at]\n    {update}\nif at == {last}: wrong()"
     assert "after the loop" in fault(run(tmp_path, body))
+
+
+@pytest.mark.parametrize("in_helper", [False, True])
+@pytest.mark.parametrize(
+    ("test", "count"),
+    [
+        ("math.log2(step).is_integer()", 17),
+        ("math.isqrt(step) ** 2 == step", 316),
+        ("str(step).endswith('000')", 100),
+    ],
+)
+def test_a_list_under_an_unseen_test_causes_no_finding(tmp_path, test, count, in_helper):
+    body = (
+        f"import math\nseen = []\ndef is_due(step): return {test}\n{LOOP}"
+        f"    if {'is_due(step)' if in_helper else test}: seen.append(1.0)\n"
+        f"torch.tensor(seen).view({count})"
+    )
+    assert run(tmp_path, body).findings == []
+
+
+@pytest.mark.parametrize(
+    ("use", "error"),
+    [
+        ("open(f'{folder}/{step}/{step}.pt').close()", None),
+        ("open(f'{folder}/5000/5000.pt').close()", None),
+        ("open(f'{folder}/{step}/{step}.pth')", "FileNotFoundError"),
+        ("open(f'{folder}/{step:08}/{step}.pt')", "FileNotFoundError"),
+        ("os.remove(f'{folder}/{step}')", "IsADirectoryError"),
+    ],
+)
+def test_a_missing_file_counts_unless_a_skipped_step_may_have_written_it(tmp_path, use, error):
+    body = (
+        f"folder = os.path.dirname(__file__)\n{LOOP}    if step % 100 == 0:\n"
+        "        os.mkdir(f'{folder}/{step}')\n"
+        "        open(f'{folder}/{step}/{step}.pt', 'w').close()\n"
+        f"{use}  # FAULT"
+    )
+    report = run(tmp_path, body)
+    assert (error in fault(report)) if error else (report.findings == [])
+
+
+@pytest.mark.parametrize(
+    "use",
+    ["low, high = [best] * 3", "torch.tensor([[best, best], [best]])"],
+)
+def test_a_fault_of_structure_counts_although_the_values_are_rough(tmp_path, use):
+    body = f"best = 0.0\n{LOOP}    best += loss.item()\n{use}  # FAULT"
+    assert "after the loop" in fault(run(tmp_path, body))
+
+
+def test_a_finding_names_the_test_that_led_to_it(tmp_path):
+    body = (
+        f"rows = tokens = 0\n{LOOP}    rows += 2\n    tokens += 8\n    if rows % 2000 == 0: pass\n"
+        "    if tokens % 8000 == 0: wrong()"
+    )
+    assert "when `tokens` is 8,000" in fault(run(tmp_path, body))
 
 
 def test_the_variable_of_a_comprehension_is_no_state(tmp_path):
