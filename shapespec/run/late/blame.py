@@ -139,8 +139,8 @@ class Blame:
     def reason(self, error: BaseException) -> str | None:
         """Why the error does not count, or None if it does."""
         places = [
-            (statement, _failing_part(statement, step))
-            for step in _steps(error)
+            (statement, _before_result(_failing_part(statement, step), step))
+            for step in _steps(error.__traceback__)
             if (statement := self._statement_at(step)) is not None
         ]
         for statement, _ in places:
@@ -309,8 +309,7 @@ def _names(paths: set[Path]) -> set[Name]:
     return found
 
 
-def _steps(error: BaseException) -> Iterator[TracebackType]:
-    step = error.__traceback__
+def _steps(step: TracebackType | None) -> Iterator[TracebackType]:
     while step is not None:
         if is_user_file(step.tb_frame.f_code.co_filename):
             yield step
@@ -329,6 +328,15 @@ def _failing_part(statement: _Statement, step: TracebackType) -> list[ast.AST]:
             is_division = isinstance(getattr(node, "op", None), ast.Div | ast.FloorDiv)
             return [node.right] if is_division and isinstance(node, ast.BinOp) else [node]
     return statement.parts
+
+
+def _before_result(parts: list[ast.AST], step: TracebackType) -> list[ast.AST]:
+    """A function that raised has returned nothing, so only what went into it can be the cause."""
+    running = {each.tb_frame.f_code.co_name for each in _steps(step.tb_next)}
+    match parts:
+        case [ast.Call() as call] if loops.called(call) in running:
+            return [*ast.iter_child_nodes(call.func), *call.args, *call.keywords]
+    return parts
 
 
 def _shown(names: set[Name]) -> str:

@@ -569,3 +569,35 @@ def test_the_first_of_two_loops_does_not_pass_for_the_whole_job(tmp_path):
 def test_a_fault_in_the_reader_of_a_generator_is_not_after_the_loop(tmp_path):
     report = run(tmp_path, FIT + "for n, _ in fit():\n    if n == 60_000: wrong()")
     assert fault(report).endswith("this would happen at step 60,000")
+
+
+@pytest.mark.parametrize("call", ["main()", "print(main())", "best = Job().main()"])
+def test_a_fault_does_not_depend_on_what_its_function_would_return(tmp_path, call):
+    body = f"""
+        def main(self=None):
+            rate = 1.0
+            for step in range(1, 9001):
+                train()
+                rate *= 0.9999
+                if step % 4000 == 0:
+                    int("x")  # FAULT
+            return rate
+        class Job:
+            main = main
+        {call}
+    """
+    assert "step 4,000" in fault(run(tmp_path, body))
+
+
+def test_a_doubtful_result_still_excuses_the_call_that_it_goes_into(tmp_path):
+    body = """
+        seen = set()
+        def count(known=None):
+            assert known in (None, 9000)
+            return len(seen)
+        for step in range(9000):
+            train()
+            seen.add(step)
+        count(count())
+    """
+    assert run(tmp_path, body).status == "ok"
