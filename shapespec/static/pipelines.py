@@ -26,8 +26,8 @@ from shapespec.run.scripts import run_script
 from shapespec.static.failures import finding_for
 from shapespec.static.importing import Workspace
 from shapespec.static.lock import Batches, line_of, read_lock, write_lock
+from shapespec.static.outcomes import Outcome
 from shapespec.static.sources import package_root
-from shapespec.static.trials import Outcome
 
 Pipeline = Loader | Script
 

@@ -20,12 +20,13 @@ from shapespec.run.session import Session
 from shapespec.static.failures import finding_for
 from shapespec.static.given import Factories
 from shapespec.static.importing import Workspace
+from shapespec.static.outcomes import Outcome
 from shapespec.static.pipelines import Pipelines, key_of
 from shapespec.static.recipes import Observed
 from shapespec.static.sources import Survey, package_root, python_files
 from shapespec.static.subjects import Supplies
 from shapespec.static.targets import Target, contract_in, find_targets
-from shapespec.static.trials import Outcome, check_target
+from shapespec.static.trials import check_target
 
 _NOTHING = "annotate a function with Spec, or name a loader or a script in [tool.shapespec]"
 

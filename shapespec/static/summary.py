@@ -13,8 +13,8 @@ from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import display_path
 from shapespec.report.text import plural
 from shapespec.static.baseline import Baseline
+from shapespec.static.outcomes import Outcome
 from shapespec.static.project import Check, Project, nothing_checked
-from shapespec.static.trials import Outcome
 from shapespec.static.workers import outcomes_of
 
 _MAX_ADVISED = 8

@@ -6,8 +6,8 @@ import contextlib
 import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 from shapespec.contracts.building import ANY_RUN, CannotBuildError
 from shapespec.contracts.errors import ContractError
@@ -17,12 +17,13 @@ from shapespec.contracts.signature import Contract, as_size
 from shapespec.core.dims.expressions import Sizes
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
-from shapespec.report.locations import Location, error_location
+from shapespec.report.locations import error_location
 from shapespec.report.text import plural
 from shapespec.run.releases import UnsupportedReleaseError
 from shapespec.static.calling import Caller, Case
 from shapespec.static.failures import finding_for
 from shapespec.static.given import GivenError, given_for
+from shapespec.static.outcomes import Outcome, sizes_text
 from shapespec.static.refusals import (
     is_about_the_setup,
     is_refusal,
@@ -39,25 +40,10 @@ _LARGE_SIZES = (130, 4100, 1_100_000)
 _LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
 _PROVEN = "for all sizes"
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
-_SKIP_IT = "to leave it out, put `# shapespec: skip` on its def line"
-_BOUND_IT = "if it is not meant for that size, put a bound in its spec, as in [B>=2, T<=1024]"
 
 
 class _Unsuited(CannotBuildError):
     """The code refuses what it was built or called with, whatever the arrays are."""
-
-
-@dataclass
-class Outcome:
-    """`detail` is the reason for a skip, the counterexample, or how far the check went."""
-
-    name: str
-    location: Location
-    status: Literal["checked", "failed", "skipped"]
-    detail: str
-    findings: list[Finding] = field(default_factory=list)
-    assumptions: list[str] = field(default_factory=list)
-    missing: tuple[str, str] | None = None  # the name that it was skipped for, and a sample value
 
 
 def check_target(target: Target, supplies: Supplies) -> Outcome:
@@ -134,7 +120,9 @@ class _Trials:
             f"in {plural(len(self.tried), 'case')}",
         )
         if open_paths := self.caller.plan(base).made_up:
-            self._assume(", ".join(f"made up the {w} of {path}" for path, w in open_paths.items()))
+            self.outcome.assume(
+                ", ".join(f"made up the {w} of {path}" for path, w in open_paths.items())
+            )
         elif self.caller.backend != "torch" and self.space.names:
             self._try_all_sizes(base)
         if self.outcome.status == "checked" and self.outcome.detail != _PROVEN:
@@ -208,7 +196,7 @@ class _Trials:
             failure = self._attempt(base)
         base, failure, fitted = self._fit_all(base, failure)
         if fitted:
-            self._assume(f"{_sizes_text(fitted)}, as the code was built for that")
+            self.outcome.assume(f"{sizes_text(fitted)}, as the code was built for that")
         return base, failure
 
     def _unrefused(self, base: Case, reached: int) -> Case | None:
@@ -245,7 +233,7 @@ class _Trials:
                 self.selects[switch] = not self._passes(replace(base, switch=switch), fits=False)
             others = (replace(case, picks=picks, switch=switch) for picks in tries)
             if self.selects[switch] and any(map(self._passes, others)):
-                self._assume(f"{case.label.removeprefix('with ')} is meant for {switch}")
+                self.outcome.assume(f"{case.label.removeprefix('with ')} is meant for {switch}")
                 return True
         return False
 
@@ -303,12 +291,12 @@ class _Trials:
         if sizes := self.space.choose(usual=EVENS):
             yield self._case(sizes, base)
         for pinned in self.space.edges():
-            yield self._case(self.space.choose(pinned), base, f"at {_sizes_text(pinned)}")
+            yield self._case(self.space.choose(pinned), base, f"at {sizes_text(pinned)}")
         runs = {axis.run or ANY_RUN for p in self.patterns for axis in p.axes if axis.variadic}
         for run in sorted(runs - self.space.fixed.keys()):
             for sizes_of_run in ((*base.sizes[run], 9), (1,), ()):
                 sizes = base.sizes | {run: sizes_of_run}
-                yield Case(sizes, base.picks, f"at {_sizes_text({run: sizes_of_run})}")
+                yield Case(sizes, base.picks, f"at {sizes_text({run: sizes_of_run})}")
         yield from self._alternatives(base)
         if base.picks:
             yield from self._alternatives(Case(base.sizes))
@@ -328,7 +316,7 @@ class _Trials:
                 try:
                     self.caller.plan(case)
                 except CannotBuildError as error:
-                    self._assume(f"{label} was not tried: {error}")
+                    self.outcome.assume(f"{label} was not tried: {error}")
                 else:
                     if index != base.picks.get(path, 0):
                         yield case
@@ -406,29 +394,7 @@ class _Trials:
         shown = {n: case.sizes[n] for n in self.space.names if case.sizes} | self.space.fixed
         starred = (name for p in self.patterns for name in p.names if name[0] == "*")
         runs = {name: case.sizes[name] for name in starred if case.sizes}
-        sizes = _sizes_text(runs | shown)
-        if failure.severity != "error":
-            self.outcome.detail = failure.message.partition("\n")[0]
-            message = f"can't follow {self.target.name}(): {failure.message}"
-            help: str | None = failure.help or _SKIP_IT
-            self.outcome.findings.append(replace(failure, message=message, help=help))
-            return
-        verdict = f"fails {case.label}" if case.label else f"fails at {sizes}" if sizes else "fails"
-        notes = (
-            *failure.notes,
-            *([] if not sizes or verdict.endswith(sizes) else [f"with {sizes}"]),
-        )
-        is_edge = case.label.startswith("at ") and "(" not in case.label
-        message = f"{self.target.name}() {verdict}: {failure.message}"
-        help = failure.help or (_BOUND_IT if is_edge else None)
-        if self.outcome.status != "failed":
-            self.outcome.status, self.outcome.detail = "failed", verdict
-        self.outcome.findings.append(replace(failure, message=message, notes=notes, help=help))
-
-    def _assume(self, text: str) -> None:
-        line = f"{self.target.location}: {self.target.name}: {text}"
-        if line not in self.outcome.assumptions:
-            self.outcome.assumptions.append(line)
+        self.outcome.add_failure(failure, case.label, sizes_text(runs | shown))
 
 
 def _sizes_above_constants(function: Callable[..., object]) -> list[int]:
@@ -446,8 +412,3 @@ def _is_about_range(failure: Finding) -> bool:
     """Whether an error comes from the ids' range, and not from their all being equal."""
     words = ("IndexError", "it has values")
     return failure.code == "index-range" or any(word in failure.message for word in words)
-
-
-def _sizes_text(sizes: Sizes) -> str:
-    names = ("..." if name == ANY_RUN else name.strip("{}") for name in sizes)
-    return ", ".join(f"{name}={size}" for name, size in zip(names, sizes.values(), strict=True))

@@ -17,8 +17,8 @@ from typing import IO
 
 from shapespec.report.text import printable
 from shapespec.run.isolation import processes
+from shapespec.static.outcomes import Outcome
 from shapespec.static.project import Check
-from shapespec.static.trials import Outcome
 
 _PROGRESS_SECONDS = 3.0
 _FUNCTIONS_PER_WORKER = 20  # fewer would not repay the fork
