@@ -30,7 +30,7 @@ QUICK = (
     "report/*.py",
     "run/isolation/test_patches.py",
     "run/jax/test_devices.py",
-    "run/late/test_holding.py",
+    "run/isolation/test_hosts.py",
     "run/loaders/test_spec_dataset.py",
     "run/loaders/test_trace.py",
     "run/ranks/test_ranks.py",

@@ -42,6 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
         help="let the script change and delete files that were there before",
     )
     parser.add_argument(
+        "--allow-host",
+        action="append",
+        default=[],
+        metavar="HOST",
+        help="let the job send anything to this host, and not only read; may be repeated",
+    )
+    parser.add_argument(
         "--keep-files",
         action="store_true",
         help="keep every new file, although it may hold made-up values",
@@ -58,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
 
 def execute(args: argparse.Namespace, **options: bool) -> Report:
     """`options` are further fields of `RunOptions`."""
+    from shapespec.run.isolation.network.hosts import read_hosts
     from shapespec.run.launching.lines import require_known_start
     from shapespec.run.scripts import run_script
 
@@ -81,6 +89,7 @@ def execute(args: argparse.Namespace, **options: bool) -> Report:
         full=args.full,
         max_memory=None if args.max_memory is None else parse_size(args.max_memory),
         protect_files=not args.allow_overwrite,
+        allowed=read_hosts(name for names in args.allow_host for name in names.split(",")),
         keep_files=args.keep_files,
         timeout=args.timeout,
         late=not args.no_late,

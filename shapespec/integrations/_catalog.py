@@ -56,15 +56,32 @@ RESULT_CACHES = (
         for name in ("datasets", "metrics")
     ),
 )
-# They turn experiment trackers off, in other programs too. Each tracker's module does the rest.
-OFFLINE_VARIABLES = {
-    "WANDB_MODE": "disabled",
-    "WANDB_ERROR_REPORTING": "false",
-    "COMET_START_ONLINE": "0",
-    "COMET_AUTO_LOG_DISABLE": "1",
+# Set in every dry run, so that they hold in the job's children too.
+RUN_VARIABLES = {
+    "HF_HUB_DISABLE_XET": "1",
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_ALLOW_FILE_STORE": "true",
+    "USE_TORCH_XLA": "0",
+    "WANDB_ERROR_REPORTING": "false",
 }
+# The variable that names a tracker's server, its usual host, and the variables that turn it off.
+TRACKERS = {
+    "wandb": ("WANDB_BASE_URL", "api.wandb.ai", {"WANDB_MODE": "disabled"}),
+    "comet_ml": (
+        "COMET_URL_OVERRIDE",
+        "www.comet.com",
+        {"COMET_START_ONLINE": "0", "COMET_AUTO_LOG_DISABLE": "1"},
+    ),
+}
+# Requests that a download needs and that change nothing: the method, the host and the path.
+READING_REQUESTS = (
+    r"POST [^/]+/api/(models|datasets|spaces|buckets)/([^/]+/){1,2}paths-info(/.*)?",  # the Hub
+    r"POST (oauth2\.googleapis\.com|accounts\.google\.com/o/oauth2)/token",
+    r"POST (sts\.googleapis\.com/v1|www\.googleapis\.com/oauth2/v4)/token",
+    r"POST login\.microsoftonline\.com/[^/]+/oauth2(/v2\.0)?/token",
+    r"POST sts(\.[\w-]+)?\.amazonaws\.com/",
+    r"PUT 169\.254\.169\.254/latest/api/token",
+)
 # A launch line's first word or module: the module here that reads the line, and its function.
 LAUNCHERS = {
     "accelerate": ("_accelerate_launch", "parse_command"),

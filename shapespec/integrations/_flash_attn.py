@@ -53,6 +53,9 @@ def _check_dtypes(q: Tensor, k: Tensor, v: Tensor, release: int) -> None:
     card = current.run.session.gpu
     if card is not None and not card.has_bfloat16:
         raise device_error("FlashAttention only supports Ampere GPUs or newer.")
+    if release == 3 and card is not None and card.capability >= (10, 0):
+        message = "CUDA error: no kernel image is available for execution on the device"
+        raise device_error(message, f"flash-attn 3 has no kernels for {card.name}; use release 2")
     takes_float8 = release == 3 and (card is None or card.capability >= (9, 0))
     if q.dtype not in (torch.float16, torch.bfloat16, *[torch.float8_e4m3fn] * takes_float8):
         help = "cast q, k and v; autocast does not do it for this kernel"

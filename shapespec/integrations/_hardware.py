@@ -5,6 +5,7 @@ from types import ModuleType
 from shapespec.run.isolation.patches import Patches
 
 _ABOUT_HARDWARE = ("cuda", "gpu", "bf16", "tf32", "fp16", "accel", "flash", "distribution")
+_OTHER_BACK_ENDS = ("mps", "xpu", "npu", "hpu", "mlu", "musa", "xla")
 
 
 def forget_hardware(patches: Patches, module_name: str) -> None:
@@ -19,5 +20,6 @@ def forget_hardware(patches: Patches, module_name: str) -> None:
 
 def _clear_caches(module: ModuleType) -> None:
     for name, value in vars(module).items():
-        if any(word in name for word in _ABOUT_HARDWARE) and hasattr(value, "cache_clear"):
-            value.cache_clear()
+        if any(word in name.lower() for word in (*_ABOUT_HARDWARE, *_OTHER_BACK_ENDS)):
+            asks = getattr(value, "is_available", value) if isinstance(value, type) else value
+            getattr(asks, "cache_clear", int)()

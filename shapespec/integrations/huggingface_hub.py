@@ -1,78 +1,48 @@
-"""Nothing is pushed to the Hugging Face Hub or changed on it. Downloads go on as usual."""
+"""The Hugging Face Hub: what it would answer to a push, and downloads that stay in Python."""
 
 from __future__ import annotations
 
-import inspect
+import json
+import re
 import sys
-from collections.abc import Callable
-from concurrent.futures import Future
-from functools import partial
 from types import ModuleType
 
 from shapespec.run.session import Session
 
-_CHANGING = (
-    *("create_", "upload_", "preupload_", "delete_", "update_", "move_", "add_", "duplicate_"),
-    *("permanently_", "super_squash_", "merge_", "copy_files", "batch_bucket_", "sync_bucket"),
-)
-
-
-class _Holders:
-    """The modules that have one of some names. It remembers: a check makes thousands of runs."""
-
-    def __init__(self) -> None:
-        self._members: list[dict[str, object]] = []
-        self._sizes = (0, 0)
-        self._found: list[tuple[ModuleType, str]] = []
-
-    def of(self, names: list[str]) -> list[tuple[ModuleType, str]]:
-        if self._sizes != self._measure():
-            modules = [each for each in list(sys.modules.values()) if isinstance(each, ModuleType)]
-            self._members = [vars(module) for module in modules]
-            self._found = [(each, name) for each in modules for name in vars(each).keys() & names]
-            self._sizes = self._measure()
-        return self._found
-
-    def _measure(self) -> tuple[int, int]:
-        return sum(map(id, list(sys.modules.values()))), sum(map(len, self._members))
-
-
-_holders = _Holders()
+_COMMIT = "0" * 40
+_OF_A_REPOSITORY = re.compile(r"/api/(?:models|datasets|spaces)/(.+?)/(preupload|commit)/.+")
 
 
 def install(session: Session) -> None:
-    session.patches.when_imported("huggingface_hub.hf_api", partial(_hold_back_changes, session))
+    """These download from Rust, which reaches nothing once the job has a model."""
+
+    def switch_off(constants: ModuleType) -> None:
+        for name, value in (("HF_HUB_DISABLE_XET", True), ("HF_HUB_ENABLE_HF_TRANSFER", False)):
+            if hasattr(constants, name):
+                session.patches.set(constants, name, value)
+
+    session.patches.when_imported("huggingface_hub.constants", switch_off)
 
 
-def _hold_back_changes(session: Session, module: ModuleType) -> None:
-    def held_back(
-        name: str, original: Callable[..., object], /, *args: object, **kwargs: object
-    ) -> object:
-        given = inspect.signature(original).bind_partial(*args, **kwargs).arguments
-        session.assume("nothing was pushed to the Hugging Face Hub")
-        repository = str(given.get("repo_id", "model"))
-        repository = repository if "/" in repository else f"dry-run/{repository}"
-        url = f"{module.constants.ENDPOINT}/{repository}"
-        result = None
-        if name in ("create_repo", "duplicate_repo"):
-            result = module.RepoUrl(url)
-        elif name.startswith(("upload_", "create_commit", "delete_f")):
-            result = module.CommitInfo(f"{url}/commit/{'0' * 40}", "", "", "0" * 40)
-        if not kwargs.get("run_as_future"):
-            return result
-        done: Future[object] = Future()
-        done.set_result(result)
-        return done
-
-    names = [name for name in vars(module.HfApi) if name.startswith(_CHANGING)]
-    for name in names:
-        session.patches.wrap(module.HfApi, name, partial(held_back, name))
-    # The functions are bound methods, which other modules may have imported before the run.
-    for holder, name in _holders.of(names):
-        if getattr(vars(holder).get(name), "__self__", None) is module.api:
-            session.patches.wrap(holder, name, partial(held_back, name))
-
-    def skip_check(cards: ModuleType) -> None:
-        session.patches.replace(cards.RepoCard, "validate", lambda *_, **__: None)  # on the Hub
-
-    session.patches.when_imported("huggingface_hub.repocard", skip_check)
+def answer_to(path: str, body: bytes) -> object:
+    """Its client reads these answers. Every file is said to be large, and on the Hub already."""
+    if (constants := sys.modules.get("huggingface_hub.constants")) is None:
+        return None
+    if path == "/api/repos/create":
+        given = json.loads(body)
+        folder = constants.REPO_TYPES_URL_PREFIXES.get(given.get("type"), "")
+        owner = given.get("organization") or "dry-run"
+        return {"url": f"{constants.ENDPOINT}/{folder}{owner}/{given['name']}"}
+    if path == "/api/validate-yaml" or path.endswith(".git/info/lfs/objects/batch"):
+        return {"objects": []}
+    if (found := _OF_A_REPOSITORY.fullmatch(path)) is None:
+        return None
+    if found[2] == "commit":
+        url = f"{constants.ENDPOINT}/{found[1]}"
+        return {
+            "commitUrl": f"{url}/commit/{_COMMIT}",
+            "commitOid": _COMMIT,
+            "pullRequestUrl": f"{url}/discussions/1",
+        }
+    facts = {"uploadMode": "lfs", "shouldIgnore": False}
+    return {"files": [{"path": each["path"], **facts} for each in json.loads(body)["files"]]}

@@ -8,6 +8,7 @@ from functools import partial
 from types import FrameType, ModuleType
 from typing import Any
 
+from shapespec.integrations._hardware import forget_hardware
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.loaders import frames
 from shapespec.run.session import Session
@@ -127,6 +128,8 @@ def _follow_loops(session: Session, package: str) -> None:
     def allow_moving(names: tuple[str, ...], module: Any) -> None:
         jumps.allow_moving(*(getattr(module, name) for name in names if hasattr(module, name)))
 
+    for holder in {package, package.replace(".pytorch", ".fabric"), "lightning_fabric"}:
+        forget_hardware(session.patches, f"{holder}.accelerators.mps")
     for (name, owner), functions in _FOLLOWED.items():
         when_imported(f"{package}.{name}", partial(follow, owner, functions))
     for name, classes in _COUNTING.items():

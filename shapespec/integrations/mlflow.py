@@ -1,22 +1,30 @@
-"""MLflow has no offline mode, so every store that a job names becomes one in the scratch folder."""
+"""MLflow needs its server's answers, so a store in the scratch folder stands in for the job's."""
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 
-from shapespec.report.locations import Location
-from shapespec.run.isolation.guard import files_of
+from shapespec.run.isolation.holding import Holding
+from shapespec.run.isolation.network.hosts import read_host
 from shapespec.run.session import Session
 
 
 def install(session: Session) -> None:
-    patches, local = session.patches, Path(files_of(session).policy.folder, "mlruns").as_uri()
+    patches, holding = session.patches, session.extension(Holding)
+    local = Path(holding.policy.folder, "mlruns").as_uri()
 
     def get_store(
-        original: Callable[..., object], registry: object, *_: object, **__: object
+        original: Callable[..., object], registry: object, /, *args: object, **kwargs: object
     ) -> object:
+        named = args[0] if args else kwargs.get("store_uri")
+        uri = str(named or sys.modules["mlflow"].get_tracking_uri())
+        host = None if uri.startswith(("/", "file:")) else read_host(uri)
+        if host is not None and holding.allows(host):
+            return original(registry, *args, **kwargs)
+        holding.hold("what MLflow logged, which went to a temporary folder", host)
         return original(registry, local)
 
     def redirect(name: str) -> Callable[[ModuleType], None]:
@@ -28,4 +36,3 @@ def install(session: Session) -> None:
     patches.when_imported(
         "mlflow.tracking._model_registry.registry", redirect("ModelRegistryStoreRegistry")
     )
-    session.assume("MLflow logged to a temporary folder, and not to its server", Location())

@@ -1,27 +1,63 @@
-"""Triton, where it is installed."""
+"""Triton, where it is installed. Its own code reads each launch and tunes; nothing is compiled."""
 
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 
-from shapespec.integrations._triton import launch
-from shapespec.run.session import Session
+from shapespec.integrations._triton import Compiled, Driver, run_once
+from shapespec.run.session import Diagnosis, Session, diagnosed, diagnosis_of
 from shapespec.run.stubs import is_stub
+
+_REFUSALS = (LookupError, TypeError, ValueError, AssertionError)
 
 
 def install(session: Session) -> None:
-    if is_stub(sys.modules["triton"]):
+    if is_stub(triton := sys.modules["triton"]):
         return
-    runtime = sys.modules["triton"].runtime
+    runtime, patches, met = triton.runtime, session.patches, set[int]()
 
-    def run(kernel: Any, /, *args: Any, grid: Any, warmup: bool = False, **kwargs: Any) -> None:
-        if not warmup:
-            launch(kernel.fn, kernel.src, grid, args, kwargs)
+    def keep_apart(owner: object, **fresh: object) -> None:
+        """A real launch after the run must not find our kernels or timings."""
+        if id(owner) not in met:
+            met.add(id(owner))
+            for name, value in fresh.items():
+                patches.set(owner, name, value)
 
-    def tune(tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tuner.best_config = tuner.configs[0]
-        return tuner.fn.run(*args, **kwargs, **tuner.best_config.all_kwargs())
+    @contextmanager
+    def as_the_jobs_fault() -> Iterator[None]:
+        """Any other error inside Triton is taken for its want of a GPU."""
+        try:
+            yield
+        except (*_REFUSALS, triton.TritonError) as error:
+            diagnosed(error, diagnosis_of(error) or Diagnosis("exception"))
+            raise
 
-    session.patches.replace(runtime.JITFunction, "run", run)
-    session.patches.replace(runtime.Autotuner, "run", tune)
+    def run(original: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        keep_apart(kernel, device_caches=defaultdict(kernel.create_binder))
+        with as_the_jobs_fault():
+            return original(kernel, *args, **kwargs)
+
+    def tune(original: Callable[..., Any], tuner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        keep_apart(tuner, cache={}, cache_results=False)
+        with as_the_jobs_fault():
+            return original(tuner, *args, **kwargs)
+
+    def compile_nothing(kernel: Any, key: object, _: object, device: int, *more: Any) -> Compiled:
+        options = SimpleNamespace(**vars(more[1]))
+        compiled = Compiled(kernel.fn, kernel.src, options, runtime.errors.OutOfResources)
+        kernel.device_caches[device][0][key] = compiled
+        return compiled
+
+    driver = Driver(import_module("triton.backends.compiler").GPUTarget)
+    for name in ("active", "default"):
+        patches.set(type(runtime.driver), name, property(lambda _: driver))
+    patches.wrap(runtime.JITFunction, "run", run)
+    patches.replace(runtime.JITFunction, "_do_compile", compile_nothing)
+    patches.wrap(runtime.Autotuner, "run", tune)
+    patches.set(runtime.Autotuner, "do_bench", property(lambda _: run_once))

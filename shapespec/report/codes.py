@@ -47,6 +47,7 @@ WARNINGS = {
     "replica-drift": "copies of a weight on several ranks drift apart",
     "recompile": "a jitted function compiles again and again",
     "emulated-dtype": "the card has no bfloat16, so matrix products in it are emulated",
+    "no-kernel-image": "the installed CUDA build of torch has no code for the card",
     "narrowed-dtype": "JAX narrows 64-bit input to 32 bits",
     "rank-batch-keys": "ranks disagree on a batch's keys",
     "no-blocks": "a token dataset has no block of the given size",
@@ -59,6 +60,7 @@ WARNINGS = {
 INCONCLUSIVE = {
     "unknown-value": "a shape or an error depends on a value that is not known",
     "unsupported": "the code calls something that has no shape rule",
+    "held-back": "the job needs the answer to something that a dry run does not send",
     "cut-short": "an error may come from the shortened run and not from the code",
     "timeout": "the run did not end within --timeout",
     "interrupted": "Ctrl-C or another signal ended the run",

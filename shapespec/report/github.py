@@ -1,5 +1,8 @@
 """Findings as GitHub Actions annotations."""
 
+import os
+from pathlib import Path
+
 from shapespec.report.findings import Finding
 from shapespec.report.locations import display_path
 from shapespec.report.text import printable
@@ -8,7 +11,7 @@ from shapespec.report.text import printable
 def annotation(finding: Finding) -> str:
     """The workflow command that pins a finding to its line of a pull request."""
     properties = {
-        "file": finding.file and display_path(finding.file),
+        "file": finding.file and _in_repository(finding.file),
         "line": finding.line,
         "title": f"shapespec {finding.code}",
     }
@@ -17,6 +20,17 @@ def annotation(finding: Finding) -> str:
     if finding.help:
         lines.append(f"help: {finding.help}")
     return f"::{finding.severity} {head}::" + "%0A".join(map(_data, lines))
+
+
+def _in_repository(file: str) -> str:
+    """GitHub matches the path from the checkout's root, which may lie inside the workspace."""
+    path, workspace = Path(os.path.realpath(file)), os.environ.get("GITHUB_WORKSPACE")
+    roots = [folder for folder in reversed(path.parents) if (folder / ".git").exists()]
+    if workspace and path.is_relative_to(top := os.path.realpath(workspace)):
+        roots = [*(root for root in roots if root.is_relative_to(top)), Path(top)]
+    else:
+        roots = roots[-1:]
+    return path.relative_to(roots[0]).as_posix() if roots else display_path(file)
 
 
 def _data(text: str) -> str:

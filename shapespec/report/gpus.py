@@ -65,14 +65,37 @@ GPUS = {
     "h100-pcie": _card("NVIDIA H100 PCIe", 79.19, (9, 0), 114, 2000, 51, 378, 756, 756, 1513),
     "h200": _card("NVIDIA H200", 139.81, (9, 0), 132, 4800, 67, 495, 989, 989, 1979),
     "b200": _card("NVIDIA B200", 178.35, (10, 0), 148, 7700, 75, 1100, 2250, 2250, 4500),
+    "a800": _card("NVIDIA A800-SXM4-80GB", 79.25, (8, 0), 108, 2039, 19.5, 156, 312, 312),
+    "h800": _card("NVIDIA H800", 79.19, (9, 0), 132, 3350, 67, 495, 989, 989, 1979),
+    "h100-nvl": _card("NVIDIA H100 NVL", 93.09, (9, 0), 132, 3900, 60, 418, 835, 835, 1671),
+    "h20": _card("NVIDIA H20", 95.0, (9, 0), 78, 4000, 44, 74, 148, 148, 296),
+    "gh200": _card("NVIDIA GH200 480GB", 94.5, (9, 0), 132, 4000, 67, 495, 989, 989, 1979),
+    "gb200": _card("NVIDIA GB200", 184.0, (10, 0), 152, 8000, 80, 1250, 2500, 2500, 5000),
+    "b300": _card("NVIDIA B300 SXM6 AC", 267.68, (10, 3), 148, 7700, 75, 1100, 2250, 2250, 4500),
+    "rtx-pro-6000": _card(
+        "NVIDIA RTX PRO 6000 Blackwell Server Edition",
+        94.97,
+        (12, 0),
+        188,
+        1597,
+        120,
+        234,
+        468,
+        468,
+        936,
+    ),
     "rtx5090": _card("NVIDIA GeForce RTX 5090", 31.36, (12, 0), 170, 1792, 105, 105, 210, 210, 419),
 }
 # NVLink in GB/s each way, and the share of the peak that large products keep up in training.
 for _names, _link, _sustained in (
     (("v100", "v100-16gb"), 150, 0.8),
     (("a100", "a100-40gb"), 300, 0.8),
-    (("h100", "h200"), 450, 0.65),
-    (("b200",), 900, 0.62),
+    (("a800",), 200, 0.8),
+    (("h100", "h200", "gh200"), 450, 0.65),
+    (("h800",), 200, 0.65),
+    (("h20",), 450, 0.9),
+    (("b200", "gb200", "b300"), 900, 0.62),
+    (("h100-nvl", "rtx-pro-6000"), 25, 0.65),
     (("h100-pcie", "a40", "a6000", "a10g", "l40s"), 25, 0.7),
     (("t4", "l4", "a10"), 25, 0.5),  # of 70 to 150 W
 ):
@@ -87,7 +110,8 @@ _ALIASES = {"a10080gb": "a100", "v10032gb": "v100", "h10080gb": "h100", "h100sxm
 def find_gpu(name: object, own: Mapping[str, Gpu]) -> Gpu:
     """`own` are the cards in the user's settings, which come first."""
     cards = {**GPUS, **own}
-    by_key = {_key(each): card for each, card in cards.items()}
+    by_key = {_key(card.name): card for card in GPUS.values()}
+    by_key |= {_key(each): card for each, card in cards.items()}
     key = _key(name) if isinstance(name, str) else ""
     if key and (card := by_key.get(key) or by_key.get(_ALIASES.get(key, ""))):
         return card

@@ -19,6 +19,7 @@ from shapespec.report.sizes import parse_size
 
 MAX_BYTES = 4 << 20
 _KEYS = (
+    "allow-hosts",
     "exclude",
     "given",
     "gpu",
@@ -70,6 +71,7 @@ class Settings:
 
     ignore: tuple[str, ...] = ()
     stubs: tuple[str, ...] = ()
+    allow_hosts: tuple[str, ...] = ()
     paths: tuple[str, ...] = ()
     exclude: tuple[str, ...] = ()
     lock: str = "shapespec.lock"
@@ -241,6 +243,7 @@ def _settings(table: _Table) -> Settings:
     return Settings(
         ignore=ignore,
         stubs=table.texts("stubs"),
+        allow_hosts=table.texts("allow-hosts"),
         paths=table.texts("paths"),
         exclude=table.texts("exclude"),
         lock=table.text("lock", Settings.lock),

@@ -27,6 +27,7 @@ from shapespec.run.isolation import guard, journal, processes
 from shapespec.run.isolation.children import Children
 from shapespec.run.isolation.endings import Ending
 from shapespec.run.isolation.interrupts import Interrupts
+from shapespec.run.isolation.outside import guard_network
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.isolation.policy import Level, Policy
 from shapespec.run.isolation.progress import Heartbeat
@@ -34,7 +35,7 @@ from shapespec.run.isolation.supervisor import Supervision, supervise
 from shapespec.run.late.reach import Reach
 from shapespec.run.launching.launch import World
 from shapespec.run.loaders import watch
-from shapespec.run.machine import install_nvidia_smi
+from shapespec.run.machine import hide_real_gpus, install_nvidia_smi
 from shapespec.run.options import Job, RunOptions
 from shapespec.run.ranks import outcomes
 from shapespec.run.ranks.exchange import ENDED, Mailbox
@@ -60,8 +61,15 @@ def attempt(job: Job, options: RunOptions) -> Report:
     if options.repeats or not (options.owns_process or _is_one_process(job)):
         # Here, so that the next run needn't. Other libraries must find the stubs as they load.
         import_shared(job.imports(), only_torch=bool(options.stubs))
-    policy = guard.new_policy(levels[0], keep_files=options.keep_files)
-    if _is_one_process(job) and not (options.owns_process and processes.CAN_FORK):
+    is_here = _is_one_process(job) and not (options.owns_process and processes.CAN_FORK)
+    policy = guard.new_policy(
+        levels[0],
+        keep_files=options.keep_files,
+        network=guard.network_level(is_supervised=not is_here),
+        allowed=options.allowed,
+        unreachable=options.unreachable,
+    )
+    if is_here:
         return _attempt_here(job, options, policy)
     os.mkdir(folder := os.path.join(policy.folder, "job"))
 
@@ -131,8 +139,10 @@ def run_session(
         _set_variables(job.world, session.rank)
         if is_own_process:
             _seed(session)
+            hide_real_gpus(patches)
         install_nvidia_smi(session, policy.folder)
         guard.guard_files(session, policy, owns_process=is_own_process)
+        guard_network(session, owns_process=is_own_process)
         interrupts = _take_interrupts(session, options, policy, is_own_process, is_child)
         ending = Ending(session, interrupts)
         children = Children(session, interrupts, (policy, _for_children(options)))
@@ -241,7 +251,6 @@ def _seed(session: Session) -> None:
 
 
 def _set_variables(world: World, rank: int) -> None:
-    os.environ.update(integrations.catalog.OFFLINE_VARIABLES)
     if world.variables is not None:
         variables = world.variables(world.place_of(rank))
         os.environ.update({name: str(value) for name, value in variables.items()})

@@ -93,6 +93,14 @@ def _reworded(error: BaseException) -> BaseException | None:
     return handled if is_named or is_chosen else None
 
 
+def chain_of(error: BaseException | None) -> list[BaseException]:
+    links: list[BaseException] = []
+    while error is not None and not any(error is link for link in links):
+        links.append(error)
+        error = error.__cause__ or error.__context__
+    return links
+
+
 def is_raise(error: BaseException) -> bool:
     """Whether an `assert` or a `raise` made the error, and not an operation that went wrong."""
     step = error.__traceback__

@@ -16,7 +16,9 @@ from shapespec.report.settings import load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
 from shapespec.run.attempt import attempt
+from shapespec.run.isolation import holding
 from shapespec.run.isolation.guard import list_kept_files
+from shapespec.run.isolation.network.hosts import read_hosts
 from shapespec.run.late import coverage, unreached
 from shapespec.run.launching.torchrun import default_world
 from shapespec.run.options import Job, RunOptions
@@ -25,6 +27,8 @@ from shapespec.run.session import ONE_AT_A_TIME, current_session
 from shapespec.run.stubs import missing_but_supplied
 from shapespec.run.values import retries
 from shapespec.run.values.draws import Outlook
+
+_MAX_UNREACHABLE = 8
 
 
 def dry_run(
@@ -36,11 +40,12 @@ def dry_run(
     full: bool = False,
     max_memory: int | str | None = None,
     stubs: Iterable[str] = (),
-    protect_files: bool = False,
+    protect_files: bool = True,
     timeout: float | None = None,
     keep_files: bool = False,
     late: bool = True,
     gpu: str | None = None,
+    allow_hosts: Iterable[str] = (),
 ) -> Report:
     """Call `fn()` as if on a GPU, and report whether it would survive.
 
@@ -51,7 +56,8 @@ def dry_run(
     the run after so many seconds. `protect_files` keeps existing files from being changed, and
     removes the new ones that may hold made-up values, unless `keep_files` is set. With `late`,
     the run goes on to the job's later evaluations, saves, last step and restart. `gpu` ("h100")
-    names the card, whose memory is then the limit.
+    names the card, whose memory is then the limit. Only reads leave the run, except to the hosts
+    in `allow_hosts`.
     """
     require_no_arguments(fn, "dry_run's function")
     limit = None if max_memory is None else parse_size(max_memory)
@@ -60,7 +66,8 @@ def dry_run(
         steps, ranks, only_ranks, full, limit, modules, protect_files, keep_files, timeout, late
     )
     job = Job(fn, default_world(ranks), cache(lambda: imports_of_function(fn)))
-    return run_job(job, replace(options, gpu=gpu))
+    allowed = read_hosts([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
+    return run_job(job, replace(options, gpu=gpu, allowed=allowed))
 
 
 def run_job(job: Job, options: RunOptions) -> Report:
@@ -70,15 +77,15 @@ def run_job(job: Job, options: RunOptions) -> Report:
         options,
         card=None if gpu is None else find_gpu(gpu, settings.gpus),
         stubs=(*options.stubs, *settings.stubs),
+        allowed=(*options.allowed, *read_hosts(settings.allow_hosts)),
         only_ranks=only_ranks if isinstance(only_ranks, str | None) else list(only_ranks),
     )
     with ONE_AT_A_TIME:
         if current_session() is not None:
             raise UsageError("a dry run is already going on; they can't be nested")
         report = _all_attempts(job, options)
-        while missing := missing_but_supplied(report, options.stubs):
-            options = replace(options, stubs=(*options.stubs, *missing))
-            report = _all_attempts(job, options)
+        while (supplied := _with_what_was_missing(report, options)) != options:
+            report = _all_attempts(job, options := supplied)
     if "signal" in report.details and not options.owns_process:
         signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
@@ -86,6 +93,13 @@ def run_job(job: Job, options: RunOptions) -> Report:
     unreached.publish(report)
     report.summary += coverage.summary(report)
     return report
+
+
+def _with_what_was_missing(report: Report, options: RunOptions) -> RunOptions:
+    """Modules that we can supply, and hosts that the job may only have wanted to notify."""
+    stubs = *options.stubs, *missing_but_supplied(report, options.stubs)
+    hosts = dict.fromkeys([*options.unreachable, *report.details.pop(holding.UNREACHABLE)])
+    return replace(options, stubs=stubs, unreachable=tuple(hosts)[:_MAX_UNREACHABLE])
 
 
 class _CutOff(Exception):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from shapespec.core.errors import SpecValueError
 from shapespec.report.gpus import Gpu
+from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.launching.launch import World
 from shapespec.run.session import GPUS_PER_NODE, Session
 from shapespec.run.values.draws import Outlook
@@ -22,10 +23,12 @@ class RunOptions:
     full: bool = False
     max_memory: int | None = None
     stubs: tuple[str, ...] = ()
-    protect_files: bool = False
+    protect_files: bool = True
     keep_files: bool = False
     timeout: float | None = None
     late: bool = True
+    allowed: tuple[Host, ...] = ()
+    unreachable: tuple[Host, ...] = ()  # see `Policy`
     rules: str | None = None  # a Python file to run first, which registers shape rules
     gpu: str | None = None  # None: as the settings say, or no card in particular
     card: Gpu | None = None  # the one that `gpu` names
@@ -57,6 +60,8 @@ class RunOptions:
         session.gpus = (
             world.place_of(rank).local_size if world.is_given else min(world.size, GPUS_PER_NODE)
         )
+        if world.hides_other_gpus:
+            session.gpus, session.sees_own_gpu_only = 1, True
         return session
 
 

@@ -41,7 +41,7 @@ def run_script(target: str, script_args: Sequence[str] = (), **options: Any) -> 
 
     `RunOptions` has the options.
     """
-    checked = RunOptions(**{"protect_files": True, **options})
+    checked = RunOptions(**options)
     if checked.rules is not None:
         _compile(checked.rules)
         checked = replace(checked, rules=os.path.abspath(checked.rules))

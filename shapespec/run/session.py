@@ -70,6 +70,7 @@ class Session:
     rank: int = 0
     max_memory: int | None = None
     gpu: Gpu | None = None  # if the user has named one
+    sees_own_gpu_only: bool = False  # as number 0, since its launcher hides the others
 
     report: Report = field(default_factory=Report)
     patches: Patches = field(default_factory=Patches)
@@ -92,11 +93,9 @@ class Session:
     files: Files | None = None  # see `guard.files_of`
     guessed_objects: bool = False  # whether what another rank sent was made up
     guessed_sizes: bool = False  # ... and was integers, which may be the shape of what follows
-    # Set for late code: whether an error is no finding, what to report in place of a finding, and
-    # who is told of a program or a signal that is held back.
+    # Set for late code: whether an error is no finding, and what to report in place of a finding.
     screen_error: Callable[[BaseException], bool] | None = None
     screen_finding: Callable[[Finding], Finding | None] | None = None
-    hold_back: Callable[[str], None] | None = None
 
     def __post_init__(self, max_steps: int) -> None:
         self.gpus = min(self.world_size, GPUS_PER_NODE)  # of this rank's node

@@ -10,8 +10,9 @@ from shapespec.core.errors import InconclusiveError, ShapeSpecError, Unsupported
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
 from shapespec.report.text import plural
-from shapespec.run.attribution import is_raise, outside_cause
+from shapespec.run.attribution import chain_of, is_raise, outside_cause
 from shapespec.run.events import Ended
+from shapespec.run.isolation.holding import Holding
 from shapespec.run.releases import unsupported_release
 from shapespec.run.session import Diagnosis, Session, StopRun, diagnosis_of
 
@@ -21,15 +22,17 @@ _MAX_CALLERS = 3
 
 def record_error(session: Session, error: BaseException | None) -> None:
     """Turn what ended the user's code, or one of its threads, into a finding."""
-    if error is None or any(isinstance(link, StopRun) for link in _chain(error)):
+    if error is None or any(isinstance(link, StopRun) for link in chain_of(error)):
         return
     error = _cause_of_exit(session, error)
     if isinstance(error, SystemExit) and error.code in (None, 0):
         session.exited = True
         return
-    if session.screen_error is not None and session.screen_error(error):
+    found = session.extension(Holding).explain(error) if session.files else None
+    if found is None and session.screen_error is not None and session.screen_error(error):
         return
-    found = _diagnose(session, error)
+    session.raised = True
+    found = found or _diagnose(session, error)
     session.add(
         "warning" if found.code in INCONCLUSIVE else "error",
         found.code,
@@ -60,17 +63,9 @@ def traced(steps: int, backwards: int, ops: int) -> str:
     return f"traced {', '.join([*counts, plural(ops, 'operation')])}"
 
 
-def _chain(error: BaseException | None) -> list[BaseException]:
-    links: list[BaseException] = []
-    while error is not None and not any(error is link for link in links):
-        links.append(error)
-        error = error.__cause__ or error.__context__
-    return links
-
-
 def _cause_of_exit(session: Session, error: BaseException) -> BaseException:
     """A wrapper may catch the job's error, print it and exit, even with 0."""
-    cause = next((link for link in _chain(error) if not isinstance(link, SystemExit)), None)
+    cause = next((link for link in chain_of(error) if not isinstance(link, SystemExit)), None)
     if not isinstance(error, SystemExit):
         return error
     has_failed = error.code not in (None, 0)
@@ -85,10 +80,9 @@ def _cause_of_exit(session: Session, error: BaseException) -> BaseException:
 
 
 def _diagnose(session: Session, error: BaseException) -> Diagnosis:
-    session.raised = True
     if release := unsupported_release(error):
         return Diagnosis("unsupported", str(release), help=release.help)
-    for link in _chain(error):  # a library may wrap our error in one of its own
+    for link in chain_of(error):  # a library may wrap our error in one of its own
         if isinstance(link, InconclusiveError):
             code = "unsupported" if isinstance(link, UnsupportedError) else "unknown-value"
             return diagnosis_of(link) or Diagnosis(code, str(link))

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, error_location
+from shapespec.run.isolation.holding import CURRENT
 from shapespec.run.session import Session
 from shapespec.run.verdict import record_error
 
@@ -24,6 +25,9 @@ def finding_for(error: BaseException, fallback: Location) -> Finding:
     if isinstance(error, ModuleNotFoundError):  # this machine's lack, not the code's fault
         help = "install it, or list it under `stubs` in [tool.shapespec]"
         finding = Finding("warning", "unsupported", str(error), help=help)
+    if (holding := CURRENT.get()) and (cause := holding.explain(error)):
+        help = "list the host under `allow-hosts` in [tool.shapespec], if it may really send there"
+        finding = Finding("warning", cause.code, cause.message or "", help=help)
     # Our NumPy backend raises subclasses of what NumPy does.
     message = re.sub(r"^Spec(?=(Value|Type)Error)", "", finding.message)
     return replace(finding, message=message, file=location.file, line=location.line)

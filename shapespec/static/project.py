@@ -16,6 +16,8 @@ from shapespec.report.locations import Location, counting_as_user_code, display_
 from shapespec.report.settings import Settings, load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.run.isolation.guard import files_of
+from shapespec.run.isolation.network.hosts import read_hosts
+from shapespec.run.isolation.outside import guard_network
 from shapespec.run.session import Session
 from shapespec.static.failures import finding_for
 from shapespec.static.given import Factories
@@ -120,7 +122,9 @@ class Project:
             stack.enter_context(workspace.entered())
             session = Session()
             stack.enter_context(session.patches)
-            files_of(session, "python")  # a function may save what it computes
+            # A function may save or send what it computes.
+            files_of(session, "python", read_hosts(self.settings.allow_hosts))
+            guard_network(session)
             if not is_user_file(str(file)):
                 stack.enter_context(counting_as_user_code(str(file)))
             yield workspace

@@ -78,3 +78,15 @@ def test_a_rule_s_result_carries_a_gradient():
 
     register_rule("fused_kernels.mix", lambda first, second: first)
     assert dry_run(job, stubs=["fused_kernels"]).status == "ok"
+
+
+@pytest.mark.parametrize(
+    ("gpu", "status"), [("h100", "ok"), ("b200", "failed"), ("rtx5090", "failed")]
+)
+def test_the_third_release_has_no_kernels_for_blackwell(gpu, status):
+    def job():
+        from flash_attn_interface import flash_attn_func
+
+        flash_attn_func(*[weights(2, 128, 4, 64)] * 3)
+
+    assert dry_run(job, gpu=gpu).status == status

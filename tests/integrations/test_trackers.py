@@ -43,13 +43,13 @@ import huggingface_hub as hub, transformers
 repository = hub.create_repo("me/model", exist_ok=True)
 hub.HfApi().upload_folder(repo_id=repository.repo_id, folder_path=".", run_as_future=True).result()
 hub.upload_file(path_or_fileobj=__file__, path_in_repo="train.py", repo_id="me/model").commit_url
-hub.delete_repo("me/model")
+hub.delete_repo("me/model"), hub.unlike("me/model"), hub.create_tag("me/model", tag="v")
+hub.create_commit("me/model", [hub.CommitOperationAdd("a", b"")], commit_message="m")
 hub.ModelCard("text").push_to_hub("me/model")
 config = transformers.GPT2Config(n_layer=1, n_embd=8, n_head=1)
 transformers.GPT2Model(config).push_to_hub("me/model")
 """,
 }
-NAMES = {"wandb": "wandb", "mlflow": "MLflow", "comet_ml": "Comet", "huggingface_hub": "Hub"}
 
 
 @pytest.fixture
@@ -73,8 +73,21 @@ def server():
         listener.shutdown()
 
 
-@pytest.mark.parametrize("library", JOBS)
-def test_nothing_is_sent(library, server, tmp_path):
+# They need the server's answer.
+NEEDING = {
+    "wandb": "import wandb\nwandb.sweep({'method': 'grid', 'parameters': {'a': {'values': [1]}}})",
+    "comet_ml": "import comet_ml\ncomet_ml.Optimizer('0' * 32, api_key='0' * 25).next()",
+    "huggingface_hub": "import huggingface_hub as hub\nhub.run_job(image='i', command=['c'], "
+    "namespace='me')",
+}
+
+
+@pytest.mark.parametrize(
+    ("library", "source", "status"),
+    [*((*each, 0) for each in JOBS.items()), *((*each, 3) for each in NEEDING.items())],
+    ids=[*JOBS, *(f"{name} asks" for name in NEEDING)],
+)
+def test_nothing_is_sent(library, source, status, server, tmp_path):
     if importlib.util.find_spec(library) is None:
         pytest.skip(f"{library} is not installed")
     url = f"http://127.0.0.1:{server.server_port}"
@@ -84,12 +97,15 @@ def test_nothing_is_sent(library, server, tmp_path):
     environment = {name: os.environ[name] for name in ("PATH", "PYTHONPATH") if name in os.environ}
     environment |= dict.fromkeys((*endpoints, *proxies), url) | {"no_proxy": "127.0.0.1"}
     environment |= {"HOME": str(tmp_path), "WANDB_MODE": "online", "HF_TOKEN": "none"}
-    (tmp_path / "train.py").write_text(JOBS[library])
+    environment["WANDB_API_KEY"] = "0" * 40
+    (tmp_path / "train.py").write_text(source)
     command = [sys.executable, "-m", "shapespec", "run", "train.py", "--json=-", "--timeout=200"]
     done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert any(NAMES[library] in text for text in json.loads(done.stdout)["assumptions"])
-    reads = ("GET", "HEAD") if library == "huggingface_hub" else ()  # it looks for a model card
+    assert done.returncode == status, done.stdout + done.stderr
+    assert url.removeprefix("http://") in {e["host"] for e in json.loads(done.stdout)["held_back"]}
+    reads = (
+        ("GET", "HEAD") if library == "huggingface_hub" or status else ()
+    )  # it looks for a model card
     assert [request for request in server.requests if not request.startswith(reads)] == []
 
 
@@ -114,5 +130,5 @@ def test_a_script_can_t_turn_a_tracker_back_on(monkeypatch):
 
     report = dry_run(job)
     assert calls == [{"mode": "disabled"}, {"disabled": True}, {"online": False}]
-    assert report.status == "ok" and len(report.assumptions) == 2
+    assert report.status == "ok" and len({each["host"] for each in report.held_back}) == 2
     assert wandb.init is record and os.environ["WANDB_MODE"] == "online"

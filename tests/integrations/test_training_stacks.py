@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
+from shapespec import dry_run
 from tests.run.torch.helpers import clean
 
 LLAMA = """
@@ -89,3 +90,26 @@ def test_lightning_with_metrics_and_checkpoints(tmp_path):
 
     assert clean(job).steps == 6
     assert list(tmp_path.rglob("*.ckpt")) == []
+
+
+def test_lightning_s_manual_optimisation_under_ddp():
+    lightning = pytest.importorskip("lightning")
+
+    class Model(lightning.LightningModule):
+        def training_step(self, batch):
+            self.optimizers().zero_grad()
+            self.manual_backward(self.layer(batch).sum())
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def job():
+        model = Model()
+        model.automatic_optimization, model.layer = False, torch.nn.Linear(4, 1)
+        quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        trainer = lightning.Trainer(strategy="ddp", devices=1, max_epochs=1, **quiet)
+        trainer.fit(model, torch.utils.data.DataLoader(torch.ones(16, 4), 4))
+
+    report = dry_run(job)
+    assert report.findings == [] and report.steps == 4

@@ -1,3 +1,5 @@
+import pytest
+
 from shapespec import Finding
 from shapespec.report.github import annotation
 
@@ -22,3 +24,23 @@ def test_the_users_text_stays_text():
     assert head == "error file=a%2Cline=9%3A%3Ab\\n.py,line=1,title=shapespec exception"
     assert line.isprintable() and "##[" not in line
     assert body.startswith("100%250A%0A")
+
+
+@pytest.mark.parametrize(
+    ("checkouts", "has_workspace", "expected"),
+    [
+        (["."], True, "a/b/m.py"),
+        ([], True, "a/b/m.py"),
+        (["a"], True, "b/m.py"),
+        ([".", "a"], True, "a/b/m.py"),
+        (["a"], False, "b/m.py"),
+    ],
+)
+def test_a_path_starts_at_the_checkout(checkouts, has_workspace, expected, tmp_path, monkeypatch):
+    (tmp_path / "a/b/below").mkdir(parents=True)
+    for folder in checkouts:
+        (tmp_path / folder / ".git").mkdir()
+    monkeypatch.chdir(tmp_path / "a/b/below")
+    monkeypatch.setenv("GITHUB_WORKSPACE", str(tmp_path) * has_workspace)
+    finding = Finding("error", "exception", "x", str(tmp_path / "a/b/m.py"), 1)
+    assert annotation(finding).startswith(f"::error file={expected},")

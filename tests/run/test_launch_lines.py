@@ -1,15 +1,18 @@
 """The line that starts the real job gives the world, and each rank its variables."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from shapespec.cli.main import main
 from shapespec.core.errors import UsageError
 from shapespec.run.launching.lines import launch_of
+from shapespec.run.scripts import run_script
 
 # Each rank leaves its view in a file, which stays since the job makes no tensor.
 SHOW = """import json, os, sys
@@ -76,7 +79,9 @@ def test_each_rank_gets_what_the_real_torchrun_sets(monkeypatch):
     [
         ("torchrun --nproc_per_node 8 train.py", (8,)),
         ("/opt/bin/torchrun --nproc-per-node=2 --nnodes=1:3 --rdzv_id 7 train.py", (2, 2, 2)),
-        ("torchrun --standalone --nproc gpu train.py", (8,)),
+        ("torchrun --standalone --nproc-per-node gpu train.py", (8,)),
+        ("PET_NPROC_PER_NODE=2 torchrun -t3 -r3 train.py", (2,)),
+        ("torchrun --nproc-per-node cpu train.py", (os.cpu_count(),)),
         ("CUDA_VISIBLE_DEVICES=0,3 torchrun --nproc_per_node auto train.py", (2,)),
         ("env PET_NNODES=2 torchrun -r 3 train.py", (1, 1)),
         ("python3.11 -u -W ignore -m torch.distributed.run --nproc_per_node 3 train.py", (3,)),
@@ -94,9 +99,9 @@ def test_the_world_comes_from_the_launcher_s_flags(line, nodes):
     Path("hosts").write_bytes(b"\xef\xbb\xbfa slots=4\r\n# spare\r\n\r\nb slots=2\r\n")
     Path("fsdp.yaml").write_text(FSDP)
     first, *rest = line.split()
-    launch = launch_of(first, [*rest, "--n", "2", "--", "-m"])
+    launch = launch_of(first, [*rest, "--lr", "2", "-m"])
     assert (launch.world.nodes, launch.target) == (nodes, "train.py")
-    assert list(launch.arguments) == ["--n", "2", "--", "-m"]
+    assert list(launch.arguments) == ["--lr", "2", "-m"]
 
 
 def test_nodes_have_their_own_local_ranks_and_gpus():
@@ -185,3 +190,16 @@ def test_an_unknown_guard_level_is_refused(monkeypatch):
     monkeypatch.setenv("SHAPESPEC_GUARD", "none")
     with pytest.raises(UsageError, match="overlay, landlock, python"):
         levels_to_try()
+
+
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="its torchrun has no such flag")
+def test_a_virtual_local_rank_sees_one_gpu():
+    Path("train.py").write_text(
+        "import os, torch, torch.distributed as dist\n"
+        "assert (os.environ['LOCAL_RANK'], torch.cuda.device_count()) == ('0', 1)\n"
+        "assert os.environ['CUDA_VISIBLE_DEVICES'] == '35'[int(os.environ['RANK'])]\n"
+        "dist.init_process_group('nccl')\n"
+        "dist.all_reduce(torch.ones(1, device='cuda:0'))"
+    )
+    words = ["torchrun", "--nproc-per-node=2", "--virtual-local-rank", "train.py"]
+    assert run_script("CUDA_VISIBLE_DEVICES=3,5", words).findings == []

@@ -11,7 +11,6 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
@@ -28,8 +27,10 @@ from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import user_location
 from shapespec.run.isolation import journal, processes
 from shapespec.run.isolation.guard import files_of
+from shapespec.run.isolation.holding import Holding, redacted
 from shapespec.run.isolation.interrupts import Interrupts
 from shapespec.run.isolation.patches import Patches
+from shapespec.run.isolation.programs import NOTHING, Programs
 from shapespec.run.isolation.progress import Heartbeat
 from shapespec.run.launching.lines import is_launcher, is_python
 from shapespec.run.ranks.exchange import ENDED, Mailbox
@@ -51,7 +52,6 @@ _IDLE_SECONDS, _IDLE_SECONDS_AFTER_STOP, _BUSY_SECONDS = 5.0, 1.0, 60.0
 _POPEN_PARAMETERS = ("args", "bufsize", "executable", "stdin", "stdout", "stderr", "preexec_fn")
 _POPEN_PARAMETERS += ("close_fds", "shell", "cwd", "env")  # type: ignore[assignment]
 _MAX_COMMAND = 120
-_NOTHING = shutil.which("true") or "true"  # runs in place of a program that is held back
 
 
 class Children:
@@ -59,6 +59,7 @@ class Children:
         self._session, self._interrupts, self._settings = session, interrupts, settings
         self._folder = files_of(session).policy.folder
         self._journal = journal.Journal(self._folder)
+        self._programs, self._holding = Programs(session), session.extension(Holding)
         self._started: set[int] = set()
         self._not_awaited: set[int] = set()
         self._is_watching = False
@@ -167,21 +168,22 @@ class Children:
             "PYTHONPATH": os.pathsep.join([_STARTUP, *path]),
         }
 
-    def _admit(self, command: Any, *, shell: bool = False) -> Any:
-        """List a program, refuse a Python that can't be followed, and return what to run."""
+    def _admit(self, command: Any, *, shell: bool = False, is_read: bool = False) -> Any:
+        """List a program, refuse a Python that can't be followed, and return what to run.
+
+        That is None for a program that is held back.
+        """
         is_text = isinstance(command, (str, bytes, os.PathLike))
-        words = [os.fsdecode(word) for word in ([command] if is_text else command)]
-        if not words:
+        if not (words := _words_of(command)):
             return command
         is_script = shell or (os.path.basename(words[0]).endswith("sh") and "-c" in words)
         text = " ".join(words) if is_script else shlex.join(words)
-        if self._session.hold_back is not None:
-            self._session.hold_back(f"the program `{text[:_MAX_COMMAND]}`")
-            return _NOTHING if shell else [_NOTHING]
         if _ISOLATED.search(text if is_script else " ".join(words[:4])):
             self._refuse(text, "Python's options -I, -E and -S keep shapespec out")
         if shell or not (is_python(words[0]) or is_launcher(words[0])):
-            self._journal.add("program", text[:_MAX_COMMAND])
+            if self._programs.holds_back(words, text, is_read=is_read):
+                return None
+            self._journal.add("program", redacted(text))
         else:
             self._journal.add("python")
         files_of(self._session).share()
@@ -206,12 +208,16 @@ class Children:
         kwargs |= dict(zip(_POPEN_PARAMETERS, args, strict=False))
         if len(args) > len(_POPEN_PARAMETERS) or "args" not in kwargs:
             raise TypeError("pass Popen its command, and the options after `env` by name")
-        kwargs["args"] = self._admit(kwargs["args"], shell=bool(kwargs.get("shell")))
-        if self._session.hold_back is not None:
-            kwargs["executable"] = None
+        shell, is_read = bool(kwargs.get("shell")), kwargs.get("stdout") == subprocess.PIPE
+        is_list = not isinstance(kwargs["args"], str | bytes | os.PathLike)
+        command = list(kwargs["args"]) if is_list else kwargs["args"]
+        kwargs["args"] = self._admit(command, shell=shell, is_read=is_read)
+        if kwargs["args"] is None:
+            kwargs |= {"args": NOTHING, "executable": None}
         given = kwargs.get("env")
         kwargs["env"] = self._environment(os.environ if given is None else given)
-        original(process, **kwargs)
+        self._programs.start(lambda: original(process, **kwargs))
+        self._programs.note_start(process.pid, " ".join(_words_of(command)))
         self._notice(process.pid)
 
     def _system(self, _: Original, command: Any) -> int:
@@ -220,28 +226,33 @@ class Children:
         return status << 8 if status >= 0 else -status
 
     def _spawn(self, original: Original, path: Any, argv: Any, env: Any, **options: Any) -> int:
-        if sys._getframe(2).f_globals.get("__name__") != "subprocess":
-            argv, env = self._admit(argv), self._environment(os.environ if env is None else env)
-            path = path if self._session.hold_back is None else _NOTHING
-        self._notice(pid := original(path, argv, env, **options))
+        if sys._getframe(2).f_globals.get("__name__") == "subprocess":
+            return int(original(path, argv, env, **options))
+        given = self._as_admitted(path, argv, env)
+        self._notice(pid := self._programs.start(lambda: original(*given, **options)))
+        self._programs.note_start(pid, " ".join(_words_of(argv)))
         return int(pid)
+
+    def _as_admitted(self, path: Any, argv: Any, env: Any) -> tuple[Any, Any, Any]:
+        admitted, env = self._admit(argv), self._environment(os.environ if env is None else env)
+        return (NOTHING, [NOTHING], env) if admitted is None else (path, admitted, env)
 
     def _replace_process(self, original: Original, path: Any, argv: Any, env: Any = None) -> None:
         """The job goes on as a child, since this process still has to report."""
-        if self._at_fork is not None:
-            argv, env = self._admit(argv), self._environment(os.environ if env is None else env)
-            self._journal.add("signalled", os.getpid())  # it owes no outcome now
-            path = path if self._session.hold_back is None else _NOTHING
-            getattr(os.execve, "__wrapped__", os.execve)(path, argv, env)
         os.stat(path)  # `execvp` tries each folder of the PATH in turn
         processes.flush_streams()
         executable = os.path.abspath(path)
+        if self._at_fork is not None and self._holding.policy.network != "programs":
+            given = self._as_admitted(path, argv, env)
+            self._journal.add("signalled", os.getpid())  # it owes no outcome now
+            self._journal.add("unguarded", os.getpid())
+            getattr(os.execve, "__wrapped__", os.execve)(*given)
         raise SystemExit(subprocess.call(argv, executable=executable, env=env, close_fds=False))
 
     def _kill(self, original: Original, pid: int, number: int) -> None:
-        hold_back = self._session.hold_back
-        if number and hold_back and pid not in (os.getpid(), *self._started, *self._alive()):
-            hold_back(f"signal {number} to the process {pid}")
+        is_ours = pid in (os.getpid(), *self._started) or self._holding.roster.has(abs(pid))
+        if number and not is_ours and (pid == -1 or processes.may_exist(abs(pid))):
+            self._holding.hold(f"signal {number} to the process {pid}", None)
             return
         ends_itself = pid == os.getpid() and number == signal.SIGKILL
         if ends_itself and self._started and journal.entries_of(self._folder, "gone"):
@@ -320,8 +331,7 @@ class Children:
             command = " ".join(map(os.fsdecode, argv))
             if "multiprocessing.resource_tracker" in command:
                 return int(original(path, argv, descriptors))
-            if self._session.hold_back is None:  # a worker holds back what it does itself
-                self._admit(argv)
+            self._admit(argv)
             with Patches() as patches:
                 for name, value in self._environment(os.environ).items():
                     patches.set_item(os.environ, name, value)
@@ -373,6 +383,11 @@ class _Idleness:
         ):
             self._since, self._ticks = time.monotonic(), ticks
         return time.monotonic() - self._since
+
+
+def _words_of(command: Any) -> list[str]:
+    is_text = isinstance(command, (str, bytes, os.PathLike))
+    return [os.fsdecode(word) for word in ([command] if is_text else command)]
 
 
 def _may_be_interpreter(pid: int) -> bool:

@@ -89,7 +89,7 @@ class Diversion:
     def for_writing(self, path: Any, *, keep: bool = False, limit: int | None = None) -> Any:
         """Where to write in place of a path. `keep` carries old contents of up to `limit` over."""
         full = self.resolve(path, follow=True)
-        if full is None or _names_a_stream(path) or is_inside(full, self._policy.folder):
+        if full is None or real_paths.names_a_stream(path) or is_inside(full, self._policy.folder):
             return path
         with self.locked():
             self.catch_up()
@@ -273,7 +273,7 @@ class Diversion:
         return scratch
 
     def _is_ours(self, full: str) -> bool:
-        return is_inside(full, self._policy.folder) or _names_a_stream(full)
+        return is_inside(full, self._policy.folder) or real_paths.names_a_stream(full)
 
     def _may_write(self, full: str) -> bool:
         """Whether the kernel allows it."""
@@ -291,11 +291,6 @@ class Diversion:
     def _note(self, full: str, fate: str) -> None:
         if not self.is_new(full) and not self._is_harmless(full):
             self.record("spared", full, fate)
-
-
-def _names_a_stream(path: Any) -> bool:
-    name = os.fsdecode(path)
-    return name.startswith(("/dev/", "/proc/")) and not name.startswith("/dev/shm/")
 
 
 def _error(code: int, path: str) -> OSError:

@@ -73,14 +73,14 @@ def path_for_mode(files: Diversion, path: Any, mode: object) -> Any:
         return path
     if "x" in mode:
         return files.for_creating(path)
-    if set(mode) & set("wa") or ("+" in mode and _exists(path)):
+    if set(mode) & set("wa") or ("+" in mode and _exists(files, path)):
         limit = _MAX_APPEND_COPY if mode in ("a", "at") else None
         return files.for_writing(path, keep="w" not in mode, limit=limit)
     return files.for_reading(path)
 
 
-def _exists(path: Any) -> bool:
-    return isinstance(path, (str, bytes, os.PathLike)) and os.path.exists(path)
+def _exists(files: Diversion, path: Any) -> bool:
+    return isinstance(path, (str, bytes, os.PathLike)) and os.path.exists(files.for_reading(path))
 
 
 class FileHooks:
@@ -91,17 +91,17 @@ class FileHooks:
         for module in (builtins, io):
             patches.wrap(module, "open", self._open)
         for names, around in (
-            (("open",), self._os_open),
-            (("remove", "unlink", "rmdir"), self._delete),
-            (("rename", "replace"), self._rename),
+            (("open",), self.os_open),
+            (("remove", "unlink", "rmdir"), self.delete),
+            (("rename", "replace"), self.rename),
             (("stat", "lstat", "access", "readlink", "listxattr", "getxattr"), self._look),
             (("statvfs",), self._look),
             (("chmod", "utime", "setxattr", "chown"), self._change_metadata),
-            (("mkdir",), self._make_folder),
+            (("mkdir",), self.make_folder),
             (("chdir",), self._change_folder),
-            (("truncate",), self._truncate),
-            (("symlink",), self._symlink),
-            (("link",), self._hard_link),
+            (("truncate",), self.truncate),
+            (("symlink",), self.symlink),
+            (("link",), self.hard_link),
             (("listdir",), self._listdir),
             (("scandir",), self._scandir),
         ):
@@ -147,13 +147,13 @@ class FileHooks:
             raw.name = os.fspath(file)
         return opened
 
-    def _os_open(self, original: Original, path: Any, flags: int, *args: Any, **kw: Any) -> Any:
+    def os_open(self, original: Original, path: Any, flags: int, *args: Any, **kw: Any) -> Any:
         files = self._files
         if kw.get("dir_fd") is not None and flags & (_WRITE_FLAGS | os.O_CREAT):
             path = files.resolve(path, kw["dir_fd"])
-        if flags & os.O_CREAT and (flags & os.O_EXCL or not _exists(path)):
+        if flags & os.O_CREAT and (flags & os.O_EXCL or not _exists(files, path)):
             path = files.for_creating(path, follow=not flags & os.O_EXCL)
-        elif flags & _WRITE_FLAGS and _exists(path):
+        elif flags & _WRITE_FLAGS and _exists(files, path):
             path = files.for_writing(path, keep=not flags & os.O_TRUNC)
         elif kw.get("dir_fd") is None:
             path = files.for_reading(path)
@@ -189,7 +189,7 @@ class FileHooks:
         if full is None or not self._files.is_protected(full):
             original(path, *args, **kwargs)
 
-    def _make_folder(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+    def make_folder(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
         files = self._files
         full = files.resolve(path, kwargs.get("dir_fd"))
         if full is None or not files.revive(full):
@@ -205,11 +205,11 @@ class FileHooks:
             self._files.show(full, always=True)
         original(full or path)
 
-    def _truncate(self, original: Original, path: Any, length: int) -> None:
+    def truncate(self, original: Original, path: Any, length: int) -> None:
         os.stat(path)
         original(self._files.for_writing(path, keep=length > 0), length)
 
-    def _symlink(self, original: Original, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
+    def symlink(self, original: Original, src: Any, dst: Any, *args: Any, **kwargs: Any) -> None:
         files = self._files
         link = files.resolve(dst, kwargs.get("dir_fd"))
         assert link is not None
@@ -219,7 +219,7 @@ class FileHooks:
             files.divert(link, follow=False)
         original(src, files.for_creating(link), *args, **kwargs)
 
-    def _hard_link(self, original: Original, src: Any, dst: Any, **kwargs: Any) -> None:
+    def hard_link(self, original: Original, src: Any, dst: Any, **kwargs: Any) -> None:
         files = self._files
         source = files.resolve(src, kwargs.get("src_dir_fd"))
         target = files.resolve(dst, kwargs.get("dst_dir_fd"))
@@ -238,7 +238,7 @@ class FileHooks:
             files.skip_save(dst)
         return original(src, dst, **kwargs)
 
-    def _delete(self, original: Original, path: Any, *, dir_fd: int | None = None) -> None:
+    def delete(self, original: Original, path: Any, *, dir_fd: int | None = None) -> None:
         files, is_rmdir = self._files, original.__name__ == "rmdir"
         full = files.resolve(path, dir_fd)
         if full is None:
@@ -251,7 +251,7 @@ class FileHooks:
         elif real_paths.is_folder(full) != is_rmdir:
             code = errno.ENOTDIR if is_rmdir else errno.EISDIR
             raise OSError(code, os.strerror(code), path)
-        elif is_rmdir and os.listdir(full):
+        elif is_rmdir and self._listdir(os.listdir, full):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY), path)
         else:
             files.hide(full)
@@ -266,7 +266,7 @@ class FileHooks:
         else:
             original(full, *args, **kwargs)
 
-    def _rename(self, original: Original, src: Any, dst: Any, **folders: int | None) -> None:
+    def rename(self, original: Original, src: Any, dst: Any, **folders: int | None) -> None:
         files = self._files
         source = files.resolve(src, folders.get("src_dir_fd"))
         target = files.resolve(dst, folders.get("dst_dir_fd"))

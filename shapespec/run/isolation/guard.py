@@ -17,7 +17,7 @@ import stat
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -26,10 +26,22 @@ from shapespec.core.errors import UnsupportedError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.locations import display_path
 from shapespec.run.events import Allocation
-from shapespec.run.isolation import file_hooks, journal, landlock, overlay, real_paths, settling
+from shapespec.run.isolation import (
+    confinement,
+    file_hooks,
+    holding,
+    journal,
+    landlock,
+    overlay,
+    processes,
+    real_paths,
+    seccomp,
+    settling,
+)
 from shapespec.run.isolation.diversion import Diversion
+from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.isolation.policy import Caches, Level, Policy
+from shapespec.run.isolation.policy import Caches, Level, NetworkLevel, Policy
 from shapespec.run.session import Diagnosis, Session, current_session
 
 LEVEL_VARIABLE = "SHAPESPEC_GUARD"
@@ -40,9 +52,11 @@ _PROMISES = {
     "landlock": "guarded by Landlock: Python's writes are diverted, other programs' refused",
     "python": "guarded in Python only, without the kernel's help",
 }
-_OF_PROGRAMS = {
-    "landlock": "these programs could not write outside the temporary folder",
-    "python": "these programs ran unguarded, and may have changed your files",
+_WITHOUT_OVERLAY = ("landlock", "python")
+_OF_THE_NETWORK = {
+    "kernel": "guarded by the kernel: only reads leave, and other programs and C code are confined",
+    "programs": "guarded in Python, and by the kernel for other programs, but not for C code",
+    "python": "guarded in Python only: other programs are held back, and C code is not",
 }
 _OVERLAY_LIMITS = (errno.EROFS, errno.EOVERFLOW, errno.EBUSY, errno.EXDEV, errno.ENOSPC)
 _MAX_NAMED = 6
@@ -57,9 +71,25 @@ def levels_to_try() -> tuple[Level, ...]:
     return _LEVELS[_LEVELS.index(wanted) :]
 
 
-def new_policy(level: Level, *, keep_files: bool = False) -> Policy:
+def network_level(*, is_supervised: bool) -> NetworkLevel:
+    if levels_to_try() == ("python",) or not seccomp.is_offered():
+        return "python"
+    return "kernel" if is_supervised else "programs"
+
+
+def new_policy(
+    level: Level,
+    *,
+    keep_files: bool = False,
+    network: NetworkLevel = "python",
+    allowed: tuple[Host, ...] = (),
+    unreachable: tuple[Host, ...] = (),
+) -> Policy:
     folder = os.path.realpath(tempfile.mkdtemp(prefix="shapespec-"))
-    return Policy(folder, level, keep_files, Caches.here())
+    inherited = frozenset(processes.sockets_of(os.getpid()))
+    return Policy(
+        folder, level, keep_files, Caches.here(), network, allowed, unreachable, inherited
+    )
 
 
 def enter(policy: Policy) -> None:
@@ -86,21 +116,35 @@ def conclude(policy: Policy, report: Report, *, was_cut_off: bool) -> None:
     try:
         settled = settling.settle(policy, was_cut_off=was_cut_off)
         programs = list(dict.fromkeys(p for (p,) in journal.entries_of(policy.folder, "program")))
+        holding.publish(policy.folder, report)
         for (folder,) in reversed(journal.entries_of(policy.folder, "provided")):
             with suppress(OSError):
                 os.rmdir(folder)
     finally:
         remove_scratch(policy.folder)
-    programs = programs if policy.level in _OF_PROGRAMS else []
+    programs = programs if policy.level in _WITHOUT_OVERLAY else []
     report.details["files"] = {"kept": settled.kept, "discarded": settled.discarded}
-    report.details["guard"] = {"level": policy.level, "programs": programs}
+    report.details["guard"] = {
+        "level": policy.level,
+        "network": policy.network,
+        "programs": programs,
+    }
+    report.sections["network"] = [_OF_THE_NETWORK[policy.network]]
     list_kept_files(report, settled.kept)
     if programs:
-        report.assumptions.insert(0, f"{_OF_PROGRAMS[policy.level]}: {'; '.join(programs)}")
+        report.assumptions.insert(0, f"these programs {_limit_of(policy)}: {'; '.join(programs)}")
     report.assumptions += [
         f"{display_path(path)} was kept as it is; a real run would have {fate} it"
         for path, fate in list(settled.spared.items())[:_MAX_SPARED]
     ]
+
+
+def _limit_of(policy: Policy) -> str:
+    if policy.level == "landlock":
+        return "could not write outside the temporary folder"
+    if policy.network == "python":
+        return "ran unguarded, and may have changed your files"
+    return "saw the old files as they were before the run"
 
 
 def list_kept_files(report: Report, kept: list[str]) -> None:
@@ -128,6 +172,13 @@ class Files:
         self._diversion: Diversion | None = None
         self.has_abstract_arrays = False  # this process has made one
         self.saves = 0  # of checkpoints without weights
+        self._temporary: list[str] = []
+
+    def note_temporary_folder(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Late code of an unguarded run must still be able to remove it."""
+        folder = original(*args, **kwargs)
+        self._temporary.append(os.path.realpath(os.fsdecode(folder)))
+        return folder
 
     def diversion(self) -> Diversion:
         """Python sees it from the first call on. An overlay or an unguarded run may never ask."""
@@ -180,10 +231,10 @@ class Files:
                 self.diversion().record("created", os.path.realpath(name))
             self.diversion().protects = True
 
-    def guard_from_now_on(self, own_folders: Iterable[str]) -> None:
-        """For late code, also in an unguarded run. `own_folders` are those that the job made."""
+    def guard_from_now_on(self) -> None:
+        """For late code, also in an unguarded run."""
         if self.policy.level == "off":
-            for folder in filter(real_paths.is_folder, own_folders):
+            for folder in filter(real_paths.is_folder, self._temporary):
                 self.diversion().record("created", folder)
             self.diversion().protects = True
         journal.Journal(self.policy.folder).add("late")
@@ -193,6 +244,8 @@ class Files:
         if not self.has_abstract_arrays:
             self.has_abstract_arrays = True
             journal.Journal(self.policy.folder).add("abstract", os.getpid())
+            if self.policy.network != "python":
+                confinement.cut_connections(self.policy)
             if self.policy.discards:
                 settling.note_prepared(self.policy)
 
@@ -209,19 +262,21 @@ def guard_files(session: Session, policy: Policy, *, owns_process: bool = False)
     if policy.level == "landlock":
         (tempfile.tempdir,) = journal.read(policy.folder, "tempdir")
         patches.wrap(tempfile, "mkdtemp", partial(_make_temporary_folder, policy))
+    if policy.level == "off":
+        patches.wrap(tempfile, "mkdtemp", files.note_temporary_folder)
     if policy.level != "off" or owns_process:
         files.share()
     else:
         patches.wrap(os, "mkdir", partial(_list_new_folder, policy))
-    if owns_process and policy.level in _OF_PROGRAMS:
+    if owns_process and policy.level in _WITHOUT_OVERLAY:
         file_hooks.refuse_other_writes(files.diversion(), _refuse)
     return files
 
 
-def files_of(session: Session, level: Level = "off") -> Files:
+def files_of(session: Session, level: Level = "off", allowed: tuple[Host, ...] = ()) -> Files:
     """A session outside a dry run, as that of `eval_shape`, gets a guard when it first asks."""
     if session.files is None:
-        policy, owner = new_policy(level, keep_files=True), os.getpid()
+        policy, owner = new_policy(level, keep_files=True, allowed=allowed), os.getpid()
 
         @session.patches.callback
         def _() -> None:

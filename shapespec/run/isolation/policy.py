@@ -1,4 +1,4 @@
-"""What the file guard of one run is to do. Every process of the run gets a copy."""
+"""What the guards of one run are to do. Every process of the run gets a copy."""
 
 from __future__ import annotations
 
@@ -7,9 +7,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from shapespec.integrations import catalog
+from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.isolation.real_paths import is_inside
 
 Level = Literal["overlay", "landlock", "python", "off"]
+# Whom the kernel keeps from the network: all processes, only the programs that are started, nobody.
+NetworkLevel = Literal["kernel", "programs", "python"]
 
 _TORCH_CACHES = ("$TORCH_HOME", "$XDG_CACHE_HOME/torch")
 _JAX_CACHES = ("$XDG_CACHE_HOME/jax",)
@@ -46,6 +49,10 @@ class Policy:
     level: Level = "off"
     keep_files: bool = False
     caches: Caches = field(default_factory=Caches)
+    network: NetworkLevel = "python"
+    allowed: tuple[Host, ...] = ()
+    unreachable: tuple[Host, ...] = ()  # an earlier attempt failed on them, so we stand in
+    inherited_sockets: frozenset[int] = frozenset()  # the inodes of those that the caller had open
 
     @property
     def discards(self) -> bool:

@@ -24,7 +24,7 @@ _KILL_SECONDS = 10.0
 
 # The real ones, bound before any patch.
 _fork, _exit, _kill = getattr(os, "fork", None), os._exit, os.kill
-_open, _listdir, _start_program = io.open, os.listdir, Popen.__init__
+_open, _listdir, _readlink, _start_program = io.open, os.listdir, os.readlink, Popen.__init__
 
 CAN_FORK = _fork is not None
 
@@ -157,6 +157,30 @@ def may_exist(pid: int) -> bool:
 def send(pid: int, number: int) -> None:
     with suppress(OSError):
         _kill(pid, number)
+
+
+def lineage(pid: int) -> list[int]:
+    """A process, its parent, and so on. Only Linux tells the parents."""
+    found = [pid]
+    while (parent := int(status_of(found[-1]).get("PPid", 0))) > 1:
+        found.append(parent)
+    return found
+
+
+def status_of(pid: int) -> dict[str, str]:
+    lines = (line.partition(":") for line in os.fsdecode(proc_file(pid, "status")).split("\n", 8))
+    return {name: value.strip() for name, _, value in lines}
+
+
+def sockets_of(pid: int) -> dict[int, int]:
+    """The descriptor of each socket that a process has open, by its inode."""
+    found = {}
+    with suppress(OSError):
+        for name in _listdir(folder := f"/proc/{pid}/fd"):
+            with suppress(OSError):
+                if (target := _readlink(f"{folder}/{name}")).startswith("socket:["):
+                    found[int(target[8:-1])] = int(name)
+    return found
 
 
 def proc_file(pid: int, name: str) -> bytes:

@@ -78,6 +78,11 @@ def is_folder(full: str) -> bool:
     return False
 
 
+def names_a_stream(path: Any) -> bool:
+    name = os.fsdecode(path)
+    return name.startswith(("/dev/", "/proc/")) and not name.startswith("/dev/shm/")
+
+
 def is_inside(full: str, folder: str) -> bool:
     return full == folder or full.startswith(folder.rstrip(os.sep) + os.sep)
 

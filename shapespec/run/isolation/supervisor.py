@@ -15,6 +15,7 @@ import os
 import pickle
 import select
 import signal
+import socket
 import tempfile
 import threading
 import time
@@ -25,7 +26,7 @@ from functools import partial
 
 from shapespec.core.errors import ShapeSpecError
 from shapespec.report.findings import Finding, Report
-from shapespec.run.isolation import guard, journal, linux, processes, progress
+from shapespec.run.isolation import confinement, guard, journal, linux, processes, progress
 from shapespec.run.isolation.interrupts import ENDING_SIGNALS, Cutoff, describe_status
 from shapespec.run.isolation.policy import Level, Policy
 
@@ -118,7 +119,7 @@ class _Supervisor:
         try:
             for level in self._run.levels:
                 policy = replace(self._run.policy, level=level)
-                ending = self._watch(processes.fork(partial(self._lead, policy, os.getpid())))
+                ending = self._watch(self._start_leader(policy))
                 if isinstance(ending, Cutoff) or journal.entries_of(folder, "level"):
                     break
             lines = progress.whereabouts(folder) if isinstance(ending, Cutoff) else {}
@@ -135,7 +136,15 @@ class _Supervisor:
         guard.conclude(policy, report, was_cut_off=was_cut_off)
         return errors[0] if errors else report
 
-    def _lead(self, policy: Policy, supervisor: int) -> None:
+    def _start_leader(self, policy: Policy) -> int:
+        ours, its = socket.socketpair()
+        with ours:
+            with its:
+                leader = processes.fork(partial(self._lead, policy, os.getpid(), its))
+            confinement.answer_for(policy, ours)
+        return leader
+
+    def _lead(self, policy: Policy, supervisor: int, line: socket.socket) -> None:
         os.close(self._lifeline)
         os.close(self._results)
         with suppress(OSError):
@@ -152,7 +161,11 @@ class _Supervisor:
             guard.enter(policy)
         except OSError:
             return
+        with line:
+            if policy.network == "kernel":
+                confinement.confine_this_process(policy, line)
         linux.die_with_parent(supervisor)
+        journal.Journal(policy.folder).add("guarded", os.getpid())
         journal.Journal(policy.folder).add("level", policy.level)
         try:
             self._run.lead(policy)

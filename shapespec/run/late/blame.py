@@ -49,7 +49,6 @@ class Doubts:
     unforeseen: set[Formula] = field(default_factory=set)  # may have gone the other way meanwhile
     closing_in: set[Formula] = field(default_factory=set)  # likely did
     left_behind: set[Formula] = field(default_factory=set)  # read a counter that was not moved
-    held_lines: set[tuple[str | None, int | None]] = field(default_factory=set)
     short_lines: set[tuple[str, int]] = field(default_factory=set)  # got too few of their items
     has_jumped: bool = False
     skipped_branches: bool = False  # which may have written files
@@ -127,8 +126,6 @@ class Blame:
         for each in self._statements:
             if counters := each.sets & moved:
                 wrong |= counters & each.scope.reads(_unseen_steps(each.parts, own_functions))
-            if (each.file, each.node.lineno) in doubts.held_lines:
-                wrong |= each.sets | self._results(each)
             if any(self._holds(each, guard, doubts.unforeseen) for guard in each.guards):
                 rough |= each.sets | each.changes
         wrong |= self._filled_unseen(own_functions, moved) - _names(doubts.rough) - moved

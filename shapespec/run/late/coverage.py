@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import ast
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from shapespec.report.findings import Report
-from shapespec.report.locations import Location
 from shapespec.run.late.conditions import Test
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.loaders.frames import Stack
@@ -65,9 +63,7 @@ def _lines_above(test: Test, lines: Stack) -> float:
     return min(below, default=math.inf)
 
 
-def add_to(
-    report: Report, covered: Coverage, held: Sequence[tuple[Location, str]], notes: list[str]
-) -> None:
+def add_to(report: Report, covered: Coverage, notes: list[str]) -> None:
     total = covered.total
     report.details["coverage"] = {
         "steps": [list(span) for span in covered.spans],
@@ -75,9 +71,7 @@ def add_to(
         "is_endless": total == math.inf,
         "restarted": covered.has_restarted,
     }
-    report.details["held_back"] = [{**where._asdict(), "what": what} for where, what in held]
     report.sections["late code"] = notes
-    report.sections["held back"] = [f"{where}: {what}" for where, what in held]
 
 
 def summary(report: Report) -> str:

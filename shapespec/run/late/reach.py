@@ -7,10 +7,8 @@ import gc
 import os
 import re
 import sys
-import threading
 import time
 import traceback
-from _thread import start_new_thread
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
@@ -26,9 +24,8 @@ from shapespec.run.isolation import journal
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.interrupts import Interrupts
 from shapespec.run.isolation.patches import forget_modules
-from shapespec.run.late import coverage, schedules, unreached
+from shapespec.run.late import coverage, schedules, unreached, waiting
 from shapespec.run.late.blame import Blame
-from shapespec.run.late.holding import Holding
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.late.restart import Checkpoints, Remembered
 from shapespec.run.late.state import put_back
@@ -36,12 +33,9 @@ from shapespec.run.loaders import frames, loops
 from shapespec.run.session import Session, StopRun, current_session
 
 _RESTART_STEPS = 3
-_MIN_SECONDS, _SECONDS_PER_TRACED = 120.0, 4  # of CPU time
-_IDLE_SECONDS, _IDLE_SECONDS_OF_RANK = 10, 120
 # What a job meets because its process has started it before.
 _STARTED_TWICE = re.compile(r"already|twice|duplicate|reinitiali|only be .*once", re.IGNORECASE)
 _NOTHING_LEFT = (NameError, ZeroDivisionError, IndexError, ValueError, StopIteration)
-_OF_CODE = (NameError, TypeError, AttributeError)
 
 
 def with_probes(code: CodeType) -> CodeType:
@@ -68,8 +62,8 @@ class Reach:
         session.on_finish.append(self._finish)
         if late:
             self._jumps.switch_on()
-            self._holding, self._checkpoints = Holding(session), Checkpoints(session)
-            self._jumps.on_begin += [self._holding.begin, self._limit_time]
+            self._checkpoints = Checkpoints(session)
+            self._jumps.on_begin.append(self._begin)
             session.screen_error, session.screen_finding = self._sets_aside, self._screened
 
     def start(self, job: Callable[[], object], *, is_child: bool) -> None:
@@ -186,24 +180,13 @@ class Reach:
         return True
 
     def _doubt_about(self, error: BaseException) -> str | None:
-        jumps, holding = self._jumps, self._holding
+        jumps = self._jumps
         if isinstance(error, InconclusiveError):
             return None  # see `_screened`
-        held = {where for where, _ in holding.held}
         lines = {Location(frame.f_code.co_filename, n) for frame, n in user_frames_of(error)}
-        is_of_code = isinstance(error, _OF_CODE) and "NoneType" not in str(error)
-        if error_location(error) in held or (holding.has_refused and not is_of_code):
-            return "it needs what was held back"
-        if held and isinstance(error, OSError):
-            return "a program that was held back may have made that file"
         if self._first_run is not None and (reason := self._doubt_about_restart(error, lines)):
             return reason
         jumps.note_surprises()
-        jumps.doubts.held_lines = {
-            (file, loops.statements_around(file, line)[-1].lineno)  # type: ignore[attr-defined]
-            for file, line in held
-            if file and line and loops.statements_around(file, line)[1:]
-        }
         return Blame(jumps.doubts, {each.file for each in jumps.following.extents}).reason(error)
 
     def _doubt_about_restart(self, error: BaseException, lines: set[Location]) -> str | None:
@@ -223,7 +206,7 @@ class Reach:
     def _screened(self, finding: Finding) -> Finding | None:
         """A finding of late code says when it would happen. What we can't follow is no finding."""
         is_restart, budget = self._first_run is not None, self._session.budget
-        if not self._jumps.has_begun or finding.code in ("timeout", "interrupted"):
+        if not self._jumps.has_begun or finding.code in ("timeout", "interrupted", "held-back"):
             return finding
         if finding.code in INCONCLUSIVE and (is_restart or self._jumps.is_spent):
             where = Location(finding.file, finding.line)
@@ -240,24 +223,10 @@ class Reach:
         when = when if is_restart else coverage.when(self._session, self._jumps, lines)
         return replace(finding, message=f"{finding.message}\nthis would happen {when}")
 
-    def _limit_time(self) -> None:
-        """Late code may serve, or wait for ever, where the job's first steps did not."""
-        session, interrupts, ended = self._session, self._interrupts, threading.Event()
-        session.patches.callback(ended.set)
-        used = time.process_time()
-        last = used + max(_MIN_SECONDS, _SECONDS_PER_TRACED * (used - self._started))
-        patience = _IDLE_SECONDS if session.mailbox is None else _IDLE_SECONDS_OF_RANK
-
-        def watch() -> None:
-            idle, before = 0, time.process_time()
-            while not ended.wait(1) and not interrupts.is_over:
-                now = time.process_time()
-                idle, before = idle + 1 if now - before < 0.02 else 0, now
-                if (idle >= patience or now > last) and self._is_late_now():
-                    interrupts.stop("stopped in late code that did not end")
-                    return
-
-        start_new_thread(watch, ())
+    def _begin(self) -> None:
+        files_of(self._session).guard_from_now_on()
+        waiting.shorten_sleeps(self._session)
+        waiting.limit_time(self._session, self._interrupts, self._started, self._is_late_now)
 
     def _is_late_now(self) -> bool:
         return self._jumps.is_spent or self._first_run is not None
@@ -281,7 +250,6 @@ class Reach:
             )
         report.details[unreached.KEY] = blocks
         covered = self._first_run or coverage.of(session, jumps)
-        held = [*self._holding.held] if self._late else []
         has_resumed = self._first_run is not None and self._checkpoints.was_read
         notes = [*self._notes, *filter(None, [jumps.obstacle if budget.steps else None])]
-        coverage.add_to(report, covered._replace(has_restarted=has_resumed), held, notes)
+        coverage.add_to(report, covered._replace(has_restarted=has_resumed), notes)

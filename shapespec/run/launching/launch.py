@@ -32,6 +32,7 @@ class World:
     nodes: tuple[int, ...] = (1,)  # how many ranks each has
     variables: Variables | None = None  # None: the job is started without a launcher
     is_given: bool = False  # by a launch line, which also says how many GPUs a node has
+    hides_other_gpus: bool = False  # each rank sees only its own, as number 0
 
     @property
     def size(self) -> int:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from importlib import import_module
+from typing import NoReturn
 
+from shapespec.core.errors import UsageError
+from shapespec.run.isolation.patches import Patches
 from shapespec.run.launching.launch import (
     Launch,
-    LauncherParser,
     Place,
     World,
     count_of,
@@ -18,38 +23,62 @@ from shapespec.run.launching.launch import (
 from shapespec.run.ranks.selection import chosen_ranks
 from shapespec.run.session import GPUS_PER_NODE
 
-_VALUES = """
-    nnodes nproc_per_node rdzv_backend rdzv_endpoint rdzv_id rdzv_conf max_restarts
-    monitor_interval start_method event_log_handler role log_dir redirects/r tee/t
-    local_ranks_filter duplicate_stdout_filters duplicate_stderr_filters node_rank master_addr
-    master_port local_addr logs_specs numa_binding signals_to_handle shutdown_timeout
-"""
-_SWITCHES = "standalone module/m no_python run_path virtual_local_rank use_env"
-_ALL_DEVICES = ("auto", "gpu", "cpu", "xpu")
+_ACCELERATORS = ("auto", "gpu", "xpu")
 
 
 def parse(words: Sequence[str], ranks: int | None, *, is_legacy: bool = False) -> Launch:
-    flags = LauncherParser("torchrun", _VALUES, _SWITCHES).read(words)
-    given = {
-        name: value or os.environ.get(f"PET_{name.upper()}")
-        for name, value in vars(flags).items()
-        if name != "arguments"
-    }
-    nodes = count_of((given["nnodes"] or "1").rpartition(":")[2], "--nnodes")
-    per_node = given["nproc_per_node"] or "1"
-    if per_node in _ALL_DEVICES:
+    flags = _read(words, is_legacy)
+    nodes = count_of(flags.nnodes.rpartition(":")[2], "--nnodes")
+    per_node = flags.nproc_per_node
+    if per_node in _ACCELERATORS:
         per_node = gpus_of_a_node(ranks and max(ranks // nodes, 1))
-    world = world_of(nodes, count_of(per_node, "--nproc_per_node"), given)
+    elif per_node == "cpu":
+        per_node = (ranks and max(ranks // nodes, 1)) or os.cpu_count()
+    world = world_of(nodes, count_of(per_node, "--nproc_per_node"), vars(flags))
     target = target_of(
-        flags.script, is_module=flags.module, is_program=flags.no_python, launcher="torchrun"
+        flags.training_script,
+        is_module=flags.module and not flags.run_path,
+        is_program=flags.no_python and not flags.run_path,
+        launcher="torchrun",
     )
     flag = "--local-rank" if is_legacy and not flags.use_env else None
-    return Launch(target, flags.arguments, world, local_rank_flag=flag)
+    return Launch(target, flags.training_script_args, world, local_rank_flag=flag)
+
+
+def _read(words: Sequence[str], is_legacy: bool) -> argparse.Namespace:
+    """With the parser of the installed torch, which also reads the `PET_` variables."""
+
+    def refuse(_: object, message: str) -> NoReturn:
+        raise UsageError(f"torchrun: {message}")
+
+    try:
+        launcher = import_module(f"torch.distributed.{'launch' if is_legacy else 'run'}")
+    except ImportError:
+        raise UsageError("torchrun needs torch; install it with `pip install torch`") from None
+    with Patches() as patches:
+        patches.set(argparse.ArgumentParser, "error", refuse)
+        try:
+            flags: argparse.Namespace = launcher.parse_args(list(words))
+        except ValueError as error:
+            raise UsageError(f"torchrun: a PET_ variable has a wrong value: {error}") from None
+    return flags
 
 
 def world_of(nodes: int, per_node: int, flags: Mapping[str, object]) -> World:
     chosen_ranks("0", nodes * per_node)  # it refuses an absurd size
-    return World((per_node,) * nodes, partial(_variables, flags), is_given=True)
+    world = World((per_node,) * nodes, partial(_variables, flags), is_given=True)
+    if not flags.get("virtual_local_rank"):
+        return world
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    names = [name.strip() for name in visible.split(",")] if visible else range(per_node)
+    if len(names) < per_node:
+        raise UsageError(f"torchrun: {per_node} ranks exceed CUDA_VISIBLE_DEVICES={visible}")
+
+    def variables(place: Place) -> dict[str, object]:
+        own = {"LOCAL_RANK": 0, "CUDA_VISIBLE_DEVICES": names[place.local_rank]}
+        return _variables(flags, place) | own
+
+    return replace(world, variables=variables, hides_other_gpus=True)
 
 
 def default_world(ranks: int) -> World:
@@ -74,7 +103,7 @@ def _variables(flags: Mapping[str, object], place: Place) -> dict[str, object]:
         # Never the real job's host, where a script's own socket would reach a real run.
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": flags.get("master_port") or 29500,
-        "TORCHELASTIC_RUN_ID": flags.get("rdzv_id") or "shapespec",
+        "TORCHELASTIC_RUN_ID": flags.get("rdzv_id") or "none",
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": flags.get("max_restarts") or 0,
         "TORCHELASTIC_USE_AGENT_STORE": False,

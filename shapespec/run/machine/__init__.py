@@ -6,16 +6,32 @@ import json
 import os
 import shlex
 import sys
+from collections.abc import Callable
 
+from shapespec.run.isolation.patches import Patches
 from shapespec.run.session import Session
 
 DRIVER_VERSION = "580.65.06"
 
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 _PROGRAM = os.path.join(os.path.dirname(os.path.abspath(__file__)), "nvidia_smi.py")
 
 
 def uuid_of(index: int) -> str:
     return f"00000000-0000-0000-0000-{index:012d}"
+
+
+def hide_real_gpus(patches: Patches) -> None:
+    """From C code, for the rest of the process. The job's `os.environ` shows what it has set."""
+
+    def put(original: Callable[..., None], name: str | bytes, *value: object) -> None:
+        if os.fsdecode(name) not in _VISIBLE_DEVICES:
+            original(name, *value)
+
+    for name in _VISIBLE_DEVICES:
+        os.putenv(name, "")
+    for name in ("putenv", "unsetenv"):
+        patches.wrap(os, name, put)
 
 
 def install_nvidia_smi(session: Session, scratch: str) -> None:

@@ -44,7 +44,6 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
         **{key: fullest.details[key] for key in ("memory",) if key in fullest.details},
         **_highest_cost(reports),
         unreached.KEY: unreached.common(reports),
-        "held_back": _distinct(each.details.get("held_back", []) for each in reports),
         "steps": max(outcome.steps for outcome in outcomes),
         "operations": sum(each.details.get("operations", 0) for each in reports),
         "ranks": {"world_size": world_size, "run": run, "groups": list(map(_group_data, groups))},
@@ -59,10 +58,7 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
     report.sections = {
         "ranks": [line for group in groups for line in _group_lines(group)],
         "memory": fullest.sections.get("memory", []),
-        **{
-            title: _distinct(each.sections.get(title, []) for each in reports)
-            for title in ("late code", "held back")
-        },
+        "late code": _distinct(each.sections.get("late code", []) for each in reports),
     }
     messages = plural(
         sum(len(outcome.collectives) for outcome in outcomes),
@@ -103,9 +99,7 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     reports = [report, *(child.report for child in children)]
     report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
     report.details[unreached.KEY] = unreached.common(reports)
-    for title in ("late code", "held back"):
-        report.sections[title] = _distinct(each.sections.get(title, []) for each in reports)
-    report.details["held_back"] = _distinct(each.details.get("held_back", []) for each in reports)
+    report.sections["late code"] = _distinct(each.sections.get("late code", []) for each in reports)
     at_work = [child for child in children if child.report.details.get("operations")]
     if not at_work:
         return

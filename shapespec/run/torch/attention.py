@@ -15,6 +15,7 @@ from shapespec.run.events import Kind
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.attention_kernels import (
+    SINCE_2_14,
     Attention,
     Refusal,
     cudnn_refusal,
@@ -56,7 +57,10 @@ def attention(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         query, key, value, mask = to_lower_precision(tensors)
     _check_dtypes(query, key, value, mask)
     request = Attention(query, key, value, mask, given.get("dropout_p", 0.0), causal, grouped)
-    return _run(_kernel_for(request), request, given.get("scale"))
+    kernel = _kernel_for(batched := request.batched())
+    if kernel == "math" or batched is request:
+        return _run(kernel, request, given.get("scale"))
+    return call(torch.squeeze, (_run(kernel, batched, given.get("scale")), 0), {})
 
 
 def install_attention(patches: Patches) -> None:
@@ -67,7 +71,7 @@ def install_attention(patches: Patches) -> None:
         refusal: Refusal, is_on: Callable[[], bool], params: Any, debug: bool = False
     ) -> bool:
         request = Attention(*(getattr(params, name) for name in Attention._fields))
-        return is_on() and request.query.is_cuda and refusal(request) is None
+        return is_on() and request.query.is_cuda and refusal(request.batched()) is None
 
     for name, refusal, is_on in (
         ("flash", flash_refusal, cuda.flash_sdp_enabled),
@@ -143,7 +147,7 @@ def _kernel_for(request: Attention) -> str:
 def _run(kernel: str, request: Attention, scale: float | None) -> Any:
     query, key, value, mask, dropout, causal, grouped = request
     options = {"scale": scale}
-    if mask is not None and causal:
+    if mask is not None and causal and (SINCE_2_14 or kernel == "math"):
         raise RuntimeError("Explicit attn_mask should not be set when is_causal=True")
     if kernel == "math":
         bias = call(_as_floats, (mask, query), {})

@@ -7,11 +7,16 @@ from typing import NamedTuple
 
 import torch
 
+from shapespec.run.torch import calls
 from shapespec.run.torch.runtime import current
 
 _HALF = (torch.float16, torch.bfloat16)
 _MAX_FLASH_HEAD = 256
-_EFFICIENT_GROUPS_HEADS = torch.__version__ >= "2.14"
+_MAX_CUDNN_BATCH = 65_535
+# The predicates themselves need a GPU, so these follow the installed release.
+_CUDNN_ROUNDS_DROPOUT = torch.__version__ >= "2.12"
+_EFFICIENT_CHECKS_OFFSETS = torch.__version__ >= "2.13"
+SINCE_2_14 = torch.__version__ >= "2.14"
 
 
 class Attention(NamedTuple):
@@ -29,6 +34,18 @@ class Attention(NamedTuple):
     def trains(self) -> bool:
         return torch.is_grad_enabled() and any(x.requires_grad for x in self[:3])
 
+    def batched(self) -> Attention:
+        """From 2.14 on, the fused kernels take three axes as a batch of one."""
+        if not (SINCE_2_14 and self.query.dim() == self.key.dim() == self.value.dim() == 3):
+            return self
+        query, key, value, mask = (
+            x
+            if x is None
+            else calls.call(torch.Tensor.__getitem__, (x, (None,) * (4 - x.dim())), {})
+            for x in self[:4]
+        )
+        return self._replace(query=query, key=key, value=value, attn_mask=mask)  # type: ignore[arg-type]
+
 
 def _capability() -> tuple[int, int]:
     return current.run.session.card.capability
@@ -40,7 +57,8 @@ def _fused_refusal(call: Attention, *, groups_heads: bool) -> str | None:
         return "needs four axes"
     if not len(query) == len(key) == len(value):
         return "needs one batch size for query, key and value"
-    heads = {key.shape[1], value.shape[1], *[query.shape[1]] * (not call.enable_gqa)}
+    shares_heads = call.enable_gqa or (SINCE_2_14 and key.shape[1] == 1)
+    heads = {key.shape[1], value.shape[1], *[query.shape[1]] * (not shares_heads)}
     if len(heads) > 1 or not (groups_heads or query.shape[1] == key.shape[1]):
         return "needs as many heads for key and value as for the query"
     if 0 in (*query.shape, *key.shape):
@@ -76,7 +94,10 @@ def efficient_refusal(call: Attention) -> str | None:
         return f"does not take {dtype} on this card"
     if call.query.shape[-1] % alignment or call.value.shape[-1] % alignment:
         return f"needs heads whose width is a multiple of {alignment}"
-    return _fused_refusal(call, groups_heads=_EFFICIENT_GROUPS_HEADS)
+    offsets = (int(x.storage_offset()) % alignment for x in call[:3])
+    if _EFFICIENT_CHECKS_OFFSETS and not is_old and any(offsets):
+        return f"needs tensors that start at a multiple of {alignment} elements"
+    return _fused_refusal(call, groups_heads=SINCE_2_14)
 
 
 def cudnn_refusal(call: Attention) -> str | None:
@@ -90,8 +111,15 @@ def cudnn_refusal(call: Attention) -> str | None:
         return f"needs heads whose width is a multiple of 8, up to {limit}"
     if mask is not None and (mask.requires_grad or mask.dim() not in (2, 4)):
         return "takes only a mask of two or four axes, without a gradient"
-    if call.key.shape[-2] == 1:
-        return "needs more than one key"
+    if call.key.shape[-2] == 1 or (call.dropout and call.query.shape[-2] == 1):
+        return "needs more than one key, and with dropout more than one query"
+    if _CUDNN_ROUNDS_DROPOUT and (16.0 * call.dropout) % 1:
+        return "takes only a dropout that is a multiple of 1/16"
+    only_warns = torch.is_deterministic_algorithms_warn_only_enabled()
+    if torch.are_deterministic_algorithms_enabled() and not only_warns:
+        return "is not deterministic"
+    if SINCE_2_14 and max(call.query.shape[:-2], default=0) > _MAX_CUDNN_BATCH:
+        return f"takes up to {_MAX_CUDNN_BATCH:,} samples and heads"
     return _fused_refusal(call, groups_heads=True)
 
 
@@ -106,6 +134,6 @@ def kernels_in_order() -> list[tuple[str, Refusal]]:
         (cuda.mem_efficient_sdp_enabled(), "efficient", efficient_refusal),
         (cuda.math_sdp_enabled(), "math", lambda _: None),
     ]
-    place = 1 if _capability()[0] in (9, 10) else len(order)
+    place = 0 if _capability()[0] in (9, 10) else len(order)
     order.insert(place, (cuda.cudnn_sdp_enabled(), "cuDNN", cudnn_refusal))
     return [(name, refusal) for is_enabled, name, refusal in order if is_enabled]

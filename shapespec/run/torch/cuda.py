@@ -162,6 +162,19 @@ def install_cuda(patches: Patches) -> None:
     for module in (torch, torch.random):
         patches.wrap(module, "set_rng_state", _set_host_rng_state)
     patches.wrap(torch, "set_default_tensor_type", _set_default_tensor_type)
+    _hide_other_back_ends(patches)
+
+
+def _hide_other_back_ends(patches: Patches) -> None:
+    """The job's machine has CUDA alone, whatever this one has."""
+    others = [
+        getattr(torch, name, None) for name in ("mps", "xpu", "mtia", private.plugin_device())
+    ]
+    for module in (torch.backends.mps, *others):
+        for name, answer in (("is_available", False), ("is_built", False), ("device_count", 0)):
+            if hasattr(module, name):
+                patches.replace(module, name, _constant(answer))
+    patches.set(torch.version, "hip", None)
 
 
 def _set_default_tensor_type(original: Callable[..., Any], kind: Any) -> None:
@@ -305,7 +318,7 @@ def _answers() -> dict[str, Callable[..., Any]]:
         "current_accelerator": _constant(torch.device("cuda")),
         "device_count": _device_count,
         "get_allocator_backend": _constant("native"),
-        "get_arch_list": lambda: ["sm_{}{}".format(*card.capability)],
+        "get_arch_list": lambda: private.built_for() or ["sm_{}{}".format(*card.capability)],
         "get_device_capability": _constant(card.capability),
         "get_device_name": _constant(card.name),
         "get_device_properties": _properties,

@@ -15,6 +15,7 @@ from shapespec.run.torch.runtime import current
 from shapespec.run.torch.strictness import dtype_error, shape_error
 
 _MAX_INDEX = 2**31 - 1
+_BLACKWELL_TAKES_ANY_LAYOUT = torch.__version__ >= "2.11"
 
 # Only elementwise kernels take a host tensor without axes as a number.
 declare(aten.cat, aten.stack, aten.nll_loss_forward, aten.embedding, refuses_host_scalars=True)
@@ -23,7 +24,7 @@ declare(aten.binary_cross_entropy, aten.take, aten.scatter_add, refuses_host_sca
 declare(aten.fill, may_mix_devices=True)
 
 
-@rule("cuda_check", aten._scaled_mm)
+@rule("cuda_check", aten._scaled_mm, getattr(aten, "_scaled_mm_v2", aten._scaled_mm))
 def _check_scaled_product(_: Operator, arguments: Kwargs) -> None:
     left, right, card = arguments["self"], arguments["mat2"], current.run.session.gpu
     if card is not None and not card.has_float8:
@@ -37,12 +38,24 @@ def _check_scaled_product(_: Operator, arguments: Kwargs) -> None:
             raise shape_error(
                 f"the inner and the last size must be divisible by 16, got {left} and {right}"
             )
+        is_tensorwise = all(getattr(arguments[f"scale_{x}"], "numel", 0) == 1 for x in "ab")
+        if card and card.capability >= (10, 0) and _BLACKWELL_TAKES_ANY_LAYOUT and is_tensorwise:
+            return
         if (left.strides[1], right.strides[0]) != (1, 1) and 1 not in (*left.shape, *right.shape):
             raise shape_error(
                 "Only multiplication of row-major and column-major matrices is supported by "
                 "cuBLASLt",
                 "pass the second as w.t(), where w is contiguous",
             )
+
+
+@rule("for_kernels", aten._scaled_mm)
+def _as_hopper_takes_them(inputs: Kwargs) -> Kwargs:
+    """The meta kernel refuses other layouts on any card."""
+    left, right = inputs["self"], inputs["mat2"]
+    if left.ndim != 2 or right.ndim != 2:
+        return inputs
+    return inputs | {"self": left.contiguous(), "mat2": right.t().contiguous().t()}
 
 
 @rule("cuda_check", aten._int_mm)
@@ -55,7 +68,13 @@ def _check_integer_product(_: Operator, arguments: Kwargs) -> None:
         )
 
 
-@rule("cuda_check", aten.replication_pad2d, aten.replication_pad3d)
+@rule(
+    "cuda_check",
+    aten.replication_pad2d,
+    aten.replication_pad3d_backward,
+    aten.reflection_pad2d,
+    aten.reflection_pad3d,
+)
 def _check_index_width(_: Operator, arguments: Kwargs) -> None:
     if arguments["self"].numel > _MAX_INDEX:
         raise shape_error(

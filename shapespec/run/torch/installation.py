@@ -73,6 +73,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         private.on_deterministic_mode(patches, forget_plans)
         if session.gpu is not None or torch.are_deterministic_algorithms_enabled():
             forget_plans()
+            patches.callback(forget_plans)
         install_checkpoints(patches)
         install_exports(patches)
         install_nested(patches)

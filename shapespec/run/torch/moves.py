@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from shapespec.report.locations import Location
+from shapespec.run.session import Session
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.calls import call
 from shapespec.run.torch.drawing import as_drawn, draw
@@ -46,7 +48,9 @@ def use_device(device: torch.device) -> torch.device:
         return device
     run = current.run
     if device.type == "cuda":
-        run.cuda_used_in = run.cuda_used_in or os.getpid()
+        if run.cuda_used_in is None:
+            run.cuda_used_in = os.getpid()
+            _check_build(run.session)
         if os.getpid() not in (run.cuda_used_in, run.session.owner[0]):
             raise device_error(
                 "Cannot re-initialize CUDA in forked subprocess. To use CUDA with "
@@ -56,7 +60,27 @@ def use_device(device: torch.device) -> torch.device:
         if device.index >= run.device_count and device not in run.memories:
             require_ordinal(device)
             run.session.assume(f"the machine has at least {device.index + 1} GPUs")
+    else:
+        run.session.assume(f"CUDA's rules were not applied on {device.type}", Location())
     return CPU
+
+
+def _check_build(session: Session) -> None:
+    """Machine code runs on later cards of its generation, and PTX on any later card."""
+    if session.gpu is None or not (names := private.built_for()):
+        return
+    major, minor = session.gpu.capability
+    for kind, digits in (name.rstrip("af").split("_") for name in names):
+        built = divmod(int(digits), 10)
+        if built <= (major, minor) and (kind == "compute" or built[0] == major):
+            return
+    session.add(
+        "warning",
+        "no-kernel-image",
+        f"torch {torch.__version__} has no code for {session.gpu.name}, so no kernel would start",
+        notes=(f"the card is sm_{major}{minor}, and this build has {', '.join(names)}",),
+        help="give the job a build of torch for another release of CUDA",
+    )
 
 
 def require_ordinal(device: torch.device) -> None:

@@ -40,6 +40,7 @@ class Rules:
     ranges: Callable[[Kwargs], Bounds | tuple[Bounds | None, ...] | None] | None = None
     run: Callable[..., object] | None = None  # in place of a plan
     meta: Callable[[Kwargs], object] | None = None  # where torch has no meta kernel
+    for_kernels: Callable[[Kwargs], Kwargs] | None = None  # what the meta kernel is to be given
     autocast: Callable[[Overload, Args, Kwargs], object] | None = None  # float32 if None
     work: Callable[[Kwargs, list[Any]], Work] | None = None  # given layouts, also of its results
     effect: Effect | None = None  # what it does with drawn numbers

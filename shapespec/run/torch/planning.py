@@ -178,7 +178,8 @@ def _call_on_meta(operator: Operator, inputs: dict[str, Any]) -> Any:
     if operator.overload.endswith("mm.dtype"):  # older releases have no meta kernel for these
         plain = {name: value for name, value in inputs.items() if name != "out_dtype"}
         return operator.base(**plain).to(inputs["out_dtype"])
-    return operator.op(**inputs)
+    adapt = operator.rules.for_kernels
+    return operator.op(**(inputs if adapt is None else adapt(inputs)))
 
 
 def _on_meta(tensor: torch.Tensor, operator: Operator) -> torch.Tensor:

@@ -340,6 +340,17 @@ def stub_cuda_internals(patches: Patches, exchange_device: Callable[[int], int])
     patches.set(_C, "_cuda_clearCublasWorkspaces", lambda: None)
 
 
+def built_for() -> list[str]:
+    """The architectures in a CUDA build, such as `sm_90`, which it tells without a GPU."""
+    flags = getattr(_C, "_cuda_getArchFlags", str)() or ""
+    return [name for name in flags.split() if name.startswith(("sm_", "compute_"))]
+
+
+def plugin_device() -> str:
+    """The name that a plug-in, such as `torch_npu`, has given its devices."""
+    return str(_C._get_privateuse1_backend_name())
+
+
 def replace_kernel_compiler(patches: Patches, compiler: Callable[..., object]) -> None:
     patches.replace(torch.cuda, "_compile_kernel", compiler)
 

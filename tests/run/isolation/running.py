@@ -14,8 +14,10 @@ from pathlib import Path
 import pytest
 import torch
 
+from shapespec import dry_run
 from shapespec.run.dry_run import run_job
 from shapespec.run.isolation import linux, processes
+from shapespec.run.isolation.network.hosts import read_hosts
 from shapespec.run.launching.torchrun import default_world
 from shapespec.run.options import Job, RunOptions
 
@@ -118,3 +120,25 @@ def processes_in(folder):
     """Those whose environment names the folder, which a test sets as TMPDIR."""
     mark = f"TMPDIR={folder}".encode()
     return [pid for pid in processes.running() if mark in processes.proc_file(pid, "environ")]
+
+
+def training(action, steps=1000):
+    """A job that calls `action` at its first step and at its end."""
+
+    def job():
+        optimizer = torch.optim.SGD((model := make_a_model()).parameters())
+        for step in range(steps):
+            model(torch.ones(2)).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 0:
+                action()
+        action()
+
+    return job
+
+
+def live_or_supervised(job, is_supervised, allow=()):
+    if is_supervised:
+        return supervised(lambda: job() and None, "overlay", allowed=read_hosts(allow))[0]
+    return dry_run(job, allow_hosts=allow)

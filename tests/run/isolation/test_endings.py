@@ -52,7 +52,7 @@ def in_process(job, **options):
 
 
 def in_a_rank(job, **options):
-    return supervised(job, "python", **options)[0]
+    return supervised(job, **options)[0]
 
 
 @pytest.fixture

@@ -117,16 +117,16 @@ def compare(tmp_path_factory, turns, run, level):
         assert seen == expected
         assert after == before and report.files["kept"] == []
         return
-    assert report.guard["programs"]
-    if level == "landlock":
-        assert {name: after[name] for name in ("log", "notes", "latest", "current")} == {
-            name: before[name] for name in ("log", "notes", "latest", "current")
-        }
-        assert after["out"]["best"] == before["out"]["best"] and "empty" in after
+    assert report.guard["programs"] or report.held_back
+    assert {name: after[name] for name in ("log", "notes", "latest", "current")} == {
+        name: before[name] for name in ("log", "notes", "latest", "current")
+    }
+    assert after["out"]["best"] == before["out"]["best"] and "empty" in after
+    assert level == "landlock" or after == before
 
 
-@settings(max_examples=150)
-@given(turns=turns("python"))
+@settings(max_examples=200)
+@given(turns=turns("python", "python", "python", "shell"))
 def test_operations_in_a_live_process(tmp_path_factory, turns):
     def run(job):
         seen = []

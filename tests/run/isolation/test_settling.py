@@ -55,7 +55,8 @@ PREPARED = {"data": {"corpus.bin": b"\0\1\2\3", "tokens.bin": b"\7\7"}}
 
 def test_only_what_was_prepared_stays(level):
     report, seen = supervised(prepare_and_train, level)
-    assert report.status == "ok" and seen == b"1loss 0.5\n", str(report)
+    assert report.status == "ok", str(report)
+    assert seen == (b"" if level == "python" else b"1loss 0.5\n")
     assert tree() == PREPARED
     assert names(report.files["kept"]) == ["data/corpus.bin", "data/tokens.bin"]
     assert names(report.files["discarded"]) == MADE_UP
@@ -98,8 +99,8 @@ def test_without_the_guard_everything_is_written():
         Path("checkpoint-5/state.json").write_text("{}")
         Path("old").write_text("new")
 
-    for run in (dry_run, lambda job: supervised(job, "python", protect_files=False)[0]):
-        assert run(job).guard["level"] == "off"
+    for run in (dry_run, lambda job, **off: supervised(job, "python", **off)[0]):
+        assert run(job, protect_files=False).guard["level"] == "off"
         assert tree().keys() == {"features.npy", "old"} and tree()["old"] == b"new"
 
 

@@ -1,4 +1,6 @@
-"""Where CUDA and NCCL differ from the CPU. The verdicts are from torch's source, for an A100.
+"""Where CUDA and NCCL differ from the CPU. The verdicts are for an A100.
+
+`python -m tests.gpu rules` runs those of one rank on a real GPU.
 
 `lo` and `hi` bound the peak in GiB.
 """
@@ -68,7 +70,7 @@ def sdpa_flash_only_causal_not_square():
         sdpa(q, k, k, is_causal=True)
 
 
-@expect("failed")
+@expect("failed" if OLD else "ok")
 def sdpa_flash_only_three_axes():
     q = w(8, 128, 64, dtype=bf16)
     with sdpa_kernel(B.FLASH_ATTENTION):
@@ -95,6 +97,60 @@ def sdpa_can_use_flash_attention():
     q = w(2, 8, 128, 64, dtype=bf16)
     params = torch.backends.cuda.SDPAParams(q, q, q, None, 0.0, True, False)
     assert torch.backends.cuda.can_use_flash_attention(params)
+
+
+@expect("failed" if OLD else "ok")
+def sdpa_flash_only_one_shared_head():
+    q, k = w(2, 8, 128, 64, dtype=bf16), w(2, 1, 128, 64, dtype=bf16)
+    with sdpa_kernel(B.FLASH_ATTENTION):
+        assert sdpa(q, k, k).shape == q.shape
+
+
+@expect("ok" if OLD else "failed")
+def sdpa_mask_and_causal():
+    q = w(2, 4, 16, 64)
+    sdpa(q, q, q, torch.ones(2, 1, 1, 16, dtype=torch.bool, device="cuda"), is_causal=True)
+
+
+@expect("failed")
+def sdpa_math_mask_and_causal():
+    with sdpa_kernel(B.MATH):
+        sdpa_mask_and_causal()
+
+
+def with_cudnn(dropout):
+    q = w(2, 4, 128, 64, dtype=bf16)
+    with sdpa_kernel(B.CUDNN_ATTENTION):
+        sdpa(q, q, q, dropout_p=dropout)
+
+
+@expect("ok" if torch.__version__ < "2.12" else "failed")
+def sdpa_cudnn_dropout_of_a_tenth():
+    with_cudnn(0.1)
+
+
+@expect("ok")
+def sdpa_cudnn_dropout_of_an_eighth():
+    with_cudnn(0.125)
+
+
+@expect("failed")
+def sdpa_cudnn_deterministic():
+    deterministic(lambda: with_cudnn(0.0))
+
+
+def row_major_fp8():
+    a, one = w(64, 64).detach().to(torch.float8_e4m3fn), torch.ones((), device="cuda")
+    assert torch._scaled_mm(a[:32], a, one, one, out_dtype=bf16).shape == (32, 64)
+
+
+expect("failed" if torch.__version__ < "2.11" else "ok", gpu="b200")(row_major_fp8)
+expect("failed")(row_major_fp8)
+
+
+@expect("ok")
+def other_back_ends_are_absent():
+    assert not (torch.backends.mps.is_available() or torch.xpu.is_available() or torch.version.hip)
 
 
 # ---- memory
@@ -273,9 +329,19 @@ def int_mm_few_rows():
     torch._int_mm(a, torch.ones(32, 32, dtype=torch.int8, device="cuda"))
 
 
-@expect("failed")
+@expect("ok")
 def replicate_pad_past_32_bits():
-    F.pad(w(1, 128, 17, 1024, 1024, dtype=bf16), (1, 1, 1, 1, 2, 0), mode="replicate")
+    return F.pad(w(1, 128, 17, 1024, 1024, dtype=bf16), (1, 1, 1, 1, 2, 0), mode="replicate")
+
+
+@expect("failed")
+def replicate_pad_past_32_bits_backward():
+    replicate_pad_past_32_bits().sum().backward()
+
+
+@expect("failed")
+def reflect_pad_past_32_bits():
+    F.pad(w(17, 128, 1024, 1024, dtype=bf16), (1, 1, 1, 1), mode="reflect")
 
 
 def scaled_step(dtype):
@@ -450,6 +516,12 @@ def dist_torchrun_variables():
     os.environ["TORCHELASTIC_MAX_RESTARTS"], os.environ["ROLE_NAME"]
 
 
+@expect("failed", ranks=2)
+def dist_gather_slice():
+    rank, x = start(), w(4, 3).detach()[:, 0]
+    dist.gather(x, None if rank else [torch.empty(4, device="cuda") for _ in range(2)])
+
+
 # ---- DDP
 class Two(nn.Module):
     def __init__(self):
@@ -535,6 +607,31 @@ def dist_fsdp1():
     start()
     model = FSDP(nn.Linear(8, 8), device_id=torch.cuda.current_device())
     model(w(2, 8)).sum().backward()
+
+
+def test_a_mac_s_gpu_is_hidden_and_given_back(monkeypatch):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert dry_run(other_back_ends_are_absent).status == "ok" and torch.backends.mps.is_available()
+
+
+@pytest.mark.parametrize(
+    ("gpu", "built_for", "warns"),
+    [
+        ("v100", ["sm_75", "sm_90"], True),
+        ("l4", ["sm_86"], False),
+        ("b300", ["sm_100"], False),
+        ("b200", ["sm_90a"], True),
+        ("b200", ["sm_90", "compute_90"], False),
+    ],
+)
+def test_a_build_needs_code_for_the_card(gpu, built_for, warns, monkeypatch):
+    monkeypatch.setattr(torch._C, "_cuda_getArchFlags", lambda: " ".join(built_for), raising=False)
+
+    def job():
+        assert torch.cuda.get_arch_list() == built_for
+        w(4)
+
+    assert [found.code for found in dry_run(job, gpu=gpu).findings] == ["no-kernel-image"] * warns
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -55,26 +55,6 @@ def test_flex_attention_gives_its_extra_results_and_checks_its_mask():
     assert only_finding(lambda: job(256)).code == "shape-mismatch"
 
 
-def test_a_triton_launch_makes_unknown_only_what_it_stores_to():
-    triton = pytest.importorskip("triton")
-    tl = triton.language
-
-    @triton.autotune([triton.Config({"BLOCK": 8})], key=[])
-    @triton.jit
-    def double(source, target, BLOCK: tl.constexpr):
-        offsets = tl.arange(0, BLOCK)
-        pointers = target + offsets
-        tl.store(pointers, 2 * tl.load(source + offsets))
-
-    def job(device):
-        source, target = torch.ones(8, device=device), torch.zeros(8, device="cuda")
-        double[lambda meta: (8 // meta["BLOCK"],)](source, target)
-        assert source.tolist() == [1] * 8 and target.tolist() != [0] * 8
-
-    clean(lambda: job("cuda"))
-    assert only_finding(lambda: job("cpu")).code == "device-mismatch"
-
-
 def test_factories_that_a_framework_has_wrapped(monkeypatch):
     def on_gpu(real):
         return lambda *args, **options: real(*args, **options | {"device": "cuda"})

@@ -28,6 +28,7 @@ from shapespec.run.torch.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.layouts import dtype_text
 from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.operators import Operator
+from shapespec.run.torch.placement import mixed_devices
 from shapespec.run.torch.runtime import current, thread
 from shapespec.run.torch.sparse_tensor import parts_of
 from shapespec.run.torch.strictness import dtype_error, shape_error
@@ -118,7 +119,10 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
             ensure_block(parts_of(outputs[0]).values).forget()
             return args[0], private.finished_work(boxed=True)
         _check_buffers(kind, operator, outputs, inputs, len(group.ranks))
-        if _is_nccl(arguments["process_group"], [*outputs, *inputs]):
+        is_nccl = _is_nccl(arguments["process_group"], [*outputs, *inputs])
+        if kind in ("gather", "scatter") or (operator.name == "allgather_" and not is_nccl):
+            _check_list(kind, outputs, inputs, len(group.ranks), is_nccl)
+        if is_nccl:
             nccl.check_values(inputs, private.reduction_name(arguments.get("reduce_op")))
             if "coalesced" not in operator.name:
                 nccl.check_strides(kind, outputs, inputs)
@@ -198,6 +202,22 @@ def _check_buffers(
         raise shape_error(f"{kind}: the list has {len(whole)} tensors for a group of {size} ranks")
     if "base" not in operator.name and part[0].numel() not in {x.numel() for x in whole}:
         raise shape_error(f"{kind}: {_text(part)} does not fit the list of {_text(whole)}")
+
+
+def _check_list(kind: str, outputs: Tensors, inputs: Tensors, size: int, is_nccl: bool) -> None:
+    """Only the root has the list, and each buffer in it must be just like the root's own."""
+    listed, own = (inputs, outputs) if kind == "scatter" else (outputs, inputs)
+    if listed and len(listed) != size:
+        raise shape_error(f"{kind}: the list has {len(listed)} tensors for a group of {size} ranks")
+    for index, tensor in enumerate(listed):
+        if tensor.shape != own[0].shape:
+            raise shape_error(
+                f"{kind}: invalid tensor size at index {index} (expected {_text(own)}, got "
+                f"{_text([tensor])})",
+                "pad to one shape, or send objects",
+            )
+        if is_nccl and device_of(tensor).type != device_of(own[0]).type:
+            raise mixed_devices(device_of(own[0]), device_of(tensor))
 
 
 def _record(

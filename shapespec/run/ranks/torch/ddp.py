@@ -31,6 +31,7 @@ from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.functions import AbstractFunctions
 from shapespec.run.torch.layouts import contiguous
 from shapespec.run.torch.learning.fingerprints import Fingerprints
+from shapespec.run.torch.leaves import leaves_behind
 from shapespec.run.torch.placement import device_error
 from shapespec.run.torch.private import function_mode_restored, plain_torch
 from shapespec.run.torch.replay.backward import GradientListener
@@ -95,16 +96,16 @@ class _Reducer:
         self.group = find_group(ddp.process_group)
         self.is_due = False
         self.called_at: Location | None = None
-        self.unused: list[str] = []
         self.hook: Callable[[_Bucket], object] | None = None
         self._parameters, self._used = parameters, set[str]()
+        self._unreached: set[str] = set()  # taken to be ready, since no output depends on them
+        self._is_in_pass = False
         sizes = [(tuple(p.shape), str(p.dtype)) for p in parameters.values()]
         count = sum(p.numel() for p in parameters.values())
         self.model = (zlib.crc32(repr(sizes).encode()),), f"for {count:,} parameters"
         tables = [m for m in ddp.module.modules() if isinstance(m, _TABLES) and m.sparse]
         self._sparse, self._process_group = {id(m.weight) for m in tables}, ddp.process_group
         self._buckets = None
-        self._allows_unused = ddp.find_unused_parameters or ddp.static_graph
         self._ddp = weakref.ref(ddp)
         check = weakref.WeakMethod(self.check_all_used)
         current.run.session.extension(Trials).last_checks.append(lambda: (check() or int)())
@@ -118,21 +119,46 @@ class _Reducer:
     def __reduce__(self) -> tuple[Any, ...]:
         return type(None), ()
 
+    def prepare_for_forward(self) -> None: ...
+
+    def _rebuild_buckets(self) -> bool:
+        self.check_all_used()
+        return False
+
     def prepare_for_backward(self, outputs: object) -> None:
-        self.is_due = True
+        self.is_due, self._unreached = True, set()
+        if self._has("find_unused_parameters") and not self._has("static_graph"):
+            tensors = _tensors_in(outputs)
+            reached = {*map(id, tensors), *(id(leaf) for leaf, _ in leaves_behind(tensors))}
+            # Outputs that we can't see into may lead to any of them.
+            named = self._parameters.items() if tensors else ()
+            self._unreached = {name for name, each in named if id(each) not in reached}
 
     def check_all_used(self) -> None:
-        if self.unused and not self._allows_unused:
-            raise _unused_parameters(self.unused, self.called_at)
+        if self._used:
+            unused = [name for name in self._parameters if name not in self._used]
+            raise _unused_parameters(unused, self.called_at)
+
+    def _has(self, option: str) -> bool:
+        return bool(getattr(self._ddp(), option, True))
 
     def _notice(self, name: str, _: object) -> None:
-        if self.is_due and not self._used:
-            current.run.extension(AfterBackward).append(self._reduce)
-        if self.is_due:
-            if name in self._used and not getattr(self._ddp(), "static_graph", True):
-                raise _ready_twice(name, self.called_at)
-            self._used.add(name)
-            self._check_layout(name, self._parameters[name])
+        if not self.is_due:
+            return
+        if not self._is_in_pass:
+            self._is_in_pass = True
+            current.run.extension(AfterBackward).append(self._end_pass)
+        if (name in self._used or name in self._unreached) and not self._has("static_graph"):
+            raise _ready_twice(name, self.called_at, is_unreached=name in self._unreached)
+        self._used.add(name)
+        self._check_layout(name, self._parameters[name])
+
+    def _end_pass(self) -> None:
+        """The reduction ends with the last gradient, which may come in a later pass."""
+        self._is_in_pass = False
+        is_whole = len(self._used) == len(self._parameters)
+        if is_whole or self._has("find_unused_parameters") or self._has("static_graph"):
+            self._reduce(is_whole)
 
     def _check_layout(self, name: str, parameter: Any) -> None:
         """DDP decides by a parameter's module whether its gradient is sparse."""
@@ -147,12 +173,11 @@ class _Reducer:
         elif id(parameter) in self._sparse:
             raise RuntimeError(f"Expected variable to have sparse gradient: {name} got a dense one")
 
-    def _reduce(self) -> None:
-        self.unused = [name for name in self._parameters if name not in self._used]
+    def _reduce(self, is_whole: bool) -> None:
         self.is_due = False
         self._used.clear()
         prints = current.run.session.extension(Fingerprints)
-        if self.unused or current.run.extension(_Joining).depth:
+        if not is_whole or current.run.extension(_Joining).depth:
             prints.switch_off()  # other ranks would fill in what this one lacks
         with plain_torch():
             gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
@@ -239,8 +264,7 @@ def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:
     trains = torch.is_grad_enabled()
     if trains:
         reducer.called_at = user_location()
-        if not self.static_graph:  # which may have been set since
-            reducer.check_all_used()
+        reducer.check_all_used()
     buffers = {name for name, _ in self.module.named_buffers()} - self.parameters_to_ignore
     if buffers and self.forward_sync_buffers and self.require_forward_param_sync:
         _record_unless_joining("DDP's buffer broadcast", reducer.group)
@@ -252,7 +276,8 @@ def _forward(self: Any, *inputs: Any, **kwargs: Any) -> Any:
         )
     output = self.module(*inputs, **kwargs)
     self.require_forward_param_sync = trains and self.require_backward_grad_sync
-    reducer.is_due |= self.require_forward_param_sync
+    if self.require_forward_param_sync:
+        reducer.prepare_for_backward(output)
     return output
 
 
@@ -267,8 +292,15 @@ def _unused_parameters(names: list[str], where: Location | None) -> Exception:
     )
 
 
-def _ready_twice(name: str, where: Location | None) -> Exception:
-    message = f"Expected to mark a variable ready only once, but {name} got two gradients"
+def _tensors_in(output: object) -> list[torch.Tensor]:
+    found: list[object] = []
+    map_leaves(found.append, output)
+    return [leaf for leaf in found if isinstance(leaf, torch.Tensor)]
+
+
+def _ready_twice(name: str, where: Location | None, *, is_unreached: bool) -> Exception:
+    why = "was found unused and then got a gradient" if is_unreached else "got two gradients"
+    message = f"Expected to mark a variable ready only once, but {name} {why}"
     help = "checkpoint with use_reentrant=False, or pass static_graph=True"
     return diagnosed(
         RuntimeError(message), Diagnosis("collective-mismatch", help=help, location=where)

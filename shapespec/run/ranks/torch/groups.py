@@ -88,6 +88,7 @@ def nccl_gpu(group: object, device: torch.device) -> int | None:
     """The GPU's number, unless the script picks its GPU by hiding the others."""
     groups = current.run.extension(Groups)
     renumbered = os.environ.get("CUDA_VISIBLE_DEVICES") != groups.visible_devices
+    renumbered |= current.run.session.sees_own_gpu_only
     return device.index if uses_nccl(group) and not renumbered else None
 
 

@@ -39,6 +39,7 @@ def check_strides(
         "all_reduce": inputs,
         "broadcast": inputs,
         "reduce": inputs,
+        "gather": inputs,
         "all_gather": [*inputs, *outputs] if len(outputs) == 1 else inputs,
         "reduce_scatter": outputs,
         "all_to_all": [*inputs, *outputs],
