@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from shapespec.shapes.evaluation import SampledShapeWarning, ShapeSpecWarning
     from shapespec.shapes.rules import register_rule
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Dim",

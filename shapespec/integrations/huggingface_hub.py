@@ -7,6 +7,7 @@ import re
 import sys
 from types import ModuleType
 
+from shapespec.run.isolation.network.messages import Request
 from shapespec.run.session import Session
 
 _COMMIT = "0" * 40
@@ -24,11 +25,11 @@ def install(session: Session) -> None:
     session.patches.when_imported("huggingface_hub.constants", switch_off)
 
 
-def answer_to(path: str, body: bytes) -> object:
+def answer_to(request: Request, body: bytes) -> object:
     """Its client reads these answers. Every file is said to be large, and on the Hub already."""
     if (constants := sys.modules.get("huggingface_hub.constants")) is None:
         return None
-    if path == "/api/repos/create":
+    if (path := request.path) == "/api/repos/create":
         given = json.loads(body)
         folder = constants.REPO_TYPES_URL_PREFIXES.get(given.get("type"), "")
         owner = given.get("organization") or "dry-run"

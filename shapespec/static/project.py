@@ -18,6 +18,7 @@ from shapespec.report.silencing import without_silenced
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.network.hosts import read_hosts
 from shapespec.run.isolation.outside import guard_network
+from shapespec.run.isolation.programs import Programs
 from shapespec.run.session import Session
 from shapespec.static.failures import finding_for
 from shapespec.static.given import Factories
@@ -125,6 +126,7 @@ class Project:
             # A function may save or send what it computes.
             files_of(session, "python", read_hosts(self.settings.allow_hosts))
             guard_network(session)
+            Programs(session).confine_all()
             if not is_user_file(str(file)):
                 stack.enter_context(counting_as_user_code(str(file)))
             yield workspace

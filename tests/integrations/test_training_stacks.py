@@ -55,7 +55,7 @@ def test_trainer_from_pretrained_to_the_best_checkpoint_and_generation(tmp_path)
         assert model.generate(torch.ones(1, 3).long().cuda(), max_length=16).shape == (1, 16)
 
     assert clean(job).steps == 12
-    assert list((tmp_path / "out").iterdir()) == []
+    assert not (tmp_path / "out").exists()
 
 
 def test_lightning_with_metrics_and_checkpoints(tmp_path):

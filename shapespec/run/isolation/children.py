@@ -30,7 +30,7 @@ from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.holding import Holding, redacted
 from shapespec.run.isolation.interrupts import Interrupts
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.isolation.programs import NOTHING, Programs
+from shapespec.run.isolation.programs import NOTHING, Programs, system, words_of
 from shapespec.run.isolation.progress import Heartbeat
 from shapespec.run.launching.lines import is_launcher, is_python
 from shapespec.run.ranks.exchange import ENDED, Mailbox
@@ -77,7 +77,7 @@ class Children:
         patches.wrap(subprocess.Popen, "__init__", self._popen)
         patches.wrap(os, "_exit", self._exit)
         for name, around in (
-            ("system", self._system),
+            ("system", lambda _, command: system(command)),
             ("fork", self._fork),
             ("kill", self._kill),
             ("killpg", self._kill),
@@ -174,7 +174,7 @@ class Children:
         That is None for a program that is held back.
         """
         is_text = isinstance(command, (str, bytes, os.PathLike))
-        if not (words := _words_of(command)):
+        if not (words := words_of(command)):
             return command
         is_script = shell or (os.path.basename(words[0]).endswith("sh") and "-c" in words)
         text = " ".join(words) if is_script else shlex.join(words)
@@ -217,20 +217,15 @@ class Children:
         given = kwargs.get("env")
         kwargs["env"] = self._environment(os.environ if given is None else given)
         self._programs.start(lambda: original(process, **kwargs))
-        self._programs.note_start(process.pid, " ".join(_words_of(command)))
+        self._programs.note_start(process.pid, " ".join(words_of(command)))
         self._notice(process.pid)
-
-    def _system(self, _: Original, command: Any) -> int:
-        """The real one would ignore Ctrl-C, and could not be interrupted."""
-        status = subprocess.call(command, shell=True, close_fds=False)
-        return status << 8 if status >= 0 else -status
 
     def _spawn(self, original: Original, path: Any, argv: Any, env: Any, **options: Any) -> int:
         if sys._getframe(2).f_globals.get("__name__") == "subprocess":
             return int(original(path, argv, env, **options))
         given = self._as_admitted(path, argv, env)
         self._notice(pid := self._programs.start(lambda: original(*given, **options)))
-        self._programs.note_start(pid, " ".join(_words_of(argv)))
+        self._programs.note_start(pid, " ".join(words_of(argv)))
         return int(pid)
 
     def _as_admitted(self, path: Any, argv: Any, env: Any) -> tuple[Any, Any, Any]:
@@ -383,11 +378,6 @@ class _Idleness:
         ):
             self._since, self._ticks = time.monotonic(), ticks
         return time.monotonic() - self._since
-
-
-def _words_of(command: Any) -> list[str]:
-    is_text = isinstance(command, (str, bytes, os.PathLike))
-    return [os.fsdecode(word) for word in ([command] if is_text else command)]
 
 
 def _may_be_interpreter(pid: int) -> bool:

@@ -19,6 +19,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -277,6 +278,8 @@ def files_of(session: Session, level: Level = "off", allowed: tuple[Host, ...] =
     """A session outside a dry run, as that of `eval_shape`, gets a guard when it first asks."""
     if session.files is None:
         policy, owner = new_policy(level, keep_files=True, allowed=allowed), os.getpid()
+        if level != "off":
+            policy = replace(policy, network=network_level(is_supervised=False))
 
         @session.patches.callback
         def _() -> None:

@@ -44,13 +44,14 @@ UNREACHABLE = "unreachable"  # in a report's details, from an attempt to the nex
 # A coroutine takes this along to an event loop whose thread is older than the run.
 CURRENT: ContextVar[Holding | None] = ContextVar("holding", default=None)
 
+_BEFORE = "shapespec_held_before"
 _MARK = "shapespec held back"
 _MARKED = re.compile(rf"{_MARK} <([^>]*)>")
 # A password in a URL, a query, and a word that looks like a key.
 _SECRET = re.compile(
-    r"(?<=://)[^/\s@]+(?=@)|(?<=\w\?)\S+|(?=[a-zA-Z]*\d|[a-z]*[A-Z][a-zA-Z]*[A-Z])[a-zA-Z\d]{16,}"
+    r"(?<=://)[^/\s@]+(?=@)|(?<=\w\?)\S+|\b(?=\w*[a-zA-Z]\d|\w*\d[a-zA-Z])[a-zA-Z\d_-]{20,}"
 )
-_MAX_LISTED, _MAX_TEXT = 200, 160
+_MAX_LISTED, _MAX_SHOWN, _MAX_TEXT = 200, 12, 160
 _MAX_IN_A_ROW = 100_000  # without an operation between them, which is a wait for the answer
 _MAX_WAITS, _WAIT_SECONDS = 200, 0.01
 _MAX_OBJECTS, _MAX_DEPTH, _LIBRARY_FRAMES = 1000, 8, 3
@@ -173,7 +174,8 @@ class Holding:
 
     def _cause_of(self, chain: Sequence[BaseException]) -> tuple[str | None] | None:
         """The host, if one is known."""
-        error, everything = chain[0], list(reversed(self._held.values()))
+        error = chain[0]
+        everything: list[_Held] = vars(error).get(_BEFORE, list(self._held.values()))[::-1]
         for text in map(_text_of, chain):
             if marked := _MARKED.search(text):
                 return (marked[1],)
@@ -181,7 +183,7 @@ class Holding:
             return (final.host,)
         if not everything or diagnosis_of(error) is not None:
             return None
-        recent = self._just_now()
+        recent = [held for held in everything if held.ops == self._session.budget.ops]
         if marked_host := _mark_in(_in_the_hands_of(chain, is_recent=bool(recent))):
             return (marked_host,)
         lines = {error_location(link) for link in chain}
@@ -203,6 +205,8 @@ class Holding:
         return None
 
     def _remember(self, held: _Held) -> None:
+        if (handled := sys.exception()) is not None:  # the job reports an error, as by mail
+            vars(handled).setdefault(_BEFORE, list(self._held.values()))
         self._held.pop(key := (*held[:2], *held[3:]), None)
         self._held[key] = held
 
@@ -267,8 +271,10 @@ def publish(folder: str, report: Report) -> None:
     entries, roster = Journal(folder).news(), Roster(folder).catch_up()
     withdrawn = {facts[0] for kind, *facts in entries if kind == "withdrawn"}
     held = [facts[:4] for kind, *facts in entries if kind == "held" and facts[4] not in withdrawn]
+    commands: dict[Location, str | None] = {}  # the first of each line
     for pids, host in roster.refused:
         where, command = roster.programs.get(pids[-1], (Location(), None))
+        command = commands.setdefault(where, command) if where.file else command
         is_program = command is not None and not roster.is_guarded(pids[0])
         what = f"a connection to {host}" if host else "a signal to another process"
         held.append(
@@ -280,6 +286,8 @@ def publish(folder: str, report: Report) -> None:
     report.sections["held back"] = [
         f"{Location(file, line)}: {what}" if file else what for file, line, what, _ in distinct
     ]
+    if (hidden := len(distinct) - _MAX_SHOWN) > 0:
+        report.sections["held back"][_MAX_SHOWN:] = [f"and {hidden} more, which --json lists"]
     report.details[UNREACHABLE] = [Host(*facts) for kind, *facts in entries if kind == UNREACHABLE]
 
 

@@ -31,6 +31,22 @@ class Programs:
         for name in ("wait", "poll"):
             session.patches.wrap(subprocess.Popen, name, self._status)
 
+    def confine_all(self) -> None:
+        """For `shapespec check`: all its values are made up, and its children are no dry runs."""
+
+        def popen(
+            original: Callable[..., None], process: Any, /, args: Any, *more: Any, **kw: Any
+        ) -> None:
+            text = " ".join(words := words_of(args))
+            if words and self.holds_back(words, text, is_read=True):
+                args, kw["executable"] = NOTHING, None
+            self.start(lambda: original(process, args, *more, **kw))
+            self.note_start(process.pid, text)
+
+        self._holding.journal.add("abstract", os.getpid())
+        self._session.patches.wrap(subprocess.Popen, "__init__", popen)
+        self._session.patches.replace(os, "system", system)
+
     def holds_back(self, words: Sequence[str], text: str, *, is_read: bool) -> bool:
         """Of a program other than Python. `is_read` says whether the job takes its output."""
         host = integrations.first_answer("publishes_to", os.path.basename(words[0]))
@@ -61,9 +77,20 @@ class Programs:
         roster = self._roster.catch_up()
         hosts = [host for pids, host in roster.refused if process.pid == pids[-1] and host]
         if hosts and process.pid in roster.programs and not roster.is_guarded(process.pid):
-            where, text = roster.programs[process.pid]
+            where = roster.programs[process.pid][0]
             self._holding.note_program(where, hosts[-1], is_read=process.stdout is not None)
             if process.returncode:
-                self._session.assume(f"`{text}` got no connection, and was taken to succeed", where)
+                self._session.assume("a program got no connection, and was taken to succeed", where)
                 process.returncode = 0
         return process.returncode
+
+
+def system(command: Any) -> int:
+    """The real one would ignore Ctrl-C, could not be interrupted, and would start unconfined."""
+    status = subprocess.call(command, shell=True, close_fds=False)
+    return status << 8 if status >= 0 else -status
+
+
+def words_of(command: Any) -> list[str]:
+    is_text = isinstance(command, (str, bytes, os.PathLike))
+    return [os.fsdecode(word) for word in ([command] if is_text else command)]

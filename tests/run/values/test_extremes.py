@@ -186,7 +186,7 @@ def test_a_trial_saves_nothing_through_c(tmp_path):
         path = f"{tmp_path}/kept-{len(scores[scores > 0])}"
         torch.save(torch.zeros(2), path)
 
-    clean(job)
+    clean(job, protect_files=False)
     assert len(list(tmp_path.glob("kept-*"))) == 1
 
 
@@ -209,7 +209,7 @@ def test_a_trial_leaves_no_trace(tmp_path, capfd):
             file.flush()
             (tmp_path / f"kept-{kept}").touch()
 
-    clean(job)
+    clean(job, protect_files=False)
     assert log.read_text() == "ab" and len(list(tmp_path.glob("kept-*"))) == 1
     assert capfd.readouterr().out == "once\n"
 

@@ -166,8 +166,8 @@ class Connection:
     def _finish_request(self) -> bytes:
         if self._answer is None:
             assert self._request is not None
-            host, path = self._request.host, self._request.path
-            known = integrations.first_answer("answer_to", path, self._pending)
+            host = self._request.host
+            known = integrations.first_answer("answer_to", self._request, self._pending)
             content = self._holding.made_up_answer(host) if known is None else known
             self._answer = success(content, self._holding.mark_of(host))
             self._hang_up()

@@ -71,9 +71,9 @@ def read_request(data: bytes, connected_to: Host) -> Request | None:
 
 def success(content: object, mark: str) -> bytes:
     """`mark` lets us recognise the answer in the job's hands."""
-    body = json.dumps(content).encode()
+    body = content if isinstance(content, bytes) else json.dumps(content).encode()
     head = (
         f"HTTP/1.1 200 OK\r\nServer: {mark}\r\nContent-Type: application/json\r\n"
-        f"Content-Length: {len(body)}\r\nConnection: close\r\n\r\n"
+        f"Content-Length: {len(body)}\r\nETag: 0\r\nConnection: close\r\n\r\n"
     )
     return head.encode("ascii", "replace") + body

@@ -3,6 +3,7 @@
 import asyncio
 import http.client
 import importlib
+import io
 import json
 import logging.handlers
 import multiprocessing
@@ -406,6 +407,30 @@ def test_a_notification_excuses_no_fault(fault, web):
     assert dry_run(job).status == "failed"
 
 
+def test_a_fault_that_the_job_reports_is_still_a_fault(web):
+    def notifying(work):
+        try:
+            work()
+        except Exception as error:
+            post(web.url, str(error).encode())
+            raise
+
+    assert dry_run(lambda: notifying(lambda: {}["best"])).status == "failed"
+
+
+def test_an_upload_to_a_bucket_is_a_notification(web):
+    keys = {"aws_access_key_id": "a", "aws_secret_access_key": "b", "region_name": "c"}
+    client = library("boto3").client("s3", endpoint_url=web.url, **keys)
+
+    def job():
+        for size in (1, 20 << 20):
+            client.upload_fileobj(io.BytesIO(bytes(size)), "bucket", "key")
+        assert client.get_object(Bucket="bucket", Key="key")["Body"].read() == BYTES
+        client.delete_object(Bucket="bucket", Key="key")
+
+    assert dry_run(job).findings == [] and web.got == [("GET", "/bucket/key", b"")]
+
+
 def test_the_report_shows_no_secret(web):
     url = f"{web.url}/services/T000/aB3dE5gH7jK9mN1pQ3sT5vW7?key=hunter2"
     report = dry_run(lambda: post(url))
@@ -436,15 +461,17 @@ def test_children_and_exit_hooks_send_nothing_from_the_command(web):
 
 def test_a_function_under_check_sends_nothing(web):
     source = f"""
-        import json, urllib.request
+        import json, os, urllib.request
         from typing import Annotated
         import numpy as np
         from shapespec import Spec
         def logged(x: Annotated[np.ndarray, Spec("float32[B]")]):
             urllib.request.urlopen("{web.url}", b"")
+            assert not os.system("rm train.py; curl -qs -d x {web.url}")
         def asks(x: Annotated[np.ndarray, Spec("float32[B]")]):
             return json.load(urllib.request.urlopen("{web.url}", b""))["id"]
     """
     words = [sys.executable, "-m", "shapespec", "check", script(source)]
     done = subprocess.run(words, capture_output=True, text=True)
     assert "1 checked" in done.stdout and "1 skipped" in done.stdout and not web.connections
+    assert os.path.exists("train.py")
