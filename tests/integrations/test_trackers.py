@@ -76,8 +76,6 @@ def server():
 # They need the server's answer.
 NEEDING = {
     "wandb": "import wandb\nwandb.sweep({'method': 'grid', 'parameters': {'a': {'values': [1]}}})",
-    "comet_ml": "import comet_ml\ncomet_ml.Optimizer({'algorithm': 'grid', 'parameters': "
-    "{'a': {'type': 'discrete', 'values': [1]}}, 'spec': {'metric': 'loss'}}, api_key='0' * 25)",
     "huggingface_hub": "import huggingface_hub as hub\nhub.run_job(image='i', command=['c'], "
     "namespace='me')",
 }

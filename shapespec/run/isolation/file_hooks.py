@@ -80,7 +80,9 @@ def path_for_mode(files: Diversion, path: Any, mode: object) -> Any:
 
 
 def _exists(files: Diversion, path: Any) -> bool:
-    return isinstance(path, (str, bytes, os.PathLike)) and os.path.exists(files.for_reading(path))
+    """By the real `lstat`: ours would miss a renamed old file, which is hidden at its place."""
+    full = files.resolve(path, follow=True)
+    return full is not None and real_paths.exists(files.place_of(full))
 
 
 class FileHooks:

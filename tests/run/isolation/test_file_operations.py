@@ -20,7 +20,7 @@ import pyarrow.feather
 import pytest
 import tokenizers
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shapespec import dry_run
@@ -127,6 +127,8 @@ def compare(tmp_path_factory, turns, run, level):
 
 @settings(max_examples=200)
 @given(turns=turns("python", "python", "python", "shell"))
+@example(turns=[("python", [("rename", "out/best", "log"), ("edit", "log", "log")])])
+@example(turns=[("shell", [("rename", "out/best", "log"), ("write", "log", "log")])])
 def test_operations_in_a_live_process(tmp_path_factory, turns):
     def run(job):
         seen = []
