@@ -3,6 +3,7 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -47,6 +48,13 @@ QUICK = (
 # Of these slow files, only the tests whose names start so.
 QUICK_PARTS = {"test_ranks.py": "test_ranks_that_fail", "test_draws.py": "test_a_scale"}
 QUICK_FILES = {path for pattern in QUICK for path in Path(__file__).parent.glob(pattern)}
+
+
+@pytest.fixture
+def too_long_to_run_whole(monkeypatch):
+    """For the tests of jumps and shortened epochs, whose small jobs stand for long ones."""
+    for budget in ("SHORT_JOB", "LONG_JOB", "UNKNOWN_JOB"):
+        monkeypatch.setattr(f"shapespec.run.reruns.{budget}", 0)
 
 
 def pytest_ignore_collect(collection_path, config):

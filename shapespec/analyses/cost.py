@@ -84,7 +84,7 @@ class _Meter:
     def end_step(self, _: StepEnd) -> None:
         budget = self._session.budget
         if budget.position not in self._steps and (
-            len(self._steps) >= _MAX_STEPS or (self._steps and budget.has_skipped)
+            len(self._steps) >= _MAX_STEPS or (self._steps and budget.gaps)
         ):
             self._session.events.off(self.note)
             return

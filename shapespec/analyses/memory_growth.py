@@ -17,6 +17,7 @@ from shapespec.report.text import format_bytes
 from shapespec.run.events import Allocation, Batch, Release, Step
 from shapespec.run.keeping.holders import GrowthTrace, Holder, holders
 from shapespec.run.keeping.horizon import Horizon, Pace, horizon
+from shapespec.run.late.jumps import Jumps
 from shapespec.run.loaders import frames, loops
 from shapespec.run.session import Session
 
@@ -112,11 +113,12 @@ class _Growth:
             rate = max(own, 1)  # the rest is kept by something that we can't see
         leak = self._leak = _Leak(holder, rate, has_graph, self._step, self._peak, holder.size())
         epoch = self._epoch_batches / batches if batches and self._epoch_batches else None
-        around = [
-            loop
+        lengths = self._session.extension(Jumps).lengths()
+        around = {
+            loop: lengths.get((frame.f_code.co_filename, loop.lineno))
             for frame in frames.user_frames()
             for loop in loops.loops_around(frame.f_code.co_filename, frame.f_lineno)
-        ]
+        }
         pace = Pace(gains[holder], epoch, 1 / max(backwards, 1), around)
         self._trace = GrowthTrace(holder, partial(_locate, leak, pace))
 

@@ -75,9 +75,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("shapespec: interrupted", file=sys.stderr)
         return 130
     status = EXIT_STATUS[report.status]
+    is_incomplete = not report.details.get("coverage", {}).get("complete", True)
     if "signal" in report.details:
         status = 128 + report.details["signal"]
-    elif args.strict and report.status == "ok" and report.findings:
+    elif args.strict and report.status == "ok" and (report.findings or is_incomplete):
         status = EXIT_STATUS["failed"]
     others = set(threading.enumerate()) - {threading.current_thread()}
     if args.owns_process and not all(thread.daemon for thread in others):
@@ -89,7 +90,9 @@ def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("output")
     group.add_argument("--json", metavar="FILE", help="also write the report as JSON; - for stdout")
     group.add_argument("--html", metavar="FILE", help="also write the report as one web page")
-    group.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
+    group.add_argument(
+        "--strict", action="store_true", help="exit with 1 on warnings and incomplete runs too"
+    )
     group.add_argument(
         "--format",
         choices=("text", "github"),

@@ -109,6 +109,12 @@ def is_raise(error: BaseException) -> bool:
     return bool(step and dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS")
 
 
+def library_s_message(error: BaseException) -> str:
+    """Empty where the job wrote the message itself, since no verdict may depend on its words."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
+    return "" if is_raise(error) and is_user_file(files[-1]) else str(error)
+
+
 def _missing_environment(error: BaseException) -> Diagnosis | None:
     """The job's own machine and launcher provide these."""
     missing = error if isinstance(error, ImportError) else _reworded(error)

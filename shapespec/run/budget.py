@@ -15,6 +15,10 @@ from shapespec.run.events import Backward, Events, Step
 BACKWARDS_PER_STEP = 64
 OPS_PER_STEP = 100_000
 _MIN_IDLE_STEPS = 20
+_STEP_WORK = 5
+
+OUT_OF_WORK = "stopped at the budget of work"
+AT_THE_BUDGET = "stopped at the step budget"
 
 
 class Budget:
@@ -27,7 +31,11 @@ class Budget:
         self.optimizer_line: Location | None = None
         # The job's own count: with the steps of late code, and with those that a jump has skipped.
         self.position = 0
-        self.has_skipped = False
+        self.gaps: list[tuple[int, int]] = []  # after which step a jump came, and how far it went
+        # What the run has cost us, in torch operations, and what a whole run may cost.
+        self.work, self.work_left_out = 0, 0.0
+        self.work_limit: int | None = None
+        self.first_skip: int | None = None  # the step after which something was first left out
         # Whether the coming step is one of late code, and whether late code follows the budget.
         self.is_extra: Callable[[], bool] = bool
         self.go_on: Callable[[], bool] = bool
@@ -51,7 +59,8 @@ class Budget:
                 if self.steps < max(self.max_steps, self.allowance):
                     self.steps += 1
                 elif not self.go_on():
-                    self._stop("stopped at the step budget")
+                    self._stop(AT_THE_BUDGET)
+            self.spend(_STEP_WORK)
             self.position += 1
             self._in_this_step.clear()
             self._backwards_at_step = self.backwards
@@ -69,8 +78,24 @@ class Budget:
             self._joined_at = None
 
     def skip(self, steps: int) -> None:
+        self.leave_out(0)
+        self.gaps.append((self.position, steps))
         self.position += steps
-        self.has_skipped = True
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether this run is to skip nothing."""
+        return self.work_limit is not None
+
+    def leave_out(self, work: float) -> None:
+        """Note a skip. `work` is what it saved, unless that was steps."""
+        self.work_left_out += work
+        self.first_skip = self.position if self.first_skip is None else self.first_skip
+
+    def spend(self, work: int) -> None:
+        self.work += work
+        if self.work_limit is not None and self.work > self.work_limit:
+            self._stop(OUT_OF_WORK)
 
     def note_optimizer(self) -> None:
         self.has_optimizer = True
@@ -91,6 +116,7 @@ class Budget:
         A job that has built an optimizer gets ten times as long to reach its next step.
         """
         self.ops += count
+        self.work += effort
         self._idle += effort
         limit = self._idle_limit if self.has_optimizer else self._idle_limit // 10
         if self._idle > limit:

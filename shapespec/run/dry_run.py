@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import inspect
+import os
 import signal
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 
 from shapespec.core.errors import SpecTypeError, UsageError
 from shapespec.report import cost
@@ -15,12 +16,14 @@ from shapespec.report.gpus import find_gpu
 from shapespec.report.settings import load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
+from shapespec.run import reruns
 from shapespec.run.attempt import attempt
 from shapespec.run.isolation import holding
-from shapespec.run.isolation.guard import list_kept_files
+from shapespec.run.isolation.guard import NEW_FOLDERS, list_kept_files
 from shapespec.run.isolation.network.hosts import read_hosts
-from shapespec.run.late import coverage, unreached
+from shapespec.run.late import coverage, skips, unreached
 from shapespec.run.launching.torchrun import default_world
+from shapespec.run.loaders.state import remember_job
 from shapespec.run.options import Job, RunOptions
 from shapespec.run.ranks.imports import imports_of_function
 from shapespec.run.session import ONE_AT_A_TIME, current_session
@@ -65,7 +68,9 @@ def dry_run(
     options = RunOptions(
         steps, ranks, only_ranks, full, limit, modules, protect_files, keep_files, timeout, late
     )
-    job = Job(fn, default_world(ranks), cache(lambda: imports_of_function(fn)))
+    job = Job(
+        fn, default_world(ranks), cache(lambda: imports_of_function(fn)), partial(remember_job, fn)
+    )
     allowed = read_hosts([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
     return run_job(job, replace(options, gpu=gpu, allowed=allowed))
 
@@ -91,7 +96,7 @@ def run_job(job: Job, options: RunOptions) -> Report:
     report.findings = without_silenced(report.findings, settings.ignore)
     cost.publish(report)
     unreached.publish(report)
-    report.summary += coverage.summary(report)
+    coverage.publish(report)
     return report
 
 
@@ -108,19 +113,33 @@ class _CutOff(Exception):
 
 def _all_attempts(job: Job, options: RunOptions) -> Report:
     reports: list[Report] = []
+    # A second run needs the files, and the caller's objects, as they were.
+    can_repeat = options.late and options.protect_files and not options.keep_files
+    start_afresh = job.remember() if can_repeat else None
 
-    def once(outlook: Outlook) -> Report:
+    def once(options: RunOptions, outlook: Outlook) -> Report:
         reports.append(attempt(job, replace(options, outlook=outlook)))
         if any(found.code in ("timeout", "interrupted") for found in reports[-1].findings):
             raise _CutOff
         return reports[-1]
 
+    def whole(options: RunOptions) -> Report:
+        assert start_afresh is not None
+        start_afresh()
+        return retries.with_retries(partial(once, options), options.outlook)[0]
+
+    report = None
     try:
-        report = retries.with_retries(once)
+        report, outlook = retries.with_retries(partial(once, options), Outlook())
+        if start_afresh is not None:
+            report = reruns.settled(report, replace(options, outlook=outlook), whole)
     except _CutOff:
-        report = reports[-1]
-        report.details.pop(retries.STOP_KEY, None)
-    list_kept_files(report, [path for each in reports for path in each.details["files"]["kept"]])
+        # The first attempt's verdict stands where only the whole run was out of time.
+        report = reports[-1] if report is None or "signal" in reports[-1].details else report
+    for key in (retries.STOP_KEY, skips.KEY, NEW_FOLDERS):
+        report.details.pop(key, None)
+    kept = (path for each in reports for path in each.details["files"]["kept"])
+    list_kept_files(report, list(filter(os.path.lexists, kept)))
     return report
 
 

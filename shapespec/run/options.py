@@ -29,6 +29,7 @@ class RunOptions:
     late: bool = True
     allowed: tuple[Host, ...] = ()
     unreachable: tuple[Host, ...] = ()  # see `Policy`
+    whole: int | None = None  # the work for a run that skips nothing; see `reruns`
     rules: str | None = None  # a Python file to run first, which registers shape rules
     gpu: str | None = None  # None: as the settings say, or no card in particular
     card: Gpu | None = None  # the one that `gpu` names
@@ -56,7 +57,7 @@ class RunOptions:
 
     def new_session(self, rank: int, world: World) -> Session:
         session = Session(self.steps, self.full, world.size, rank, self.max_memory)
-        session.gpu = self.card
+        session.gpu, session.budget.work_limit = self.card, self.whole
         session.gpus = (
             world.place_of(rank).local_size if world.is_given else min(world.size, GPUS_PER_NODE)
         )
@@ -70,3 +71,5 @@ class Job:
     start: Callable[[], object]
     world: World = field(default_factory=World)
     imports: Callable[[], set[str]] = set  # the libraries that it uses, for ranks to share
+    # Before it first runs: returns what undoes its changes to the caller's objects, if that can be.
+    remember: Callable[[], Callable[[], object] | None] = lambda: bool

@@ -45,6 +45,7 @@ def job(tmp_path, keep, before="", each_epoch="pass", epochs=1, steps=6000):
         {"keep": "kept.append(out)  # here"},
         {"keep": "kept += [out.detach()]  # here", "epochs": 60, "steps": 100},
         {"keep": "if verbose:\n    kept.append({'out': out})  # here", "each_epoch": "flush()"},
+        {"keep": "kept.append(out)  # here", "steps": "max(12_000 // 2, 1)"},
         {"keep": "kept[step] = out  # here", "before": "kept = {}"},
         {"keep": "total += model(out[:, :4]).exp().mean()  # here", "steps": 9000},
         {
@@ -61,6 +62,7 @@ def test_the_line_that_keeps_the_tensors(options, tmp_path):
     assert "80.0 GiB run out at about step" in finding.message
 
 
+@pytest.mark.usefixtures("too_long_to_run_whole")
 def test_the_step_follows_from_the_limit(tmp_path):
     report = dry_run(job(tmp_path, "log.add(out)", "log = Log()", steps=100), max_memory="1GiB")
     finding = marked_finding(report, "memory-growth", "# in Log")
@@ -124,6 +126,7 @@ def test_under_lightning(limit, rows, grows, tmp_path):
     assert marked_finding(report, "memory-growth") if grows else report.findings == []
 
 
+@pytest.mark.usefixtures("too_long_to_run_whole")
 def test_in_jax():
     jax = pytest.importorskip("jax")
 

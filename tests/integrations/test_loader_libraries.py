@@ -110,6 +110,7 @@ def test_an_endless_grain_iterator_is_rewound(grain):
 
 
 @pytest.mark.parametrize("build", GRAIN_LOADERS)
+@pytest.mark.usefixtures("too_long_to_run_whole")
 def test_grain_in_a_dry_run(grain, build):
     rows, before = [], set(threading.enumerate())
 

@@ -22,6 +22,7 @@ def accelerate():
 
 
 @pytest.mark.parametrize("steps", [3, 20])
+@pytest.mark.usefixtures("too_long_to_run_whole")
 def test_accelerate(accelerate, steps):
     rows = []
 

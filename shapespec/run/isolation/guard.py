@@ -46,6 +46,7 @@ from shapespec.run.isolation.policy import Caches, Level, NetworkLevel, Policy
 from shapespec.run.session import Diagnosis, Session, current_session
 
 LEVEL_VARIABLE = "SHAPESPEC_GUARD"
+NEW_FOLDERS = "new folders"  # in a report's details, from an attempt to the next
 
 _LEVELS: tuple[Level, ...] = ("overlay", "landlock", "python")
 _PROMISES = {
@@ -124,6 +125,7 @@ def conclude(policy: Policy, report: Report, *, was_cut_off: bool) -> None:
     finally:
         remove_scratch(policy.folder)
     programs = programs if policy.level in _WITHOUT_OVERLAY else []
+    report.details[NEW_FOLDERS] = settled.folders
     report.details["files"] = {"kept": settled.kept, "discarded": settled.discarded}
     report.details["guard"] = {
         "level": policy.level,

@@ -41,6 +41,8 @@ class Status:
     is_idle: bool = False
     findings: list[Finding] = field(default_factory=list)  # in case it never gets to report
     assumptions: list[str] = field(default_factory=list)
+    position: int = 0
+    gaps: list[tuple[int, int]] = field(default_factory=list)
     line: Location = field(default_factory=Location)
 
 
@@ -62,6 +64,7 @@ class Heartbeat:
         budget, report = self._session.budget, self._session.report
         found = list(report.findings), list(report.assumptions)
         status = Status(os.getpid(), self._rank, budget.steps, budget.ops, is_idle, *found)
+        status.position, status.gaps = budget.position, list(budget.gaps)
         status.line = line_of_thread(self._thread)
         journal.post(self._folder, f"status-{os.getpid()}", status)
 

@@ -41,6 +41,7 @@ class _Fingerprint(NamedTuple):
 class Settled:
     kept: list[str] = field(default_factory=list)
     discarded: list[str] = field(default_factory=list)
+    folders: list[str] = field(default_factory=list)  # new ones that hold what was kept
     spared: dict[str, str] = field(default_factory=dict)  # old files, and what the job did to them
 
 
@@ -96,6 +97,7 @@ def settle(policy: Policy, *, was_cut_off: bool) -> Settled:
         with suppress(OSError):  # a folder stays if it holds anything, whoever wrote it
             os.rmdir(path) if real_paths.is_folder(path) else os.remove(path)
     parents = {parent for path in new for parent in with_parents(os.path.dirname(path))}
+    settled.folders = sorted(staying & parents, reverse=True)
     for path in sorted(new.keys() - parents):
         if "__pycache__" not in path.split(os.sep):
             is_there = path in staying or (new[path] == path and real_paths.exists(path))

@@ -11,7 +11,7 @@ import ast
 import linecache
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from types import FrameType
@@ -37,7 +37,7 @@ class Pace(NamedTuple):
     items: float  # that the holder gains with each step
     epoch_steps: float | None  # in a whole pass of the loader
     steps_per_backward: float  # below 1 where gradients are accumulated
-    loops: Sequence[loops.Loop]  # those around the optimizer's step
+    loops: Mapping[loops.Loop, float | None]  # around the optimizer's step, with their true turns
 
 
 @dataclass
@@ -106,7 +106,7 @@ class _Reading:
             for loop in reversed(level.path):
                 if not isinstance(loop, (ast.For, ast.While)) or loop not in self._stepping:
                     continue
-                turns = _turns(loop, level.known)
+                turns = self._stepping[loop] or _turns(loop, level.known)
                 if not spans and not _counts(loop) and epoch is not None:
                     turns = epoch
                 elif not spans and turns is not None:

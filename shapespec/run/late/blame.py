@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from types import TracebackType
 
 from shapespec.report.locations import is_user_file
+from shapespec.run.attribution import library_s_message
 from shapespec.run.late import missing_files
 from shapespec.run.late.formulas import Formula
 from shapespec.run.late.hidden_tests import hidden_test
@@ -145,7 +146,7 @@ class Blame:
                 return f"whether it runs depends on {_shown(names)}"
             if names := self._may_have_left(statement):
                 return f"the loop may end before, depending on {_shown(names)}"
-        text, known = str(error), diagnosis_of(error)
+        text, known = library_s_message(error), diagnosis_of(error)
         is_unset = "NoneType" in text or "has no attribute" in text
         has_skipped = self._doubts.skipped_branches
         if has_skipped and isinstance(error, OSError) and missing_files.may_be_skipped(error):

@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from shapespec.report.locations import is_user_file
+from shapespec.report.locations import Location, is_user_file
 from shapespec.run.late.formulas import Formula, Numbers
 from shapespec.run.late.rewriting import Probes, probes_in
 from shapespec.run.late.series import Series, Trend
@@ -208,6 +208,15 @@ class Conditions:
             test.members, values = np.array(values[-1], float), [*values[:-1], 0]
         if not test.steps or test.steps[-1] < self.now:
             test.add(self.now, values)
+
+    def unforeseen(self) -> set[Location]:
+        """The tests whose numbers follow no rule, or are floats, which a score may come to move."""
+        return {
+            Location(test.formula.file, test.formula.operands[0].lineno)
+            for test in self.tests.values()
+            if (test.moves and not test.is_steady)
+            or any(isinstance(n, float) for each in test.operands for n in each.values[-1:])
+        }
 
     def moving(self) -> list[Test]:
         found = [test for test in self.tests.values() if test.moves]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from shapespec.report.findings import Report
 from shapespec.run.late.conditions import Test
@@ -13,6 +14,8 @@ from shapespec.run.loaders.frames import Stack
 from shapespec.run.session import Session
 
 RESTARTED = "stopped after the restart's first steps"
+
+GAVE_UP = "gave up"  # in a report's details: why, from a session to `publish`
 
 _MAX_SPANS = 5
 
@@ -23,14 +26,23 @@ class Coverage(NamedTuple):
     has_restarted: bool = False
 
 
-def of(session: Session, jumps: Jumps) -> Coverage:
-    spans, first, last, shift = list[tuple[int, int]](), 1, session.budget.position, 0
+def spans_of(
+    last: int, jumps: Sequence[tuple[int, int]], cuts: Sequence[tuple[int, int]] = ()
+) -> list[tuple[int, int]]:
+    """Each gap is the step that it came after, and its length."""
+    spans, first, shift = list[tuple[int, int]](), 1, 0
     # A cut is not in the budget's position, so it shifts all later steps.
-    gaps = [(after, count, 0) for after, count in jumps.skipped]
-    gaps += [(after, 0, count) for after, count in jumps.cuts if count]
+    gaps = [(after, count, 0) for after, count in jumps]
+    gaps += [(after, 0, count) for after, count in cuts if count]
     for after, skipped, cut in (*sorted(gaps), (last, 0, 0)):
         spans += [(first + shift, after + shift)] * (after >= first)
         first, shift = max(first, after + skipped + 1), shift + cut
+    return spans
+
+
+def of(session: Session, jumps: Jumps) -> Coverage:
+    last = session.budget.position
+    spans = spans_of(last, session.budget.gaps, jumps.cuts)
     if not (session.stopped or session.raised):
         return Coverage(spans, last + jumps.left_out)
     is_outrun = jumps.planned is not None and jumps.planned < last  # by a later loop
@@ -52,7 +64,7 @@ def when(session: Session, jumps: Jumps, lines: Stack) -> str:
                 if series.moves and isinstance(value, int) and value != step:
                     return f"{text}, when `{ast.unparse(node)}` is {value:,}"
             return text
-    has_just_landed = any(after + count == now for after, count in jumps.skipped)
+    has_just_landed = any(after + count == now for after, count in session.budget.gaps)
     return f"{text}, or in the skipped steps before it" if has_just_landed else text
 
 
@@ -63,19 +75,44 @@ def _lines_above(test: Test, lines: Stack) -> float:
     return min(below, default=math.inf)
 
 
-def add_to(report: Report, covered: Coverage, notes: list[str]) -> None:
+def data_of(covered: Coverage) -> dict[str, Any]:
     total = covered.total
-    report.details["coverage"] = {
+    return {
         "steps": [list(span) for span in covered.spans],
         "total_steps": None if total is None or total == math.inf else int(total),
         "is_endless": total == math.inf,
         "restarted": covered.has_restarted,
     }
-    report.sections["late code"] = notes
 
 
-def summary(report: Report) -> str:
-    """The end of a report's last line."""
+def add_steps(report: Report, other: Report) -> None:
+    """Count the steps that another attempt at the job ran."""
+    if not (data := report.details.get("coverage")) or "coverage" not in other.details:
+        return
+    theirs, spans = other.details["coverage"], list[list[int]]()
+    for first, last in sorted(data["steps"] + theirs["steps"]):
+        if spans and first <= spans[-1][1] + 1:
+            spans[-1][1] = max(spans[-1][1], last)
+        else:
+            spans.append([first, last])
+    data["steps"], data["restarted"] = spans, data["restarted"] or theirs["restarted"]
+    if data["total_steps"] is not None and spans:
+        data["total_steps"] = max(data["total_steps"], spans[-1][1])
+
+
+def publish(report: Report) -> None:
+    """Say in the data, and in the last line, how much of the job the verdict is about."""
+    reasons = report.details.pop(GAVE_UP, [])
+    if report.status != "ok":
+        reasons = ["the job fails" if report.status == "failed" else "the run is inconclusive"]
+    data = report.details.setdefault("coverage", data_of(Coverage([], None)))
+    data |= {"complete": not reasons, "reason": reasons[0] if reasons else None}
+    if reasons and report.status == "ok":
+        report.summary = f"incomplete, as {reasons[0]}; {report.summary}"
+    report.summary += _summary(report)
+
+
+def _summary(report: Report) -> str:
     data = report.details.get("coverage")
     if not data or not data["steps"]:
         return ""

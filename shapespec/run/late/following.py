@@ -89,7 +89,7 @@ class Following:
         """The lines of a file's blocks that have not run yet."""
         idle, run = set[int](), set[int]()
         for probes in (each for each in self.extents if each.file == file):
-            for number, (statements, _) in enumerate(probes.blocks):
+            for number, (statements, *_) in enumerate(probes.blocks):
                 first, last = statements[0], statements[-1]
                 if probes.ran[number]:
                     run.add(first.lineno)

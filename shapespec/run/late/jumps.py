@@ -28,6 +28,7 @@ from shapespec.run.late.blame import Doubts
 from shapespec.run.late.clock import Clock
 from shapespec.run.late.conditions import Conditions
 from shapespec.run.late.following import Following
+from shapespec.run.late.formulas import Formula
 from shapespec.run.late.logs import Logs
 from shapespec.run.late.progress import Cycle, History, Loop, carry_forward
 from shapespec.run.late.repeats import MIN_RUN_OPS, Repeats
@@ -49,6 +50,8 @@ _MIN_SKIP = 2
 _MAX_VAIN_CYCLES = 12
 _MAX_WAITS = 4  # cycles, after which a new pace is the usual one
 _WATCHED_STEPS = 32  # before the budget's end; earlier ones would only cost time
+_NO_LOOP = "the steps are made in a loop that can't be followed"
+_RANKS_APART = "the ranks were not at the same step"
 _CLOCK_STEPS = 5  # for the clock's pace to show
 
 
@@ -71,8 +74,8 @@ class Jumps:
         self.doubts = Doubts()
         self._logs = Logs(self.doubts.short_lines)
         self.conditions = Conditions(as_number)
-        self.skipped: list[tuple[int, int]] = []  # after which step, and how many
-        self.cuts: list[tuple[int, int]] = []  # the same, of epochs that stayed shortened
+        self.cuts: list[tuple[int, int]] = []  # of shortened epochs: the step, and how many
+        self.is_endless = False  # with nothing new ahead
         self.obstacle: str | None = None  # why there are no more jumps
         self.is_spent = False
         self.planned: float | None = None  # the job's steps, as its loop showed at the budget
@@ -114,7 +117,7 @@ class Jumps:
 
     def switch_on(self) -> None:
         session = self._session
-        self._skips_repeats = not session.full
+        self._skips_repeats = not (session.full or self._budget.is_whole)
         if session.mailbox is not None and len(session.mailbox.ranks) > MAX_RANKS:
             self.obstacle = f"late code is reached on up to {MAX_RANKS} ranks; see --only-ranks"
             return
@@ -185,9 +188,14 @@ class Jumps:
                 self.planned = self._budget.position + (left + 1) // cycle[0] * cycle[1]
         if not self.is_on or self.obstacle:
             return False
-        answers = self.votes.ask("go on", (bool(loops), bool(loops) and self._has_more(loops)))
-        if not answers or not all(can for can, _ in answers) or not any(w for _, w in answers):
-            return False
+        if not self._budget.is_whole:
+            answers = self.votes.ask("go on", (bool(loops), bool(loops) and self._has_more(loops)))
+            if not answers or not all(can for can, _ in answers):
+                self.obstacle = _NO_LOOP if answers else _RANKS_APART
+                return False
+            if not any(has_more for _, has_more in answers):
+                self.is_endless = True
+                return False
         self.is_spent = True
         self.on_spent()
         self._begin()
@@ -276,7 +284,7 @@ class Jumps:
             loop.is_outer |= loop is not loops[-1]
             history = self._histories[loop.key]
             history.is_outer = loop.is_outer
-        if self.is_on and self.is_extra():
+        if self.is_on and self.is_extra() and not self._budget.is_whole:
             self._late_steps += 1
             if self._late_steps > 2 * _MAX_STEPS or (self.obstacle and self.is_spent):
                 self._session.stop("stopped in late code")
@@ -299,6 +307,9 @@ class Jumps:
             history.cycles.append((loop.turn - loop.last[0], now - loop.last[1]))
         follows, loop.last = loop.last is not None, (loop.turn, now)
         loop.boundaries += 1
+        if self._budget.is_whole:
+            self.conditions.now = now
+            return
         was_reading, rates = loop.is_reading, self._reading_rates(loop)
         loop.is_reading = bool(rates)
         self._is_watching |= bool(loop.given) or self._budget.max_steps - now <= _WATCHED_STEPS
@@ -354,14 +365,14 @@ class Jumps:
         answers = self.votes.ask("jump", (cycles, cycle, self._own_obstacle(loop)))
         obstacle = next((each[2] for each in answers if each[2]), None)
         if not answers or obstacle:
-            self._give_up(obstacle or "the ranks were not at the same step", history)
+            self._give_up(obstacle or _RANKS_APART, history)
             return
         cycles = min(each[0] for each in answers)
         if cycle is None or cycles < _MIN_SKIP or any(each[1] != cycle for each in answers):
             return
         if cycles == math.inf:
             if self.is_spent:
-                self.planned = math.inf
+                self.planned, self.is_endless = math.inf, True
                 self._session.stop("stopped with nothing new ahead")
             self._end_whole_passes(history)
             return
@@ -385,7 +396,6 @@ class Jumps:
         self.doubts.unforeseen |= {test.formula for test in moving if not test.is_steady}
         self.doubts.closing_in |= {test.formula for test in moving if test.is_closing_in()}
         self._logs.note_jump()
-        self.skipped.append((now, end - now))
         self._budget.skip(end - now)
         loop.turn, loop.waits = loop.turn + cycles * cycle[0], 0
         loop.last = loop.turn, end
@@ -399,9 +409,21 @@ class Jumps:
         if loop.vain_cycles > _MAX_VAIN_CYCLES:
             return "the loop's turns are too uneven to skip any"
         self.note_surprises()
-        if any(formula.ends_loop for formula in self.doubts.left_behind):
+        if any(map(self._ends_training, self.doubts.left_behind)):
             return "the loop ends by a counter that can't be moved"
         return None
+
+    def _ends_training(self, test: Formula) -> bool:
+        """Not where the loops around it make no steps, as in a transform."""
+        around = {each.lineno for each in loops_around(test.file, test.operands[0].lineno)}
+        stepping = {each.key[1] for each in self._training_loops() if each.file == test.file}
+        return test.ends_loop and (not around or not around.isdisjoint(stepping))
+
+    def lengths(self) -> dict[tuple[str, int], float]:
+        """The turns of each running loop whose iterator knows them, by its file and line."""
+        left = {loop: iterators.turns_left(loop.iterator) for loop in self._running}
+        known = ((loop, n) for loop, n in left.items() if n is not None and n < math.inf)
+        return {(loop.file, loop.key[1]): loop.turn + n for loop, n in known}
 
     def note_surprises(self) -> None:
         tests = self.conditions.tests.values()

@@ -87,6 +87,10 @@ class Loop:
     given: WeakKeyDictionary[Any, int] | None = None  # by each loader's pass, at its last boundary
     openings: dict[str, int] = field(default_factory=dict)  # of each loader
 
+    @property
+    def file(self) -> str:
+        return self.key[0].co_filename
+
 
 def carry_forward(
     history: History,

@@ -19,17 +19,20 @@ from shapespec.core.errors import InconclusiveError
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, error_location, user_frames_of
+from shapespec.run.attribution import outside_cause
+from shapespec.run.budget import AT_THE_BUDGET, OUT_OF_WORK
 from shapespec.run.events import Allocation, Release, Step
 from shapespec.run.isolation import journal
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.interrupts import Interrupts
 from shapespec.run.isolation.patches import forget_modules
-from shapespec.run.late import coverage, schedules, unreached, waiting
+from shapespec.run.late import coverage, schedules, skips, unreached, waiting
 from shapespec.run.late.blame import Blame
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.late.restart import Checkpoints, Remembered
 from shapespec.run.late.state import put_back
 from shapespec.run.loaders import frames, loops
+from shapespec.run.loaders.attribution import cut_short
 from shapespec.run.session import Session, StopRun, current_session
 
 _RESTART_STEPS = 3
@@ -51,20 +54,23 @@ class Reach:
         self._tensors: set[str] = set()
         self._given_up: list[Location] = []
         self._notes: list[str] = []
+        self._reasons: list[str] = []  # why a part of the job was given up on
+        self._meter = skips.Meter(session)
         self._first_run: coverage.Coverage | None = None  # once the job is started again
         self._first_lines: set[Location] = set()
-        self._restart_steps = 0
+        self._restart_steps = self._backwards_at_restart = 0
         self._lines_of_error: frames.Stack = ()
         self._started = time.process_time()
         self._process = os.getcwd(), list(sys.argv), set(sys.modules)
         session.budget.go_on, session.budget.is_extra = self._jumps.go_on, self._is_extra
         session.events.on(Step, self._note_step)
         session.on_finish.append(self._finish)
+        session.screen_error = self._sets_aside
         if late:
             self._jumps.switch_on()
             self._checkpoints = Checkpoints(session)
             self._jumps.on_begin.append(self._begin)
-            session.screen_error, session.screen_finding = self._sets_aside, self._screened
+            session.screen_finding = self._screened
 
     def start(self, job: Callable[[], object], *, is_child: bool) -> None:
         session, jumps = self._session, self._jumps
@@ -89,14 +95,15 @@ class Reach:
         if not all(jumps.votes.ask("whole run", is_whole) or [False]):
             return
         awaiting = jumps.votes.ask("restart", self._checkpoints.awaiting_restart())
-        self._checkpoints.picked_up = [path for paths in awaiting for path in paths]
-        if not self._checkpoints.picked_up:
+        if not any(awaiting):
             return
         self._first_run = coverage.of(session, jumps)
         self._first_lines = self._lines_not_run()
         jumps.on_spent()
         jumps.begin_late_code()
         undo = self._checkpoints.rewind() if self._leads else None
+        self._checkpoints.picked_up = [path for paths in awaiting for path in paths]
+        self._backwards_at_restart = session.budget.backwards
         ending = session.stopped, session.exited
         try:
             jumps.votes.ask("rewound", True)
@@ -140,22 +147,29 @@ class Reach:
         gc.collect(1)
 
     def _lines_not_run(self) -> set[Location]:
-        found = unreached.find(self._jumps.following, set(), ())
+        found = unreached.find(self._jumps.following, set())
         blocks = ((file, block) for file, each in found.items() for block in each)
         return {Location(file, n) for file, b in blocks for n in range(b.line, b.end_line + 1)}
 
     def _is_extra(self) -> bool:
         return self._first_run is not None or self._jumps.is_extra()
 
-    def _note_step(self, _: Step) -> None:
+    def _note_step(self, step: Step) -> None:
         session, jumps = self._session, self._jumps
         if not session.budget.position:
             self._tensors = unreached.names_of_tensors()
+            unreached.note_first_step(jumps.following)
         if self._first_run is not None:
+            if (
+                step.optimizer is not None
+                and session.budget.backwards == self._backwards_at_restart > 0
+            ):
+                return  # a step without gradients only makes the state that is to be loaded
             has_resumed = self._restart_steps or any(
                 jumps.votes.ask("read", self._checkpoints.was_read)
             )
-            if self._restart_steps >= _RESTART_STEPS or not has_resumed:
+            is_enough = self._restart_steps >= _RESTART_STEPS and not session.budget.is_whole
+            if is_enough or not has_resumed:
                 session.stop(coverage.RESTARTED)
             self._restart_steps += 1
         elif self._late:
@@ -168,28 +182,49 @@ class Reach:
         steps = traceback.walk_tb(error.__traceback__)
         self._lines_of_error = tuple((frame.f_code, line) for frame, line in steps)
         jumps = self._jumps
-        jumps.doubts.has_jumped |= jumps.repeats.has_skipped
-        is_late = jumps.has_begun or jumps.doubts.has_jumped
-        if not is_late or not (reason := self._doubt_about(error)):
-            return False
-        where = error_location(error)
+        if isinstance(error, InconclusiveError):
+            return False  # see `_screened`
+        session, where = self._session, error_location(error)
         text = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"[:200]
-        self._notes.append(f"{where}: could not be followed, as {reason} ({text.rstrip(': ')})")
+        text = text.rstrip(": ")
+        if self._first_run is not None and (reason := self._doubt_about_restart(error)):
+            self._notes.append(f"{where}: could not be followed, as {reason} ({text})")
+        elif reason := self._doubt_about(error):
+            enough = max(session.budget.position + jumps.left_out + 1, self._longest_pass())
+            session.add(
+                "warning",
+                "unconfirmed",
+                f"{text}\nthis came {coverage.when(session, jumps, self._lines_of_error)}",
+                notes=(f"a real run may not fail here: {reason}",),
+                help=f"to settle it, run the same command with --steps {enough} --no-late",
+                location=where,
+            )
+            self._reasons.append(f"an error at {where} may come from what was skipped")
+        else:
+            return False
         self._given_up.append(where)
-        self._session.stopped = self._session.stopped or "stopped in late code"
+        session.stopped = session.stopped or "stopped in late code"
         return True
 
-    def _doubt_about(self, error: BaseException) -> str | None:
-        jumps = self._jumps
-        if isinstance(error, InconclusiveError):
-            return None  # see `_screened`
-        lines = {Location(frame.f_code.co_filename, n) for frame, n in user_frames_of(error)}
-        if self._first_run is not None and (reason := self._doubt_about_restart(error, lines)):
-            return reason
-        jumps.note_surprises()
-        return Blame(jumps.doubts, {each.file for each in jumps.following.extents}).reason(error)
+    def _longest_pass(self) -> int:
+        cuts = self._session.loaders.records.cuts if self._session.loaders else ()
+        return max((cut.record.length or 0 for cut in cuts), default=0)
 
-    def _doubt_about_restart(self, error: BaseException, lines: set[Location]) -> str | None:
+    def _doubt_about(self, error: BaseException) -> str | None:
+        """Why a skip may have caused it. If a whole run is cheap enough, that decides instead."""
+        jumps, loaders = self._jumps, self._session.loaders
+        if self._session.budget.first_skip is None or outside_cause(self._session, error):
+            return None
+        jumps.doubts.has_jumped |= jumps.repeats.has_skipped
+        reason = None
+        if jumps.has_begun or jumps.doubts.has_jumped:
+            jumps.note_surprises()
+            files = {each.file for each in jumps.following.extents}
+            reason = Blame(jumps.doubts, files).reason(error)
+        return reason or (cut_short(loaders.records, error) if loaders else None)
+
+    def _doubt_about_restart(self, error: BaseException) -> str | None:
+        lines = {Location(frame.f_code.co_filename, n) for frame, n in user_frames_of(error)}
         where = error_location(error)
         path = loops.statements_around(where.file or "", where.line or 0)
         is_refusal = isinstance(error, AssertionError | SystemExit | FileExistsError)
@@ -206,15 +241,21 @@ class Reach:
     def _screened(self, finding: Finding) -> Finding | None:
         """A finding of late code says when it would happen. What we can't follow is no finding."""
         is_restart, budget = self._first_run is not None, self._session.budget
-        if not self._jumps.has_begun or finding.code in ("timeout", "interrupted", "held-back"):
+        if not self._jumps.has_begun or finding.code in (
+            "timeout",
+            "interrupted",
+            "held-back",
+            "unconfirmed",
+        ):
             return finding
         if finding.code in INCONCLUSIVE and (is_restart or self._jumps.is_spent):
             where = Location(finding.file, finding.line)
             if where not in self._given_up:
                 self._notes.append(f"{where}: could not be followed: {finding.message}")
+                self._reasons.append(f"{where} could not be followed")
                 self._given_up.append(where)
             return None
-        if finding.severity == "warning" and (is_restart or not budget.has_skipped):
+        if finding.severity == "warning" and (is_restart or not budget.gaps):
             return None if is_restart else finding
         if self._interrupts.is_over:  # an analysis sums the whole run up
             return finding
@@ -236,7 +277,8 @@ class Reach:
         report, budget = session.report, session.budget
         if session.raised and self._given_up and report.status == "ok":
             session.stopped = session.stopped or "stopped in late code"
-        blocks = unreached.find(jumps.following, self._tensors, self._given_up)
+        unforeseen = jumps.conditions.unforeseen()
+        blocks = unreached.find(jumps.following, self._tensors, self._given_up, unforeseen)
         # A job may be there to write an untrained checkpoint, and have no training code at all.
         only_saves = files_of(session).saves and not (budget.backwards or any(blocks.values()))
         is_untrained = not (budget.position or session.raised or session.stopped or only_saves)
@@ -252,4 +294,22 @@ class Reach:
         covered = self._first_run or coverage.of(session, jumps)
         has_resumed = self._first_run is not None and self._checkpoints.was_read
         notes = [*self._notes, *filter(None, [jumps.obstacle if budget.steps else None])]
-        coverage.add_to(report, covered._replace(has_restarted=has_resumed), notes)
+        report.details["coverage"] = coverage.data_of(covered._replace(has_restarted=has_resumed))
+        report.sections["late code"] = notes
+        report.details[coverage.GAVE_UP] = [*self._reasons, *filter(None, [self._why_stopped()])]
+        if budget.work:
+            is_restart = self._first_run is not None
+            reached = covered.spans[-1][1] if is_restart and covered.spans else 0
+            reached = reached or budget.position + jumps.left_out
+            report.details[skips.KEY] = self._meter.skips(reached)._replace(in_restart=is_restart)
+
+    def _why_stopped(self) -> str | None:
+        """Unless the job has ended, or has no end and nothing new ahead."""
+        stopped, jumps = self._session.stopped, self._jumps
+        if stopped is None or jumps.is_endless or self._reasons:
+            return None
+        if self._first_run is not None:
+            return None if self._given_up or stopped == OUT_OF_WORK else f"its restart {stopped}"
+        if stopped == AT_THE_BUDGET and not self._late:
+            return "late code was turned off"
+        return jumps.obstacle or f"it {stopped}"

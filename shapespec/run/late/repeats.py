@@ -93,7 +93,8 @@ class Repeats:
             self._failures[loop.key] = self._failures.get(loop.key, 0) + 1
             return
         self._failures.pop(loop.key, None)
-        self._known_costs[loop.key] = costs.pop()
+        self._known_costs[loop.key] = cost = costs.pop()
+        self._session.budget.leave_out(turns * cost)
         iterators.seek(loop.iterator, turns)
         self._session.events.emit(Turn(loop.key, turns))
         loop.marks, self.has_skipped = [], True

@@ -3,7 +3,7 @@
 Until its first step, we note each path that the job looks for in vain and each folder that it
 lists. If a save then changes one of them, a second start would see it. A finished job has nothing
 left to train, so the files are set aside as they were after its first save, and put back for the
-restart.
+restart. A whole run takes the last save that a step followed, so that both ends are tried.
 """
 
 from __future__ import annotations
@@ -66,8 +66,9 @@ class Checkpoints:
         self._was_read = False  # by the second start
         self._remembered = session.extension(Remembered)
         self._files = files_of(session)
+        self._is_whole = session.budget.is_whole
         self._sought: dict[str, frozenset[str] | None] = {}  # with what was there at the first step
-        self.picked_up: list[str] = []  # set for the restart
+        self.picked_up: list[str] = []  # set for the restart, after our own copying
         self._early: list[tuple[str, str]] = []
         self._writes = self._saves_seen = self._copies = 0
         patches = session.patches
@@ -82,7 +83,7 @@ class Checkpoints:
             self.is_starting = False
             self._sought = {path: _entries(path) for path in self._sought}
             self._saves_seen = self._saves
-        elif self._saves > self._saves_seen and not self._early and may_copy:
+        elif self._saves > self._saves_seen and may_copy and (self._is_whole or not self._early):
             self._early = self._set_aside(self._new_paths())
             self._saves_seen = self._saves
 

@@ -34,6 +34,8 @@ class Block(NamedTuple):
 
     statements: list[ast.stmt]
     is_handler: bool  # whether only an exception leads to it
+    guard: ast.expr | None = None  # the test of the `if` that it is in, or that it follows
+    before: int | None = None  # the block that holds that test
 
 
 class Listener(Protocol):
@@ -194,6 +196,7 @@ class _Rewriter:
         self._probes = probes
         self._ends_loop = self._in_loop = self._in_handler = False
         self._slices: set[ast.AST] = set()
+        self._block: int | None = None
         imports = (node for node in tree.body if isinstance(node, ast.ImportFrom))
         aliases = (alias for node in imports for alias in node.names)
         self._clocks = CLOCKS | {each.asname for each in aliases if each.name in CLOCKS}
@@ -268,16 +271,20 @@ class _Rewriter:
         has_text = isinstance(owner, Function | ast.Module) and ast.get_docstring(owner, False)
         skipped = int(isinstance(has_text, str))
         new, blocks = statements[:skipped], self._probes.blocks
-        begins = not isinstance(owner, ast.Module)
+        begins, outer = not isinstance(owner, ast.Module), self._block
         for index, statement in enumerate(statements[skipped:], skipped):
             if begins:
                 flag = ast.Subscript(_member("ran"), ast.Constant(len(blocks)), ast.Store())
                 new.append(_placed(ast.Assign([flag], ast.Constant(1)), statement))
-                blocks.append(Block(statements[index:], self._in_handler))
+                decider = statements[index - 1] if index > skipped else owner
+                guard = decider.test if isinstance(decider, ast.If) else None
+                blocks.append(Block(statements[index:], self._in_handler, guard, self._block))
+                self._block = len(blocks) - 1
             new.append(self.visit(statement))
             begins = not isinstance(statement, Function | ast.ClassDef) and (
                 hasattr(statement, "body") or self._calls([statement])
             )
+        self._block = outer
         return new
 
     def _condition(self, node: ast.expr) -> ast.expr:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import ast
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shapespec.report.findings import Report
 from shapespec.report.locations import Location, display_path
 from shapespec.report.text import plural
 from shapespec.run.late.following import Following
-from shapespec.run.late.rewriting import Function
+from shapespec.run.late.rewriting import Block, Function, Probes
 from shapespec.run.loaders import frames, loops
 
 KEY = "blocks"  # in a report's details, from a session to `publish`
@@ -19,6 +19,7 @@ KEY = "blocks"  # in a report's details, from a session to `publish`
 _FRAMEWORKS = ("torch", "jax", "jaxlib")
 _MAX_SHOWN = 5
 _MAX_TEXT = 60
+_ONLY_IN_SETUP = 2  # in place of the 1 that a probe sets
 
 
 class Unreached(NamedTuple):
@@ -26,6 +27,7 @@ class Unreached(NamedTuple):
     end_line: int
     matters: bool
     text: str
+    is_open: bool  # whether a skipped step might have led to it
 
 
 Files = dict[str, list[Unreached]]  # each file that was followed
@@ -46,23 +48,49 @@ def names_of_tensors() -> set[str]:
     return found
 
 
-def find(following: Following, tensors: set[str], given_up: Iterable[Location]) -> Files:
-    """`given_up` has the lines at which the run could not go on."""
-    found: dict[str, list[tuple[list[ast.stmt], bool]]] = {}
+def note_first_step(following: Following) -> None:
+    """From now on a probe tells whether its block has run again."""
+    for probes in following.extents:
+        for number in range(len(probes.blocks)):
+            probes.ran[number] = probes.ran[number] and _ONLY_IN_SETUP
+
+
+def find(
+    following: Following,
+    tensors: set[str],
+    given_up: Iterable[Location] = (),
+    unforeseen: Collection[Location] = (),
+) -> Files:
+    """`given_up` has the lines at which the run could not go on, and `unforeseen` those of tests
+    that a skipped step might have turned."""
+    open_branches: set[ast.stmt] = set()
+    found: dict[str, list[Block]] = {}
     reached: set[ast.stmt] = set()  # a function may have been given probes more than once
     for probes, extents in following.extents.items():
         blocks = found.setdefault(probes.file, [])
-        for number, (statements, is_handler) in enumerate(probes.blocks):
+        for number, block in enumerate(probes.blocks):
             if probes.ran[number]:
-                reached.add(statements[0])
-            elif any(_begins_within(statements[0], lines) for lines in extents):
-                blocks.append((statements, is_handler))
+                reached.add(block.statements[0])
+            elif any(_begins_within(block.statements[0], lines) for lines in extents):
+                blocks.append(block)
+                if _is_open(block, probes, unforeseen):
+                    open_branches.add(block.statements[0])
     for blocks in found.values():
         blocks[:] = [each for each in blocks if each[0][0] not in reached]
     for name, at in given_up:
         if name in found and (path := loops.statements_around(name, at or 0)[1:]):
-            found[name].append(([path[-1]], False))  # type: ignore[list-item]
-    return {file: list(_described(file, b, tensors)) for file, b in found.items()}
+            found[name].append(Block([path[-1]], False))  # type: ignore[list-item]
+    return {file: list(_described(file, b, tensors, open_branches)) for file, b in found.items()}
+
+
+def _is_open(block: Block, probes: Probes, unforeseen: Collection[Location]) -> bool:
+    if block.guard is None or block.before is None or probes.ran[block.before] != 1:
+        return False
+    parts = [node for node in ast.walk(block.guard) if isinstance(node, ast.expr)]
+    return any(
+        isinstance(node, ast.Call) or Location(probes.file, node.lineno) in unforeseen
+        for node in parts
+    )
 
 
 def _begins_within(first: ast.stmt, lines: range) -> bool:
@@ -72,11 +100,13 @@ def _begins_within(first: ast.stmt, lines: range) -> bool:
 
 
 def _described(
-    file: str, blocks: list[tuple[list[ast.stmt], bool]], tensors: set[str]
+    file: str, blocks: list[Block], tensors: set[str], open_branches: set[ast.stmt]
 ) -> Iterator[Unreached]:
     telling = tensors | _names_of_framework(loops.parse_file(file), tensors) if blocks else tensors
     end = 0
-    for statements, is_handler in sorted(blocks, key=lambda b: (b[0][0].lineno, -_end_of(b[0]))):
+    for statements, is_handler, *_ in sorted(
+        blocks, key=lambda b: (b[0][0].lineno, -_end_of(b[0]))
+    ):
         if end >= (end := max(end, _end_of(statements))):  # most lie within another
             continue
         first, nodes = statements[0], [node for s in statements for node in ast.walk(s)]
@@ -89,7 +119,7 @@ def _described(
         text = ast.unparse(head).partition("\n")[0]
         text = text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
         matters = does_work and not is_refusal and not names.isdisjoint(telling)
-        yield Unreached(first.lineno, end, matters, text)
+        yield Unreached(first.lineno, end, matters, text, first in open_branches and not is_refusal)
 
 
 def _end_of(statements: list[ast.stmt]) -> int:
@@ -130,6 +160,12 @@ def common(reports: Sequence[Report]) -> Files:
 
 def _is_inside(block: Unreached, others: list[Unreached]) -> bool:
     return any(each.line <= block.line and block.end_line <= each.end_line for each in others)
+
+
+def has_open_branch(report: Report) -> bool:
+    """Whether a skipped step might have taken a branch that never ran."""
+    files: Files = report.details.get(KEY, {})
+    return any(block.is_open for blocks in files.values() for block in blocks)
 
 
 def publish(report: Report) -> None:

@@ -9,10 +9,11 @@ from collections.abc import Iterator
 from types import FrameType
 
 from shapespec.report.locations import user_frames_of
+from shapespec.run.attribution import library_s_message
 from shapespec.run.loaders import frames, loops
 from shapespec.run.loaders.dependence import Dependents, goes_by_count, read_on
 from shapespec.run.loaders.records import Cut, Records
-from shapespec.run.session import Diagnosis, diagnosis_of
+from shapespec.run.session import diagnosis_of
 
 _MAY_COME_FROM_A_COUNT = (None, "exception", "shape-mismatch", "index-range", "contract")
 _DIVISIONS = (ast.Div, ast.FloorDiv, ast.Mod)
@@ -27,21 +28,17 @@ _RESHAPES = (
 )
 
 
-def cut_short(records: Records, error: BaseException) -> Diagnosis | None:
+def cut_short(records: Records, error: BaseException) -> str | None:
+    """The reason to doubt an error."""
     known = diagnosis_of(error)
     if (known and known.code) not in _MAY_COME_FROM_A_COUNT:
         return None
-    text = f"{error} {known.message if known and known.message else ''}"
+    text = f"{library_s_message(error)} {known.message if known and known.message else ''}"
     for cut in reversed(records.cuts):
         if _is_suspect(cut, records, error, text):
             record = cut.record
             extent = "its batches" if record.length is None else f"its {record.length:,} batches"
-            return Diagnosis(
-                "cut-short",
-                f"{type(error).__name__}{f': {error}' if str(error) else ''}",
-                (f"the dry run gave the loop over {record.name} only {cut.given:,} of {extent}",),
-                "a real run may not fail here; to be sure, set --steps above the loader's length",
-            )
+            return f"the loop over {record.name} got only {cut.given:,} of {extent}"
     return None
 
 

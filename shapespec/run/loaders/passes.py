@@ -32,6 +32,7 @@ _MAX_RESERVE = 7  # steps left for the last batch and for later epochs
 _MAX_ACCUMULATED = 2 * BACKWARDS_PER_STEP + 2
 _FULL_STREAM_BATCHES = 100_000  # a full dry run has to end, though its stream may not
 _ENDLESS_BATCHES = 10**7
+_BATCH_WORK, _ROWS_PER_WORK, _BYTES_PER_WORK = 10, 4, 20_000
 _FEW = 4  # batches, which late code reads sooner than skip
 
 
@@ -52,7 +53,7 @@ class Pass:
         self._phase: Callable[[Pass], Item] = Pass._next_leading
         self._queue: deque[Item] = deque()
         self._cut: Cut | None = None
-        self._given = self._rows = self._read = self._first_position = 0
+        self._given = self._rows = self._read = self._first_position = self._first_work = 0
         self._stack: frames.Stack = ()
         self._site: loops.Site | None = None
         self._limit: int | None = None  # of the batches that the loop would really take
@@ -147,14 +148,15 @@ class Pass:
         records, session = self._records, self._session
         now = (session.budget.steps, session.budget.backwards)
         if not self._stack:
-            self._first_position = session.budget.position
+            self._first_position, self._first_work = session.budget.position, session.budget.work
             self._stack, self._location, self._start = frames.current_stack(), user_location(), now
             self._site = loops.reading_site()
             records.running.add(self)
             if self._record.trained or self._stack in records.trained_from:
                 session.budget.allowance = 0
             else:
-                self._may_overrun = session.budget.steps < session.budget.max_steps
+                is_within = session.budget.steps < session.budget.max_steps
+                self._may_overrun = is_within and not session.budget.is_whole
         elif now != self._latest:
             self._trained = self._record.trained = True
             records.trained_from.add(self._stack)
@@ -166,6 +168,8 @@ class Pass:
     def _count(self, item: Item) -> None:
         records, rows = self._records, item.rows or _leading_size(item.batch)
         self._given, self._rows = self._given + 1, self._rows + rows
+        nbytes = sum(getattr(leaf, "nbytes", 0) for _, leaf in batch_leaves(item.batch))
+        self._session.budget.spend(_BATCH_WORK + rows // _ROWS_PER_WORK + nbytes // _BYTES_PER_WORK)
         self._record.given += 1
         self._record.given_rows += rows
         records.current = self._site
@@ -252,8 +256,8 @@ class Pass:
         session, given = self._session, self._given
         length = self._record.length if self.reader.length is None else self.reader.length
         lengths = [length, *(other.reader.length for other in self._partners())]
-        if self._has_skipped:
-            return False
+        if self._has_skipped or session.budget.is_whole:
+            return session.budget.is_whole
         if given > 1 and session.budget.is_extra() and (length or math.inf) > given + _FEW:
             return self._first and not self._trained and given < self._lead
         if not given or any(n is not None and given <= n <= self._whole for n in lengths):
@@ -342,6 +346,9 @@ class Pass:
                 self._record, stack, self._site, self.reader.samples, self._given, self._rows
             )
             self._records.cuts.append(self._cut)
+            budget = self._session.budget
+            each = (budget.work - self._first_work) / max(self._given, 1)
+            budget.leave_out(0 if self._trained else each * (self.left or 0))
 
     def _next_chosen(self) -> Item:
         session = self._session

@@ -20,6 +20,7 @@ from shapespec.report.locations import is_user_file
 from shapespec.run.loaders.readers import is_instance_of
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 5000, 10, 64
+_MAX_JOB_DEPTH = 5
 _ATOMS = (int, float, str, bytes, type(None), type, ModuleType)
 # The classes of these packages hold a loader's position. Others may hold anything at all.
 _STATEFUL_PACKAGES = ("torch.utils.data", *integrations.catalog.HOLD_LOADER_POSITIONS)
@@ -61,6 +62,46 @@ def save_state(loader: object, undo: ExitStack[Any]) -> list[str]:
                 seen.add(id(child))
                 pending.append((child, f"`{key}`", depth + 1, rewind and is_state))
     return one_shot
+
+
+def remember_job(job: object) -> Callable[[], None] | None:
+    """What puts the objects that a function holds back, or None if it holds a one-shot iterator."""
+    restores: list[Callable[[], object]] = []
+    pending, seen = deque([(job, 0)]), {id(job)}
+    while pending and len(seen) < _MAX_OBJECTS:
+        value, depth = pending.popleft()
+        if isinstance(value, FunctionType) and is_user_file(value.__code__.co_filename):
+            restores += _bindings(value)
+        elif _is_iterator(value) and not (_is_own_iterator(value) or hasattr(value, "fileno")):
+            return None
+        elif type(value).__module__.startswith("torch.optim"):
+            restores.append(functools.partial(vars(value).update, dict(vars(value))))
+            continue
+        elif restore := _random_state(value) or _contents(value):
+            restores.append(restore)
+        elif not isinstance(value, tuple | functools.partial | MethodType):
+            continue
+        for _, child, _ in _children(value) if depth < _MAX_JOB_DEPTH else ():
+            if id(child) not in seen and not isinstance(child, _ATOMS):
+                seen.add(id(child))
+                pending.append((child, depth + 1))
+
+    def put_back() -> None:
+        for restore in restores:
+            restore()
+
+    return put_back
+
+
+def _bindings(function: FunctionType) -> Iterator[Callable[[], object]]:
+    """Of the counters and flags that it may set with `nonlocal` or `global`."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    for name, value, _ in _variables_of(function):
+        if isinstance(value, int | float | str | None):
+            if name in cells:
+                yield functools.partial(setattr, cells[name], "cell_contents", value)
+            else:
+                yield functools.partial(function.__globals__.__setitem__, name, value)
 
 
 def generators_of(dataset: Any) -> Iterator[tuple[str, Callable[[], int]]]:

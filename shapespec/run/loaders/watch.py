@@ -7,13 +7,11 @@ import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from shapespec.report.locations import Location, user_location
 from shapespec.run.events import Backward, Batch, Step
 from shapespec.run.loaders import batch_checks, frames
-from shapespec.run.loaders.attribution import cut_short
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
 from shapespec.run.loaders.iterators import PassIterator
@@ -35,7 +33,7 @@ def install(session: Session) -> None:
         session.events.on(event, lambda _: watch.reuse.look())
     patches.callback(watch.close)
     # Ahead of the engines', which would put any failed operation down to the user.
-    session.explainers[:0] = [worker_error, partial(cut_short, watch.records)]
+    session.explainers[:0] = [worker_error]
     session.on_finish.append(watch.finish)
 
 

@@ -13,7 +13,7 @@ from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location
 from shapespec.report.text import plural
-from shapespec.run.late import unreached
+from shapespec.run.late import coverage, skips, unreached
 from shapespec.run.ranks.matching import compare_communication
 from shapespec.run.ranks.outcomes import Outcome
 from shapespec.run.ranks.selection import format_ranks, name_ranks
@@ -44,6 +44,7 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
         **{key: fullest.details[key] for key in ("memory",) if key in fullest.details},
         **_highest_cost(reports),
         unreached.KEY: unreached.common(reports),
+        **_how_far(reports),
         "steps": max(outcome.steps for outcome in outcomes),
         "operations": sum(each.details.get("operations", 0) for each in reports),
         "ranks": {"world_size": world_size, "run": run, "groups": list(map(_group_data, groups))},
@@ -100,6 +101,7 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
     report.details[unreached.KEY] = unreached.common(reports)
     report.sections["late code"] = _distinct(each.sections.get("late code", []) for each in reports)
+    report.details |= _how_far(reports)
     at_work = [child for child in children if child.report.details.get("operations")]
     if not at_work:
         return
@@ -127,6 +129,13 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     report.summary = (
         f"{summary}; {traced(steps, 0, ops)} in {plural(len(at_work), 'child', 'children')}"
     )
+
+
+def _how_far(reports: Sequence[Report]) -> dict[str, Any]:
+    found = [each.details[skips.KEY] for each in reports if skips.KEY in each.details]
+    found.sort(key=lambda each: (each.first is not None, each.reached, each.work))
+    reasons = _distinct(each.details.get(coverage.GAVE_UP, []) for each in reports)
+    return {coverage.GAVE_UP: reasons} | ({skips.KEY: found[-1]} if found else {})
 
 
 def _highest_cost(reports: Sequence[Report]) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from shapespec.report.findings import Finding, Report
 from shapespec.run.events import Collective
 from shapespec.run.isolation import journal, progress
 from shapespec.run.isolation.interrupts import describe_status
+from shapespec.run.late import coverage
 from shapespec.run.session import Session
 from shapespec.run.verdict import traced
 
@@ -95,5 +96,7 @@ def of_children(scratch: str) -> list[Outcome]:
 def _so_far(status: progress.Status, rank: int) -> Outcome:
     report = Report(list(status.findings), list(status.assumptions))
     report.details = {"steps": status.steps, "operations": status.ops}
+    spans = coverage.spans_of(status.position, status.gaps)
+    report.details["coverage"] = coverage.data_of(coverage.Coverage(spans, None))
     report.summary = f"ended early; {traced(status.steps, 0, status.ops)}"
     return Outcome(rank, report, steps=status.steps, ended_early=True)

@@ -29,7 +29,7 @@ class CaughtErrors:
 
     def report(self, session: Session) -> None:
         """An error that ended the run has its finding already, so adding it again does nothing."""
-        if any(finding.code == "cut-short" for finding in session.report.findings):
+        if any(finding.code == "unconfirmed" for finding in session.report.findings):
             return
         for where, (code, message, is_device_assert) in self._first.items():
             if is_device_assert:

@@ -16,6 +16,8 @@ from shapespec.run.torch import private
 from shapespec.run.torch.planning import unsupported
 from shapespec.run.torch.runtime import current, thread
 
+_OWN_FRAMES = 2  # between a wrapped function and its caller
+
 
 def install_exports(patches: Patches) -> None:
     private.stay_eager(patches)
@@ -75,10 +77,14 @@ def _skip(*_: object, **__: object) -> None:
     current.run.session.assume("an exported model was not saved: it holds abstract tensors")
 
 
-def _script(original: Callable[..., Any], obj: object, *args: object, **kwargs: object) -> object:
+def _script(original: Callable[..., Any], obj: object, *args: object, **kwargs: Any) -> object:
     """Scripted code would ask C++ for a tensor's device, and be told "cpu"."""
-    torch_wants_its_graph = sys._getframe(2).f_globals.get("__name__", "").startswith("torch.")
-    return original(obj, *args, **kwargs) if torch_wants_its_graph else _scripted(obj)
+    if not sys._getframe(_OWN_FRAMES).f_globals.get("__name__", "").startswith("torch."):
+        return _scripted(obj)
+    # torch wants the graph itself, and looks up a class's names in the caller's frame.
+    return original(
+        obj, *args, **kwargs | {"_frames_up": kwargs.get("_frames_up", 0) + _OWN_FRAMES}
+    )
 
 
 def _scripted(obj: object) -> object:

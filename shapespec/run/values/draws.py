@@ -35,6 +35,8 @@ _REDRAWS, _MAX_REDRAWN = 8, 4096  # a small mask is often empty or full by chanc
 # Draws on one line with no step or batch between. Enough to pass a context of 1,024 tokens.
 _PATIENCE, _MIN_PATIENCE = 1100, 8
 _MAX_LABELS = 1 << 22
+_DECLINE = 0.2  # of its progress, which a model loses after a plateau
+_ELEMENTS_PER_WORK, _DRAW_WORK = 500, 10
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Outlook:
     is_perfect: bool = False  # every prediction is right, and equal shapes get equal numbers
     pinned: Mapping[Location, float] = field(default_factory=dict)  # one number for a line's scores
     truths: Mapping[Location, bool] = field(default_factory=dict)  # for a line's guesses
+    plateau: int | None = None  # the step from which on the scores get worse
 
 
 class Guess(NamedTuple):
@@ -88,6 +91,7 @@ class Draws:
     def answer(self, node: Node, how: str | None, *, is_size: bool = False) -> None:
         """Give a node its value. `how` names the job's request for the report."""
         while node.value is None:
+            self._session.budget.spend(_DRAW_WORK + math.prod(node.shape) // _ELEMENTS_PER_WORK)
             question = Question(node)
             where = user_location() if question.is_guess() else None
             if where is not None and where in self.outlook.truths:
@@ -205,7 +209,9 @@ class Draws:
     ) -> Fills:
         """Each evaluation gets the same noise as the one before, and a model that is better."""
         budget, chosen = self._session.budget, {}
-        progress = budget.position / max(budget.max_steps, budget.position + 1)
+        progress = self._progress(budget.position)
+        if (plateau := self._plateau(question)) < budget.position:
+            progress = self._progress(plateau) * (1 - _DECLINE * (1 - plateau / budget.position))
         quality = _FIRST_QUALITY + (_LAST_QUALITY - _FIRST_QUALITY) * progress
         if self.outlook.is_perfect:
             quality = _PERFECT_QUALITY + progress
@@ -220,6 +226,16 @@ class Draws:
             else:
                 chosen[node] = self._noise(node, self._drawn)
         return chosen
+
+    def _progress(self, step: float) -> float:
+        return step / max(self._session.budget.max_steps, step + 1)
+
+    def _plateau(self, question: Question) -> float:
+        """Ranks that score different data stop improving at different steps."""
+        if self.outlook.plateau is None or self.outlook.is_perfect:
+            return math.inf
+        is_shared = all(node.source().is_replicated for node in question.sources)
+        return self.outlook.plateau * (1 + (0 if is_shared else self.data_seed() % 101 / 200))
 
     def _targets(self, question: Question, is_single: bool) -> dict[Node, Target]:
         """What each source predicts: data that the record compares it with, or else the labels

@@ -85,8 +85,9 @@ def _numbers(error: BaseException, draws: Draws) -> Iterator[float]:
                 yield value
 
 
-def with_retries(attempt: Callable[[Outlook], Report]) -> Report:
-    outlook, passed = Outlook(), list[str]()
+def with_retries(attempt: Callable[[Outlook], Report], outlook: Outlook) -> tuple[Report, Outlook]:
+    """The attempt that stands for the job, and how it drew."""
+    passed = list[str]()
     report = attempt(outlook)
     stop: Stop | None = report.details.pop(STOP_KEY, None)
     while stop is not None and len(passed) < _MAX_STOPS:
@@ -113,7 +114,7 @@ def with_retries(attempt: Callable[[Outlook], Report]) -> Report:
         f for f in report.findings if f.code != "extreme" or (f.file, f.line) not in failed
     ]
     report.assumptions += passed
-    return report
+    return report, outlook
 
 
 def _other_outlooks(outlook: Outlook, stop: Stop) -> Iterator[Outlook]:

@@ -35,6 +35,11 @@ def fault(report):
     return found.message
 
 
+def is_unconfirmed(report):
+    codes = [found.code for found in report.findings]
+    return (report.status, codes, report.coverage["complete"]) == ("ok", ["unconfirmed"], False)
+
+
 def unreached_text(report):
     lines = ((b["file"], n) for b in report.unreached for n in range(b["line"], b["end_line"] + 1))
     return "".join(linecache.getline(*line) for line in lines)

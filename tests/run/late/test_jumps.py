@@ -5,7 +5,9 @@ import pytest
 import torch
 
 from shapespec import dry_run
-from tests.run.late.jobs import fault, run, unreached_text
+from tests.run.late.jobs import fault, is_unconfirmed, run, unreached_text
+
+pytestmark = pytest.mark.usefixtures("too_long_to_run_whole")
 
 LOOP = "for step in range(1, 100_001):\n    loss = train()\n"
 # Epochs that are counted only where the loader runs out.
@@ -363,6 +365,16 @@ CLEAN = {
 }
 
 
+# A jump can't move their state. test_whole_runs.py settles such errors.
+NOT_MOVED = {
+    *("a reader with no call", "a generator that is read whole", "its items, reshaped"),
+    *("a log that is appended to", "a log that stays open", "a log in memory", "files"),
+    *("a sum that speeds up", "a sum of the steps that are logged", "a tensor that counts"),
+    *("a list of tensors", "a dict", "a set", "an array", "a list under a range"),
+    "a counter that a library caps",
+}
+
+
 @pytest.mark.parametrize("name", REACHED)
 def test_a_late_fault_is_found_with_its_step(tmp_path, name):
     body, step = REACHED[name]
@@ -372,9 +384,13 @@ def test_a_late_fault_is_found_with_its_step(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", CLEAN)
-def test_skipped_steps_cause_no_finding(tmp_path, name):
+def test_skipped_steps_cause_no_error(tmp_path, name):
     report = run(tmp_path, CLEAN[name])
-    assert report.findings == [], report
+    if name in NOT_MOVED:
+        assert is_unconfirmed(report), report
+    else:
+        is_given_up = name == "a reader that stops early"  # reading on would make the steps
+        assert report.findings == [] and report.coverage["complete"] != is_given_up, report
 
 
 @pytest.mark.parametrize("loop", ["epochs", "steps"])
@@ -425,20 +441,20 @@ def test_a_counter_that_is_reset_or_capped_stays_in_range(tmp_path, update, last
         ("str(step).endswith('000')", 100),
     ],
 )
-def test_a_list_under_an_unseen_test_causes_no_finding(tmp_path, test, count, in_helper):
+def test_a_list_under_an_unseen_test_causes_no_error(tmp_path, test, count, in_helper):
     body = (
         f"import math\nseen = []\ndef is_due(step): return {test}\n{LOOP}"
         f"    if {'is_due(step)' if in_helper else test}: seen.append(1.0)\n"
         f"torch.tensor(seen).view({count})"
     )
-    assert run(tmp_path, body).findings == []
+    assert is_unconfirmed(run(tmp_path, body))
 
 
 @pytest.mark.parametrize(
     ("use", "error"),
     [
         ("open(f'{folder}/{step}/{step}.pt').close()", None),
-        ("open(f'{folder}/5000/5000.pt').close()", None),
+        ("open(f'{folder}/5000/5000.pt').close()", "unconfirmed"),
         ("open(f'{folder}/{step}/{step}.pth')", "FileNotFoundError"),
         ("open(f'{folder}/{step:08}/{step}.pt')", "FileNotFoundError"),
         ("os.remove(f'{folder}/{step}')", "IsADirectoryError"),
@@ -452,7 +468,10 @@ def test_a_missing_file_counts_unless_a_skipped_step_may_have_written_it(tmp_pat
         f"{use}  # FAULT"
     )
     report = run(tmp_path, body)
-    assert (error in fault(report)) if error else (report.findings == [])
+    if error == "unconfirmed":
+        assert is_unconfirmed(report)
+    else:
+        assert (error in fault(report)) if error else (report.findings == [])
 
 
 @pytest.mark.parametrize(
@@ -494,7 +513,7 @@ def test_a_save_by_the_clock_is_reached(tmp_path, clock):
 def test_what_cannot_be_followed_is_listed(tmp_path):
     report = run(tmp_path, CLEAN["a dict"])
     assert "seen[2500]" in unreached_text(report)
-    assert "could not be followed, as it depends on `seen`" in str(report)
+    assert "may not fail here: it depends on `seen`" in str(report)
 
 
 def test_an_endless_loop_stops_when_nothing_new_is_ahead(tmp_path):
@@ -601,3 +620,18 @@ def test_a_doubtful_result_still_excuses_the_call_that_it_goes_into(tmp_path):
         count(count())
     """
     assert run(tmp_path, body).status == "ok"
+
+
+def test_a_while_that_makes_no_steps_is_not_the_end_of_training(tmp_path):
+    body = """
+        import random
+        def halved(side):
+            while side >= 512:
+                side //= 2
+        for step in range(1, 100_001):
+            halved(random.randrange(60, 120))
+            train()
+            if step % 100 == 0: pass
+            if step % 50_000 == 0: wrong()
+    """
+    assert "at step 50,000" in fault(run(tmp_path, body))

@@ -1,7 +1,9 @@
 import pytest
 
 from shapespec.run.late import jumps
-from tests.run.late.jobs import fault, run
+from tests.run.late.jobs import fault, is_unconfirmed, run
+
+pytestmark = pytest.mark.usefixtures("too_long_to_run_whole")
 
 JOB = """
 class Net(torch.nn.Module):
@@ -38,8 +40,8 @@ def test_turns_that_are_alike_are_left_out(tmp_path):
     assert 5 * short.operations < whole.operations and short.peak_bytes == whole.peak_bytes
 
 
-def test_their_missing_results_cause_no_finding(tmp_path):
-    assert run(tmp_path, JOB.format(**PLAIN) + "assert (scores != 0).all()").findings == []
+def test_their_missing_results_cause_no_error(tmp_path):
+    assert is_unconfirmed(run(tmp_path, JOB.format(**PLAIN) + "assert (scores != 0).all()"))
 
 
 @pytest.mark.parametrize(

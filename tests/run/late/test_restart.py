@@ -4,6 +4,8 @@ import pytest
 
 from tests.run.late.jobs import fault, run
 
+pytestmark = pytest.mark.usefixtures("too_long_to_run_whole")
+
 RESUMING = """
     optimizer = torch.optim.Adam(model.parameters())
     start = 0
@@ -107,3 +109,26 @@ def test_a_package_with_a_folder_that_has_no_init_is_imported_again(tmp_path):
     body = "\n    import project.layers.norm; project.layers.norm.EPSILON" + RESUMING.format(LOAD)
     assert run(tmp_path, body).summary.endswith("and a restart")
     assert not any(name.startswith("project") for name in sys.modules)
+
+
+@pytest.mark.parametrize("start", ["raise ValueError('this has been run')", "pass"])
+def test_no_restart_is_claimed_or_blamed_where_nothing_is_loaded(tmp_path, start):
+    body = f"""
+        if os.path.exists("run"):
+            {start}
+        os.makedirs("run", exist_ok=True)
+        print(end="")
+        for step in range(1, 3001):
+            train()
+            if step % 1000 == 0:
+                torch.save(model.state_dict(), "run/last.pt")
+    """
+    report = run(tmp_path, body)
+    assert report.findings == [] and not report.coverage["restarted"]
+
+
+def test_a_step_that_only_makes_the_optimizer_s_state_does_not_end_the_restart(tmp_path):
+    body = RESUMING.format("saved['steps']  # FAULT").replace(
+        "        saved =", "        optimizer.step()\n        saved ="
+    )
+    assert "on restart" in fault(run(tmp_path, body))

@@ -1,4 +1,6 @@
-"""An error that shortening caused is inconclusive; any other stays the user's."""
+"""An error that shortening caused is settled or unconfirmed; any other stays the user's."""
+
+import re
 
 import numpy as np
 import pytest
@@ -180,11 +182,17 @@ def asks_a_list_for_more():
         asks_a_list_for_more,
     ],
 )
-def test_errors_of_our_making_are_inconclusive(job, tmp_path, monkeypatch):
+def test_errors_of_our_making_are_settled_or_unconfirmed(job, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    report = dry_run(job, late=job is not sets_a_variable_rarely)  # late code does set it
-    assert (report.status, [f.code for f in report.findings]) == ("inconclusive", ["cut-short"])
-    assert dry_run(job, steps=200).status == "ok"
+    report = dry_run(job, late=False)
+    assert (report.status, [f.code for f in report.findings]) == ("ok", ["unconfirmed"])
+    assert not report.coverage["complete"]
+    steps = int(re.search(r"--steps (\d+) --no-late", report.findings[0].help)[1])
+    assert dry_run(job, steps=steps, late=False).findings == []
+    for path in tmp_path.iterdir():
+        path.unlink()
+    report = dry_run(job)
+    assert report.findings == [] and report.coverage["complete"], report
 
 
 def train():

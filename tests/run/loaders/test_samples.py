@@ -12,6 +12,8 @@ from shapespec import dry_run
 from shapespec.run.loaders.torch import samples
 from tests.run.loaders.data import Learner, Rows
 
+pytestmark = pytest.mark.usefixtures("too_long_to_run_whole")
+
 COUNT = 3000
 ODD = {
     "empty": (lambda i: np.ones((1 + i % 3, 4)), np.ones((0, 4))),

@@ -14,6 +14,8 @@ from shapespec.run.loaders.selection import rank_count
 from shapespec.run.session import Session
 from tests.run.loaders.data import Learner, Rows, SizedStream, Stream, marked_line
 
+pytestmark = pytest.mark.usefixtures("too_long_to_run_whole")
+
 
 def numbered(length, size=4, **options):
     return DataLoader(Rows(length, lambda i: torch.tensor([float(i)])), size, **options)

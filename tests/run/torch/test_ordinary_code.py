@@ -1,6 +1,8 @@
 """Code that runs on a GPU must run as it is, and get no finding."""
 
 import copy
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -274,6 +276,13 @@ def test_debugging_aids_and_the_encoders_fast_path():
         torch.testing.assert_close(result, result + 0)
 
     clean(job)
+
+
+def test_torch_s_own_scripted_classes_find_their_names(tmp_path):
+    (tmp_path / "job.py").write_text("import torch.distributed.optim\ntorch.ones(1).cuda()")
+    command = [sys.executable, "-m", "shapespec", "run", "job.py"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout
 
 
 def test_exports_write_nothing_or_are_inconclusive(tmp_path):

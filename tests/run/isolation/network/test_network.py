@@ -112,6 +112,7 @@ def notifies_and_reads(client, url, proxy=None):
 
 
 @either_way
+@pytest.mark.usefixtures("too_long_to_run_whole")
 def test_reads_get_their_bytes_and_nothing_else_arrives(client, server, is_supervised):
     report = live_or_supervised(notifies_and_reads(client, server.url), is_supervised)
     assert report.findings == [] and report.summary.startswith("ran to the end")
@@ -122,6 +123,7 @@ def test_reads_get_their_bytes_and_nothing_else_arrives(client, server, is_super
     }
 
 
+@pytest.mark.usefixtures("too_long_to_run_whole")
 def test_a_server_on_another_machine(client, server, monkeypatch):
     monkeypatch.setattr(peers, "_is_this_machine", lambda _: False)
     assert dry_run(notifies_and_reads(client, server.url)).findings == []
