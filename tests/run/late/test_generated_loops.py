@@ -8,11 +8,18 @@ from hypothesis import strategies as st
 from shapespec.run.scripts import run_script
 
 HEAD = """\
-import torch
-optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))])
+import collections, io, torch
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(1))], lr=1.0)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 100, 0.5)
+class Meter:
+    def __init__(self):
+        self.total = 0
+    def add(self, number):
+        self.total += number
 def main():
     step = count = rare = at = 0
     seen, window, rate = [], [], 1.0
+    table, visited, log, meter, tally = {}, set(), io.StringIO(), Meter(), collections.Counter()
 """
 periods, marks = st.sampled_from([7, 50, 64, 100, 250, 333, 1000]), st.integers(30, 1500)
 tests = st.one_of(
@@ -23,6 +30,12 @@ tests = st.one_of(
     st.builds("rate < {}".format, st.sampled_from([0.9, 0.5, 0.05])),
     st.builds("count >= {}".format, marks),
     st.builds("len(seen) == {}".format, marks),
+    st.builds("{} in visited".format, marks),
+    st.builds("len(table) == {}".format, marks),
+    st.builds("log.tell() == {}".format, marks),
+    st.builds("meter.total > 100 * {}".format, marks),
+    st.builds("tally[0] == {} // 7".format, marks),
+    st.builds("schedule.get_last_lr()[0] < {}".format, st.sampled_from([0.3, 0.01, 0.0001])),
     st.builds("step > {} and step % {} == 0".format, marks, periods),
 )
 checks = st.sampled_from(
@@ -34,6 +47,10 @@ checks = st.sampled_from(
         "assert rare == step // PERIOD",
         "assert len(window) == step % PERIOD",
         "range(SIZE)[at]",
+        "assert table[step // 2 + 1] == step // 2 + 1",
+        "assert len(visited) == len(log.getvalue()) == tally.total() == step",
+        "assert meter.total == step * (step + 1) // 2",
+        "assert optimizer.param_groups[0]['lr'] == 0.5 ** (step // 100)",
         "print(end=''[: seen[-20]] if step > 20 else '')",
     ]
 )
@@ -73,6 +90,8 @@ def scripts(draw):
         f"rate *= {draw(st.sampled_from([0.99, 0.999, 0.9995]))}",
         "seen.append(step)",
         "window.append(0.5)",
+        "table[step] = step; visited.add(step); log.write('.')",
+        "meter.add(step); tally.update([step % 7]); schedule.step()",
     ]
     lines += ["if step % PERIOD == 0:", "    rare += 1", "    window.clear()"]
     for test, action in draw(st.lists(st.tuples(tests, actions), min_size=1, max_size=3)):
@@ -93,4 +112,6 @@ def test_the_verdict_is_that_of_the_real_run(tmp_path_factory, text):
     except (KeyError, TypeError):
         expected = "failed"
     report = run_script(str(path))
-    assert report.status == expected, f"{text}\n{report}"
+    assert report.status == expected and report.coverage["complete"] == (expected == "ok"), (
+        f"{text}\n{report}"
+    )
