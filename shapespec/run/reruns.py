@@ -44,14 +44,16 @@ def settled(first: Report, options: RunOptions, attempt: Attempt) -> Report:
     outlook = replace(options.outlook, plateau=plan.plateau)
     options = replace(options, whole=int(plan.work / _ranks_of(first)), outlook=outlook)
     whole = attempt(options)
-    if not _has_got_as_far(whole, left_out) and _remove_prepared(first):
+    may_be_leftovers = whole.status == "failed" and not _is_confirmed(first, whole)
+    if (may_be_leftovers or not _has_got_as_far(whole, left_out)) and _remove_prepared(first):
+        _remove_prepared(whole)
         whole = attempt(options)
     is_valid = _has_got_as_far(whole, left_out)
     reached = whole.details.pop(skips.KEY, left_out._replace(reached=0)).reached
     if not is_valid:
         return first
-    if _errors(first) and _places(_errors(first)) <= _places(_errors(whole)):
-        return first if first.status == "failed" else whole
+    if _is_confirmed(first, whole):
+        return first
     is_past = _is_through(whole) or reached > left_out.reached
     if whole.status == "failed" or (_errors(first) and is_past):
         return whole
@@ -95,6 +97,11 @@ def _joined(first: Report, whole: Report) -> Report:
     return main
 
 
+def _is_confirmed(first: Report, whole: Report) -> bool:
+    """Whether both runs fail in the same places."""
+    return first.status == "failed" and _places(_errors(first)) <= _places(_errors(whole))
+
+
 def _is_through(report: Report) -> bool:
     return report.status == "ok" and not report.details.get(coverage.GAVE_UP)
 
@@ -104,11 +111,7 @@ def _errors(report: Report) -> list[Finding]:
 
 
 def _places(findings: list[Finding]) -> set[tuple[object, ...]]:
-    """An error that we doubted has another code than the same one confirmed."""
-    return {
-        (f.file, f.line, f.severity == "error" or f.code == "unconfirmed" or f.code)
-        for f in findings
-    }
+    return {(f.file, f.line, f.severity == "error" or f.code) for f in findings}
 
 
 def _ranks_of(report: Report) -> int:
@@ -121,14 +124,14 @@ def _has_got_as_far(whole: Report, left_out: skips.Skips) -> bool:
     return own is not None and own.reached >= (left_out.first or 0) and own.work > 0
 
 
-def _remove_prepared(first: Report) -> bool:
-    """A job may refuse to start where it finds the settings that it wrote the first time."""
+def _remove_prepared(report: Report) -> bool:
+    """A job may refuse to start on the files that it wrote before training, or add to them."""
     caches = Caches.here()
-    paths = [path for path in first.details["files"]["kept"] if not caches.holds(path)]
+    paths = [path for path in report.details["files"]["kept"] if not caches.holds(path)]
     for path in paths:
         with suppress(OSError):
             os.rmdir(path) if os.path.isdir(path) else os.remove(path)
-    for folder in first.details.get(guard.NEW_FOLDERS, ()):
+    for folder in report.details.get(guard.NEW_FOLDERS, ()):
         with suppress(OSError):
             os.rmdir(folder)
     return bool(paths)

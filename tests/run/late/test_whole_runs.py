@@ -44,7 +44,12 @@ CLEAN = {
     "a schedule's rate": "plan = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 300)\n"
     + LOOP
     + "    plan.step()\nassert optimizer.param_groups[0]['lr'] < 1e-9",
+    "data that each start adds to": "open(f'{time.time_ns()}.shard', 'w').close()\n"
+    + HEAD
+    + LOOP
+    + "assert sum(name.endswith('.shard') for name in os.listdir()) == 1",
     "an exclusive folder": "os.mkdir('run')\nopen('run/settings', 'x').close()\nseen = set()\n"
+    + HEAD
     + LOOP
     + "    seen.add(step)\nassert len(seen) == 300",
 }
@@ -57,7 +62,8 @@ def test_a_fault_that_jumps_miss_is_found(tmp_path, name):
 
 @pytest.mark.parametrize("name", CLEAN)
 def test_a_clean_job_is_followed_to_its_end(tmp_path, name):
-    report = run(tmp_path, CLEAN[name])
+    prepares = name in ("data that each start adds to", "an exclusive folder")
+    report = run(tmp_path, CLEAN[name], head="import os, time\n" if prepares else HEAD)
     assert report.findings == [] and report.coverage["complete"], report
     assert report.coverage["steps"] == [[1, 300]] and report.steps == 20
 
@@ -127,7 +133,7 @@ def test_old_files_outlast_both_starts(tmp_path):
     os.mkdir("run")
     (tmp_path / "run" / "old.pt").write_text("old")
     body = CLEAN["an exclusive folder"].replace("os.mkdir('run')\n", "")
-    assert run(tmp_path, body).findings == []
+    assert run(tmp_path, body, head="").findings == []
     assert (tmp_path / "run" / "old.pt").read_text() == "old"
 
 
