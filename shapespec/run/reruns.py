@@ -22,7 +22,7 @@ from shapespec.run.options import RunOptions
 
 SHORT_JOB = 60_000  # in the units of `Budget.work`, each about a tenth of a millisecond
 LONG_JOB = 600_000
-UNKNOWN_JOB = 100_000  # for one whose length the first attempt did not learn
+UNKNOWN_JOB = 100_000  # for one that the first attempt gave up on, if its end is out of reach
 
 _SLACK = 1.5  # the estimate leaves some work out
 _IMPROVING_SHARE = 0.3  # of a whole run; after it the scores get worse
@@ -73,13 +73,14 @@ def _plan(first: Report, left_out: skips.Skips, options: RunOptions) -> _Plan | 
     # These would really send twice, or want only the first steps.
     if first.status != "ok" or options.allowed or options.repeats or options.notes_shapes:
         return None
-    if total is None:
-        can_get_further = ranks * left_out.work_up_to(2 * left_out.reached) < UNKNOWN_JOB
-        return _Plan(UNKNOWN_JOB) if gave_up and can_get_further else None
     limit = LONG_JOB if gave_up or unreached.has_open_branch(first) else SHORT_JOB
-    if ranks * left_out.work_up_to(total) > limit:
+    if total is not None and ranks * left_out.work_up_to(total) <= limit:
+        # Where we gave up, the job's end matters more than its early stop.
+        return _Plan(limit * _SLACK, None if gave_up else int(total * _IMPROVING_SHARE))
+    steps = (UNKNOWN_JOB / ranks - left_out.other_work) / max(left_out.step_work, 1)
+    if not gave_up or steps < 2 * (left_out.first or left_out.reached):
         return None
-    return _Plan(limit * _SLACK, None if gave_up else int(total * _IMPROVING_SHARE))
+    return _Plan(UNKNOWN_JOB, None if total is None else int(steps * _IMPROVING_SHARE))
 
 
 def _joined(first: Report, whole: Report) -> Report:

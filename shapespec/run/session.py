@@ -91,8 +91,8 @@ class Session:
     mailbox: Mailbox | None = None  # set when this is one of several ranks
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
     files: Files | None = None  # see `guard.files_of`
-    guessed_objects: bool = False  # whether what another rank sent was made up
-    guessed_sizes: bool = False  # ... and was integers, which may be the shape of what follows
+    first_guess: int | None = None  # the collectives made until a rank's message was made up
+    guessed_sizes: bool = False  # whether that was integers, which may be the shape of what follows
     # Set for late code: whether an error is no finding, and what to report in place of a finding.
     screen_error: Callable[[BaseException], bool] | None = None
     screen_finding: Callable[[Finding], Finding | None] | None = None
@@ -139,6 +139,10 @@ class Session:
             self._seen.add(key)
             if screened := self.screen_finding(finding) if self.screen_finding else finding:
                 self.report.findings.append(screened)
+
+    def note_guess(self) -> None:
+        if self.first_guess is None:
+            self.first_guess = len(self.collectives)
 
     def assume(self, text: str, location: Location | None = None) -> None:
         where = location or user_location()

@@ -33,6 +33,15 @@ def compare_communication(outcomes: Sequence[Outcome]) -> list[Finding]:
     findings = list(dict.fromkeys(_Replay(outcomes).findings()))
     if not any(outcome.guessed for outcome in outcomes):
         return findings
+    # A mismatch leaves a rank without its message, so the guess may be only its result.
+    before = [
+        replace(each, collectives=each.collectives[: each.first_guess], ended_early=True)
+        if each.guessed
+        else each
+        for each in outcomes
+    ]
+    if certain := list(dict.fromkeys(_Replay(before).findings())):
+        return certain
     doubt = ", which may come from a guess at what another rank sent"
     return [
         replace(found, severity="warning", code="unknown-value", message=found.message + doubt)

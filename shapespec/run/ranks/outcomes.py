@@ -23,15 +23,19 @@ class Outcome:
     steps: int = 0
     stopped: bool = False  # by us, at the budget
     ended_early: bool = False  # by an error, or by something that we can't follow
-    guessed: bool = False  # what another rank sent, so it may have gone another way
+    first_guess: int | None = None  # see `Session`; from there on it may have gone another way
     node: int = 0
     position: int = 0  # its steps, with those of late code
     world: str | None = None  # the same for ranks that the job started itself, and that meet
     notes: dict[str, object] = field(default_factory=dict)  # see `analyses.compare`
 
+    @property
+    def guessed(self) -> bool:
+        return self.first_guess is not None
+
 
 def outcome_of(session: Session) -> Outcome:
-    ending = session.stopped is not None, session.raised, session.guessed_objects
+    ending = session.stopped is not None, session.raised, session.first_guess
     outcome = Outcome(
         session.rank, session.report, session.collectives, session.budget.steps, *ending
     )

@@ -4,6 +4,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+import torch.distributed as dist
 
 from shapespec import dry_run
 from tests.run.ranks import jobs
@@ -24,3 +26,15 @@ def test_real_gloo_gives_the_same_verdicts(tmp_path):
     assert json.loads(result.stdout.splitlines()[-1]) == {
         job.__name__: [False, True] for job in jobs.JOBS
     }
+
+
+def test_a_guess_that_follows_a_mismatch_does_not_excuse_it():
+    def job():
+        dist.init_process_group("gloo")
+        if dist.get_rank() == 0:
+            dist.all_reduce(torch.ones(1))
+        else:
+            dist.broadcast(seed := torch.zeros(1), src=0)
+            seed.item()
+
+    assert [f.code for f in dry_run(job, ranks=2).findings] == ["collective-mismatch"]

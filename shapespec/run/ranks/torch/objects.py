@@ -78,7 +78,7 @@ def _from_rank(rank: int, key: str, own: Any, *, none_will_do: bool = False) -> 
     if is_blank and not none_will_do:
         cannot_know(f"the object that rank {rank} sends is not known", None)
     session.assume("objects from other ranks were taken to be like this rank's own")
-    session.guessed_objects = True
+    session.note_guess()
     return own
 
 

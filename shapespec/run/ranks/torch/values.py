@@ -144,7 +144,8 @@ class Exchange:
             flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else self._own[0][:0]
             return flat, splits
         session.assume("values from ranks that were not run were taken to be like this rank's own")
-        session.guessed_objects |= self.kind in ("broadcast", "scatter", "recv")
+        if self.kind in ("broadcast", "scatter", "recv"):
+            session.note_guess()
         session.guessed_sizes |= self.kind == "recv" and is_integral(dtype)
         return self._own
 
