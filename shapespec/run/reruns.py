@@ -25,7 +25,7 @@ LONG_JOB = 600_000
 UNKNOWN_JOB = 100_000  # for one that the first attempt gave up on, if its end is out of reach
 
 _SLACK = 1.5  # the estimate leaves some work out
-_IMPROVING_SHARE = 0.3  # of a whole run; after it the scores get worse
+_IMPROVING_SHARE = 0.3  # of a whole run; after it the scores do not improve
 _OF_ANY_STEP = ("device-mismatch", "dtype-mismatch", "collate", "out-of-memory")
 
 Attempt = Callable[[RunOptions], Report]

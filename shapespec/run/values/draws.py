@@ -35,7 +35,6 @@ _REDRAWS, _MAX_REDRAWN = 8, 4096  # a small mask is often empty or full by chanc
 # Draws on one line with no step or batch between. Enough to pass a context of 1,024 tokens.
 _PATIENCE, _MIN_PATIENCE = 1100, 8
 _MAX_LABELS = 1 << 22
-_DECLINE = 0.2  # of its progress, which a model loses after a plateau
 _ELEMENTS_PER_WORK, _DRAW_WORK = 500, 10
 
 
@@ -46,7 +45,7 @@ class Outlook:
     is_perfect: bool = False  # every prediction is right, and equal shapes get equal numbers
     pinned: Mapping[Location, float] = field(default_factory=dict)  # one number for a line's scores
     truths: Mapping[Location, bool] = field(default_factory=dict)  # for a line's guesses
-    plateau: int | None = None  # the step from which on the scores get worse
+    plateau: int | None = None  # the step from which on the scores do not improve
 
 
 class Guess(NamedTuple):
@@ -209,9 +208,8 @@ class Draws:
     ) -> Fills:
         """Each evaluation gets the same noise as the one before, and a model that is better."""
         budget, chosen = self._session.budget, {}
-        progress = self._progress(budget.position)
-        if (plateau := self._plateau(question)) < budget.position:
-            progress = self._progress(plateau) * (1 - _DECLINE * (1 - plateau / budget.position))
+        step = min(self._plateau(question), budget.position)
+        progress = step / max(budget.max_steps, step + 1)
         quality = _FIRST_QUALITY + (_LAST_QUALITY - _FIRST_QUALITY) * progress
         if self.outlook.is_perfect:
             quality = _PERFECT_QUALITY + progress
@@ -226,9 +224,6 @@ class Draws:
             else:
                 chosen[node] = self._noise(node, self._drawn)
         return chosen
-
-    def _progress(self, step: float) -> float:
-        return step / max(self._session.budget.max_steps, step + 1)
 
     def _plateau(self, question: Question) -> float:
         """Ranks that score different data stop improving at different steps."""
