@@ -1,5 +1,6 @@
 """`trace_loader` and the dry run against the real data libraries."""
 
+import multiprocessing
 import threading
 
 import numpy as np
@@ -172,6 +173,7 @@ def test_litdata_in_mid_epoch(token_folder, workers):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.usefixtures("too_long_to_run_whole")
 def test_litdata_in_a_dry_run(token_folder, workers):
     rows = []
 
@@ -183,3 +185,12 @@ def test_litdata_in_a_dry_run(token_folder, workers):
     report = dry_run(job, steps=6)
     assert report.findings == [] and 1 in rows and len(rows) < 20
     assert report.loaders[0]["spec"] == {"batch": "int32[B, 8]"}
+
+
+def test_a_whole_run_of_litdata_leaves_no_worker(token_folder):
+    def job():
+        loader = streaming_loader(token_folder, 2)
+        return [len(batch) for _ in range(2) for batch in loader]
+
+    report = dry_run(job, steps=6)
+    assert report.findings == [] and not multiprocessing.active_children()

@@ -110,7 +110,8 @@ def with_flash():
 )
 def test_a_feature_is_there_only_on_cards_that_have_it(job, has_it, lacks_it, finding):
     assert codes(job) == codes(job, gpu=has_it) == []
-    assert codes(job, gpu=lacks_it) == [finding]
+    # Recent CUDA builds have no code at all for a V100.
+    assert [each for each in codes(job, gpu=lacks_it) if each[1] != "no-kernel-image"] == [finding]
 
 
 def test_the_settings_name_and_describe_a_card(tmp_path, monkeypatch):
