@@ -32,9 +32,7 @@ class Ending:
         session.patches.wrap(traceback, "print_exception", self._print)
         session.patches.wrap(traceback, "format_exception", self._print)
         session.patches.wrap(os, "_exit", self._exit)
-        session.patches.wrap(
-            threading, "excepthook", lambda _, info: record_error(session, info.exc_value)
-        )
+        session.patches.wrap(threading, "excepthook", self._thread_failed)
 
     def finish(self) -> None:
         """Wait for the code's own threads while they get anywhere, and call its exit hooks."""
@@ -55,6 +53,12 @@ class Ending:
             except Exception as error:
                 if not cut_off:
                     record_error(session, error)
+
+    def _thread_failed(self, _: object, info: threading.ExceptHookArgs) -> None:
+        """A daemon that outlives the job fails for that reason, as when a worker has gone."""
+        is_over = self._session.stopped or self._session.raised
+        if not (is_over and info.thread is not None and info.thread.daemon):
+            record_error(self._session, info.exc_value)
 
     def _working_threads(self) -> list[threading.Thread]:
         return [

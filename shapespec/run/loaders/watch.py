@@ -7,10 +7,11 @@ import re
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Batch, Step
+from shapespec.run.events import Backward, Batch, Ended, Step
 from shapespec.run.loaders import batch_checks, frames
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
@@ -32,6 +33,8 @@ def install(session: Session) -> None:
     for event in (Batch, Backward, Step):
         session.events.on(event, lambda _: watch.reuse.look())
     patches.callback(watch.close)
+    # Or the collector may end a loader from within its own pinning thread, which torch can't do.
+    session.events.on(Ended, lambda _: watch.close() if get_ident() == session.owner[1] else None)
     # Ahead of the engines', which would put any failed operation down to the user.
     session.explainers[:0] = [worker_error]
     session.on_finish.append(watch.finish)

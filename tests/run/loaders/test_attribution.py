@@ -1,6 +1,9 @@
 """An error that shortening caused is settled or unconfirmed; any other stays the user's."""
 
+import atexit
+import multiprocessing
 import re
+import threading
 
 import numpy as np
 import pytest
@@ -321,3 +324,38 @@ def test_a_worker_s_error_is_on_the_dataset_s_line():
     (finding,) = dry_run(lambda: list(DataLoader(Rows(400, make), 4, num_workers=1))).findings
     assert (finding.code, finding.line) == ("exception", marked_line(make))
     assert finding.message == "IndexError: list index out of range"
+
+
+def test_a_daemon_that_fails_after_the_job_adds_no_finding():
+    go = threading.Event()
+    daemon = []
+
+    def orphan():
+        go.wait()
+        raise ConnectionResetError
+
+    def wake():
+        go.set()
+        daemon.pop().join()
+
+    def job():
+        daemon.append(threading.Thread(target=orphan, daemon=True))
+        daemon[0].start()
+        atexit.register(wake)
+        raise ValueError  # here
+
+    assert [f.line for f in dry_run(job).findings] == [marked_line(job)]
+
+
+def test_a_failed_job_s_workers_are_stopped_before_its_exit_hooks():
+    alive = []
+
+    def job():
+        atexit.register(lambda: alive.append(len(multiprocessing.active_children())))
+        batches = iter(DataLoader(Rows(400, float), 4, num_workers=1, pin_memory=True))
+        job.cycle = [batches, next(batches)]
+        raise ValueError
+
+    before = len(multiprocessing.active_children())
+    assert dry_run(job).status == "failed"
+    assert alive and max(alive) <= before
