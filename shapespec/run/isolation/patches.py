@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from threading import get_ident
-from types import ModuleType
+from types import FrameType, ModuleType
 from typing import Any
 
 _ABSENT = object()
@@ -88,6 +88,12 @@ class Patches(ExitStack):
         self._watcher.actions.setdefault(name, []).append(act)
         if module is not None:
             self._watcher.await_end(name, module)
+
+
+def wrapped_in(frame: FrameType) -> object:
+    """The original function, if this is the frame of one that `Patches.wrap` has wrapped."""
+    is_wrapper = frame.f_globals is globals() and frame.f_code.co_name == "wrapper"
+    return frame.f_locals["original"] if is_wrapper else None
 
 
 def _is_being_imported(module: ModuleType) -> bool:

@@ -17,6 +17,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from shapespec import integrations
+from shapespec.core.objects import own_attributes
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.late.rewriting import Function, Listener, Probes, codes_in, probes_in, rewrite
@@ -250,15 +251,6 @@ def _members(value: Any) -> list[object]:
         return [*vars(value).values(), *value.__bases__] if is_user_class(value) else []
     attributes = own_attributes(value)
     return [kind, *attributes.values()] if is_user_class(kind) else [attributes.get("__wrapped__")]
-
-
-def own_attributes(value: object) -> dict[str, Any]:
-    """An object's `__dict__`, without asking code of its class for it."""
-    try:
-        found = object.__getattribute__(value, "__dict__")
-    except Exception:
-        return {}
-    return found if type(found) is dict else {}
 
 
 def is_user_class(cls: type) -> bool:

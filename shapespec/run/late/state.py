@@ -26,9 +26,10 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from shapespec.core.objects import own_attributes
 from shapespec.report.locations import is_user_file
 from shapespec.run.late import iterators
-from shapespec.run.late.following import is_user_class, own_attributes
+from shapespec.run.late.following import is_user_class
 from shapespec.run.loaders.frames import locals_of
 
 Path = tuple[Any, ...]  # a scope, a variable, then attributes and keys

@@ -46,7 +46,9 @@ class AbstractDispatch(private.DispatchMode):
     def __torch_dispatch__(
         self, op: Overload, types: Sequence[type[torch.Tensor]], args: Any = (), kwargs: Any = None
     ) -> Any:
-        return run_op(op, types, args, kwargs)
+        if thread.watcher is None:
+            return run_op(op, types, args, kwargs)
+        return thread.watcher(op, args, kwargs or {}, partial(run_op, op, types, args, kwargs))
 
 
 def run_op(
@@ -149,6 +151,7 @@ def run_planned(
         _, block, offset = source.abstract_state
         start = 0 if operator.offset_matters else offset
         return view_of(source, recipe.layout, block, start + recipe.offset)
+    run.traced += 1
     run.is_cheap = operator.rules.work is None
     if run.meter is not None:
         run.meter(operator, plan, tensors, args, kwargs)

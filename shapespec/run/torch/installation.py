@@ -35,7 +35,7 @@ from shapespec.run.torch.drawing import install_drawing
 from shapespec.run.torch.exports import install_exports
 from shapespec.run.torch.functions import AbstractFunctions
 from shapespec.run.torch.graphs import install_graphs
-from shapespec.run.torch.layouts import Layout, contiguous
+from shapespec.run.torch.layouts import contiguous
 from shapespec.run.torch.learning import install_learning
 from shapespec.run.torch.module_calls import ModuleCalls
 from shapespec.run.torch.nested import install_nested
@@ -43,11 +43,13 @@ from shapespec.run.torch.operands import tag_batch
 from shapespec.run.torch.parameters import install_parameters
 from shapespec.run.torch.replay.adam import install_adam
 from shapespec.run.torch.replay.backward import Passes
+from shapespec.run.torch.replay.calls import Calls
+from shapespec.run.torch.replay.effects import depending_on
 from shapespec.run.torch.runtime import Run, current
 from shapespec.run.torch.runtime_kernels import Kernel
 from shapespec.run.torch.settings import keep_global_settings
 from shapespec.run.torch.sites import install_sites
-from shapespec.run.torch.tensor import AbstractTensor, abstract_class, unknown
+from shapespec.run.torch.tensor import AbstractTensor, abstract_class
 from shapespec.run.torch.training import install_training, start_autograd_without_threads
 from shapespec.run.torch.work import install_work
 from shapespec.shapes.rules import Maker, recognise_abstract
@@ -80,6 +82,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_learning(session)
         install_sites(session)
         install_work(session)
+        run.extension(Calls).install(patches)
         install_distributed(patches)
         private.keep_wrappers_off_the_gpu(patches)
         private.add_missing_meta_kernels(patches)
@@ -138,26 +141,12 @@ def _report_early_exit(run: Run) -> None:
         )
 
 
-class _Opaque(torch.autograd.Function):
-    """A result of which we know only that it depends on these tensors."""
-
-    @staticmethod
-    def forward(ctx: Any, result: Layout, *inputs: torch.Tensor) -> torch.Tensor:
-        ctx.inputs = [contiguous(tuple(x.shape), x.dtype, x.device) for x in inputs]
-        return unknown(result)
-
-    @staticmethod
-    def backward(ctx: Any, *_: object) -> Any:
-        return None, *map(unknown, ctx.inputs)
-
-
 def _maker_like(leaves: list[Any]) -> Maker | None:
     tensors = [leaf for leaf in leaves if isinstance(leaf, AbstractTensor)]
 
     def make(spec: ShapeDtypeStruct) -> Any:
         result = contiguous(spec.shape, to_torch_dtype(spec.dtype), tensors[0].device)  # type: ignore[arg-type]
-        trained = [x for x in tensors if x.requires_grad and result.dtype.is_floating_point]
-        return _Opaque.apply(result, *trained) if trained else unknown(result)  # type: ignore[no-untyped-call]
+        return depending_on(tensors, result)
 
     return make if tensors else None
 

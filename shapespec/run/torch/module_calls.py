@@ -28,6 +28,7 @@ class ModuleCalls:
         self.before_each: list[Callable[[nn.Module], None]] = []
         self.before_outermost: list[Callable[[nn.Module], None]] = []
         self.name_of: Callable[[nn.Module, str], str] = lambda module, outer: outer
+        self.run: Callable[..., object] = lambda call, module, a, k: call(module, *a, **k)
 
     def install(self, patches: Patches) -> None:
         private.wrap_module_calls(patches, self.call)
@@ -44,7 +45,7 @@ class ModuleCalls:
         try:
             for hear in self.before_each:
                 hear(module)
-            return original(module, *args, **kwargs)
+            return self.run(original, module, args, kwargs)
         finally:
             thread.module = outer
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, partial
 from importlib import import_module
@@ -240,6 +240,15 @@ def wrap_clipping(patches: Patches, around: Callable[..., None]) -> None:
     patches.wrap(torch.nn.utils.clip_grad, "_clip_grads_with_norm_", around)
 
 
+def wrap_adam_s_lists(patches: Patches, around: Callable[..., object]) -> None:
+    """The first half of its step, which gathers the weights, gradients and state of a group."""
+    patches.wrap(torch.optim.Adam, "_init_group", around)
+
+
+def add_one(counts: list[torch.Tensor]) -> None:
+    torch._foreach_add_(counts, torch.ones((), device="cpu"), alpha=1)
+
+
 def saved_axes(node: Any, rank: int) -> list[int]:
     """Those of a softmax, a transpose or a permute, which autograd gives as unsigned numbers."""
     names = "_saved_dim", "_saved_dim0", "_saved_dim1"
@@ -290,6 +299,70 @@ def describe_graph(root: Any, first: int, facts: list[Any]) -> list[Any] | None:
                 pending.append(earlier)
             facts += places.get(earlier), result
     return leaves
+
+
+def graph_behind(
+    tensor: torch.Tensor, operands: Sequence[torch.Tensor], first: int
+) -> tuple[set[int], list[torch.Tensor]] | None:
+    """The places of the operands at which a tensor's graph ends, and the tensors that it saves.
+
+    None if it leads elsewhere, or has a node with Python of the job's or a sparse gradient.
+    """
+    ends: dict[object, int] = {}
+    for place, each in enumerate(operands):
+        ends.setdefault((each.grad_fn, each.output_nr) if each.grad_fn else id(each), place)
+    places, saved, seen = set[int](), list[Any](), set[Any]()
+    pending: list[tuple[Any, int]] = [(tensor.grad_fn, tensor.output_nr)]
+    for node, number in pending:
+        cls = type(node)
+        end = id(node.variable) if cls is _C._functions.AccumulateGrad else (node, number)
+        if end in ends:
+            places.add(ends[end])
+        elif node is not None and node not in seen:
+            seen.add(node)
+            maker = getattr(cls, "_forward_cls", cls).__module__
+            is_known = cls in _BUILT_IN_NODES or maker.startswith("shapespec.")
+            is_sparse = any(getattr(node, f"_saved_sparse{x}", False) for x in ("", "_grad"))
+            if not is_known or is_sparse or type(end) is int or node._sequence_nr() < first:
+                return None
+            names = (
+                name.removeprefix("_raw") for name in vars(cls) if name.startswith("_raw_saved")
+            )
+            for value in (getattr(node, name) for name in names):
+                saved += value if isinstance(value, tuple) else [value]
+            saved += getattr(node, "saved_tensors", ())
+            pending += node.next_functions
+    return places, [each for each in saved if each is not None]
+
+
+def trust_nodes_of(function: Any) -> None:
+    """Let `describe_graph` take the nodes of a `Function` of ours for torch's own."""
+    _BUILT_IN_NODES.add(function._backward_cls)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def is_unobserved() -> bool:
+    """Whether no mode, transformation or hook of the job's would see an operator."""
+    is_watched = (
+        _C._len_torch_dispatch_stack() != 1 or has_transforms() or torch.is_anomaly_enabled()
+    )
+    is_watched = is_watched or _C._is_tracing() or torch.autograd.forward_ad._current_level >= 0
+    has_hooks = _C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return not (is_watched or has_hooks) and _C._len_torch_function_stack() <= 2
+
+
+def modes() -> tuple[Hashable, ...]:
+    """The settings that decide what an operator does."""
+    return (
+        *(torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.get_default_dtype()),
+        *(torch.is_autocast_enabled(x) and torch.get_autocast_dtype(x) for x in ("cuda", "cpu")),
+        *(_C._get_flash_sdp_enabled(), _C._get_mem_efficient_sdp_enabled()),
+        *(_C._get_math_sdp_enabled(), _C._get_deterministic_algorithms()),
+        *map(_C._get_function_stack_at, range(_C._len_torch_function_stack())),
+    )
 
 
 def with_undefined_gradient(tensor: torch.Tensor) -> Any:

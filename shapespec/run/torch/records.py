@@ -116,6 +116,12 @@ class TensorNode(Node):
         dtype = self.geometry.dtype
         return "b" if dtype == torch.bool else "i" if is_integral(dtype) else "f"
 
+    def blank(self) -> TensorNode:
+        """One of the same kind, without its call or anything drawn."""
+        twin = TensorNode(self.geometry, None, self.index)
+        twin.bounds = self.bounds
+        return twin
+
     def recipe(self) -> Recipe | None:
         call = self.call
         return None if call is None or not self.is_worth_replaying(call) else self._recipe(call)
@@ -262,6 +268,9 @@ class SetSource(TensorNode):
 
     def source(self) -> Source:
         return self._source
+
+    def blank(self) -> TensorNode:
+        return SetSource(self.geometry, self._source)
 
 
 def read(view: View, whole: torch.Tensor) -> torch.Tensor:

@@ -85,6 +85,7 @@ class Run:
         self.cuda_used_in: int | None = None  # the process that first touched a GPU
         self.counted_gpus = self.is_stepping = self.is_capturing = self.has_set_device = False
         self.skipped_saves = 0
+        self.traced = 0  # the operators that have made or written a tensor, and were not replayed
         self.trace = 0  # a hash of the plans that autograd may have seen since its last pass
         self.on_write: Callable[[Block | None], None] | None = None  # see `manual_updates`
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
@@ -123,6 +124,7 @@ class _ThreadState(threading.local):
     backward_device: torch.device | None = None  # set while autograd runs
     entered: Any = None  # the torch function, written in Python, that is running
     module: RunningModule | None = None  # the innermost
+    watcher: Callable[..., Any] | None = None  # it runs each operator; see `replay.watching`
     is_saving = False
     cuda_index = 0
     compiled_calls = 0  # how many functions of `torch.compile` are running

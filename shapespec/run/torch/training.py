@@ -68,6 +68,7 @@ class _StepHooks:
     def __init__(self) -> None:
         self._met: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._outermost: tuple[weakref.ref[torch.optim.Optimizer], int] | None = None
+        self._traced = 0
 
     def before(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         budget = current.run.session.budget
@@ -79,11 +80,12 @@ class _StepHooks:
         if self._outermost != call:  # or a subclass calls `super().step()`
             self._outermost = call
             budget.begin_step(optimizer)
-        current.run.is_stepping = True
+        current.run.is_stepping, self._traced = True, current.run.traced
 
     def after(self, optimizer: torch.optim.Optimizer, args: object, kwargs: object) -> None:
         self._outermost, current.run.is_stepping = None, False
-        _assign_role(tensors_in(optimizer.state), "optimizer_state")
+        if self._traced != current.run.traced:  # a replayed update makes no state
+            _assign_role(tensors_in(optimizer.state), "optimizer_state")
         current.run.session.events.emit(StepEnd(optimizer))
 
 
@@ -124,7 +126,7 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
-    outer = thread.call, thread.backward_device, thread.entered
+    outer, traced = (thread.call, thread.backward_device, thread.entered), current.run.traced
     with private.DisableTorchFunction():
         thread.backward_device = next(map(device_of, tensors_in(outputs)), CPU)
     thread.call = thread.entered = None
@@ -139,7 +141,8 @@ def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any
             while pending:
                 pending.pop(0)()
             with private.DisableTorchFunction():
-                leaves = [x for x in current.run.trainables.values() if x.is_leaf]
+                trained = current.run.trainables.values() if traced != current.run.traced else ()
+                leaves = [x for x in trained if x.is_leaf]
                 _assign_role(tensors_in([leaf.grad for leaf in leaves]), "gradients")
 
 

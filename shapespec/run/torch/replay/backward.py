@@ -212,6 +212,7 @@ def _give_gradient(leaf: AbstractTensor, made: _Gradient, loss: Block) -> None:
     if gradient is None:
         block = Block(made.geometry.nbytes, made.geometry.device, site=made.site)
         block.geometry, block.origin = made.geometry, loss.origin
+        block.assign_role("gradients")
         leaf.grad = wrap(made.geometry, block)
     else:
         gradient.abstract_state[1].write_unknown(aten.add)

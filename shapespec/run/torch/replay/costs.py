@@ -42,9 +42,9 @@ class Costs:
         needs = self.extra_bytes.items()
         return any(memory.live + extra > memory.peak * _SAME_PEAK for memory, extra in needs)
 
-    def repeat(self, ops_done: int = 0) -> None:
+    def repeat(self, ops_done: int = 0, effort: int = 1) -> None:
         session = current.run.session
-        session.budget.count_ops(max(self.ops - ops_done, 0))
+        session.budget.count_ops(max(self.ops - ops_done, 0), effort)
         session.events.emit(Replay())
         for listener in session.events.listeners_of(Work):
             for work in self.work:
