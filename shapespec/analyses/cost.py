@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from shapespec.run import speeds
-from shapespec.run.events import Backward, Batch, Step, StepEnd, Traffic, Turn, Work
+from shapespec.run.events import Backward, Batch, Replay, Step, StepEnd, Traffic, Turn, Work
 from shapespec.run.session import Session
 
 _MAX_STEPS = 24
@@ -29,6 +29,7 @@ def listen(session: Session) -> None:
     session.events.on(Batch, meter.end_batch)
     session.events.on(StepEnd, meter.end_step)
     session.events.on(Step, meter.begin_step)
+    session.events.on(Replay, meter.note_replay)
     session.on_finish.append(meter.report)
 
 
@@ -50,11 +51,15 @@ class _Meter:
         self._turns: dict[Hashable, list[Tally]] = {}
         self._steps: dict[int, _Step] = {}
         self._at_batches: list[Tally] = []
+        self._is_over = False
 
     def note(self, item: Work | Traffic) -> None:
         self._log.append(item)
         if len(self._log) > _MAX_LOG:
             self._so_far()
+
+    def note_replay(self, replay: Replay) -> None:
+        self._is_over |= replay.hides_work
 
     def _so_far(self) -> Tally:
         self._open.update(self._log)
@@ -84,7 +89,7 @@ class _Meter:
     def end_step(self, _: StepEnd) -> None:
         budget = self._session.budget
         if budget.position not in self._steps and (
-            len(self._steps) >= _MAX_STEPS or (self._steps and budget.gaps)
+            len(self._steps) >= _MAX_STEPS or (self._steps and (budget.gaps or self._is_over))
         ):
             self._session.events.off(self.note)
             return

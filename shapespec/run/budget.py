@@ -26,7 +26,7 @@ class Budget:
 
     def __init__(self, max_steps: int, events: Events, stop: Callable[[str], NoReturn]) -> None:
         self.max_steps = max_steps
-        self.steps = self.backwards = self.ops = self.optimizers = 0
+        self.steps = self.backwards = self.ops = self.backward_ops = self.optimizers = 0
         self.has_optimizer = False
         self.optimizer_line: Location | None = None
         # The job's own count: with the steps of late code, and with those that a jump has skipped.

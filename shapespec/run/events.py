@@ -243,6 +243,8 @@ class Backward(NamedTuple):
 class Replay(NamedTuple):
     """Work is repeated by its effects, so its temporaries are not allocated one by one."""
 
+    hides_work: bool = False  # that of a backward pass, for which no `Work` is emitted
+
 
 class Step(NamedTuple):
     """An optimizer is about to update weights. JAX's have no object, nor has an update by hand."""

@@ -9,6 +9,7 @@ is to be visited, its own last turn, or its loader's last batch. The ranks agree
 
 from __future__ import annotations
 
+import ast
 import math
 import sys
 import threading
@@ -32,7 +33,7 @@ from shapespec.run.late.formulas import Formula
 from shapespec.run.late.logs import Logs
 from shapespec.run.late.progress import Cycle, History, Loop, carry_forward
 from shapespec.run.late.repeats import MIN_RUN_OPS, Repeats
-from shapespec.run.late.rewriting import Probes, probes_in
+from shapespec.run.late.rewriting import LoopNode, Probes, probes_in
 from shapespec.run.late.state import Path, Slot, State, number_in
 from shapespec.run.late.votes import Votes
 from shapespec.run.loaders import frames
@@ -128,13 +129,18 @@ class Jumps:
 
     # What the probes call.
 
-    def turns(self, line: int, iterable: Iterable[T]) -> Iterable[T]:
+    def turns(self, source: LoopNode, iterable: Iterable[T]) -> Iterable[T]:
+        is_statement = isinstance(source, ast.stmt)
         if threading.get_ident() != self._session.owner[1]:
             return iterable
+        if not is_statement and type(iterable) is not range:
+            return iterable
         frame, marks = sys._getframe(2), list[object]() if self._skips_repeats else None
-        return self._turns(
-            Loop((frame.f_code, line), iter(iterable), frame, self._budget.ops, marks)
-        )
+        key, own = (frame.f_code, source.lineno), frame if is_statement else None
+        return self._turns(Loop(key, source, iter(iterable), own, self._budget.ops, marks))
+
+    def copies(self, source: LoopNode) -> int:
+        return self.repeats.left_out.pop(source, 0)
 
     def operand(self, probes: Probes, test: int, index: int, value: object) -> None:
         if threading.get_ident() == self._session.owner[1]:

@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 from shapespec.run.late.blame import Doubts
 from shapespec.run.late.conditions import Test
 from shapespec.run.late.remainders import Remainders, wrapped_growth
+from shapespec.run.late.rewriting import LoopNode
 from shapespec.run.late.series import Series, Trend
 from shapespec.run.late.state import Path, Slot, move
 
@@ -72,8 +73,9 @@ class History:
 @dataclass(eq=False, slots=True)
 class Loop:
     key: tuple[CodeType, int]  # its function and its line
+    source: LoopNode
     iterator: Iterator[Any]
-    frame: FrameType
+    frame: FrameType | None  # None for a comprehension, which is never jumped over
     first_op: int
     marks: list[Any] | None  # see `Repeats`
     turn: int = 0

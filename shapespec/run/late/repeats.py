@@ -12,6 +12,7 @@ from __future__ import annotations
 import ast
 import operator
 from collections.abc import Callable
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ from shapespec.run.late import iterators
 from shapespec.run.late.conditions import Conditions
 from shapespec.run.late.following import Following
 from shapespec.run.late.progress import Loop
-from shapespec.run.late.rewriting import Function
+from shapespec.run.late.rewriting import Function, LoopNode
 from shapespec.run.late.state import Path, Slot
 from shapespec.run.loaders import loops
 from shapespec.run.session import Session
@@ -47,7 +48,8 @@ _RANGE_ITERATOR = type(iter(range(0)))
 class _Mark(NamedTuple):
     """The run as it was between two turns."""
 
-    ops: int
+    ops: int  # outside backward passes, whose count a replay changes
+    work: int
     others: tuple[int, ...]
     numbers: dict[Path, int]
 
@@ -61,6 +63,7 @@ class Repeats:
         slots: Callable[[Loop], dict[Path, Slot]],
     ) -> None:
         self.has_skipped = False
+        self.left_out: dict[LoopNode, int] = {}  # turns of comprehensions, until they get items
         self._session, self._following, self._conditions = session, following, conditions
         self._slots = slots
         self._bytes = self._fetches = 0
@@ -88,13 +91,13 @@ class Repeats:
         if len(marks) < 3 and costs != {self._known_costs.get(loop.key)}:
             loop.marks = marks
             return
-        is_alike = len(costs) == 1 and all(mark[1:] == marks[0][1:] for mark in marks)
+        is_alike = len(costs) == 1 and all(mark[2:] == marks[0][2:] for mark in marks)
         if not is_alike or (turns := self._turns_to_skip(loop)) is None:
             self._failures[loop.key] = self._failures.get(loop.key, 0) + 1
             return
         self._failures.pop(loop.key, None)
-        self._known_costs[loop.key] = cost = costs.pop()
-        self._session.budget.leave_out(turns * cost)
+        self._known_costs[loop.key], self.left_out[loop.source] = costs.pop(), turns
+        self._session.budget.leave_out(turns * (marks[-1].work - marks[-2].work))
         iterators.seek(loop.iterator, turns)
         self._session.events.emit(Turn(loop.key, turns))
         loop.marks, self.has_skipped = [], True
@@ -114,8 +117,9 @@ class Repeats:
             for path, slot in self._slots(loop).items()
             if not isinstance(slot.number, float) and path[1:] != (own,)
         }
-        others = self._bytes, self._fetches, len(session.collectives), session.budget.position
-        return _Mark(session.budget.ops, others, numbers)
+        budget = session.budget
+        others = self._bytes, self._fetches, len(session.collectives), budget.position
+        return _Mark(budget.ops - budget.backward_ops, budget.work, others, numbers)
 
     def _count(self, nbytes: int) -> None:
         self._bytes += nbytes
@@ -176,5 +180,12 @@ class Repeats:
 
 
 def _source_of(loop: Loop) -> ast.For | None:
-    around = loops.loops_around(loop.key[0].co_filename, loop.key[1])
-    return around[0] if around and isinstance(around[0], ast.For) else None
+    return _as_statement(loop.source)
+
+
+@lru_cache(maxsize=256)
+def _as_statement(node: LoopNode) -> ast.For | None:
+    if isinstance(node, ast.For | ast.While):
+        return node if isinstance(node, ast.For) else None
+    (part,) = node.generators
+    return ast.copy_location(ast.For(part.target, part.iter, [ast.Expr(node.elt)], []), node)

@@ -23,9 +23,12 @@ from shapespec.run.late.hidden_tests import Hidden, hidden_test, matched_numbers
 
 T = TypeVar("T")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+LoopNode = ast.For | ast.While | ast.GeneratorExp | ast.ListComp
 
 CLOCKS = frozenset({"time", "monotonic", "perf_counter", "default_timer", "now", "utcnow"})
 _PLACEHOLDER = "\0shapespec probes"
+_ITEM = "@item"
+_FOREVER = repeat(None)
 _NOT_RUN = ("annotation", "returns", "type_params", "pattern")
 
 
@@ -39,7 +42,9 @@ class Block(NamedTuple):
 
 
 class Listener(Protocol):
-    def turns(self, line: int, iterable: Iterable[T]) -> Iterable[T]: ...
+    def turns(self, source: LoopNode, iterable: Iterable[T]) -> Iterable[T]: ...
+
+    def copies(self, source: LoopNode) -> int: ...
 
     def operand(self, probes: Probes, test: int, index: int, value: object) -> None: ...
 
@@ -53,6 +58,7 @@ class Probes:
         self.file = file
         self.blocks: list[Block] = []
         self.formulas: list[Formula] = []
+        self.loops: list[LoopNode] = []
         self.tree = ast.Module([], [])
         self.listener: Listener | None = None
         self.ran: bytearray | mmap.mmap = bytearray(blocks)
@@ -81,11 +87,13 @@ class Probes:
         self.listener, self.ran = None, bytearray(self.ran[:])
         self.watched[:] = bytes(len(self.watched))
 
-    def loop(self, line: int, iterable: Iterable[T]) -> Iterable[T]:
-        return iterable if self.listener is None else self.listener.turns(line, iterable)
+    def loop(self, number: int, iterable: Iterable[Any] = _FOREVER) -> Iterable[Any]:
+        listener = self.listener
+        return iterable if listener is None else listener.turns(self.loops[number], iterable)
 
-    def forever(self, line: int) -> Iterable[None]:
-        return repeat(None) if self.listener is None else self.listener.turns(line, repeat(None))
+    def items(self, number: int, item: T) -> list[T]:
+        """A comprehension's item, and a copy for each turn that was just left out."""
+        return [item] * (1 + (self.listener.copies(self.loops[number]) if self.listener else 0))
 
     def operand(self, test: int, index: int, value: T) -> T:
         if self.listener is not None:
@@ -228,17 +236,44 @@ class _Rewriter:
             case ast.For() if self._calls(node.body):
                 self._slices.update(filter(_is_islice, ast.walk(node.iter)))
                 new = self._copy(node)
-                new.iter = _placed(_call("loop", node.lineno, new.iter), node.target)
+                new.iter = _placed(_call("loop", self._numbered(node), new.iter), node.target)
                 return new
             case ast.While(orelse=[]) if self._calls(node.body):
                 new = self._copy(node)
                 leave = _placed(
                     ast.If(ast.UnaryOp(ast.Not(), new.test), [ast.Break()], []), node.test
                 )
-                turns = _placed(_call("forever", node.lineno), node.test)
+                turns = _placed(_call("loop", self._numbered(node)), node.test)
                 target = _placed(_member("unused", ast.Store()), node.test)
                 return _placed(ast.For(target, turns, [leave, *new.body], []), node)
+            case ast.GeneratorExp() | ast.ListComp() if self._repeats_a_call(node):
+                return self._comprehension(node)
         return self._copy(node)
+
+    def _numbered(self, loop: LoopNode) -> int:
+        self._probes.loops.append(loop)
+        return len(self._probes.loops) - 1
+
+    def _repeats_a_call(self, node: ast.GeneratorExp | ast.ListComp) -> bool:
+        match node.generators:
+            case [ast.comprehension(target=ast.Name(id=name), ifs=[], is_async=0)]:
+                parts = list(ast.walk(node.elt))
+                is_plain = not any(isinstance(x, ast.NamedExpr | ast.Await) for x in parts)
+                is_alike = all(getattr(each, "id", None) != name for each in parts)
+                return is_plain and is_alike and self._calls([node.elt])
+        return False
+
+    def _comprehension(self, node: ast.GeneratorExp | ast.ListComp) -> ast.expr:
+        """`f() for _ in x` becomes `item for _ in loop(x) for item in items(f())`."""
+        new, number = self._copy(node), self._numbered(node)
+        first = copy.copy(new.generators[0])
+        first.iter = _placed(_call("loop", number, first.iter), node.generators[0].iter)
+        item = _placed(ast.Name(_ITEM, ast.Store()), node.elt)
+        items = _placed(_call("items", number, new.elt), node.elt)
+        new.generators = [first, ast.comprehension(item, items, [], 0)]
+        new.elt = _placed(ast.Name(_ITEM, ast.Load()), node.elt)
+        made: ast.expr = new
+        return made
 
     def _copy(self, node: Any) -> Any:
         new, outer = copy.copy(node), (self._ends_loop, self._in_loop, self._in_handler)

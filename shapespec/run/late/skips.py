@@ -12,6 +12,7 @@ from shapespec.run.session import Session
 KEY = "skips"  # in a report's details, from an attempt to `reruns`
 
 _MAX_STEPS_TIMED = 64
+_TYPICAL_OF = 15  # the latest steps, since replay makes them cheaper than the first
 
 
 class Skips(NamedTuple):
@@ -35,7 +36,7 @@ class Meter:
     def skips(self, reached: int) -> Skips:
         budget, marks = self._budget, sorted(self._work_at.items())
         steps = [after - before for (a, before), (b, after) in pairwise(marks) if b == a + 1]
-        typical = statistics.median(steps) if steps else budget.work
+        typical = statistics.median(steps[-_TYPICAL_OF:]) if steps else budget.work
         return Skips(budget.first_skip, reached, budget.work, typical, budget.work_left_out)
 
     def _note(self, _: Step) -> None:

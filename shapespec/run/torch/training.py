@@ -119,10 +119,13 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     run = partial(_run_backward, original, outputs, *args, **kwargs)
     if thread.backward_device is not None:
         return run()
-    current.run.session.budget.begin_backward()
+    budget, around = current.run.session.budget, current.run.around_backward
+    budget.begin_backward()
     current.run.extension(ManualUpdates).note_backward(tensors_in(outputs))
-    around = current.run.around_backward
-    return around(outputs, run) if around else run()
+    ops = budget.ops
+    result = around(outputs, run) if around else run()
+    budget.backward_ops += budget.ops - ops
+    return result
 
 
 def _run_backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:

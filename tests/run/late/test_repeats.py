@@ -60,3 +60,13 @@ def test_counters_lists_and_branches_still_count(tmp_path, change):
 def test_new_ids_are_still_checked(tmp_path, ids):
     report = run(tmp_path, JOB.format(**PLAIN | {"id": ids}))
     assert [found.code for found in report.findings] == ["index-range"]
+
+
+@pytest.mark.parametrize("form", ["list({} for _ in range(30))", "[{} for _ in range(30)]"])
+def test_a_comprehension_keeps_its_length(tmp_path, form):
+    scores = form.format("net(torch.tensor([0])).item()")
+    job = JOB.format(**PLAIN).replace("scores = evaluate(Net().cuda())", "net = Net().cuda()")
+    job += f"with torch.no_grad():\n    scores = {scores}\nassert len(scores) == 30\n"
+    short, whole = (run(tmp_path, job, late=late) for late in (True, False))
+    assert short.findings == [] and "were all alike" in str(short)
+    assert 3 * short.operations < whole.operations

@@ -19,7 +19,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from shapespec.run.events import Work
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.module_calls import ModuleCalls
@@ -32,6 +31,7 @@ from shapespec.run.torch.runtime import DeviceMemory, current, thread
 from shapespec.run.torch.tensor import AbstractTensor, state_of
 
 _MIN_OPS = 10  # a lighter call is as quick to trace
+_MEASURED_STEPS = 5
 _TRACED_FIRST = 4
 _TRACED_EVERY = 256  # in case the call reads state that no guard has found
 _MAX_KINDS = 64  # of arguments, for one module
@@ -62,7 +62,6 @@ class Calls:
         # By id. None is for a module that is not worth it.
         self._modules: dict[int, tuple[object, dict[Hashable, _Kind] | None]] = {}
         self._budget = current.run.session.budget
-        self._work = current.run.session.events.listeners_of(Work)
 
     def install(self, patches: Patches) -> None:
         current.run.extension(ModuleCalls).run = self.call
@@ -107,7 +106,8 @@ class Calls:
     def _is_allowed(self) -> bool:
         """The first steps are measured, with their backward passes, and some are followed."""
         run = current.run
-        if (self._work and torch.is_grad_enabled()) or run.followers or run.is_capturing:
+        is_measured = self._budget.position < _MEASURED_STEPS and torch.is_grad_enabled()
+        if is_measured or run.followers or run.is_capturing:
             return False
         is_watched = thread.watcher is not None or thread.backward_device is not None
         return run.reads_values and not is_watched and private.is_unobserved()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shapespec.run.events import Bounds, Site
+from shapespec.run.events import Bounds, Replay, Site
 from shapespec.run.torch import private, recording
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.layouts import Layout, contiguous
@@ -160,6 +160,7 @@ class Effects:
             op(operands[place], *args, **kwargs)
         run.session.budget.ops -= len(self.counters)  # they are among the costs
         if self.trained:
+            run.session.events.emit(Replay(hides_work=True))
             run.trace = hash((run.trace, self._serial))
             given = [operands[place] for place in self.trained]
             made = _ReplayedCall.apply(self, operands, *given)  # type: ignore[no-untyped-call]
