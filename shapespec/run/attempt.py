@@ -152,7 +152,7 @@ def run_session(
         analyses.install(session)
         seeding.install(session)
         retries.prepare(session, options.outlook)
-        reach = Reach(session, interrupts, late=options.late)
+        reach = Reach(session, interrupts, late=options.late, passed=options.passed_errors)
         session.entry_frame = sys._getframe()
 
         def start() -> None:

@@ -13,7 +13,7 @@ import traceback
 from shapespec.core.errors import ShapeSpecError
 from shapespec.integrations import catalog
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_frames_of
-from shapespec.run.loaders import dependence, loops
+from shapespec.run.loaders import loops
 from shapespec.run.session import Diagnosis, Session, diagnosis_of
 
 _ENGINES = tuple(
@@ -62,7 +62,7 @@ def outside_cause(session: Session, error: BaseException) -> Diagnosis | None:
 
 def _wants_more_gpus(error: BaseException) -> bool:
     frames = user_frames_of(error)
-    read = dependence.read_on(*frames[-1]) if frames and isinstance(error, AssertionError) else []
+    read = loops.read_on(*frames[-1]) if frames and isinstance(error, AssertionError) else []
     counts = any(loops.called(node) == "device_count" for part in read for node in ast.walk(part))
     return counts or bool(_MORE_GPUS.search(str(error)))
 
@@ -107,12 +107,6 @@ def is_raise(error: BaseException) -> bool:
     while step is not None and step.tb_next is not None:
         step = step.tb_next
     return bool(step and dis.opname[step.tb_frame.f_code.co_code[step.tb_lasti]] == "RAISE_VARARGS")
-
-
-def library_s_message(error: BaseException) -> str:
-    """Empty where the job wrote the message itself, since no verdict may depend on its words."""
-    files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return "" if is_raise(error) and is_user_file(files[-1]) else str(error)
 
 
 def _missing_environment(error: BaseException) -> Diagnosis | None:

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import plural
-from shapespec.run.events import Backward, Events, Step
+from shapespec.run.events import Backward, Events, Jump, Step
 
 # Bounds on loops that never step an optimizer, for each step of the budget.
 BACKWARDS_PER_STEP = 64
@@ -35,6 +35,7 @@ class Budget:
         # What the run has cost us, in torch operations, and what a whole run may cost.
         self.work, self.work_left_out = 0, 0.0
         self.work_limit: int | None = None
+        self.keeps_steps = self.keeps_evaluations = False  # a rerun may leave these out no more
         self.first_skip: int | None = None  # the step after which something was first left out
         # Whether the coming step is one of late code, and whether late code follows the budget.
         self.is_extra: Callable[[], bool] = bool
@@ -81,11 +82,11 @@ class Budget:
         self.leave_out(0)
         self.gaps.append((self.position, steps))
         self.position += steps
+        self._events.emit(Jump(steps))
 
     @property
     def is_whole(self) -> bool:
-        """Whether this run is to skip nothing."""
-        return self.work_limit is not None
+        return self.keeps_steps and self.keeps_evaluations
 
     def leave_out(self, work: float) -> None:
         """Note a skip. `work` is what it saved, unless that was steps."""

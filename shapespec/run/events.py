@@ -202,6 +202,12 @@ class Turn(NamedTuple):
     skipped: int = 0
 
 
+class Jump(NamedTuple):
+    """The training loop has just been taken past some steps, and the job's counters with it."""
+
+    steps: int
+
+
 class BatchOrigin(NamedTuple):
     loader: str
     position: int
@@ -212,6 +218,8 @@ class BatchOrigin(NamedTuple):
 
 class Fetch(NamedTuple):
     """The loop asks a loader for a batch."""
+
+    is_first: bool = False  # of its pass
 
 
 class Source(NamedTuple):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from shapespec.core.errors import SpecValueError
 from shapespec.report.gpus import Gpu
+from shapespec.report.locations import Location
 from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.launching.launch import World
 from shapespec.run.session import GPUS_PER_NODE, Session
@@ -29,7 +30,11 @@ class RunOptions:
     late: bool = True
     allowed: tuple[Host, ...] = ()
     unreachable: tuple[Host, ...] = ()  # see `Policy`
-    whole: int | None = None  # the work for a run that skips nothing; see `reruns`
+    # For `reruns`: the work that a run may take, what it must not skip, and the errors to pass.
+    work_limit: int | None = None
+    keeps_steps: bool = False
+    keeps_evaluations: bool = False
+    passed_errors: frozenset[Location] = frozenset()
     rules: str | None = None  # a Python file to run first, which registers shape rules
     gpu: str | None = None  # None: as the settings say, or no card in particular
     card: Gpu | None = None  # the one that `gpu` names
@@ -57,7 +62,9 @@ class RunOptions:
 
     def new_session(self, rank: int, world: World) -> Session:
         session = Session(self.steps, self.full, world.size, rank, self.max_memory)
-        session.gpu, session.budget.work_limit = self.card, self.whole
+        session.gpu, session.budget.work_limit = self.card, self.work_limit
+        session.budget.keeps_steps = self.keeps_steps
+        session.budget.keeps_evaluations = self.keeps_evaluations
         session.gpus = (
             world.place_of(rank).local_size if world.is_given else min(world.size, GPUS_PER_NODE)
         )

@@ -15,6 +15,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from shapespec.report.findings import Finding, Report
+from shapespec.report.locations import Location
 from shapespec.run.isolation import guard
 from shapespec.run.isolation.policy import Caches
 from shapespec.run.late import coverage, skips, unreached
@@ -25,6 +26,7 @@ LONG_JOB = 600_000
 UNKNOWN_JOB = 100_000  # for one that the first attempt gave up on, if its end is out of reach
 
 _SLACK = 1.5  # the estimate leaves some work out
+_MAX_PASSED = 3  # errors
 _IMPROVING_SHARE = 0.3  # of a whole run; after it the scores do not improve
 _OF_ANY_STEP = ("device-mismatch", "dtype-mismatch", "collate", "out-of-memory")
 
@@ -34,15 +36,49 @@ Attempt = Callable[[RunOptions], Report]
 class _Plan(NamedTuple):
     work: float
     plateau: int | None = None
+    keeps_steps: bool = True  # or only its evaluations are whole
 
 
 def settled(first: Report, options: RunOptions, attempt: Attempt) -> Report:
     """`attempt` runs the job again from its start."""
     left_out: skips.Skips | None = first.details.pop(skips.KEY, None)
-    if left_out is None or (plan := _plan(first, left_out, options)) is None:
+    if left_out is None:
         return first
-    outlook = replace(options.outlook, plateau=plan.plateau)
-    options = replace(options, whole=int(plan.work / _ranks_of(first)), outlook=outlook)
+    if (plan := _plan(first, left_out, options)) is not None:
+        rerun = replace(
+            options,
+            work_limit=int(plan.work / _ranks_of(first)),
+            keeps_steps=plan.keeps_steps,
+            keeps_evaluations=True,
+            outlook=replace(options.outlook, plateau=plan.plateau),
+        )
+        first = _run_again(first, left_out, rerun, attempt)
+    return _past_unconfirmed(first, options, attempt)
+
+
+def _past_unconfirmed(report: Report, options: RunOptions, attempt: Attempt) -> Report:
+    """An error that may be false ends the job, so run on past it for those that it would hide."""
+    latest = report
+    for _ in range(_MAX_PASSED):
+        doubtful = {Location(f.file, f.line) for f in latest.findings if f.code == "unconfirmed"}
+        if latest.status != "ok" or doubtful <= options.passed_errors or options.allowed:
+            break
+        options = replace(options, passed_errors=options.passed_errors | doubtful)
+        latest = attempt(options)
+        has_run = latest.details.pop(skips.KEY, None) is not None
+        if has_run and latest.status == "failed" and _steps_of(latest) >= _steps_of(report):
+            latest.findings += [found for found in report.findings if found.code == "unconfirmed"]
+            return latest
+    return report
+
+
+def _steps_of(report: Report) -> int:
+    return max((last for _, last in report.details.get("coverage", {}).get("steps", ())), default=0)
+
+
+def _run_again(
+    first: Report, left_out: skips.Skips, options: RunOptions, attempt: Attempt
+) -> Report:
     whole = attempt(options)
     may_be_leftovers = whole.status == "failed" and not _is_confirmed(first, whole)
     if (may_be_leftovers or not _has_got_as_far(whole, left_out)) and _remove_prepared(first):
@@ -66,10 +102,13 @@ def _plan(first: Report, left_out: skips.Skips, options: RunOptions) -> _Plan | 
         return None
     total, ranks = first.details.get("coverage", {}).get("total_steps"), _ranks_of(first)
     if errors:
-        cost = ranks * left_out.work_up_to(left_out.reached)
-        is_open = cost <= LONG_JOB and any(found.code not in _OF_ANY_STEP for found in errors)
-        # A whole run would restart from another checkpoint, and so settle nothing.
-        return _Plan(LONG_JOB * _SLACK) if is_open and not left_out.in_restart else None
+        # A rerun would restart from another checkpoint, and so settle nothing.
+        if left_out.in_restart or all(found.code in _OF_ANY_STEP for found in errors):
+            return None
+        if ranks * left_out.work_up_to(left_out.reached) <= LONG_JOB:
+            return _Plan(LONG_JOB * _SLACK)
+        is_open = first.status == "ok" and 0 < ranks * left_out.other_work <= LONG_JOB
+        return _Plan(ranks * left_out.work + LONG_JOB * _SLACK, None, False) if is_open else None
     # These would really send twice, or want only the first steps.
     if first.status != "ok" or options.allowed or options.repeats or options.notes_shapes:
         return None

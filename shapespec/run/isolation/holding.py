@@ -34,7 +34,7 @@ from shapespec.run.events import Step
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.network.hosts import Host, is_among
 from shapespec.run.isolation.roster import Roster
-from shapespec.run.loaders import dependence, frames, loops
+from shapespec.run.loaders import frames, loops
 from shapespec.run.session import Diagnosis, Session, diagnosis_of
 
 E = TypeVar("E", bound=BaseException)
@@ -314,7 +314,7 @@ def _in_the_hands_of(chain: Sequence[BaseException], *, is_recent: bool) -> Iter
     for error in chain:
         for frame, line in user_frames_of(error)[-1:]:
             variables = frames.variables(frame)
-            names = loops.names_in(*dependence.read_on(frame, line))
+            names = loops.names_in(*loops.read_on(frame, line))
             yield from (variables.get(name.partition(".")[0]) for name in names)
             if is_recent and (is_raise(error) or isinstance(error, SystemExit)):
                 yield from frames.locals_of(frame).values()

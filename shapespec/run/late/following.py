@@ -18,9 +18,17 @@ from typing import Any
 
 from shapespec import integrations
 from shapespec.core.objects import own_attributes
-from shapespec.report.locations import PACKAGE_ROOT, is_user_file
+from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.late.rewriting import Function, Listener, Probes, codes_in, probes_in, rewrite
+from shapespec.run.late.rewriting import (
+    Finish,
+    Function,
+    Listener,
+    Probes,
+    codes_in,
+    probes_in,
+    rewrite,
+)
 
 _MAX_SOURCE = 1 << 20
 _MAX_OBJECTS = 5000
@@ -48,6 +56,7 @@ class Following:
         self.extents: dict[Probes, list[range]] = {}
         self._rewritten: dict[Probes | None, _Rewritten] = {}
         self._patches, self._listener = patches, listener
+        self.passed: frozenset[Location] = frozenset()  # statements whose errors the job goes past
 
     def without_probes(self, code: CodeType) -> CodeType:
         found = self._rewritten.get(probes_in(code))
@@ -56,7 +65,7 @@ class Following:
     def module(self, code: CodeType) -> CodeType:
         """The code to run in place of a module's."""
         linecache.checkcache(code.co_filename)
-        found = _rewritten(_source(code.co_filename), code.co_filename, None, None)
+        found = _rewritten(_source(code.co_filename), code.co_filename, None, None, self.passed)
         if found is None:
             return code
         self._adopt(found, range(1 << 30))
@@ -115,7 +124,7 @@ class Following:
             self._attach(probes, lines)
             return
         finish = integrations.source_rewriter(function.__globals__)
-        found = _rewritten(_source(file), file, code.co_firstlineno, finish)
+        found = _rewritten(_source(file), file, code.co_firstlineno, finish, self.passed)
         if found is None:
             return
         for new in codes_in(found.code):
@@ -153,7 +162,7 @@ def _parsed(source: str) -> ast.Module:
 
 
 def _rewritten(
-    source: str, file: str, line: int | None, finish: Callable[[ast.Module], object] | None
+    source: str, file: str, line: int | None, finish: Finish | None, passed: frozenset[Location]
 ) -> _Rewritten | None:
     """With `line`, of only the outermost function around it."""
     if not source or len(source) > _MAX_SOURCE:
@@ -164,16 +173,21 @@ def _rewritten(
         compilers = {name for name in integrations.catalog.COMPILE_BYTECODE if name in source}
         if compilers and not compilers.isdisjoint(_imported(tree)):
             return None
-        return _compiled(tree, file, line and _outermost_function(tree, line), finish)
+        own = frozenset(each.line for each in passed if each.file == file)
+        return _compiled(tree, file, line and _outermost_function(tree, line), finish, own)
     return None
 
 
 @functools.lru_cache(maxsize=256)
 def _compiled(
-    tree: ast.Module, file: str, only: ast.AST | None, finish: Callable[[ast.Module], object] | None
+    tree: ast.Module,
+    file: str,
+    only: ast.AST | None,
+    finish: Finish | None,
+    passed: frozenset[int | None],
 ) -> _Rewritten:
     tree = tree if only is None else _pruned(tree, only)
-    return _Rewritten(*rewrite(tree, file, finish))
+    return _Rewritten(*rewrite(tree, file, finish, passed))
 
 
 @functools.lru_cache(maxsize=64)

@@ -23,14 +23,13 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from shapespec.report.locations import is_user_file, user_frames_of
-from shapespec.run.events import Step
+from shapespec.run.events import Fetch, Step
 from shapespec.run.late import iterators, readers
-from shapespec.run.late.blame import Doubts
 from shapespec.run.late.clock import Clock
 from shapespec.run.late.conditions import Conditions
+from shapespec.run.late.doubts import Doubts, Logs
 from shapespec.run.late.following import Following
 from shapespec.run.late.formulas import Formula
-from shapespec.run.late.logs import Logs
 from shapespec.run.late.progress import Cycle, History, Loop, carry_forward
 from shapespec.run.late.repeats import MIN_RUN_OPS, Repeats
 from shapespec.run.late.rewriting import LoopNode, Probes, probes_in
@@ -39,6 +38,7 @@ from shapespec.run.late.votes import Votes
 from shapespec.run.loaders import frames
 from shapespec.run.loaders.loops import loops_around
 from shapespec.run.loaders.passes import Pass
+from shapespec.run.loaders.records import Shortened
 from shapespec.run.session import Session
 from shapespec.run.values.draws import Draws
 
@@ -73,7 +73,7 @@ class Jumps:
         self._session, self._budget = session, session.budget
         self._has_cut = False
         self.doubts = Doubts()
-        self._logs = Logs(self.doubts.short_lines)
+        self._logs = Logs(self.doubts)
         self.conditions = Conditions(as_number)
         self.cuts: list[tuple[int, int]] = []  # of shortened epochs: the step, and how many
         self.is_endless = False  # with nothing new ahead
@@ -89,6 +89,8 @@ class Jumps:
         self._skips_repeats = self._is_watching = False
         self.repeats = Repeats(session, self.following, self.conditions, self._slots)
         session.events.on(Step, self._note_step)
+        session.events.on(Fetch, self._note_fetch)
+        session.events.on(Shortened, lambda event: self.doubts.note_cut(event.cut, self._own_slots))
 
     @property
     def left_out(self) -> int:
@@ -118,7 +120,7 @@ class Jumps:
 
     def switch_on(self) -> None:
         session = self._session
-        self._skips_repeats = not (session.full or self._budget.is_whole)
+        self._skips_repeats = not (session.full or self._budget.keeps_evaluations)
         if session.mailbox is not None and len(session.mailbox.ranks) > MAX_RANKS:
             self.obstacle = f"late code is reached on up to {MAX_RANKS} ranks; see --only-ranks"
             return
@@ -294,6 +296,18 @@ class Jumps:
             self._late_steps += 1
             if self._late_steps > 2 * _MAX_STEPS or (self.obstacle and self.is_spent):
                 self._session.stop("stopped in late code")
+
+    def _note_fetch(self, fetch: Fetch) -> None:
+        if fetch.is_first and not self._budget.is_whole:
+            self.doubts.begin_pass(self._own_slots)
+
+    def _own_slots(self) -> dict[Path, Slot]:
+        with suppress(Exception):  # the job's objects may be anything
+            slots = self.state.slots(frames.user_frames()[::-1], [])
+            return {
+                path: slot for path, slot in slots.items() if slot.store or slot.kind != "number"
+            }
+        return {}
 
     def _slots(self, loop: Loop) -> dict[Path, Slot]:
         stack: list[FrameType] = [

@@ -8,8 +8,8 @@ from types import CodeType, FrameType
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from shapespec.run.late.blame import Doubts
 from shapespec.run.late.conditions import Test
+from shapespec.run.late.doubts import Doubts
 from shapespec.run.late.remainders import Remainders, wrapped_growth
 from shapespec.run.late.rewriting import LoopNode
 from shapespec.run.late.series import Series, Trend

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ast
 import gc
 import os
 import re
@@ -27,13 +26,13 @@ from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.interrupts import Interrupts
 from shapespec.run.isolation.patches import forget_modules
 from shapespec.run.late import coverage, schedules, skips, unreached, waiting
-from shapespec.run.late.blame import Blame
+from shapespec.run.late.judge import Judge
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.late.restart import Checkpoints, Remembered
 from shapespec.run.late.state import put_back
-from shapespec.run.loaders import frames, loops
-from shapespec.run.loaders.attribution import cut_short
-from shapespec.run.session import Session, StopRun, current_session
+from shapespec.run.loaders import frames
+from shapespec.run.session import Session, StopRun, current_session, diagnosis_of
+from shapespec.run.verdict import is_chosen
 
 _RESTART_STEPS = 3
 # What a job meets because its process has started it before.
@@ -48,9 +47,13 @@ def with_probes(code: CodeType) -> CodeType:
 
 
 class Reach:
-    def __init__(self, session: Session, interrupts: Interrupts, *, late: bool) -> None:
+    def __init__(
+        self, session: Session, interrupts: Interrupts, *, late: bool, passed: frozenset[Location]
+    ) -> None:
         self._session, self._interrupts, self._late = session, interrupts, late
         self._jumps = session.extension(Jumps)
+        self._jumps.following.passed = passed
+        self._jumps.doubts.short_lines |= passed
         self._tensors: set[str] = set()
         self._given_up: list[Location] = []
         self._notes: list[str] = []
@@ -216,20 +219,17 @@ class Reach:
         if self._session.budget.first_skip is None or outside_cause(self._session, error):
             return None
         jumps.doubts.has_jumped |= jumps.repeats.has_skipped
-        reason = None
-        if jumps.has_begun or jumps.doubts.has_jumped:
-            jumps.note_surprises()
-            files = {each.file for each in jumps.following.extents}
-            reason = Blame(jumps.doubts, files).reason(error)
-        return reason or (cut_short(loaders.records, error) if loaders else None)
+        jumps.note_surprises()
+        answers = (explain(error) for explain in (*self._session.explainers, diagnosis_of))
+        code = next((each.code for each in answers if each and each.code != "exception"), None)
+        cuts = loaders.records.cuts if loaders else ()
+        return Judge(error, jumps.doubts, cuts, jumps.following).reason(code)
 
     def _doubt_about_restart(self, error: BaseException) -> str | None:
         lines = {Location(frame.f_code.co_filename, n) for frame, n in user_frames_of(error)}
-        where = error_location(error)
-        path = loops.statements_around(where.file or "", where.line or 0)
-        is_refusal = isinstance(error, AssertionError | SystemExit | FileExistsError)
-        is_refusal |= isinstance(path[-1], ast.Raise)
-        if _STARTED_TWICE.search(str(error)) or isinstance(error, FileExistsError):
+        is_refusal = isinstance(error, AssertionError) or is_chosen(error)
+        is_library_s = not is_chosen(error) and _STARTED_TWICE.search(str(error))
+        if is_library_s or isinstance(error, FileExistsError):
             return "the job can't be started twice here"
         if not self._checkpoints.was_read and (is_refusal or not lines & self._first_lines):
             return "the job does not start again on its own files"

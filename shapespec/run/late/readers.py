@@ -9,6 +9,7 @@ import inspect
 from collections.abc import Iterable
 from types import GeneratorType
 
+from shapespec.report.locations import Location
 from shapespec.run.late import iterators
 from shapespec.run.late.counted import Numbered
 from shapespec.run.late.progress import Loop
@@ -31,12 +32,12 @@ def counts(loops: Iterable[Loop]) -> list[object]:
     return [loop.iterator.count for loop in loops if type(loop.iterator) is Numbered]
 
 
-def unfollowed(running: Iterable[Loop]) -> set[tuple[str, int]]:
+def unfollowed(running: Iterable[Loop]) -> set[Location]:
     """The lines that read such a generator in another way, as with `list`."""
     followed = {loop.frame for loop in running if is_waiting(loop)}
     found, is_reading = set(), False
     for frame in frames.user_frames():
         if is_reading and frame not in followed:
-            found.add((frame.f_code.co_filename, frame.f_lineno))
+            found.add(Location(frame.f_code.co_filename, frame.f_lineno))
         is_reading = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
     return found

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import copy
 import mmap
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, repeat
@@ -23,6 +23,7 @@ from shapespec.run.late.hidden_tests import Hidden, hidden_test, matched_numbers
 
 T = TypeVar("T")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+Finish = Callable[[ast.Module], object]
 LoopNode = ast.For | ast.While | ast.GeneratorExp | ast.ListComp
 
 CLOCKS = frozenset({"time", "monotonic", "perf_counter", "default_timer", "now", "utcnow"})
@@ -108,12 +109,15 @@ class Probes:
 
 
 def rewrite(
-    tree: ast.Module, file: str, finish: Callable[[ast.Module], object] | None = None
+    tree: ast.Module, file: str, finish: Finish | None = None, passed: Collection[int | None] = ()
 ) -> tuple[CodeType, Probes]:
-    """`finish` changes the result as the module's own importer would. `tree` is left as it is."""
+    """`finish` changes the result as the module's own importer would. `tree` is left as it is.
+
+    The statements on the `passed` lines get a handler that ignores their errors.
+    """
     probes = Probes(file)
     probes.tree = tree
-    rewritten = _Rewriter(probes, tree).visit(tree)
+    rewritten = _Rewriter(probes, tree, passed).visit(tree)
     probes.ran, probes.watched = bytearray(len(probes.blocks)), bytearray(len(probes.formulas))
     if finish is not None:
         finish(rewritten := copy.deepcopy(rewritten))
@@ -200,8 +204,8 @@ class _TypeTests(ast.NodeTransformer):
 class _Rewriter:
     """Builds a new tree, which shares the unchanged nodes with the old one."""
 
-    def __init__(self, probes: Probes, tree: ast.Module) -> None:
-        self._probes = probes
+    def __init__(self, probes: Probes, tree: ast.Module, passed: Collection[int | None]) -> None:
+        self._probes, self._passed = probes, passed
         self._ends_loop = self._in_loop = self._in_handler = False
         self._slices: set[ast.AST] = set()
         self._block: int | None = None
@@ -316,6 +320,11 @@ class _Rewriter:
                 blocks.append(Block(statements[index:], self._in_handler, guard, self._block))
                 self._block = len(blocks) - 1
             new.append(self.visit(statement))
+            lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
+            if not hasattr(statement, "body") and any(line in lines for line in self._passed):
+                errors = [ast.Name(name, ast.Load()) for name in ("Exception", "SystemExit")]
+                handler = ast.ExceptHandler(ast.Tuple([*errors], ast.Load()), None, [ast.Pass()])
+                new[-1] = _placed(ast.Try([new[-1]], [handler], [], []), statement)
             begins = not isinstance(statement, Function | ast.ClassDef) and (
                 hasattr(statement, "body") or self._calls([statement])
             )

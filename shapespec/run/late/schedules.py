@@ -3,9 +3,13 @@
 from __future__ import annotations
 
 import ast
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from shapespec.run.events import Jump
 from shapespec.run.late.formulas import Formula
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.session import Session
@@ -28,7 +32,26 @@ def install(session: Session, torch: Any) -> None:
             if marks:
                 jumps.conditions.note(_AT_A_MARK, [count, sorted(marks)], id(schedule))
         original(schedule, *args, **kwargs)
+        counts[schedule] = settings.get("last_epoch")
 
+    def catch_up(_: Jump) -> None:
+        for schedule, count in list(counts.items()):
+            if schedule.last_epoch != count:
+                counts[schedule] = schedule.last_epoch
+                _set_rates(schedule)
+
+    counts: WeakKeyDictionary[Any, object] = WeakKeyDictionary()
+    session.events.on(Jump, catch_up)
     jumps.allow_moving(module.LRScheduler)
     for kind in (module.LRScheduler, module.SequentialLR):
         session.patches.wrap(kind, "step", step)
+
+
+def _set_rates(schedule: Any) -> None:
+    """Most schedules compute a rate from the one before, and have a closed form beside that."""
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):  # as past its last step
+        rates = getattr(schedule, "_get_closed_form_lr", schedule.get_lr)()
+        for group, rate in zip(schedule.optimizer.param_groups, rates, strict=True):
+            if isinstance(group["lr"], float):
+                group["lr"] = rate
+        schedule._last_lr = [group["lr"] for group in schedule.optimizer.param_groups]

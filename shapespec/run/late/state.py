@@ -11,7 +11,7 @@ import inspect
 import io
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from types import (
     FrameType,
@@ -43,6 +43,29 @@ _MAX_PLAIN_FILL, _MAX_OTHER_FILL = 100_000, 300
 _DICTS = (dict, defaultdict, OrderedDict, Counter)
 _NAMESPACES = (SimpleNamespace, argparse.Namespace)
 _PLAIN = (int, float, str, bool, type(None))
+
+
+class Member(str):
+    """An attribute or a key in a path."""
+
+    __slots__ = ("family",)
+    family: Hashable  # of its owner
+
+
+def family_of(owner: object) -> Hashable:
+    """What objects have in common if their members of one name mean the same."""
+    kind = owner if issubclass(type(owner), type) else type(owner)
+    assert isinstance(kind, type)
+    if issubclass(kind, (dict, *_NAMESPACES)):
+        return id(owner)
+    return next((base for base in kind.__mro__[::-1] if is_user_class(base)), kind)
+
+
+def _member(owner_s_family: Hashable, name: object) -> object:
+    if type(name) is str:
+        name = Member(name)
+        name.family = owner_s_family
+    return name
 
 
 class Slot(NamedTuple):
@@ -109,13 +132,15 @@ class State:
             if len(value) <= _MAX_ITEMS:
                 for key, item in list(value.items()):
                     if type(key) in (str, int):
-                        yield _Place((*path, key), item, store and _setter(value, key))
+                        yield _Place(
+                            (*path, _member(id(value), key)), item, store and _setter(value, key)
+                        )
         elif kind is list or issubclass(kind, tuple):
             if len(value) <= _MAX_ELEMENTS:
                 items = value if kind is list else list(value)
                 for index, (key, item) in enumerate(zip(_fields(value), items, strict=False)):
                     setter = store and _element_setter(kind, items, index, store)
-                    yield _Place((*path, key), item, setter)
+                    yield _Place((*path, _member(kind, key)), item, setter)
         elif kind is GeneratorType:
             if value.gi_frame is not None and is_user_file(value.gi_code.co_filename):
                 yield from _locals(value.gi_frame)
@@ -133,16 +158,19 @@ class State:
         elif issubclass(kind, type):
             for name, item in vars(value).items() if self._belongs_to_user(value) else ():
                 if not name.startswith("__"):
-                    yield _Place((*path, name), item, _attribute_setter(value, name, setattr))
+                    key = _member(family_of(value), name)
+                    yield _Place((*path, key), item, _attribute_setter(value, name, setattr))
         elif not str(kind.__module__).startswith("shapespec."):
-            is_open = self._is_open(kind)
+            is_open, family = self._is_open(kind), family_of(value)
             for name, item in _attributes(value):
                 if type(item) in _DICTS and not item:
                     continue  # a module has a dozen for its hooks
                 if is_open:
-                    yield _Place((*path, name), item, _attribute_setter(value, name))
+                    yield _Place(
+                        (*path, _member(family, name)), item, _attribute_setter(value, name)
+                    )
                 elif len(path) <= 2 or self._leads_on(item):
-                    yield _Place((*path, name), item, None)
+                    yield _Place((*path, _member(family, name)), item, None)
 
     def _leads_on(self, item: Any) -> bool:
         """Whether the inside of a library's object is worth a look."""
@@ -257,7 +285,7 @@ def _function_state(path: Path, function: FunctionType) -> Iterator[_Place]:
             setter = _attribute_setter(cell, "cell_contents")
             yield _Place((f"{scope}.<{id(cell)}>", name), cell.cell_contents, setter)
     for name, item in vars(function).items():
-        yield _Place((*path, name), item, _setter(vars(function), name))
+        yield _Place((*path, _member(FunctionType, name)), item, _setter(vars(function), name))
     yield _Place(path, sys.modules.get(function.__module__), None)
 
 

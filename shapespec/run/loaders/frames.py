@@ -41,6 +41,10 @@ def current_stack() -> Stack:
     return tuple((frame.f_code, frame.f_lineno) for frame in outside_frames())
 
 
+def user_stack() -> Stack:
+    return tuple((frame.f_code, frame.f_lineno) for frame in user_frames())
+
+
 def is_generator(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_GENERATOR)
 

@@ -27,10 +27,6 @@ class Site(NamedTuple):
     loop: Loop
     by_next: bool
 
-    def holds(self, frame: FrameType, line: int) -> bool:
-        last = self.loop.end_lineno or 0
-        return frame.f_code is self.code and self.loop.lineno <= line <= last
-
 
 def statements_around(file: str, line: int) -> tuple[ast.AST, ...]:
     """The function or module that holds a line, then each statement down to the line's own."""
@@ -237,3 +233,21 @@ def _path_to(module: ast.Module, line: int) -> tuple[ast.AST, ...]:
         if step is None:
             return tuple(path)
         path = [step] if isinstance(step, _SCOPES) else [*path, step]
+
+
+def read_on(frame: FrameType, line: int) -> list[ast.AST]:
+    """The expressions of a line's statement and, for a `raise` or an exit, of its condition."""
+    *outer, statement = statements_around(frame.f_code.co_filename, line)
+    parts: list[ast.AST] = [*_expressions(statement)]
+    exits = isinstance(statement, ast.Expr) and called(statement.value) == "exit"
+    if exits or isinstance(statement, ast.Raise):
+        parts += [node.test for node in outer[-1:] if isinstance(node, ast.If)]
+    return parts
+
+
+def _expressions(statement: ast.AST) -> Iterator[ast.expr]:
+    for child in ast.iter_child_nodes(statement):
+        if isinstance(child, ast.withitem):
+            yield child.context_expr
+        elif isinstance(child, ast.expr):
+            yield child

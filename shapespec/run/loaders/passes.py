@@ -22,7 +22,7 @@ from shapespec.run.budget import BACKWARDS_PER_STEP
 from shapespec.run.events import Batch, BatchOrigin, Fetch
 from shapespec.run.loaders import batch_checks, frames, loops
 from shapespec.run.loaders.readers import Item, Reader, reading, take
-from shapespec.run.loaders.records import Cut, Record, Records
+from shapespec.run.loaders.records import Cut, Record, Records, Shortened
 from shapespec.run.loaders.scan import Scan
 from shapespec.run.loaders.selection import RANK_PERIOD, Selection, longest_whole_pass, rank_count
 from shapespec.run.loaders.summary import Novelty, batch_leaves
@@ -130,7 +130,7 @@ class Pass:
         if self._latest_batch is not None:
             self._given += 1
             return self._latest_batch()
-        self._session.events.emit(Fetch())
+        self._session.events.emit(Fetch(is_first=not self._given))
         self._note_training()
         try:
             item = self._phase(self)
@@ -166,13 +166,11 @@ class Pass:
         self._latest = now
 
     def _count(self, item: Item) -> None:
-        records, rows = self._records, item.rows or _leading_size(item.batch)
+        rows = item.rows or _leading_size(item.batch)
         self._given, self._rows = self._given + 1, self._rows + rows
         nbytes = sum(getattr(leaf, "nbytes", 0) for _, leaf in batch_leaves(item.batch))
         self._session.budget.spend(_BATCH_WORK + rows // _ROWS_PER_WORK + nbytes // _BYTES_PER_WORK)
         self._record.given += 1
-        self._record.given_rows += rows
-        records.current = self._site
         if self._cut is not None:
             self._cut.given, self._cut.rows = self._given, self._rows
         if not self._endless:
@@ -184,11 +182,10 @@ class Pass:
 
     def _end(self) -> None:
         self.over = True
-        self._records.current = None
         self._records.running.discard(self)
         self._queue.clear()
         if self._cut is not None:
-            self._cut.ended = True
+            self._cut.ended = self._cut.is_over = True
             self.reader.close()
         if self._given:
             return
@@ -258,6 +255,8 @@ class Pass:
         lengths = [length, *(other.reader.length for other in self._partners())]
         if self._has_skipped or session.budget.is_whole:
             return session.budget.is_whole
+        if session.budget.keeps_evaluations and not self._record.trained:
+            return True
         if given > 1 and session.budget.is_extra() and (length or math.inf) > given + _FEW:
             return self._first and not self._trained and given < self._lead
         if not given or any(n is not None and given <= n <= self._whole for n in lengths):
@@ -346,6 +345,7 @@ class Pass:
                 self._record, stack, self._site, self.reader.samples, self._given, self._rows
             )
             self._records.cuts.append(self._cut)
+            self._session.events.emit(Shortened(self._cut))
             budget = self._session.budget
             each = (budget.work - self._first_work) / max(self._given, 1)
             budget.leave_out(0 if self._trained else each * (self.left or 0))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from shapespec.report.locations import Location
@@ -32,7 +32,6 @@ class Record:
     remarked: set[object] = field(default_factory=set)
     passes: int = 0
     given: int = 0
-    given_rows: int = 0
     read: int = 0  # in the pass that read the most
     last_batch: str = "not reached"
     odd_samples: OddSamples | None = None
@@ -59,7 +58,14 @@ class Cut:
     samples: int | None
     given: int = 0
     rows: int = 0
-    ended: bool = False
+    ended: bool = False  # its last batch has been given
+    is_over: bool = False  # and its loop has asked for another
+
+
+class Shortened(NamedTuple):
+    """An event: it has just turned out that a pass will not give all of its batches."""
+
+    cut: Cut
 
 
 @dataclass
@@ -68,7 +74,6 @@ class Records:
     cuts: deque[Cut] = field(default_factory=lambda: deque(maxlen=_MAX_CUTS))
     trained_from: set[Stack] = field(default_factory=set)
     final_batches: int = 0  # how often a shortened pass has given its last batch
-    current: Site | None = None  # of the pass that gave the latest batch, until that pass ends
     running: WeakSet[Any] = field(default_factory=WeakSet)  # the passes that have not ended
     # Asked as a shortened pass that trains nears its end: whether it is to have its true length.
     wants_whole: Callable[[Any], bool] | None = None

@@ -19,7 +19,7 @@ from shapespec.report.findings import Report
 from shapespec.report.locations import Location, error_location, user_frames_of
 from shapespec.run.attribution import is_raise
 from shapespec.run.events import Ended
-from shapespec.run.loaders import dependence, frames, loops
+from shapespec.run.loaders import frames, loops
 from shapespec.run.session import Session
 from shapespec.run.values.draws import Draws, Guess, Outlook
 from shapespec.run.verdict import is_chosen
@@ -80,7 +80,7 @@ def _numbers(error: BaseException, draws: Draws) -> Iterator[float]:
         if draws.last_score and draws.last_score[0] == (frame.f_code.co_filename, line):
             yield draws.last_score[1]
         variables = frames.variables(frame)
-        for name in sorted(loops.names_in(*dependence.read_on(frame, line))):
+        for name in sorted(loops.names_in(*loops.read_on(frame, line))):
             if isinstance(value := variables.get(name), float):
                 yield value
 

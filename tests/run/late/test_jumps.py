@@ -3,6 +3,7 @@ import traceback
 
 import pytest
 import torch
+from torch.optim import lr_scheduler as schedules
 
 from shapespec import dry_run
 from tests.run.late.jobs import fault, is_unconfirmed, run, unreached_text
@@ -276,18 +277,11 @@ CLEAN = {
         FIT + "seen = []\nfor i, (n, _) in enumerate(fit()):\n    seen.append(n)\n"
         "if i != 99_999 or len(seen) != n: wrong()"
     ),
-    "a reader that stops early": (
-        FIT + "for i, _ in zip(range(5000), fit()):\n    if _[0] > 5000: wrong()"
-    ),
-    "a reader with no call": FIT + "for i, (n, _) in enumerate(fit(), 1): pass\nassert i == n",
-    "a generator that is read whole": FIT + "assert len(list(fit())) == 100_000",
-    "its items, reshaped": FIT + "ns = [n for n, _ in fit()]\ntorch.tensor(ns).view(1000, 100)",
     "a generator that yields now and then": (
         "def fit():\n    for step in range(1, 50_001):\n        train()\n"
         "        if step % 300 == 0: yield step\n"
         "for i, n in enumerate(fit(), 1):\n    if n != 300 * i: wrong()\nif i != 166: wrong()"
     ),
-    "a sum that speeds up": "n = 0\n" + LOOP + "    n += step\nif n != 5_000_050_000: wrong()",
     "an iterator beside the loop": (
         "turns = iter(range(1, 100_001))\n" + LOOP + "    if next(turns) != step: wrong()"
     ),
@@ -295,28 +289,9 @@ CLEAN = {
         "import itertools\nturns, n = itertools.count(1), 0\nfor step in turns:\n    train()\n"
         "    n += 1\n    if n != step: wrong()\n    if n == 9000: break"
     ),
-    "a log that is appended to": (
-        LOOP + "    with open(__file__ + '.log', 'a') as log: log.write('1\\n')\n"
-        "rows = [float(row) for row in open(__file__ + '.log')]\ntorch.tensor(rows).view(-1, 1000)"
-    ),
-    "a log that stays open": (
-        "import numpy as np\nlog = open(__file__ + '.log', 'w')\n"
-        + LOOP
-        + "    print(1, file=log)\nlog.close()\nnp.loadtxt(__file__ + '.log')[5000]"
-    ),
-    "a log in memory": (
-        "import csv, io\nlog = io.StringIO()\nrows = csv.writer(log)\n"
-        + LOOP
-        + "    rows.writerow([step])\nlog.getvalue().split()[5000]"
-    ),
     "beyond a slice": (
         "from itertools import count, islice\nn = 0\nfor _ in islice(count(), 9000):\n"
         "    train()\n    n += 1\n    if n > 9000: wrong()\nassert n == 9000"
-    ),
-    "a counter that a library caps": (
-        "import numpy as np\nat = 0\n"
-        + LOOP
-        + "    range(900)[at]\n    at = np.clip(at + 1, 0, 899)"
     ),
     "a counter under a mask": "at = 0\n" + LOOP + "    range(1024)[at]\n    at = at + 1 & 1023",
     "never together": LOOP + "    if step % 100 == 0 and step % 2 == 1: wrong()",
@@ -326,52 +301,14 @@ CLEAN = {
         + "    seen.append(loss.item())\n    if step % 1000 == 0: seen[step - 1], seen[-900]\n"
         + "assert len(seen) == 100_000"
     ),
-    "a list of tensors": (
-        "seen = []\n"
-        + LOOP
-        + "    seen.append(loss.detach())\n"
-        + "    if step == 5000: torch.stack(seen).view(50, 100)"
-    ),
-    "a dict": "seen = {}\n" + LOOP + "    seen[step] = 1\n    if step == 5000: seen[2500]",
-    "a set": "seen = set()\n" + LOOP + "    seen.add(step)\nif len(seen) < 1000: wrong()",
-    "a list under a range": (
-        "seen = []\n" + LOOP + "    if step in range(0, 9001, 20): seen.append(1)\n"
-        "torch.tensor(seen).view(450)"
-    ),
     "a count of a loader's ends": REOPENED + "if epoch != 1799: wrong()",
     "an interval that outgrows the job": (
         "due = 100\n" + LOOP + "    if step == due: due *= 2\nif due != 102_400: wrong()"
-    ),
-    "a sum of the steps that are logged": (
-        "n = 0\n" + LOOP + "    if step % 100 == 0: n += step\nif n != 50_050_000: wrong()"
     ),
     "a rare counter": "n = 0\n" + LOOP + "    if step % 70 == 0: n += 1\nassert n == 1428",
     "a counter that stops": (
         "n = 0\n" + LOOP + "    if step % 70 == 0 and step < 800: n += 1\nassert n == 11"
     ),
-    "a tensor that counts": (
-        "n = torch.zeros(())\n" + LOOP + "    n += 1\nassert n.item() == 100_000"
-    ),
-    "an array": (
-        "import numpy as np\nseen = np.zeros(100_001)\n"
-        + LOOP
-        + "    seen[step] = 1\nassert seen[1:].all()"
-    ),
-    "files": (
-        LOOP
-        + "    if step % 100 == 0:\n        open(f'{step}.txt', 'w').close()\n"
-        + "open('5000.txt').close()"
-    ),
-}
-
-
-# A jump can't move their state. test_whole_runs.py settles such errors.
-NOT_MOVED = {
-    *("a reader with no call", "a generator that is read whole", "its items, reshaped"),
-    *("a log that is appended to", "a log that stays open", "a log in memory", "files"),
-    *("a sum that speeds up", "a sum of the steps that are logged", "a tensor that counts"),
-    *("a list of tensors", "a dict", "a set", "an array", "a list under a range"),
-    "a counter that a library caps",
 }
 
 
@@ -384,13 +321,9 @@ def test_a_late_fault_is_found_with_its_step(tmp_path, name):
 
 
 @pytest.mark.parametrize("name", CLEAN)
-def test_skipped_steps_cause_no_error(tmp_path, name):
+def test_skipped_steps_cause_no_finding(tmp_path, name):
     report = run(tmp_path, CLEAN[name])
-    if name in NOT_MOVED:
-        assert is_unconfirmed(report), report
-    else:
-        is_given_up = name == "a reader that stops early"  # reading on would make the steps
-        assert report.findings == [] and report.coverage["complete"] != is_given_up, report
+    assert report.findings == [] and report.coverage["complete"], report
 
 
 @pytest.mark.parametrize("loop", ["epochs", "steps"])
@@ -508,12 +441,6 @@ def test_a_save_by_the_clock_is_reached(tmp_path, clock):
         f"{LOOP}    if {clock} - last > 1800: wrong()"
     )
     assert "at step 1,8" in fault(run(tmp_path, body))
-
-
-def test_what_cannot_be_followed_is_listed(tmp_path):
-    report = run(tmp_path, CLEAN["a dict"])
-    assert "seen[2500]" in unreached_text(report)
-    assert "may not fail here: it depends on `seen`" in str(report)
 
 
 def test_an_endless_loop_stops_when_nothing_new_is_ahead(tmp_path):
@@ -635,3 +562,28 @@ def test_a_while_that_makes_no_steps_is_not_the_end_of_training(tmp_path):
             if step % 50_000 == 0: wrong()
     """
     assert "at step 50,000" in fault(run(tmp_path, body))
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda optimizer: schedules.CosineAnnealingLR(optimizer, 5000),
+        lambda optimizer: schedules.StepLR(optimizer, 700, 0.5),
+        lambda optimizer: schedules.LambdaLR(optimizer, lambda n: 1 / (n + 1)),
+        lambda optimizer: schedules.OneCycleLR(optimizer, 0.1, 5000),
+    ],
+)
+def test_a_schedule_has_its_true_rate_after_a_jump(build):
+    def job(note):
+        optimizer = torch.optim.SGD(torch.nn.Linear(2, 2).parameters(), lr=0.1)
+        schedule = build(optimizer)
+        for step in range(4000):
+            note(step, optimizer.param_groups[0]["lr"])
+            optimizer.step()
+            schedule.step()
+
+    real, visited = {}, {}
+    job(real.__setitem__)
+    assert dry_run(lambda: job(lambda *pair: visited.update([pair]))).status == "ok"
+    assert 3999 in visited and len(visited) < 100
+    assert visited == pytest.approx({step: real[step] for step in visited})

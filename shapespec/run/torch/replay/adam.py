@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -82,7 +83,7 @@ def _key_of(lists: Sequence[Tensors], options: dict[str, object]) -> tuple[Any, 
     layouts, blocks, _ = zip(*[tensor.abstract_state for tensor in tensors], strict=True)
     with private.DisableTorchFunction():
         counts = frozenset([(step.device, step.dtype, is_known(step)) for step in lists[-1]])
-    if any([block.known for block in blocks]) or not all(known for *_, known in counts):
+    if any(map(attrgetter("known"), blocks)) or not all(known for *_, known in counts):
         return None
     if len({layout.device for layout in set(layouts)}) > 1:
         return None
