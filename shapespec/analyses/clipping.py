@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from shapespec.report.locations import Location, user_location
+from shapespec.run.events import Finish
 from shapespec.run.learning import Clip, Unscale
 from shapespec.run.session import Session
 
@@ -47,4 +48,4 @@ def listen(session: Session) -> None:
 
     session.events.on(Clip, clipped)
     session.events.on(Unscale, unscaled)
-    session.on_finish.append(report)
+    session.events.at(Finish, report)

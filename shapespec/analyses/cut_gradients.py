@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.run import reachable
+from shapespec.run.events import Finish
 from shapespec.run.learning import Gradient, Update, Weight, name_weights
 from shapespec.run.session import Session
 
@@ -46,7 +47,7 @@ def listen(session: Session) -> None:
             session.add_finding(finding)
 
     session.events.on(Update, updated)
-    session.on_finish.append(report)
+    session.events.at(Finish, report)
 
 
 def _misses_all(session: Session, update: Update) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import user_location
+from shapespec.run.events import Finish
 from shapespec.run.learning import Gradient, Update, Weight, name_weights
 from shapespec.run.session import Session
 
@@ -68,4 +69,4 @@ def listen(session: Session) -> None:
                 session.add_finding(run.finding)
 
     session.events.on(Update, updated)
-    session.on_finish.append(report)
+    session.events.at(Finish, report)

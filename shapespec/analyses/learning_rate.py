@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from shapespec import integrations
 from shapespec.report.locations import Location, user_location
 from shapespec.run import reachable
+from shapespec.run.events import Finish
 from shapespec.run.learning import Rate, Schedule, Update
 from shapespec.run.loaders import frames
 from shapespec.run.session import Session
@@ -60,8 +61,8 @@ def listen(session: Session) -> None:
 
     session.events.on(Update, updated)
     session.events.on(Rate, scaled)
-    session.on_finish.append(report_scales)
-    session.on_finish.append(report)
+    session.events.at(Finish, report_scales)
+    session.events.at(Finish, report)
 
 
 def _is_idle(history: _History) -> bool:

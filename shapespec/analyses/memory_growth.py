@@ -14,7 +14,7 @@ from types import FrameType
 
 from shapespec.report.locations import Location
 from shapespec.report.text import format_bytes
-from shapespec.run.events import Allocation, Batch, Release, Step
+from shapespec.run.events import Allocation, Batch, Finish, Release, Step
 from shapespec.run.keeping.holders import GrowthTrace, Holder, holders
 from shapespec.run.keeping.horizon import Horizon, Pace, horizon
 from shapespec.run.late.jumps import Jumps
@@ -33,7 +33,7 @@ def listen(session: Session) -> None:
     session.events.on(Release, growth.release)
     session.events.on(Batch, growth.batch)
     session.events.on(Step, growth.step)
-    session.on_finish.append(growth.report)
+    session.events.at(Finish, growth.report)
     session.patches.callback(growth.stop_tracing)
 
 

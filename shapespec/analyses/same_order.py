@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Batch, Step
+from shapespec.run.events import Batch, Finish, Step
 from shapespec.run.identities import token_of
 from shapespec.run.session import Session
 
@@ -60,7 +60,7 @@ def listen(session: Session) -> None:
 
     session.events.on(Batch, given)
     session.events.on(Step, stepped)
-    session.on_finish.append(report)
+    session.events.at(Finish, report)
 
 
 def _repeats(first: _Epoch, later: _Epoch) -> bool:

@@ -14,6 +14,7 @@ from collections.abc import Hashable, Sequence
 
 from shapespec.report.findings import Finding
 from shapespec.run import reachable
+from shapespec.run.events import Finish
 from shapespec.run.learning import Gradient, Update, Weight, name_weights
 from shapespec.run.session import Session
 
@@ -43,7 +44,7 @@ def listen(session: Session) -> None:
             session.add_finding(finding)
 
     session.events.on(Update, updated)
-    session.on_finish.append(report)
+    session.events.at(Finish, report)
 
 
 def _judge(update: Update) -> tuple[Finding, list[Weight]] | None:

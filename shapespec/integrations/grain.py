@@ -15,6 +15,7 @@ from shapespec.run.loaders.readers import (
     is_indexed,
     is_instance_of,
 )
+from shapespec.run.loaders.watch import LoaderWatch
 from shapespec.run.session import Session
 
 
@@ -34,7 +35,7 @@ def indexed_source(loader: Any) -> object:
 
 
 def install(session: Session) -> None:
-    grain, patches, loaders = sys.modules["grain"], session.patches, session.loaders
+    grain, patches, loaders = sys.modules["grain"], session.patches, session.find(LoaderWatch)
     if loaders is None:
         return
 

@@ -11,6 +11,7 @@ from typing import Any
 from shapespec.integrations._hardware import forget_hardware
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.loaders import frames
+from shapespec.run.loaders.records import Records
 from shapespec.run.session import Session
 
 # The functions that run the loops or decide by their counters, by module and class.
@@ -47,9 +48,9 @@ def install(session: Session, package: str = "lightning.pytorch") -> None:
     session.patches.when_imported(
         f"{fabric}.strategies.launchers.subprocess_script", partial(_drop_observer, session)
     )
-    if session.loaders is None:
+    if (records := session.find(Records)) is None:
         return
-    patches, records = session.patches, session.loaders.records
+    patches = session.patches
     ended: set[int] = set()
     _follow_loops(session, package)
 

@@ -11,6 +11,7 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from shapespec.run.isolation.guard import Files
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.session import Session, current_session
 
@@ -154,7 +155,8 @@ def _open(
     **kwargs: Any,
 ) -> Any:
     session = current_session()
-    path = session.files.path_for(filename, "r") if session and session.files else filename
+    files = session.find(Files) if session else None
+    path = files.path_for(filename, "r") if files else filename
     if framework not in ("pt", "torch", "pytorch"):
         return original(path, framework, device, **kwargs)
     from shapespec.run.torch.runtime import as_device

@@ -9,7 +9,7 @@ from weakref import WeakSet
 
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import plural
-from shapespec.run.events import Backward, Events, Jump, Step
+from shapespec.run.events import Backward, Events, GoesOn, IsLate, Jump, Step
 
 # Bounds on loops that never step an optimizer, for each step of the budget.
 BACKWARDS_PER_STEP = 64
@@ -37,9 +37,6 @@ class Budget:
         self.work_limit: int | None = None
         self.keeps_steps = self.keeps_evaluations = False  # a rerun may leave these out no more
         self.first_skip: int | None = None  # the step after which something was first left out
-        # Whether the coming step is one of late code, and whether late code follows the budget.
-        self.is_extra: Callable[[], bool] = bool
-        self.go_on: Callable[[], bool] = bool
         # Steps up to this count may pass `max_steps`, so that a first epoch can reach its end.
         self.allowance = 0
         self._events, self._stop = events, stop
@@ -56,10 +53,10 @@ class Budget:
         self._events.emit(Step(optimizer))
         is_new = optimizer is None or optimizer in self._in_this_step or not self._in_this_step
         if is_new and self._joined_at in (None, self.position):
-            if not self.is_extra():
+            if not self.is_late:
                 if self.steps < max(self.max_steps, self.allowance):
                     self.steps += 1
-                elif not self.go_on():
+                elif not any(self._events.ask(GoesOn())):
                     self._stop(AT_THE_BUDGET)
             self.spend(_STEP_WORK)
             self.position += 1
@@ -83,6 +80,11 @@ class Budget:
         self.gaps.append((self.position, steps))
         self.position += steps
         self._events.emit(Jump(steps))
+
+    @property
+    def is_late(self) -> bool:
+        """Whether the coming step is one of late code."""
+        return any(self._events.ask(IsLate()))
 
     @property
     def is_whole(self) -> bool:

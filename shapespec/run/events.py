@@ -1,8 +1,8 @@
-"""What the engines tell the analyses.
+"""The one way in which the parts of a dry run hear of each other.
 
 An engine emits an event and knows nothing of who listens. The events are the same for torch and
 JAX, so one analysis serves both. An engine asks `wants` or `listeners_for` before it builds an
-event, so one that nobody listens to costs nothing.
+event, so one that nobody listens to costs nothing. A `Question` is an event that gets answers.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
-from typing import Any, Literal, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -20,6 +20,7 @@ from shapespec.report.findings import Finding
 from shapespec.report.locations import Location
 
 E = TypeVar("E")
+A = TypeVar("A")
 Shape = tuple[int, ...]
 Role = Literal["parameters", "gradients", "optimizer_state", "activations"]
 
@@ -270,6 +271,39 @@ class Ended(NamedTuple):
     error: BaseException
 
 
+class Finish(NamedTuple):
+    """The job's code is over and the patches are still on: the time to fill the report."""
+
+
+class Question(Generic[A]):
+    """See `Events.ask`."""
+
+
+Q = TypeVar("Q", bound=Question[Any])
+
+
+class GoesOn(Question[bool]):
+    """The traced steps are spent. Is there reason to make more?"""
+
+
+class IsLate(Question[bool]):
+    """Is the coming step one that only late code makes?"""
+
+
+@dataclass
+class SetsAside(Question[bool]):
+    """Is this error no fault of the job's, so that it only ends what we can follow?"""
+
+    error: BaseException
+
+
+@dataclass
+class Found:
+    """A finding is about to be reported. A listener may put another in its place, or None."""
+
+    finding: Finding | None
+
+
 class JitCall(NamedTuple):
     """The user's jitted function was called from outside any transformation."""
 
@@ -315,11 +349,23 @@ class Events:
     """The listeners of one run."""
 
     def __init__(self) -> None:
-        self._listeners: dict[type, list[Callable[[Any], Pending | None]]] = defaultdict(list)
+        self._listeners: dict[type, list[Callable[[Any], Any]]] = defaultdict(list)
         self._by_kind: dict[Kind, list[tuple[OperationListener, ShapeFilter | None]]] = {}
 
     def on(self, event: type[E], listener: Callable[[E], Pending | None]) -> None:
         self._listeners[event].append(listener)
+
+    def at(self, event: type, action: Callable[[], object]) -> None:
+        """For a listener that has no use for the event itself."""
+        self._listeners[event].append(lambda _: action())
+
+    def answer(self, question: type[Q], listener: Callable[[Q], object]) -> None:
+        self._listeners[question].append(listener)
+
+    def ask(self, question: Question[A]) -> list[A]:
+        """The answers that are not None, in the order in which their listeners came."""
+        answers = (listener(question) for listener in self._listeners.get(type(question), ()))
+        return [answer for answer in answers if answer is not None]
 
     def off(self, listener: Callable[[Any], Pending | None]) -> None:
         for listeners in self._listeners.values():

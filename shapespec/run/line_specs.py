@@ -10,6 +10,7 @@ from typing import Any
 from shapespec.contracts.dtype_sets import name_of_dtype
 from shapespec.core.trees import format_path, is_array, split_node
 from shapespec.report.locations import is_user_file
+from shapespec.run.events import Finish
 from shapespec.run.session import Session
 from shapespec.run.statements import Progress, assigned
 
@@ -56,7 +57,7 @@ def install(session: Session) -> None:
 
     session.patches.callback(sys.settrace, sys.gettrace())
     sys.settrace(on_call)
-    session.on_finish.append(report)
+    session.events.at(Finish, report)
 
 
 def _first_line(frame: FrameType) -> int:

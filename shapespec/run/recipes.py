@@ -23,6 +23,7 @@ from shapespec.contracts.arrays import framework_of
 from shapespec.contracts.dtype_sets import name_of_dtype
 from shapespec.core.trees import is_array
 from shapespec.report.locations import is_user_file
+from shapespec.run.events import Finish
 from shapespec.run.identities import token_of
 from shapespec.run.session import Session
 
@@ -62,7 +63,7 @@ def install(session: Session) -> None:
     recorder = _Recorder()
     session.patches.callback(sys.settrace, sys.gettrace())
     sys.settrace(recorder.on_call)
-    session.on_finish.append(lambda: session.report.details.update({KEY: recorder.recipes}))
+    session.events.at(Finish, lambda: session.report.details.update({KEY: recorder.recipes}))
 
 
 def name_of(value: Any) -> Name | None:

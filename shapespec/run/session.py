@@ -9,21 +9,17 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import InitVar, dataclass, field, replace
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.findings import Finding, Report, Severity
 from shapespec.report.gpus import DEFAULT_GPU, Gpu
 from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.run.budget import Budget
-from shapespec.run.events import Collective, Events
+from shapespec.run.events import Collective, Events, Found, Question
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.exchange import Mailbox
 from shapespec.run.releases import UnsupportedReleaseError, reaching_into
-
-if TYPE_CHECKING:
-    from shapespec.run.isolation.guard import Files
-    from shapespec.run.loaders.watch import LoaderWatch
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
@@ -63,6 +59,20 @@ def diagnosis_of(error: BaseException) -> Diagnosis | None:
 
 
 @dataclass
+class Explain(Question[Diagnosis]):
+    """What is known about this error?"""
+
+    error: BaseException
+
+
+@dataclass
+class IsHeldBack(Question[Diagnosis]):
+    """Does this error come from something that the run has kept from going out?"""
+
+    error: BaseException
+
+
+@dataclass
 class Session:
     max_steps: InitVar[int] = 20
     full: bool = False
@@ -80,22 +90,13 @@ class Session:
     exited: bool = False  # whether the code called `sys.exit(0)`
     # The last error whose traceback the code printed, and the operations until then.
     last_printed: tuple[BaseException, int] | None = None
-    # Asked in turn about the error that ended the run; the first answer replaces our own.
-    explainers: list[Callable[[BaseException], Diagnosis | None]] = field(default_factory=list)
-    # Called when the user's code has ended, before the patches are undone, to fill `report`.
-    on_finish: list[Callable[[], None]] = field(default_factory=list)
     entry_frame: FrameType | None = None  # ours, from which the user's code was called
-    loaders: LoaderWatch | None = None
     traced_loaders: list[dict[str, Any]] = field(default_factory=list)  # by `trace_loader`
     notes: dict[str, object] = field(default_factory=dict)  # see `analyses.compare`
     mailbox: Mailbox | None = None  # set when this is one of several ranks
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
-    files: Files | None = None  # see `guard.files_of`
     first_guess: int | None = None  # the collectives made until a rank's message was made up
     guessed_sizes: bool = False  # whether that was integers, which may be the shape of what follows
-    # Set for late code: whether an error is no finding, and what to report in place of a finding.
-    screen_error: Callable[[BaseException], bool] | None = None
-    screen_finding: Callable[[Finding], Finding | None] | None = None
 
     def __post_init__(self, max_steps: int) -> None:
         self.gpus = min(self.world_size, GPUS_PER_NODE)  # of this rank's node
@@ -119,6 +120,15 @@ class Session:
             self._extensions[cls] = cls(self)
         return cast(T, self._extensions[cls])
 
+    def provide(self, part: T) -> T:
+        """Make an object known to `find`, by its class."""
+        self._extensions[type(part)] = part
+        return part
+
+    def find(self, cls: type[T]) -> T | None:
+        """For a part that only some runs have."""
+        return cast(T | None, self._extensions.get(cls))
+
     def add(
         self,
         severity: Severity,
@@ -137,8 +147,11 @@ class Session:
     def add_finding(self, finding: Finding) -> None:
         if (key := (finding.code, finding.file, finding.line)) not in self._seen:
             self._seen.add(key)
-            if screened := self.screen_finding(finding) if self.screen_finding else finding:
-                self.report.findings.append(screened)
+            self.events.emit(found := Found(finding))
+            self.report.findings += filter(None, [found.finding])
+
+    def explain_with(self, explain: Callable[[BaseException], Diagnosis | None]) -> None:
+        self.events.answer(Explain, lambda question: explain(question.error))
 
     def note_guess(self) -> None:
         if self.first_guess is None:

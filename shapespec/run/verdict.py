@@ -11,10 +11,9 @@ from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
 from shapespec.report.text import plural
 from shapespec.run.attribution import chain_of, is_raise, outside_cause
-from shapespec.run.events import Ended
-from shapespec.run.isolation.holding import Holding
+from shapespec.run.events import Ended, SetsAside
 from shapespec.run.releases import unsupported_release
-from shapespec.run.session import Diagnosis, Session, StopRun, diagnosis_of
+from shapespec.run.session import Diagnosis, Explain, IsHeldBack, Session, StopRun, diagnosis_of
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_CALLERS = 3
@@ -28,8 +27,8 @@ def record_error(session: Session, error: BaseException | None) -> None:
     if isinstance(error, SystemExit) and error.code in (None, 0):
         session.exited = True
         return
-    found = session.extension(Holding).explain(error) if session.files else None
-    if found is None and session.screen_error is not None and session.screen_error(error):
+    found = next(iter(session.events.ask(IsHeldBack(error))), None)
+    if found is None and any(session.events.ask(SetsAside(error))):
         return
     session.raised = True
     found = found or _diagnose(session, error)
@@ -74,7 +73,7 @@ def _cause_of_exit(session: Session, error: BaseException) -> BaseException:
         cause = printed if ops == session.budget.ops else None
     if not isinstance(cause, Exception) or not user_frames_of(cause):
         return error
-    answers = [diagnosis_of(cause), *(explain(cause) for explain in session.explainers)]
+    answers = [diagnosis_of(cause), *session.events.ask(Explain(cause))]
     is_ours = any(answer is not None and answer.code != "exception" for answer in answers)
     return cause if has_failed or is_ours else error
 
@@ -88,7 +87,7 @@ def _diagnose(session: Session, error: BaseException) -> Diagnosis:
             return diagnosis_of(link) or Diagnosis(code, str(link))
     if cause := outside_cause(session, error):
         return cause
-    answers = [answer for explain in session.explainers if (answer := explain(error))]
+    answers = session.events.ask(Explain(error))
     answers += filter(None, [diagnosis_of(error)])
     if isinstance(error, ShapeSpecError) and (code := getattr(error, "code", "")) in ERRORS:
         answers.insert(0, Diagnosis(code))

@@ -257,9 +257,9 @@ def guard_files(session: Session, policy: Policy, *, owns_process: bool = False)
     """In a process that ends with the run, the guard outlasts the session and its exit hooks."""
     patches = Patches() if owns_process else session.patches
     patches.around_import_actions = session.patches.around_import_actions
-    files = session.files = Files(policy, patches)
+    files = session.provide(Files(policy, patches))
     session.events.on(Allocation, files.end_preparation)
-    session.explainers.append(partial(_blame_the_guard, policy))
+    session.explain_with(partial(_blame_the_guard, policy))
     if policy.level == "overlay":
         file_hooks.allow_renames_across_layers(patches)
     if policy.level == "landlock":
@@ -278,7 +278,7 @@ def guard_files(session: Session, policy: Policy, *, owns_process: bool = False)
 
 def files_of(session: Session, level: Level = "off", allowed: tuple[Host, ...] = ()) -> Files:
     """A session outside a dry run, as that of `eval_shape`, gets a guard when it first asks."""
-    if session.files is None:
+    if (files := session.find(Files)) is None:
         policy, owner = new_policy(level, keep_files=True, allowed=allowed), os.getpid()
         if level != "off":
             policy = replace(policy, network=network_level(is_supervised=False))
@@ -289,7 +289,7 @@ def files_of(session: Session, level: Level = "off", allowed: tuple[Host, ...] =
                 conclude(policy, Report(), was_cut_off=False)
 
         return guard_files(session, policy)
-    return session.files
+    return files
 
 
 def _provide(policy: Policy, folder: str) -> None:

@@ -30,12 +30,13 @@ from shapespec.report.locations import (
     user_location,
 )
 from shapespec.run.attribution import chain_of, is_raise
-from shapespec.run.events import Step
+from shapespec.run.events import Finish, Step
+from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.network.hosts import Host, is_among
 from shapespec.run.isolation.roster import Roster
 from shapespec.run.loaders import frames, loops
-from shapespec.run.session import Diagnosis, Session, diagnosis_of
+from shapespec.run.session import Diagnosis, IsHeldBack, Session, diagnosis_of
 
 E = TypeVar("E", bound=BaseException)
 
@@ -74,8 +75,8 @@ class Holding:
     """One process's part. All processes add to the journal, from which `publish` reads."""
 
     def __init__(self, session: Session) -> None:
-        assert session.files is not None
-        self.policy = session.files.policy
+        self.policy = files_of(session).policy
+        session.events.answer(IsHeldBack, lambda question: self.explain(question.error))
         self.journal, self.roster = Journal(self.policy.folder), Roster(self.policy.folder)
         self._session, self._listed, self._notes = session, set[object](), count()
         self._held: dict[tuple[object, ...], _Held] = {}  # the last of each kind
@@ -83,7 +84,7 @@ class Holding:
         self._retrying: int | None = None  # the thread whose request was held last
         self._watches_answers = False
         session.events.on(Step, self._notice_refusals)
-        session.on_finish.append(self._check_ending)
+        session.events.at(Finish, self._check_ending)
 
     def allows(self, host: Host) -> bool:
         return is_among(host, self.policy.allowed)

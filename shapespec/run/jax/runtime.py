@@ -15,7 +15,7 @@ import jax
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import is_user_file
-from shapespec.run.events import Allocation, Batch, Work
+from shapespec.run.events import Allocation, Batch, Finish, Work
 from shapespec.run.jax import devices, diagnoses, private, saving, steps, threefry
 from shapespec.run.jax.ahead_of_time import Uncompiled
 from shapespec.run.jax.arrays import AbstractArray
@@ -72,8 +72,8 @@ class Runtime:
         session.extension(Losses).watch_functions_of(jax.nn)
         saving.install(session)
         session.events.on(Batch, lambda event: self._intake.tag_batch(*event[:2]))
-        session.explainers.append(partial(diagnoses.explain, session, started_before))
-        session.on_finish.append(partial(self._findings.report, session))
+        session.explain_with(partial(diagnoses.explain, session, started_before))
+        session.events.at(Finish, partial(self._findings.report, session))
 
     def make_array(self, aval: Aval, placement: Placement, value: Value | None) -> Any:
         if is_key(aval.dtype):

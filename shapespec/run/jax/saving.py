@@ -11,6 +11,7 @@ import numpy as np
 
 from shapespec import integrations
 from shapespec.core.trees import leaves_with_paths
+from shapespec.run.isolation.guard import Files
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray, unknown_array
 from shapespec.run.jax.values import data_of, is_key
@@ -19,7 +20,7 @@ from shapespec.run.session import Diagnosis, Session
 
 def install(session: Session) -> None:
     saves = session.extension(Saves)
-    session.explainers.append(saves.explain)
+    session.explain_with(saves.explain)
     for module, name in ((np, "save"), (np, "savez"), (np, "savez_compressed")):
         session.patches.wrap(module, name, saves.save_with_numpy)
     for name in ("save", "savez"):
@@ -66,8 +67,8 @@ class Saves:
 
     def note(self, assumption: str) -> None:
         self.session.assume(assumption)
-        if self.session.files is not None:
-            self.session.files.saves += 1
+        if files := self.session.find(Files):
+            files.saves += 1
 
     def skip(self, what: str, path: Any, tree: Any = None) -> None:
         self.note(f"{what} wrote nothing")

@@ -19,7 +19,7 @@ from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 from types import CodeType, FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from shapespec.report.locations import is_user_file, user_frames_of
@@ -38,7 +38,7 @@ from shapespec.run.late.votes import Votes
 from shapespec.run.loaders import frames
 from shapespec.run.loaders.loops import loops_around
 from shapespec.run.loaders.passes import Pass
-from shapespec.run.loaders.records import Shortened
+from shapespec.run.loaders.records import Records, Shortened
 from shapespec.run.session import Session
 from shapespec.run.values.draws import Draws
 
@@ -56,14 +56,20 @@ _RANKS_APART = "the ranks were not at the same step"
 _CLOCK_STEPS = 5  # for the clock's pace to show
 
 
+class LateCodeBegins(NamedTuple):
+    """From here on, code runs that a run without jumps would not reach."""
+
+
+class StepsSpent(NamedTuple):
+    """The traced steps are over, and the run goes on."""
+
+
 class Jumps:
     """One run's, as `session.extension(Jumps)`."""
 
     def __init__(self, session: Session) -> None:
         self.is_on = False
         self.has_begun = False  # whether code has run that a run without jumps would not reach
-        self.on_begin: list[Callable[[], object]] = []
-        self.on_spent: Callable[[], object] = bool
         as_number = partial(number_in, session.extension(Draws).readers)
         self.votes = Votes(session)
         self.following = Following(session.patches, self)
@@ -205,7 +211,7 @@ class Jumps:
                 self.is_endless = True
                 return False
         self.is_spent = True
-        self.on_spent()
+        self._session.events.emit(StepsSpent())
         self._begin()
         return True
 
@@ -271,8 +277,7 @@ class Jumps:
     def begin_late_code(self) -> None:
         if not self.has_begun:
             self.has_begun = True
-            for action in self.on_begin:
-                action()
+            self._session.events.emit(LateCodeBegins())
 
     # The loops.
 
@@ -360,9 +365,9 @@ class Jumps:
 
     def _reading_rates(self, loop: Loop) -> dict[Pass, int]:
         """The batches that the last cycle took from each loader."""
-        loaders, rates = self._session.loaders, {}
+        records, rates = self._session.extension(Records), {}
         before, loop.given = loop.given, WeakKeyDictionary()
-        for each in list(loaders.records.running) if loaders else ():
+        for each in list(records.running):
             loop.given[each] = each.given
             if before is None or each not in before:
                 loop.openings[each.name] = loop.openings.get(each.name, 0) + 1

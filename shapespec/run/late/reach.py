@@ -20,18 +20,19 @@ from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, error_location, user_frames_of
 from shapespec.run.attribution import outside_cause
 from shapespec.run.budget import AT_THE_BUDGET, OUT_OF_WORK
-from shapespec.run.events import Allocation, Release, Step
+from shapespec.run.events import Allocation, Finish, Found, GoesOn, IsLate, Release, SetsAside, Step
 from shapespec.run.isolation import journal
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.interrupts import Interrupts
 from shapespec.run.isolation.patches import forget_modules
 from shapespec.run.late import coverage, schedules, skips, unreached, waiting
 from shapespec.run.late.judge import Judge
-from shapespec.run.late.jumps import Jumps
+from shapespec.run.late.jumps import Jumps, LateCodeBegins, StepsSpent
 from shapespec.run.late.restart import Checkpoints, Remembered
 from shapespec.run.late.state import put_back
 from shapespec.run.loaders import frames
-from shapespec.run.session import Session, StopRun, current_session, diagnosis_of
+from shapespec.run.loaders.records import GoesWhole, Records
+from shapespec.run.session import Explain, Session, StopRun, current_session, diagnosis_of
 from shapespec.run.verdict import is_chosen
 
 _RESTART_STEPS = 3
@@ -65,23 +66,26 @@ class Reach:
         self._lines_of_error: frames.Stack = ()
         self._started = time.process_time()
         self._process = os.getcwd(), list(sys.argv), set(sys.modules)
-        session.budget.go_on, session.budget.is_extra = self._jumps.go_on, self._is_extra
+        self._cuts = session.extension(Records).cuts
+        session.events.answer(GoesOn, lambda _: self._jumps.go_on())
+        session.events.answer(
+            IsLate, lambda _: self._first_run is not None or self._jumps.is_extra()
+        )
         session.events.on(Step, self._note_step)
-        session.on_finish.append(self._finish)
-        session.screen_error = self._sets_aside
+        session.events.at(Finish, self._finish)
+        session.events.answer(SetsAside, lambda question: self._sets_aside(question.error))
         if late:
             self._jumps.switch_on()
             self._checkpoints = Checkpoints(session)
-            self._jumps.on_begin.append(self._begin)
-            session.screen_finding = self._screened
+            session.events.at(LateCodeBegins, self._begin)
+            session.events.on(Found, self._screen)
 
     def start(self, job: Callable[[], object], *, is_child: bool) -> None:
         session, jumps = self._session, self._jumps
         jumps.following.reachable_from(job)
         if self._late:
-            jumps.on_spent = cache(partial(self._spare_the_caller, job))
-            if session.loaders is not None:
-                session.loaders.records.wants_whole = jumps.wants_whole
+            session.events.at(StepsSpent, cache(partial(self._spare_the_caller, job)))
+            session.events.answer(GoesWhole, lambda question: jumps.wants_whole(question.own))
             session.patches.when_imported("torch", partial(schedules.install, session))
             if is_child and journal.entries_of(files_of(session).policy.folder, "late"):
                 jumps.begin_late_code()
@@ -102,7 +106,7 @@ class Reach:
             return
         self._first_run = coverage.of(session, jumps)
         self._first_lines = self._lines_not_run()
-        jumps.on_spent()
+        session.events.emit(StepsSpent())
         jumps.begin_late_code()
         undo = self._checkpoints.rewind() if self._leads else None
         self._checkpoints.picked_up = [path for paths in awaiting for path in paths]
@@ -153,9 +157,6 @@ class Reach:
         found = unreached.find(self._jumps.following, set())
         blocks = ((file, block) for file, each in found.items() for block in each)
         return {Location(file, n) for file, b in blocks for n in range(b.line, b.end_line + 1)}
-
-    def _is_extra(self) -> bool:
-        return self._first_run is not None or self._jumps.is_extra()
 
     def _note_step(self, step: Step) -> None:
         session, jumps = self._session, self._jumps
@@ -210,20 +211,18 @@ class Reach:
         return True
 
     def _longest_pass(self) -> int:
-        cuts = self._session.loaders.records.cuts if self._session.loaders else ()
-        return max((cut.record.length or 0 for cut in cuts), default=0)
+        return max((cut.record.length or 0 for cut in self._cuts), default=0)
 
     def _doubt_about(self, error: BaseException) -> str | None:
         """Why a skip may have caused it. If a whole run is cheap enough, that decides instead."""
-        jumps, loaders = self._jumps, self._session.loaders
+        jumps = self._jumps
         if self._session.budget.first_skip is None or outside_cause(self._session, error):
             return None
         jumps.doubts.has_jumped |= jumps.repeats.has_skipped
         jumps.note_surprises()
-        answers = (explain(error) for explain in (*self._session.explainers, diagnosis_of))
+        answers = *self._session.events.ask(Explain(error)), diagnosis_of(error)
         code = next((each.code for each in answers if each and each.code != "exception"), None)
-        cuts = loaders.records.cuts if loaders else ()
-        return Judge(error, jumps.doubts, cuts, jumps.following).reason(code)
+        return Judge(error, jumps.doubts, self._cuts, jumps.following).reason(code)
 
     def _doubt_about_restart(self, error: BaseException) -> str | None:
         lines = {Location(frame.f_code.co_filename, n) for frame, n in user_frames_of(error)}
@@ -237,6 +236,9 @@ class Reach:
         if is_finished and (is_refusal or isinstance(error, _NOTHING_LEFT)):
             return "the job may have had no step left to make"
         return None
+
+    def _screen(self, found: Found) -> None:
+        found.finding = found.finding and self._screened(found.finding)
 
     def _screened(self, finding: Finding) -> Finding | None:
         """A finding of late code says when it would happen. What we can't follow is no finding."""

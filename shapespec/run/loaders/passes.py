@@ -22,7 +22,7 @@ from shapespec.run.budget import BACKWARDS_PER_STEP
 from shapespec.run.events import Batch, BatchOrigin, Fetch
 from shapespec.run.loaders import batch_checks, frames, loops
 from shapespec.run.loaders.readers import Item, Reader, reading, take
-from shapespec.run.loaders.records import Cut, Record, Records, Shortened
+from shapespec.run.loaders.records import Cut, GoesWhole, Record, Records, Shortened
 from shapespec.run.loaders.scan import Scan
 from shapespec.run.loaders.selection import RANK_PERIOD, Selection, longest_whole_pass, rank_count
 from shapespec.run.loaders.summary import Novelty, batch_leaves
@@ -257,7 +257,7 @@ class Pass:
             return session.budget.is_whole
         if session.budget.keeps_evaluations and not self._record.trained:
             return True
-        if given > 1 and session.budget.is_extra() and (length or math.inf) > given + _FEW:
+        if given > 1 and session.budget.is_late and (length or math.inf) > given + _FEW:
             return self._first and not self._trained and given < self._lead
         if not given or any(n is not None and given <= n <= self._whole for n in lengths):
             return True
@@ -374,13 +374,16 @@ class Pass:
         return item
 
     def _goes_on_whole(self) -> bool:
-        wants, is_late = self._records.wants_whole, self._session.budget.is_extra()
+        events, is_late = self._session.events, self._session.budget.is_late
+        wants = events.wants(GoesWhole)
         is_near_end = len(self._queue) <= 1 or self._has_skipped or (is_late and not self._first)
         is_trained = self._trained or self._record.trained
         if self._was_asked or not (wants and self._cut and is_trained and is_near_end):
             return False
         self._was_asked = True
-        if not (self._has_skipped or (frames.expects_an_end() and wants(self))):
+        if not (
+            self._has_skipped or (frames.expects_an_end() and any(events.ask(GoesWhole(self))))
+        ):
             return False
         while len(self._queue) > (1 if is_late else math.inf) or len(self._queue) > (
             self.left or 1

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from shapespec.report.locations import Location
+from shapespec.run.events import Question
 from shapespec.run.loaders.batch_checks import ValueSigns
 from shapespec.run.loaders.frames import Stack
 from shapespec.run.loaders.loops import Site
@@ -69,14 +69,19 @@ class Shortened(NamedTuple):
 
 
 @dataclass
+class GoesWhole(Question[bool]):
+    """A shortened pass that trains nears its end. Is it to have its true length after all?"""
+
+    own: Any
+
+
+@dataclass
 class Records:
     session: Session
     cuts: deque[Cut] = field(default_factory=lambda: deque(maxlen=_MAX_CUTS))
     trained_from: set[Stack] = field(default_factory=set)
     final_batches: int = 0  # how often a shortened pass has given its last batch
     running: WeakSet[Any] = field(default_factory=WeakSet)  # the passes that have not ended
-    # Asked as a shortened pass that trains nears its end: whether it is to have its true length.
-    wants_whole: Callable[[Any], bool] | None = None
 
     def warn(self, found: Diagnosis, location: Location) -> None:
         message = found.message or ""

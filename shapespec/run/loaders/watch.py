@@ -11,7 +11,7 @@ from threading import get_ident
 from typing import Any
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Batch, Ended, Step
+from shapespec.run.events import Backward, Batch, Ended, Finish, Step
 from shapespec.run.loaders import batch_checks, frames
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
@@ -29,15 +29,15 @@ _MAKER = re.compile(r"(?:get_)?((?:train|val|eval|test|predict)_dataloader)")
 def install(session: Session) -> None:
     watch, patches = LoaderWatch(session), session.patches
     patches.when_imported("torch", watch.hook_torch)
-    session.loaders = watch
+    session.provide(watch)
     for event in (Batch, Backward, Step):
         session.events.on(event, lambda _: watch.reuse.look())
     patches.callback(watch.close)
     # Or the collector may end a loader from within its own pinning thread, which torch can't do.
     session.events.on(Ended, lambda _: watch.close() if get_ident() == session.owner[1] else None)
     # Ahead of the engines', which would put any failed operation down to the user.
-    session.explainers[:0] = [worker_error]
-    session.on_finish.append(watch.finish)
+    session.explain_with(worker_error)
+    session.events.at(Finish, watch.finish)
 
 
 @dataclass
@@ -57,7 +57,7 @@ class LoaderWatch:
     """Takes over each pass of a loader: an integration hands it one through `open`."""
 
     def __init__(self, session: Session) -> None:
-        self.records = Records(session)
+        self.records = session.extension(Records)
         self._session = session
         self._known: dict[int, _Known] = {}
         self._by_key: dict[tuple[Any, ...], Record] = {}

@@ -6,15 +6,16 @@ import os
 
 from shapespec.run.events import Collective
 from shapespec.run.isolation import journal
+from shapespec.run.isolation.guard import Files
 from shapespec.run.ranks.exchange import SelfStartedMailbox
 from shapespec.run.session import Session
 
 
 def join_siblings(session: Session, rank: int, world_size: int) -> bool:
     """Make a session of one rank a member of a world, if the job has other processes."""
-    if session.files is None:
+    if (files := session.find(Files)) is None:
         return False
-    scratch = session.files.policy.folder
+    scratch = files.policy.folder
     record = journal.Journal(scratch)
     if not journal.entries_of(scratch, "python") and not journal.entries_of(scratch, "child"):
         return False

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from shapespec.report.locations import display_path
-from shapespec.run.isolation.guard import files_of
+from shapespec.run.isolation.guard import Files, files_of
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import is_large_on_host
@@ -61,7 +61,7 @@ def skip_save(path: str | os.PathLike[str]) -> str:
 
 def path_for(path: object, *, writing: bool) -> Any:
     """For code in C++ or Rust, which the file hooks don't reach."""
-    files = current.run.session.files
+    files = current.run.session.find(Files)
     return path if files is None else files.path_for(path, "w" if writing else "r")
 
 

@@ -16,7 +16,7 @@ from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.emitting import TensorOperand
 from shapespec.run.torch.layouts import contiguous, is_integral, layout_like
 from shapespec.run.torch.records import TensorNode, View
-from shapespec.run.torch.runtime import current
+from shapespec.run.torch.runtime import ValueRead, current
 from shapespec.run.torch.tensor import AbstractTensor, is_known, values_of, wrap
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Data, Recipe
@@ -48,8 +48,7 @@ def draw(tensor: torch.Tensor, how: str | None, *, is_size: bool = False) -> tor
         if not current.run.reads_values:
             help = "keep the shape fixed, as torch.where(mask, x, 0) does" if is_size else ""
             cannot_know(f"{how} needs the values of an abstract tensor{help and '; '}{help}")
-        for hear in current.run.on_read:
-            hear(tensor)
+        current.run.session.events.emit(ValueRead(tensor))
         view = recording.view_of_contents(tensor)
         node = _node_for(view)
         current.run.session.extension(Draws).answer(node, how, is_size=is_size)

@@ -12,7 +12,7 @@ import torch
 from shapespec.core.dtypes import to_torch_dtype
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.locations import Location
-from shapespec.run.events import Batch
+from shapespec.run.events import Batch, Finish
 from shapespec.run.ranks.torch import install_distributed
 from shapespec.run.session import Session
 from shapespec.run.torch import (  # noqa: F401  # their rules
@@ -91,9 +91,9 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         patches.enter_context(_modes())
     session.events.on(Batch, lambda event: tag_batch(event.batch, event.origin))
     install_drawing(session)
-    session.explainers.append(explain)
-    session.on_finish.append(lambda: run.extension(CaughtErrors).report(session))
-    session.on_finish.append(lambda: _report_early_exit(run))
+    session.explain_with(explain)
+    session.events.at(Finish, lambda: run.extension(CaughtErrors).report(session))
+    session.events.at(Finish, lambda: _report_early_exit(run))
     return run
 
 

@@ -16,7 +16,7 @@ from shapespec.run.torch.overlap import check_overlap
 from shapespec.run.torch.planning import Fresh, Plan, Same, View
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.ranges import fitted, hull, ranges_for
-from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.runtime import GradientWrite, current, thread
 from shapespec.run.torch.tensor import (
     AbstractTensor,
     bounds_of,
@@ -154,9 +154,9 @@ def _note_writes(
         block.written_by = operator.base
         if (note_write := current.run.on_write) is not None:
             note_write(block)
-    first, hear = blocks[plan.written[0]].allocation, current.run.on_gradient_write
-    if first is not None and first.role == "gradients" and hear and not thread.in_autograd:
-        hear(operator, tensors)
+    first = blocks[plan.written[0]].allocation
+    if first is not None and first.role == "gradients" and not thread.in_autograd:
+        current.run.session.events.emit(GradientWrite(operator, tensors))
 
 
 def _record(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
 import torch
@@ -31,6 +31,24 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _CUDA_GRANULARITY = 512  # the caching allocator rounds each block up to this
+
+
+class NewWeight(NamedTuple):
+    data: torch.Tensor  # what it was made of
+    block: Block
+
+
+class ValueRead(NamedTuple):
+    """The job asks for the values of a tensor that has none."""
+
+    tensor: torch.Tensor
+
+
+class GradientWrite(NamedTuple):
+    """An operator outside the backward pass writes to a gradient."""
+
+    operator: Operator
+    tensors: list[torch.Tensor]
 
 
 class DeviceMemory:
@@ -91,9 +109,6 @@ class Run:
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
         # For `learning`, which the rest of the engine does not know.
         self.followers: list[Follower] = []
-        self.on_new_weight: list[Callable[[torch.Tensor, Block], None]] = []
-        self.on_read: list[Callable[[torch.Tensor], None]] = []
-        self.on_gradient_write: Callable[[Operator, list[torch.Tensor]], None] | None = None
         self.around_backward: Callable[[object, Callable[[], object]], object] | None = None
         self.around_draw: AroundDraw | None = None
         self.site: Callable[[], Site] = lambda: NOWHERE  # see `sites`

@@ -17,7 +17,7 @@ from shapespec.run.torch import factories, private
 from shapespec.run.torch.blocks import Block, annotate, annotation_of
 from shapespec.run.torch.exact_types import StandsIn, metaclass_for
 from shapespec.run.torch.layouts import CPU, Layout, is_integral, layout, layout_like
-from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.runtime import NewWeight, current, thread
 
 State = tuple[Layout, Block, int]  # the last is the storage offset
 
@@ -256,8 +256,7 @@ def as_parameter(cls: type, data: torch.Tensor, requires_grad: bool) -> Abstract
                 with private.plain_torch():
                     geometry, block, offset = holding(data.detach().clone(), CPU).abstract_state
         block.starts_positive |= _is_positive(data)
-        for hear in current.run.on_new_weight:
-            hear(data, block)
+        current.run.session.events.emit(NewWeight(data, block))
         declare_weight(block, geometry.dtype)
         return wrap(geometry, block, offset, abstract_class(cls)).requires_grad_(requires_grad)  # type: ignore[return-value]
 

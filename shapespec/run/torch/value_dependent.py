@@ -16,7 +16,7 @@ from shapespec.run.torch.operators import Args, Kwargs, Operator, declare, descr
 from shapespec.run.torch.placement import device_error, device_for
 from shapespec.run.torch.planning import unsupported
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.runtime import GradientWrite, current, thread
 from shapespec.run.torch.strictness import broadcast, dtype_error, shape_error
 from shapespec.run.torch.tensor import (
     AbstractStorage,
@@ -283,8 +283,7 @@ def _assume_finite(planned: Planned, operator: Operator, args: Args, kwargs: Kwa
             "bfloat16 needs no loss scaling; pass enabled=False to the GradScaler",
         )
     current.run.session.assume("gradients were taken to be finite")
-    if (hear := current.run.on_gradient_write) is not None:
-        hear(operator, args[0])
+    current.run.session.events.emit(GradientWrite(operator, args[0]))
 
 
 @rule("run", aten._ctc_loss_backward, aten.multilabel_margin_loss_backward)

@@ -28,7 +28,7 @@ from shapespec.run.torch.learning.draws import Generators
 from shapespec.run.torch.operators import Args, Kwargs, Operator
 from shapespec.run.torch.planning import Plan
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.runtime import NewWeight, ValueRead, current, thread
 from shapespec.run.torch.tensor import AbstractTensor, is_plain, state_of, tensors_in, values_of
 
 _SAMPLED = 2048  # elements of exact data
@@ -64,8 +64,8 @@ class Fingerprints:
         self._collectives: Counter[Group] = Counter()
         if self.is_on:
             current.run.followers.append(self)
-            current.run.on_read.append(self._note_read)
-            current.run.on_new_weight.append(self._note_new_weight)
+            session.events.on(ValueRead, lambda read: self._note_read(read.tensor))
+            session.events.on(NewWeight, lambda new: self._note_new_weight(*new))
 
     def switch_off(self) -> None:
         if self.is_on:

@@ -24,7 +24,7 @@ from shapespec.run.torch.learning.weights import TrackedWeight
 from shapespec.run.torch.leaves import leaves_behind
 from shapespec.run.torch.operators import Operator
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.runtime import GradientWrite, current, thread
 from shapespec.run.torch.tensor import is_known, tensors_in
 
 _FINGERPRINTED_STEPS = 4
@@ -62,7 +62,8 @@ class Updates:
         private.wrap_clipping(patches, self._clip_by_norm)
         session.events.on(Step, lambda event: self._before_step(event.optimizer))
         session.events.on(StepEnd, lambda event: self._after_step(event.optimizer))
-        run.around_backward, run.on_gradient_write = self._around_backward, self._note_write
+        session.events.on(GradientWrite, lambda write: self._note_write(*write))
+        run.around_backward = self._around_backward
 
     def _new_optimizer(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -236,7 +237,6 @@ class Updates:
             self._is_busy = was_busy
 
     def _note_write(self, operator: Operator, tensors: list[torch.Tensor]) -> None:
-        """An operator outside the backward pass writes to a gradient."""
         if operator.base is aten._amp_foreach_non_finite_check_and_unscale:
             self._unscale()
         elif not self._is_busy and (

@@ -27,7 +27,7 @@ from shapespec.run.torch.replay.costs import Costs
 from shapespec.run.torch.replay.effects import Effects
 from shapespec.run.torch.replay.guards import Guard, NotReplayable
 from shapespec.run.torch.replay.watching import Watcher, is_dense
-from shapespec.run.torch.runtime import DeviceMemory, current, thread
+from shapespec.run.torch.runtime import DeviceMemory, NewWeight, current, thread
 from shapespec.run.torch.tensor import AbstractTensor, state_of
 
 _MIN_OPS = 10  # a lighter call is as quick to trace
@@ -66,7 +66,7 @@ class Calls:
     def install(self, patches: Patches) -> None:
         current.run.extension(ModuleCalls).run = self.call
         # Guards would keep a model alive that refers to itself.
-        current.run.on_new_weight.append(lambda *_: self._modules.clear())
+        current.run.session.events.at(NewWeight, self._modules.clear)
         patches.wrap(gc, "collect", self._collect)
         patches.callback(self._modules.clear)
 
