@@ -1,9 +1,13 @@
-"""A whole job beside release 0.1.0. `JOB` names a script, which is run from its own folder."""
+"""Whole jobs through the command, beside release 0.2.0.
+
+`JOBS` names more scripts, as `path:target` with commas between. Each is run from its own folder.
+"""
 
 import os
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from io import BytesIO
 from pathlib import Path
 from zipfile import ZipFile
@@ -11,24 +15,40 @@ from zipfile import ZipFile
 from tests.benchmarks.harness import Comparison
 
 ROOT = Path(__file__).parents[2]
-RELEASED = "6f8f73d"
+RELEASED = "972bf71"
+EVERY_STEP = """
+import sys, time
+sys.path.append({root!r})
+from tests.benchmarks.bench_torch import ours
+ours(layers=1, steps=2)
+start = time.perf_counter()
+ours(layers=12, steps=1000)
+print(time.perf_counter() - start)
+"""
 
 
-def run(script, source):
-    command = [sys.executable, "-m", "shapespec", "run", script.name]
+def python(source, *words, folder=None):
     environment = os.environ | {"PYTHONPATH": str(source)}
-    subprocess.run(command, cwd=script.parent, env=environment, check=True, capture_output=True)
+    command = [sys.executable, *words]
+    return subprocess.check_output(command, cwd=folder or source, env=environment)
+
+
+def every_step(source):
+    return float(python(source, "-c", EVERY_STEP.format(root=str(ROOT))))
 
 
 def comparisons():
-    if "JOB" not in os.environ:
-        return
-    script = Path(os.environ["JOB"]).resolve()
     command = ["git", "archive", "--format=zip", RELEASED, "shapespec"]
     archive = subprocess.check_output(command, cwd=ROOT)
     with tempfile.TemporaryDirectory() as old, ZipFile(BytesIO(archive)) as files:
         files.extractall(old)
-        work = f"{script.parent.name}'s {script.name}, default flags"
-        yield Comparison(
-            work, "0.1.0", lambda: run(script, ROOT), lambda: run(script, old), 3, rounds=1
-        )
+        sides = partial(every_step, ROOT), partial(every_step, old)
+        work = "1,000 steps of a 12-layer transformer, every one run"
+        yield Comparison(work, "0.2.0", *sides, 10, rounds=1, unit="s")
+        for job in filter(None, os.environ.get("JOBS", "").split(",")):
+            path, _, target = job.partition(":")
+            script = Path(path).resolve()
+            words = "-m", "shapespec", "run", script.name
+            sides = (partial(python, each, *words, folder=script.parent) for each in (ROOT, old))
+            work = f"{script.parent.name}'s {script.name}, default flags"
+            yield Comparison(work, "0.2.0", *sides, float(target or 1), rounds=1)

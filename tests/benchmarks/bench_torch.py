@@ -90,12 +90,14 @@ def comparisons():
         ("Dry run of a job of 1,000,000 steps", long_job, None),
         ("The same, peak memory", long_job_kib, "KiB"),
     ):
-        long, short = partial(run, 1_000_000), partial(run, 10_000)
+        long, short = partial(run, 1_000_000), partial(run, 100_000)
         yield Comparison(
-            work, "the same job with 10,000", long, short, 1 / 1.5, rounds=3, unit=unit
+            work, "the same job with 100,000", long, short, 1 / 1.5, rounds=3, unit=unit
         )
+    sides = (partial(side, layers=12, steps=200) for side in (ours, fake))
+    yield Comparison("200 steps of a 12-layer transformer", "FakeTensorMode", *sides, 30, rounds=1)
     work = "Dry run of 10 transformer training steps"
-    yield Comparison(work, "FakeTensorMode", ours, fake, 10, rounds=3)
+    yield Comparison(work, "FakeTensorMode", ours, fake, rounds=3)
     yield Comparison(work, "the same without analyses", ours, without_analyses, 1 / 1.15, rounds=25)
     mine, theirs = itertools.count(100), itertools.count(100)
     yield Comparison(

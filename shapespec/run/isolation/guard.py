@@ -257,7 +257,7 @@ def guard_files(session: Session, policy: Policy, *, owns_process: bool = False)
     """In a process that ends with the run, the guard outlasts the session and its exit hooks."""
     patches = Patches() if owns_process else session.patches
     patches.around_import_actions = session.patches.around_import_actions
-    files = session.provide(Files(policy, patches))
+    files = session.provide(Files(session.provide(policy), patches))
     session.events.on(Allocation, files.end_preparation)
     session.explain_with(partial(_blame_the_guard, policy))
     if policy.level == "overlay":

@@ -31,9 +31,9 @@ from shapespec.report.locations import (
 )
 from shapespec.run.attribution import chain_of, is_raise
 from shapespec.run.events import Finish, Step
-from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.network.hosts import Host, is_among
+from shapespec.run.isolation.policy import Policy
 from shapespec.run.isolation.roster import Roster
 from shapespec.run.loaders import frames, loops
 from shapespec.run.session import Diagnosis, IsHeldBack, Session, diagnosis_of
@@ -75,7 +75,9 @@ class Holding:
     """One process's part. All processes add to the journal, from which `publish` reads."""
 
     def __init__(self, session: Session) -> None:
-        self.policy = files_of(session).policy
+        policy = session.find(Policy)
+        assert policy is not None
+        self.policy = policy
         session.events.answer(IsHeldBack, lambda question: self.explain(question.error))
         self.journal, self.roster = Journal(self.policy.folder), Roster(self.policy.folder)
         self._session, self._listed, self._notes = session, set[object](), count()
