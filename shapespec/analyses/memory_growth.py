@@ -1,160 +1,253 @@
-"""GPU memory that rises with each step, in a job that is long enough to run out of it.
+"""What piles up with each turn of a loop, in a job that is long enough to run out of room for it.
 
-Live bytes are compared from step to step, which costs nothing. Only after several rises in a row
-are the job's variables measured, at two steps, to find the one that grows; then its lines are
-watched until one adds to that variable, and the source says for how many steps that goes on.
+The job's variables are measured early in the training loop and in each other loop over a loader,
+and again when memory begins to rise. One that has grown is a *pile*, and is measured at each later
+turn. The turns that the run leaves out count for a pile if it grows up to them and across them.
+Once it is emptied or stands still, it is forgotten.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
-from functools import partial
-from types import FrameType
+import sys
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import pairwise
 
-from shapespec.report.locations import Location
+from shapespec.report.findings import Finding
+from shapespec.report.locations import Location, user_location
 from shapespec.report.text import format_bytes
-from shapespec.run.events import Allocation, Batch, Finish, Release, Step
-from shapespec.run.keeping.holders import GrowthTrace, Holder, holders
-from shapespec.run.keeping.horizon import Horizon, Pace, horizon
+from shapespec.run.events import Allocation, Batch, Release, Step
+from shapespec.run.keeping import bounds, holders
+from shapespec.run.keeping.holders import GrowthTrace, Holder
+from shapespec.run.keeping.weights import (
+    FILES,
+    GPU,
+    GRAPHS,
+    HOST,
+    is_array,
+    size_of,
+    weight_of_newest,
+)
 from shapespec.run.late.jumps import Jumps
-from shapespec.run.loaders import frames, loops
 from shapespec.run.session import Session
+from shapespec.run.trials import Trials
 
-_RISES = 3
-_MAX_STEPS = 10**7  # slower growth is not looked into
-_MIN_RATE = 4096
-_HELP = "keep numbers (.item()) or copies on the host (.detach().cpu()), or keep only a few"
+_HOST_MEMORY = 128 << 30  # about what a machine with large GPUs has for each of them
+_SPAN, _MAX_SEARCHES = 3, 4  # the turns between the two measurements of a search
+_MAX_TURNS = 10**7  # slower growth is not looked into
+_HEAVY = 1 << 30
+_HELP = {
+    GPU: "keep numbers (.item()) or copies on the host (.detach().cpu()), or keep only a few",
+    HOST: "reduce each result to what you need before you keep it, or write it to a file",
+    FILES: "a tensor from a loader's worker keeps a file open, so keep a copy (.clone()) instead",
+}
 
 
 def listen(session: Session) -> None:
     growth = _Growth(session)
-    session.events.on(Allocation, growth.allocate)
-    session.events.on(Release, growth.release)
+    session.events.on(Allocation, lambda new: growth.count(new.device, new.nbytes))
+    session.events.on(
+        Release, lambda old: growth.count(old.allocation.device, -old.allocation.nbytes)
+    )
     session.events.on(Batch, growth.batch)
     session.events.on(Step, growth.step)
-    session.events.at(Finish, growth.report)
-    session.patches.callback(growth.stop_tracing)
+    session.on_finish.append(growth.report)
+    session.patches.callback(growth.tracing.close)
 
 
 @dataclass
-class _Leak:
-    holder: Holder
-    rate: float  # bytes a step
-    has_graph: bool
-    step: int
-    peak: int  # at that step
-    size: int  # of the holder, at the latest step
-    location: Location | None = None
-    horizon: Horizon | None = None
-    was_emptied: bool = False
+class _Pile:
+    rates: dict[str, float]  # what each turn adds to it
+    gain: float  # the same for its size
+    size: int
+    turns: float  # that have added to it in a real run
+
+
+@dataclass
+class _Loop:
+    name: str | None = None  # of its loader; the training loop has none, and its turns are steps
+    turn: float = 0  # as a real run would count
+    piles: dict[Holder, _Pile] = field(default_factory=dict)
+    live: list[dict[str, int]] = field(default_factory=list)  # at each turn since the last skip
+    sizes: dict[Holder, int] | None = None  # at the start of a search
+    searches: int = 0
+    rest: int = 0  # the GPU memory that a turn needs beside the piles
+    # Of a loader: the step at which each pass began, and the batches of the latest.
+    starts: list[float] = field(default_factory=list)
+    position: float = math.inf
+    given: int = 0
+    most: float = math.inf
 
 
 class _Growth:
     def __init__(self, session: Session) -> None:
-        self._session = session
-        self._live: dict[str, int] = {}
-        self._peak = self._batches = 0
-        self._epoch_batches: int | None = None
-        # Live bytes, batches and backward passes at each step of the present rise.
-        self._history: list[tuple[int, int, int]] = []
-        self._step = -1
-        self._sizes: dict[tuple[int, str], int] | None = None
-        self._leak: _Leak | None = None
-        self._trace: GrowthTrace | None = None
-        self._searches = 0
+        self.tracing = ExitStack()
+        self._session, self._live, self._steps = session, Counter[str](), _Loop()
+        self._passes: dict[str, _Loop] = {}
+        self._peak = self._turn_peak = 0
+        self._untried: list[tuple[_Loop, Holder]] = []
+        self._lines: dict[Holder, Location] = {}
+        self._findings: dict[str, Finding] = {}
 
-    def allocate(self, allocation: Allocation) -> None:
-        if (device := allocation.device) not in ("cpu", "meta"):
-            live = self._live[device] = self._live.get(device, 0) + allocation.nbytes
-            if live > self._peak:
-                self._peak = live
+    def count(self, device: str, nbytes: int) -> None:
+        self._live[device] += nbytes
+        if self._live[device] > self._turn_peak and device not in ("cpu", "meta"):
+            self._turn_peak = self._live[device]
 
-    def release(self, release: Release) -> None:
-        if release.allocation.device in self._live:
-            self._live[release.allocation.device] -= release.allocation.nbytes
+    def step(self, step: Step) -> None:
+        if self._is_on(step) and (turns := self._now + 1 - self._steps.turn) > 0:
+            self._turn(self._steps, turns)
 
     def batch(self, batch: Batch) -> None:
-        self._batches, self._epoch_batches = self._batches + 1, batch.length
-
-    def step(self, _: Step) -> None:
-        budget = self._session.budget
-        if budget.steps == self._step:  # another optimizer of the same step
+        if not self._is_on(batch):
             return
-        self._step = budget.steps
-        if (leak := self._leak) is not None:
-            if self._step > leak.step + 1:
-                self.stop_tracing()
-            before, leak.size = leak.size, leak.holder.size()
-            leak.was_emptied |= leak.size < before
+        name, position = batch.origin
+        loop = self._passes.setdefault(name, _Loop(name))
+        running = self._session.loaders.records.running if self._session.loaders else ()
+        passes = [own for own in running if own.name == name]
+        if any(own.is_trained_on for own in passes):  # so its steps are the turns
             return
-        live = max(self._live.values(), default=0)
-        if self._history and live <= self._history[-1][0]:
-            self._history, self._sizes = [], None
-        self._history.append((live, self._batches, budget.backwards))
-        if len(self._history) > _RISES + 1 and self._searches < 2 * _RISES:
-            self._search()
-
-    def _search(self) -> None:
-        first, last = self._history[-_RISES - 1], self._history[-1]
-        rate, batches, backwards = ((b - a) / _RISES for a, b in zip(first, last, strict=True))
-        if rate < max(_MIN_RATE, self._capacity / _MAX_STEPS):
-            return
-        self._searches += 1
-        found = holders()
-        before, self._sizes = self._sizes or {}, {key: found[key].size() for key in found}
-        gains = {found[k]: size - before[k] for k, size in self._sizes.items() if k in before}
-        weights = {holder: holder.newest_bytes(gain) for holder, gain in gains.items() if gain > 0}
-        holder = max(weights, key=weights.__getitem__, default=None)
-        if holder is None or not any(weights[holder]):
-            return
-        own, has_graph = weights[holder]
-        if not has_graph and 2 * own < rate and len(weights) == 1:
-            rate = max(own, 1)  # the rest is kept by something that we can't see
-        leak = self._leak = _Leak(holder, rate, has_graph, self._step, self._peak, holder.size())
-        epoch = self._epoch_batches / batches if batches and self._epoch_batches else None
-        lengths = self._session.extension(Jumps).lengths()
-        around = {
-            loop: lengths.get((frame.f_code.co_filename, loop.lineno))
-            for frame in frames.user_frames()
-            for loop in loops.loops_around(frame.f_code.co_filename, frame.f_lineno)
-        }
-        pace = Pace(gains[holder], epoch, 1 / max(backwards, 1), around)
-        self._trace = GrowthTrace(holder, partial(_locate, leak, pace))
-
-    def stop_tracing(self) -> None:
-        if self._trace is not None:
-            self._trace.close()
+        if position <= loop.position:
+            loop.starts, loop.given = [*loop.starts[-3:], self._now], 0
+            *usual, latest = [0, 0, 0, *(b - a for a, b in pairwise(loop.starts))]
+            left_out = latest // usual[-1] - 1 if usual[-1] == usual[-2] > 0 else 0
+            turns = 1 + (left_out * (min(loop.position, loop.most) + 1) if left_out > 0 else 0)
+        else:
+            if loop.piles and position > loop.position + 1:
+                jumps = self._session.extension(Jumps)
+                news = loop.given + bounds.turns_until_news(jumps.conditions, between_steps=True)
+                loop.most = min(loop.most, news, jumps.lengths().get(user_location(), math.inf))
+            turns = max(min(position, loop.most) - loop.position, 1)
+        loop.position, loop.given = position, loop.given + 1
+        self._turn(loop, turns)
+        if any(max(p.rates[GPU], p.rates[HOST]) * p.turns > _HEAVY for p in loop.piles.values()):
+            for own in passes:
+                own.hurry()  # what the job does with the pile may take real memory
 
     @property
-    def _capacity(self) -> int:
-        return self._session.max_memory or self._session.card.memory
+    def _now(self) -> int:
+        return self._session.budget.position + self._session.extension(Jumps).left_out
+
+    def _is_on(self, event: object) -> bool:
+        """Also tries the piles that were just found, since a whole turn follows this event."""
+        trials = self._session.extension(Trials)
+        while self._untried and not trials.is_copy:
+            loop, holder = self._untried.pop()
+            if pile := loop.piles.get(holder):
+                turns = min(
+                    n / pile.rates[kind] for kind, n in self._limits.items() if pile.rates[kind]
+                )
+                fill = pile.rates[GPU] > pile.rates[HOST]
+                if bounds.is_cut_back(self._session, holder, int(turns * pile.gain), event, fill):
+                    del loop.piles[holder]
+        return not (trials.is_copy or self._session.budget.is_whole)
+
+    def _turn(self, loop: _Loop, turns: float) -> None:
+        """A turn begins, and a real run would have made `turns` since the last one that we saw."""
+        self.tracing.close()
+        loop.turn += turns
+        for holder, pile in list(loop.piles.items()):
+            gain = size_of(value := holder.reader()()) - pile.size
+            follows_the_step = is_array(value) and gain > 4 * pile.gain  # as a batch's length may
+            if gain <= 0 or follows_the_step or bounds.may_be_bounded(value):
+                del loop.piles[holder]
+            pile.size += gain
+        self._add_turns(loop, turns)
+        on_gpus = (n for device, n in self._live.items() if device not in ("cpu", "meta"))
+        live = {GPU: max(on_gpus, default=0), HOST: self._live["cpu"]}
+        if turns > 1:
+            loop.live, loop.sizes = [], None
+        loop.live.append(live)
+        if loop.sizes is not None and len(loop.live) > _SPAN:
+            self._search(loop, loop.sizes)
+        elif loop.sizes is None and len(loop.live) > 1 and not loop.piles:
+            has_risen = any(live[kind] > loop.live[-2][kind] for kind in live)
+            if not loop.searches or (has_risen and loop.searches < _MAX_SEARCHES):
+                loop.live, loop.sizes = [live], holders.sizes()
+        self._peak, self._turn_peak = max(self._peak, self._turn_peak), 0
+
+    def _search(self, loop: _Loop, before: dict[Holder, int]) -> None:
+        loop.sizes, loop.searches = None, loop.searches + 1
+        unseen = {k: min(b[k] - a[k] for a, b in pairwise(loop.live)) * 1.0 for k in (GPU, HOST)}
+        piles = {}
+        for holder, size in holders.sizes().items():
+            if (gain := size - before.get(holder, size)) >= _SPAN:
+                weight = weight_of_newest(holder.reader()(), gain)
+                rates = defaultdict(float, {kind: n / _SPAN for kind, n in weight.items()})
+                rates[GPU] *= loop.live[-1][GPU] > loop.live[0][GPU]  # or they existed before
+                piles[holder] = _Pile(
+                    rates, gain / _SPAN, size, min(size / gain * _SPAN, loop.turn)
+                )
+                unseen = {kind: n - rates[kind] for kind, n in unseen.items()}
+        for holder, pile in piles.items():
+            while pile.rates[GRAPHS] and unseen:  # what no variable holds is saved in the graphs
+                kind, nbytes = unseen.popitem()
+                pile.rates[kind] += max(nbytes, 0)
+            if any(pile.rates[kind] * _MAX_TURNS > n for kind, n in self._limits.items()):
+                loop.piles[holder], self._lines[holder] = pile, user_location()
+                self._untried.append((loop, holder))
+        if loop.piles:
+            held = sum(pile.rates[GPU] * pile.turns for pile in loop.piles.values())
+            loop.rest = max(int(self._turn_peak - held), 0)
+            self.tracing.callback(GrowthTrace(list(loop.piles), self._lines).close)
+            for probes in self._session.extension(Jumps).following.probes:
+                probes.watched[:] = b"\1" * len(probes.watched)
+
+    @property
+    def _limits(self) -> dict[str, float]:
+        files = math.inf
+        if sys.platform == "linux":
+            import resource
+
+            files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        gpu = self._session.max_memory or self._session.card.memory
+        return {GPU: gpu, HOST: _HOST_MEMORY, FILES: files}
+
+    def _add_turns(self, loop: _Loop, turns: float) -> None:
+        news = math.inf
+        if loop.piles and turns > 1 and loop.name is None:
+            jumps = self._session.extension(Jumps)
+            news = bounds.turns_until_news(jumps.conditions, between_steps=not jumps.has_begun)
+        for pile in loop.piles.values():
+            pile.turns = min(pile.turns + turns, pile.size / pile.gain + news)
+        for kind, limit in self._limits.items() if loop.piles else ():
+            shares = {holder: pile.rates[kind] * pile.turns for holder, pile in loop.piles.items()}
+            needed = sum(shares.values()) + loop.rest * (kind == GPU)
+            if needed > limit and any(shares.values()) and kind not in self._findings:
+                self._warn(loop, kind, max(shares, key=shares.__getitem__), needed)
+
+    def _warn(self, loop: _Loop, kind: str, holder: Holder, needed: float) -> None:
+        pile, limit = loop.piles[holder], self._limits[kind]
+        rate = sum(each.rates[kind] for each in loop.piles.values())
+        text = "{:,.0f}".format if kind == FILES else format_bytes
+        unit, of = ("batch", f" of {loop.name}") if loop.name else ("step", "")
+        full_at = max(math.ceil(loop.turn - (needed - limit) / rate), 1)
+        grows = "open files grow" if kind == FILES else f"{kind} grows"
+        room = f"{text(limit)} {kind}" if kind == FILES else text(limit)
+        message = (
+            f"{grows} by {text(rate)} with each {unit}{of}, so {room} run out at about "
+            f"{unit} {full_at:,}"
+        )
+        name = ".".join([key for key in holder.keys if isinstance(key, str)][-2:])
+        kept = "tensors and the graph behind them" if pile.rates[GRAPHS] else "data"
+        notes = (
+            f"`{name}` keeps {kept} from every {unit}",
+            f"by {unit} {loop.turn:,.0f} the job would need {text(needed)}",
+        )
+        self._findings[kind] = Finding(
+            "warning", "memory-growth", message, *self._lines[holder], notes, _HELP[kind]
+        )
 
     def report(self) -> None:
-        self.stop_tracing()
-        leak, self._leak = self._leak, None
-        if leak is None or leak.horizon is None or leak.peak > self._capacity:
-            return
-        steps, if_emptied = leak.horizon
-        if if_emptied is not None:
-            steps = min(steps, if_emptied if leak.was_emptied else 0)
-        full_at = leak.step + math.ceil((self._capacity - leak.peak) / leak.rate)
-        if full_at > steps:
-            return
-        kept = "tensors and the graph behind them" if leak.has_graph else "arrays"
-        notes = [f"`{'.'.join(leak.holder.names)}` keeps {kept} from every step"]
-        if steps < math.inf:
-            needed = leak.peak + leak.rate * (steps - leak.step)
-            notes.append(f"after {steps:,.0f} steps the job would need {format_bytes(needed)}")
-        message = (
-            f"GPU memory grows by {format_bytes(leak.rate)} with each step, so "
-            f"{format_bytes(self._capacity)} run out at about step {full_at:,}"
-        )
-        self._session.add(
-            "warning", "memory-growth", message, notes=(*notes,), help=_HELP, location=leak.location
-        )
-
-
-def _locate(leak: _Leak, pace: Pace, stack: list[tuple[FrameType, int]]) -> None:
-    leak.location = Location(stack[0][0].f_code.co_filename, stack[0][1])
-    leak.horizon = horizon(leak.holder, stack, pace)
+        self.tracing.close()
+        jumps, loop = self._session.extension(Jumps), self._steps
+        if self._session.stopped and jumps.planned:  # before the job's end
+            end = min(jumps.planned, jumps.conditions.next_visit(), _MAX_TURNS)
+            loop.turn += (turns := max(end - loop.turn, 0))
+            self._add_turns(loop, turns)
+        if max(self._peak, self._turn_peak) > self._limits[GPU]:  # which is `out-of-memory`
+            self._findings.pop(GPU, None)
+        for finding in self._findings.values():
+            self._session.add_finding(finding)

@@ -24,6 +24,7 @@ _FOLLOWED = {
         "_should_check_val_epoch",
         "_should_check_val_fx",
     ),
+    ("utilities.combined_loader", "_Sequential"): ("__next__",),
     ("callbacks.model_checkpoint", "ModelCheckpoint"): ("on_train_batch_end", "on_train_epoch_end"),
     ("callbacks.timer", "Timer"): ("_check_time_remaining", "time_elapsed"),
     ("trainer.connectors.logger_connector.logger_connector", "_LoggerConnector"): (

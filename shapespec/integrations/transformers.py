@@ -19,7 +19,7 @@ def install(session: Session) -> None:
             patches.replace(hub_kernels, "_kernels_kernelize", lambda model, **_: model)
 
     def follow_loop(trainer: ModuleType) -> None:
-        jumps.follow(trainer.Trainer, "_inner_training_loop", "_run_epoch")
+        jumps.follow(trainer.Trainer, "_inner_training_loop", "_run_epoch", "evaluation_loop")
 
     def follow_schedule(callbacks: ModuleType) -> None:
         jumps.follow(callbacks.DefaultFlowCallback, "on_step_end", "on_epoch_end")

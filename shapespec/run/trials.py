@@ -45,6 +45,7 @@ class Outcome(NamedTuple):
     ended: bool = False  # the job ran to its end
     chose_to_stop: bool = False  # by an `assert`, a `raise` or an exit of its own
     asserted: bool = False  # it ended on an `AssertionError`, whoever raised that
+    answer: object = None  # of `Trials.answer`
 
 
 class Trials:
@@ -54,6 +55,8 @@ class Trials:
         self.is_copy = False
         # Called as a copy ends, to raise what the next step would.
         self.last_checks: list[Callable[[], object]] = []
+        self.answer: Callable[[], object] = bool  # asked as a copy ends
+        self.end: Callable[[], None] = lambda: None  # ends the copy that calls it
         self._session = session
         self._collectives_end: int | None = None
 
@@ -115,7 +118,7 @@ class Trials:
                 is_whole = ended and self._collectives_end is None
                 chose = any(map(is_chosen, endings))
                 asserted = any(isinstance(error, AssertionError) for error in endings)
-                data = pickle.dumps(Outcome(errors, made, is_whole, chose, asserted))
+                data = pickle.dumps(Outcome(errors, made, is_whole, chose, asserted, self.answer()))
                 while data:
                     data = data[os.write(sender, data) :]
             finally:
@@ -139,7 +142,7 @@ class Trials:
         sys.dont_write_bytecode = True
         if "torch" in sys.modules:
             sys.modules["torch"].set_num_threads(1)  # OpenMP's pool does not survive a fork
-        vars(budget)["count_ops"] = counted
+        vars(budget)["count_ops"], self.end = counted, end
         session.events.on(Fetch, end)
         session.events.on(Ended, lambda event: endings.append(event.error))
         session.events.on(StepEnd, note_step)

@@ -1,173 +1,119 @@
-"""Finding the variable that holds more after every step, and the line that makes it grow."""
+"""Finding the variables that hold more after every turn, and the lines that make them grow."""
 
 from __future__ import annotations
 
 import sys
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from functools import reduce
 from itertools import islice
-from types import FrameType, FunctionType, ModuleType
-from typing import Any
+from types import CodeType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple
 
-from shapespec.report.locations import is_user_file
+from shapespec.report.locations import Location, is_user_file
+from shapespec.run.keeping.weights import is_array, size_of
+from shapespec.run.late.following import is_user_class, own_attributes
+from shapespec.run.late.rewriting import probes_in
 from shapespec.run.loaders import frames
 
-_MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS, _MAX_NODES = 20_000, 5, 256, 100_000
-_CONTAINERS = list, deque, dict, set
+_MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 5, 256
+_DICTS = dict, OrderedDict  # a module has a dozen empty ones for its hooks
 _OPAQUE = str, bytes, int, float, type, type(None), ModuleType, FunctionType
 
 
-@dataclass(eq=False)
-class Holder:
-    """A place where the job may keep arrays. `names` lead to it, as `("self", "outputs")` do."""
+class Holder(NamedTuple):
+    """The way to a place where the job may keep arrays. It keeps none of them alive itself."""
 
-    names: tuple[str, ...]
-    read: Callable[[], Any]
+    code: CodeType
+    keys: tuple[str | int, ...]  # a variable of that code, then attributes, keys and indices
 
-    def size(self) -> int:
-        """Its items, or else an array's bytes and the nodes of the graph behind it."""
-        value = self.read()
-        if isinstance(value, (*_CONTAINERS, tuple)):
-            return len(value)
-        return _bytes_of(value) + _graph_size(value) if _is_array(value) else 0
-
-    def newest_bytes(self, growth: int) -> tuple[int, bool]:
-        """The device memory in what it has just gained, and whether that holds a graph too."""
-        value = self.read()
-        if _is_array(value):
-            return (growth if _bytes_of(value) else 0), _graph_size(value) > 0
-        items = value.values() if isinstance(value, dict) else value
-        newest = items if isinstance(items, set) else reversed(items)
-        arrays = [array for item in islice(newest, growth) for array in _arrays_in(item)]
-        return sum(map(_bytes_of, arrays)), any(getattr(x, "grad_fn", None) for x in arrays)
+    def reader(self) -> Callable[[], Any]:
+        """It reads from the frame that runs the code now, and gives None if the way is gone."""
+        running = [frame for frame in frames.outside_frames() if frame.f_code is self.code]
+        return lambda: reduce(
+            lambda owner, key: _parts(owner).get(key),
+            self.keys,
+            frames.variables(running[-1]) if running else None,
+        )
 
 
-def holders() -> dict[tuple[int, str], Holder]:
-    """The containers and arrays within reach of the running frames, by their owner and name."""
-    found: dict[tuple[int, str], Holder] = {}
-    pending: deque[tuple[Any, tuple[str, ...], bool, int]] = deque()
-    seen: set[int] = set()
+def sizes() -> dict[Holder, int]:
+    """Of the containers and arrays within reach of the running frames.
 
-    def meet(
-        owner: object, name: str, value: Any, holder: Holder, is_users: bool, depth: int
-    ) -> None:
-        if isinstance(value, _OPAQUE) or id(value) in seen:
-            return
-        if is_users and (isinstance(value, (*_CONTAINERS, tuple)) or _is_array(value)):
-            found[id(owner), name] = holder
-        if not _is_array(value) and depth < _MAX_DEPTH:
-            seen.add(id(value))
-            pending.append((value, holder.names, is_users, depth + 1))
-
+    A library's own are left out, as it may bound them unseen, but not those in a loop of its that
+    we follow, nor those of a module such as a metric.
+    """
+    pending: deque[tuple[Holder, Any, bool]] = deque()
     running = [(is_user_file(f.f_code.co_filename), f) for f in frames.outside_frames()]
-    for is_users, frame in sorted(running, key=lambda pair: not pair[0]):
-        for name, value in frames.variables(frame).items():
-            if (is_users or name == "self") and not name.startswith("__"):
-                meet(frame, name, value, Holder((name,), _variable(frame, name)), is_users, 0)
+    for is_users, frame in sorted(running[::-1], key=lambda pair: not pair[0]):
+        is_followed = is_users or probes_in(frame.f_code) is not None
+        for name, value in (frames.variables if is_users else frames.locals_of)(frame).items():
+            if (is_followed or name == "self") and not name.startswith("__"):
+                pending.append((Holder(frame.f_code, (name,)), value, is_followed))
+    found: dict[Holder, int] = {}
+    seen: set[int] = set()
     while pending and len(seen) < _MAX_OBJECTS:
-        owner, names, is_users, depth = pending.popleft()
-        if isinstance(owner, (dict, list, tuple)):
-            parts = owner.items() if isinstance(owner, dict) else enumerate(owner)
-            for key, value in islice(parts, _MAX_ITEMS):
-                meet(owner, str(id(key)), value, Holder(names, _item(owner, key)), is_users, depth)
-        elif isinstance(members := getattr(owner, "__dict__", None), dict):
-            is_users = _is_users_class(type(owner))
-            for name, value in list(members.items()):
-                holder = Holder((*names[-1:], name), _item(members, name))
-                meet(owner, name, value, holder, is_users, depth)
+        holder, value, counts = pending.popleft()
+        if issubclass(kind := type(value), _OPAQUE) or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if counts and (size := size_of(value)):
+            found[holder] = size
+        if len(holder.keys) <= _MAX_DEPTH and not is_array(value):
+            if not issubclass(kind, (dict, list, tuple)):
+                is_local = len(holder.keys) == 1 and not is_user_file(holder.code.co_filename)
+                counts = (counts and is_local) or _is_open(kind)
+            for key, part in list(islice(_parts(value).items(), _MAX_ITEMS)):
+                if type(key) in (str, int) and not (type(part) in _DICTS and not part):
+                    pending.append((Holder(holder.code, (*holder.keys, key)), part, counts))
     return found
 
 
-class GrowthTrace:
-    """Watches the user's lines until one of them makes a holder grow, and then calls `found`."""
+def _parts(value: Any) -> dict[Any, Any]:
+    if issubclass(type(value), (list, tuple)):
+        return dict(enumerate(islice(value, _MAX_ITEMS)))
+    return value if issubclass(type(value), dict) else own_attributes(value)
 
-    def __init__(
-        self, holder: Holder, found: Callable[[list[tuple[FrameType, int]]], None]
-    ) -> None:
-        self._holder, self._found = holder, found
-        self._size = holder.size()
-        self._lines: dict[FrameType, int] = {}
+
+def _is_open(cls: type) -> bool:
+    is_record = cls.__module__ in ("types", "argparse")
+    return is_record or hasattr(cls, "forward") or is_user_class(cls)
+
+
+class GrowthTrace:
+    """While open, notes in `lines` the first line of the user's that adds to each holder."""
+
+    def __init__(self, holders: list[Holder], lines: dict[Holder, Location]) -> None:
+        self._readers, self._found = {holder: holder.reader() for holder in holders}, lines
+        self._sizes = {holder: size_of(read()) for holder, read in self._readers.items()}
         self._outer = sys.gettrace()
         self._traced = [(frame, frame.f_trace) for frame in frames.user_frames()]
-        self.is_on = True
+        self._lines = {frame: frame.f_lineno for frame, _ in self._traced}
         for frame, _ in self._traced:
-            frame.f_trace, self._lines[frame] = self._on_line, frame.f_lineno
+            frame.f_trace = self._on_line
         sys.settrace(self._on_call)
 
     def close(self) -> None:
-        if self.is_on:
-            self.is_on = False
-            if sys.gettrace() == self._on_call:
-                sys.settrace(self._outer)
-            for frame, trace in self._traced:
-                if frame.f_trace == self._on_line:
-                    frame.f_trace = trace
-            self._traced, self._lines = [], {}
+        if sys.gettrace() == self._on_call:
+            sys.settrace(self._outer)
+        for frame, trace in self._traced:
+            if frame.f_trace == self._on_line:
+                frame.f_trace = trace
+        self._traced, self._lines, self._readers = [], {}, {}
 
     def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
         return self._on_line if is_user_file(frame.f_code.co_filename) else None
 
     def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
-        if not self.is_on:
-            return None
-        before, self._size = self._size, self._holder.size()
-        if self._size > before and frame in self._lines:
-            stack = [(f, self._lines.get(f, f.f_lineno)) for f in frames.user_frames()]
-            self._found(stack)  # before closing: `frames.variables` must know that we are tracing
+        for holder, read in list(self._readers.items()):
+            before, self._sizes[holder] = self._sizes[holder], size_of(read())
+            if self._sizes[holder] > before and frame in self._lines:
+                self._found[holder] = Location(frame.f_code.co_filename, self._lines[frame])
+                del self._readers[holder]
+        if not self._readers:
             self.close()
             return frame.f_trace
         self._lines[frame] = frame.f_lineno
         if event == "return":
             del self._lines[frame]
         return self._on_line
-
-
-def _variable(frame: FrameType, name: str) -> Callable[[], Any]:
-    return lambda: frames.variables(frame).get(name)
-
-
-def _item(owner: Any, key: Any) -> Callable[[], Any]:
-    def read() -> Any:
-        if isinstance(owner, dict):
-            return owner.get(key)
-        return owner[key] if key < len(owner) else None
-
-    return read
-
-
-def _is_users_class(cls: type) -> bool:
-    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
-    is_record = cls.__module__ in ("types", "argparse", "__main__")
-    return is_record or cls.__module__ not in sys.modules or (bool(file) and is_user_file(file))
-
-
-def _is_array(value: object) -> bool:
-    return hasattr(type(value), "shape") and hasattr(type(value), "nbytes")
-
-
-def _bytes_of(array: Any) -> int:
-    try:
-        return 0 if str(getattr(array, "device", "cpu")) == "cpu" else int(array.nbytes)
-    except (RuntimeError, TypeError):  # a sparse tensor, or an array that was donated
-        return 0
-
-
-def _graph_size(array: object) -> int:
-    nodes = [node] if (node := getattr(array, "grad_fn", None)) else []
-    seen = set(nodes)
-    while nodes and len(seen) < _MAX_NODES:
-        fresh = {earlier for earlier, _ in nodes.pop().next_functions if earlier} - seen
-        seen |= fresh
-        nodes += fresh
-    return len(seen)
-
-
-def _arrays_in(value: Any, depth: int = 0) -> Iterator[Any]:
-    if _is_array(value):
-        yield value
-    elif depth < _MAX_DEPTH and not isinstance(value, _OPAQUE):
-        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
-        parts = value if isinstance(value, (list, tuple)) else fields.values()
-        for part in islice(parts, 16 * _MAX_ITEMS):
-            yield from _arrays_in(part, depth + 1)

@@ -103,7 +103,7 @@ class Test:
         """If some operands took each of these values, and the others stayed as they are."""
         pairs = zip(self.operands, is_replaced, strict=True)
         operands = [values if replaced else series.values[-1] for series, replaced in pairs]
-        return self.formula.outcomes(self._with_members(operands))
+        return self.formula.outcomes(self.with_members(operands))
 
     def is_closing_in(self) -> bool:
         """Whether an operand that can't be foreseen has moved towards the mark in every step."""
@@ -115,15 +115,15 @@ class Test:
         return bool((np.diff(distances) < 0).all())
 
     def seen(self) -> list[Any]:
-        return self._with_members([np.array(each.values, float) for each in self.operands])
+        return self.with_members([np.array(each.values, float) for each in self.operands])
 
-    def _with_members(self, values: list[Any]) -> list[Any]:
+    def with_members(self, values: list[Any]) -> list[Any]:
         return values if self.members is None else [*values[:-1], self.members]
 
     def _at(self, steps: Numbers) -> list[Any]:
         pairs = zip(self.operands, self._trends, strict=True)
         last = self.steps[-1]
-        return self._with_members([t.after(s.values[-1], last, steps) for s, t in pairs])
+        return self.with_members([t.after(s.values[-1], last, steps) for s, t in pairs])
 
     def _search(self, start: int) -> float:
         gap, here = self._gap, self._at(np.array([float(start)]))

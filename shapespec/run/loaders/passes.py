@@ -113,6 +113,10 @@ class Pass:
         """While on, give one batch over and over, to wrappers that must count each."""
         self._latest_batch = cache(lambda: self._next_filler().batch) if is_on else None
 
+    def hurry(self) -> None:
+        """Give no more of the first batches, but only the unusual ones and the last."""
+        self._lead = 1
+
     def shorten(self) -> None:
         """Go on to the last batch after all."""
         if self.is_whole:

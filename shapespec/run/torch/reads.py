@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from shapespec.run.torch import factories, private
@@ -17,6 +18,29 @@ from shapespec.run.torch.tensor import AbstractTensor, is_known, is_plain, value
 from shapespec.run.values.handed_out import HandedOut
 
 Handler = Callable[[Any, Args, Kwargs], Any]
+
+_LARGE, _MAX_DRAWN = 1 << 20, 1 << 26  # floats in one read, and in all such reads of a run
+
+
+class _LargeReads:
+    floats = 0
+
+    def is_too_much(self, tensor: torch.Tensor) -> bool:
+        """The job may keep all that it reads, and we would hold that memory."""
+        is_large = tensor.is_floating_point() and tensor.numel() >= _LARGE
+        self.floats += tensor.numel() * is_large
+        return is_large and self.floats > _MAX_DRAWN and current.run.reads_values
+
+
+def _zeros(empty: object, tensor: torch.Tensor, how: str) -> object:
+    """An array that takes no memory until it is written, or lists that share one float."""
+    for hear in current.run.on_read:
+        hear(tensor)
+    current.run.session.budget.spend(tensor.numel() // 500)  # as a draw, to bound a whole run
+    current.run.session.assume(f"{how} needed too many unknown values to draw, and got zeros")
+    if isinstance(empty, np.ndarray):
+        return np.zeros(tensor.shape, empty.dtype)
+    return np.broadcast_to(np.array(0.0, object), tensor.shape).tolist()
 
 
 def _reader(how: str, *, one: bool = True) -> Handler:
@@ -39,7 +63,10 @@ def _reader(how: str, *, one: bool = True) -> Handler:
             is_truth = how == "a branch" or (one and tensor.dtype == torch.bool)
             if is_truth and (decide := current.run.decide) is not None:
                 return func(factories.empty((), dtype=tensor.dtype, device="cpu").fill_(decide()))
-            value = func(draw(tensor, how), *args[1:], **kwargs)
+            if not one and current.run.extension(_LargeReads).is_too_much(tensor):
+                value = _zeros(func(factories.empty(0, dtype=tensor.dtype)), tensor, how)
+            else:
+                value = func(draw(tensor, how), *args[1:], **kwargs)
         return current.run.session.extension(HandedOut).note(value)
 
     return handle

@@ -1,0 +1,87 @@
+"""What a kept value would take in a real run: GPU memory, host memory and file descriptors."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter, deque
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from shapespec.run.late.following import own_attributes
+
+GPU, HOST, FILES, GRAPHS = "GPU memory", "host memory", "file descriptors", "graphs"
+
+_MAX_DEPTH, _MAX_ITEMS, _POINTER = 5, 20_000, 8
+_PLAIN = float, int, str, bytes, np.generic
+
+
+def is_array(value: object) -> bool:
+    return hasattr(type(value), "shape") and hasattr(type(value), "nbytes")
+
+
+def size_of(value: Any) -> int:
+    """A container's items, or else an array's bytes and the nodes of the graph behind it."""
+    with suppress(Exception):  # a sparse, lazy or donated array, or the job's own `__len__`
+        if issubclass(type(value), (list, deque, dict, tuple)):
+            return len(value)
+        if is_array(value):
+            nodes = [node] if (node := getattr(value, "grad_fn", None)) else []
+            seen = set(nodes)
+            while nodes:
+                nodes += (fresh := {n for n, _ in nodes.pop().next_functions if n} - seen)
+                seen |= fresh
+            return int(value.nbytes) + len(seen)
+    return 0
+
+
+def weight_of_newest(value: Any, gain: int) -> Counter[str]:
+    """Of what has made the size of a value rise by `gain`."""
+    with suppress(Exception):
+        if is_array(value):  # it exists twice while the next piece is joined to it
+            return Counter({kind: 2 * min(gain, n) for kind, n in _weight(value, set()).items()})
+        items = reversed(value.values() if isinstance(value, dict) else value)
+        newest, seen = list(islice(items, gain)), set[int]()
+        _weight(list(islice(items, gain)), seen)  # what they share costs nothing more
+        return _weight(newest, seen)
+    return Counter()
+
+
+def _weight(value: Any, seen: set[int], depth: int = 0) -> Counter[str]:
+    if isinstance(value, _PLAIN):
+        return Counter({HOST: sys.getsizeof(value)})
+    if is_array(value):
+        return _weight_of_array(value, seen)
+    if depth == _MAX_DEPTH or id(value) in seen:
+        return Counter()
+    seen.add(id(value))
+    if isinstance(value, list) and value and {*map(type, value[:64])} <= {float, int}:
+        is_shared = type(value[0]) is int and max(value[:64]) <= 256  # Python has each just once
+        return Counter({HOST: len(value) * (_POINTER + sys.getsizeof(0.0) * (not is_shared))})
+    fields = value if isinstance(value, dict) else own_attributes(value)
+    parts = islice(value if isinstance(value, (list, tuple)) else fields.values(), _MAX_ITEMS)
+    return sum((_weight(part, seen, depth + 1) for part in parts), Counter[str]())
+
+
+def _weight_of_array(array: Any, seen: set[int]) -> Counter[str]:
+    """A view keeps all of its base, and a tensor from a loader's worker keeps a file open."""
+    array = array.to_local() if hasattr(array, "to_local") else array
+    nbytes, files = int(array.nbytes), 0
+    while isinstance(array, np.ndarray) and is_array(array.base):
+        array = array.base
+    key, place = id(array), HOST if str(getattr(array, "device", "cpu")) == "cpu" else GPU
+    if hasattr(array, "untyped_storage"):
+        key, nbytes = (storage := array.untyped_storage()).data_ptr(), storage.nbytes()
+        strategy = sys.modules["torch"].multiprocessing.get_sharing_strategy()
+        files = place == HOST and strategy == "file_descriptor" and array.is_shared()
+    elif hasattr(array, "sharding"):
+        nbytes = math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize
+    elif type(array) is not np.ndarray:  # such as a mapped file
+        nbytes = 0
+    is_new = key not in seen
+    seen.add(key)
+    has_graph = getattr(array, "grad_fn", None) is not None
+    return Counter({place: nbytes * is_new, FILES: files * is_new, GRAPHS: int(has_graph)})
