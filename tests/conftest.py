@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import resource
 import sys
 from pathlib import Path
 
@@ -55,6 +56,15 @@ def too_long_to_run_whole(monkeypatch):
     """For the tests of jumps and shortened epochs, whose small jobs stand for long ones."""
     for budget in ("SHORT_JOB", "LONG_JOB", "UNKNOWN_JOB"):
         monkeypatch.setattr(f"shapespec.run.reruns.{budget}", 0)
+
+
+@pytest.fixture
+def few_files():
+    """A process may open 1,024 files, as on most machines."""
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
+    yield
+    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 
 
 def pytest_ignore_collect(collection_path, config):

@@ -9,6 +9,7 @@ Once it is emptied or stands still, it is forgotten.
 from __future__ import annotations
 
 import math
+import os
 import sys
 from collections import Counter, defaultdict
 from contextlib import ExitStack
@@ -19,23 +20,16 @@ from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import format_bytes
 from shapespec.run.events import Allocation, Batch, Release, Step
-from shapespec.run.keeping import bounds, holders
+from shapespec.run.keeping import bounds, holders, weights
 from shapespec.run.keeping.holders import GrowthTrace, Holder
-from shapespec.run.keeping.weights import (
-    FILES,
-    GPU,
-    GRAPHS,
-    HOST,
-    is_array,
-    size_of,
-    weight_of_newest,
-)
+from shapespec.run.keeping.weights import COPIES, FILES, GPU, GRAPHS, HOST, is_array, size_of
 from shapespec.run.late.jumps import Jumps
 from shapespec.run.session import Session
 from shapespec.run.trials import Trials
 
 _HOST_MEMORY = 128 << 30  # about what a machine with large GPUs has for each of them
-_SPAN, _MAX_SEARCHES = 3, 4  # the turns between the two measurements of a search
+_SPAN = 2  # the turns between the two measurements of a search
+_MAX_SEARCHES, _PROOF = 4, 5  # so many rises in a row are no chance lengths of batches
 _MAX_TURNS = 10**7  # slower growth is not looked into
 _HEAVY = 1 << 30
 _HELP = {
@@ -47,10 +41,8 @@ _HELP = {
 
 def listen(session: Session) -> None:
     growth = _Growth(session)
-    session.events.on(Allocation, lambda new: growth.count(new.device, new.nbytes))
-    session.events.on(
-        Release, lambda old: growth.count(old.allocation.device, -old.allocation.nbytes)
-    )
+    session.events.on(Allocation, growth.count)
+    session.events.on(Release, lambda release: growth.count(release.allocation, -1))
     session.events.on(Batch, growth.batch)
     session.events.on(Step, growth.step)
     session.on_finish.append(growth.report)
@@ -63,6 +55,7 @@ class _Pile:
     gain: float  # the same for its size
     size: int
     turns: float  # that have added to it in a real run
+    doubts: int  # the turns that must still add to it before it counts
 
 
 @dataclass
@@ -87,12 +80,13 @@ class _Growth:
         self._session, self._live, self._steps = session, Counter[str](), _Loop()
         self._passes: dict[str, _Loop] = {}
         self._peak = self._turn_peak = 0
-        self._untried: list[tuple[_Loop, Holder]] = []
+        self._has_stream = False  # a loader that may end at any step
+        self._untried: dict[type, list[tuple[_Loop, Holder]]] = {Batch: [], Step: []}
         self._lines: dict[Holder, Location] = {}
         self._findings: dict[str, Finding] = {}
 
-    def count(self, device: str, nbytes: int) -> None:
-        self._live[device] += nbytes
+    def count(self, allocation: Allocation, sign: int = 1) -> None:
+        self._live[device := allocation.device] += sign * allocation.nbytes
         if self._live[device] > self._turn_peak and device not in ("cpu", "meta"):
             self._turn_peak = self._live[device]
 
@@ -104,6 +98,7 @@ class _Growth:
         if not self._is_on(batch):
             return
         name, position = batch.origin
+        self._has_stream |= batch.length is None
         loop = self._passes.setdefault(name, _Loop(name))
         running = self._session.loaders.records.running if self._session.loaders else ()
         passes = [own for own in running if own.name == name]
@@ -111,36 +106,38 @@ class _Growth:
             return
         if position <= loop.position:
             loop.starts, loop.given = [*loop.starts[-3:], self._now], 0
-            *usual, latest = [0, 0, 0, *(b - a for a, b in pairwise(loop.starts))]
-            left_out = latest // usual[-1] - 1 if usual[-1] == usual[-2] > 0 else 0
-            turns = 1 + (left_out * (min(loop.position, loop.most) + 1) if left_out > 0 else 0)
+            gaps, turns = [b - a for a, b in pairwise(loop.starts)], 1.0
+            if len(gaps) == 3 and 0 < gaps[0] == gaps[1] < gaps[2]:  # a jump has left passes out
+                turns += (gaps[2] // gaps[1] - 1) * (min(loop.position, loop.most) + 1)
         else:
             if loop.piles and position > loop.position + 1:
-                jumps = self._session.extension(Jumps)
-                news = loop.given + bounds.turns_until_news(jumps.conditions, between_steps=True)
-                loop.most = min(loop.most, news, jumps.lengths().get(user_location(), math.inf))
+                news = bounds.turns_until_news(self._jumps.conditions, between_steps=True)
+                own = [n for at, n in self._jumps.lengths().items() if at == user_location()]
+                loop.most = min(loop.most, loop.given + news, *own)
             turns = max(min(position, loop.most) - loop.position, 1)
         loop.position, loop.given = position, loop.given + 1
         self._turn(loop, turns)
-        if any(max(p.rates[GPU], p.rates[HOST]) * p.turns > _HEAVY for p in loop.piles.values()):
+        piles = (pile for pile in loop.piles.values() if not pile.doubts)
+        if any(max(pile.rates[GPU], pile.rates[HOST]) * pile.turns > _HEAVY for pile in piles):
             for own in passes:
                 own.hurry()  # what the job does with the pile may take real memory
 
     @property
+    def _jumps(self) -> Jumps:
+        return self._session.extension(Jumps)
+
+    @property
     def _now(self) -> int:
-        return self._session.budget.position + self._session.extension(Jumps).left_out
+        return self._session.budget.position + self._jumps.left_out
 
     def _is_on(self, event: object) -> bool:
-        """Also tries the piles that were just found, since a whole turn follows this event."""
+        """Also tries the piles that were just found, in the turn that follows this event."""
         trials = self._session.extension(Trials)
-        while self._untried and not trials.is_copy:
-            loop, holder = self._untried.pop()
+        while (untried := self._untried[type(event)]) and not trials.is_copy:
+            loop, holder = untried.pop()
             if pile := loop.piles.get(holder):
-                turns = min(
-                    n / pile.rates[kind] for kind, n in self._limits.items() if pile.rates[kind]
-                )
-                fill = pile.rates[GPU] > pile.rates[HOST]
-                if bounds.is_cut_back(self._session, holder, int(turns * pile.gain), event, fill):
+                length, fill = pile.gain / self._share(pile), pile.rates[GPU] > pile.rates[HOST]
+                if bounds.is_cut_back(self._session, holder, int(length), event, fill):
                     del loop.piles[holder]
         return not (trials.is_copy or self._session.budget.is_whole)
 
@@ -153,7 +150,7 @@ class _Growth:
             follows_the_step = is_array(value) and gain > 4 * pile.gain  # as a batch's length may
             if gain <= 0 or follows_the_step or bounds.may_be_bounded(value):
                 del loop.piles[holder]
-            pile.size += gain
+            pile.size, pile.doubts = pile.size + gain, max(pile.doubts - 1, 0)
         self._add_turns(loop, turns)
         on_gpus = (n for device, n in self._live.items() if device not in ("cpu", "meta"))
         live = {GPU: max(on_gpus, default=0), HOST: self._live["cpu"]}
@@ -162,8 +159,8 @@ class _Growth:
         loop.live.append(live)
         if loop.sizes is not None and len(loop.live) > _SPAN:
             self._search(loop, loop.sizes)
-        elif loop.sizes is None and len(loop.live) > 1 and not loop.piles:
-            has_risen = any(live[kind] > loop.live[-2][kind] for kind in live)
+        elif loop.sizes is None and not loop.piles:
+            has_risen = any(live[kind] > loop.live[-2:][0][kind] for kind in live)
             if not loop.searches or (has_risen and loop.searches < _MAX_SEARCHES):
                 loop.live, loop.sizes = [live], holders.sizes()
         self._peak, self._turn_peak = max(self._peak, self._turn_peak), 0
@@ -173,45 +170,47 @@ class _Growth:
         unseen = {k: min(b[k] - a[k] for a, b in pairwise(loop.live)) * 1.0 for k in (GPU, HOST)}
         piles = {}
         for holder, size in holders.sizes().items():
-            if (gain := size - before.get(holder, size)) >= _SPAN:
-                weight = weight_of_newest(holder.reader()(), gain)
+            if (gain := size - before.get(holder, 0)) >= _SPAN:
+                weight = weights.of_newest(value := holder.reader()(), gain)
                 rates = defaultdict(float, {kind: n / _SPAN for kind, n in weight.items()})
                 rates[GPU] *= loop.live[-1][GPU] > loop.live[0][GPU]  # or they existed before
-                piles[holder] = _Pile(
-                    rates, gain / _SPAN, size, min(size / gain * _SPAN, loop.turn)
-                )
+                turns = min(size / gain * _SPAN, loop.turn)
+                piles[holder] = _Pile(rates, gain / _SPAN, size, turns, _PROOF * is_array(value))
                 unseen = {kind: n - rates[kind] for kind, n in unseen.items()}
         for holder, pile in piles.items():
             while pile.rates[GRAPHS] and unseen:  # what no variable holds is saved in the graphs
                 kind, nbytes = unseen.popitem()
                 pile.rates[kind] += max(nbytes, 0)
-            if any(pile.rates[kind] * _MAX_TURNS > n for kind, n in self._limits.items()):
+            if self._share(pile) * _MAX_TURNS > 1:
                 loop.piles[holder], self._lines[holder] = pile, user_location()
-                self._untried.append((loop, holder))
+                for untried in self._untried.values():
+                    untried.append((loop, holder))
         if loop.piles:
             held = sum(pile.rates[GPU] * pile.turns for pile in loop.piles.values())
             loop.rest = max(int(self._turn_peak - held), 0)
             self.tracing.callback(GrowthTrace(list(loop.piles), self._lines).close)
-            for probes in self._session.extension(Jumps).following.probes:
+            for probes in self._jumps.following.probes:
                 probes.watched[:] = b"\1" * len(probes.watched)
 
     @property
     def _limits(self) -> dict[str, float]:
-        files = math.inf
-        if sys.platform == "linux":
-            import resource
-
-            files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+        files = os.sysconf("SC_OPEN_MAX") if sys.platform == "linux" else math.inf
         gpu = self._session.max_memory or self._session.card.memory
         return {GPU: gpu, HOST: _HOST_MEMORY, FILES: files}
+
+    def _share(self, pile: _Pile) -> float:
+        """Of the limit that it will reach first, what each turn takes."""
+        return max(pile.rates[kind] / limit for kind, limit in self._limits.items())
 
     def _add_turns(self, loop: _Loop, turns: float) -> None:
         news = math.inf
         if loop.piles and turns > 1 and loop.name is None:
-            jumps = self._session.extension(Jumps)
-            news = bounds.turns_until_news(jumps.conditions, between_steps=not jumps.has_begun)
+            has_jumps = self._jumps.has_begun
+            news = bounds.turns_until_news(self._jumps.conditions, between_steps=not has_jumps)
         for pile in loop.piles.values():
-            pile.turns = min(pile.turns + turns, pile.size / pile.gain + news)
+            pile.turns = min(
+                pile.turns + (1 if pile.doubts else turns), pile.size / pile.gain + news
+            )
         for kind, limit in self._limits.items() if loop.piles else ():
             shares = {holder: pile.rates[kind] * pile.turns for holder, pile in loop.piles.items()}
             needed = sum(shares.values()) + loop.rest * (kind == GPU)
@@ -224,30 +223,23 @@ class _Growth:
         text = "{:,.0f}".format if kind == FILES else format_bytes
         unit, of = ("batch", f" of {loop.name}") if loop.name else ("step", "")
         full_at = max(math.ceil(loop.turn - (needed - limit) / rate), 1)
-        grows = "open files grow" if kind == FILES else f"{kind} grows"
-        room = f"{text(limit)} {kind}" if kind == FILES else text(limit)
-        message = (
-            f"{grows} by {text(rate)} with each {unit}{of}, so {room} run out at about "
-            f"{unit} {full_at:,}"
-        )
+        message = f"{kind} grows by {text(rate)} with each {unit}{of}, "
+        message += f"so {text(limit)} run out at about {unit} {full_at:,}"
         name = ".".join([key for key in holder.keys if isinstance(key, str)][-2:])
         kept = "tensors and the graph behind them" if pile.rates[GRAPHS] else "data"
-        notes = (
-            f"`{name}` keeps {kept} from every {unit}",
-            f"by {unit} {loop.turn:,.0f} the job would need {text(needed)}",
-        )
-        self._findings[kind] = Finding(
-            "warning", "memory-growth", message, *self._lines[holder], notes, _HELP[kind]
-        )
+        twice = ", and exists twice while more is joined to it" * bool(pile.rates[COPIES])
+        notes = (f"`{name}` keeps {kept} from every {unit}{twice}",)
+        where, help = self._lines[holder], _HELP[kind]
+        self._findings[kind] = Finding("warning", "memory-growth", message, *where, notes, help)
 
     def report(self) -> None:
         self.tracing.close()
-        jumps, loop = self._session.extension(Jumps), self._steps
-        if self._session.stopped and jumps.planned:  # before the job's end
-            end = min(jumps.planned, jumps.conditions.next_visit(), _MAX_TURNS)
+        jumps, loop = self._jumps, self._steps
+        end = math.inf if jumps.is_endless else jumps.planned
+        if self._session.stopped and end and not (self._has_stream and end == math.inf):
+            end = min(end, jumps.conditions.next_visit(), _MAX_TURNS)
             loop.turn += (turns := max(end - loop.turn, 0))
             self._add_turns(loop, turns)
         if max(self._peak, self._turn_peak) > self._limits[GPU]:  # which is `out-of-memory`
             self._findings.pop(GPU, None)
-        for finding in self._findings.values():
-            self._session.add_finding(finding)
+        self._session.report.findings += self._findings.values()  # a restart would screen them out

@@ -28,7 +28,7 @@ WARNINGS = {
     "exhausted-iterator": "a later epoch reads an iterator that is used up",
     "loader-mismatch": "the training and evaluation loaders disagree",
     "workers-rebuilt": "a loader with persistent workers is rebuilt every epoch",
-    "memory-growth": "GPU memory rises with each step until it runs out",
+    "memory-growth": "memory or open files pile up in a loop until they run out",
     "untrained-weights": "weights get gradients that no optimizer applies",
     "dropped-update": "a step's new weights or optimizer state never reach the next step",
     "cut-gradient": "an optimizer's weights take part in the loss and get no gradient",

@@ -1,6 +1,5 @@
 """Each job keeps 16 MiB a step, which fills 80 GiB at about step 5,120."""
 
-import resource
 import subprocess
 import sys
 import textwrap
@@ -332,14 +331,6 @@ for x in DataLoader(torch.zeros({rows}, 4), num_workers=1, pin_memory={pins}):
 """
 
 
-@pytest.fixture
-def few_files():
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
-    yield
-    resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-
-
 @pytest.mark.usefixtures("few_files", "too_long_to_run_whole")
 @pytest.mark.parametrize(
     ("change", "grows"),
@@ -357,7 +348,7 @@ def test_the_files_that_batches_from_workers_keep_open(change, grows, tmp_path):
     parts = {"value": "x", "rows": 3000, "pins": False} | change
     report = dry_run(job_of(WORKERS.format(**parts), tmp_path))
     if grows:
-        assert "1,024 file descriptors run out" in marked_finding(report, "memory-growth").message
+        assert "1,024 run out at about step 1,0" in marked_finding(report, "memory-growth").message
     else:
         assert report.findings == []
 
@@ -398,3 +389,55 @@ for _ in range(12_000 // 2):
 """
     report = dry_run(job_of(text, tmp_path))
     assert kind in marked_finding(report, "memory-growth").message if kind else not report.findings
+
+
+EPOCHS = """
+import torch
+model = torch.nn.Linear(4, 1 << 22).cuda()
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.zeros(2000, 4))
+
+def epoch(loader):
+    kept = []
+    for number, x in enumerate(loader):
+        out = model(x.cuda())
+        out.sum().backward()
+        if number % 4 == 3:
+            optimizer.step()
+            optimizer.zero_grad()
+        kept.append(out.detach())  # here
+
+for _ in range(3):
+    epoch(torch.utils.data.DataLoader({data}))
+"""
+
+
+@pytest.mark.usefixtures("too_long_to_run_whole")
+@pytest.mark.parametrize(
+    ("data", "ranks", "grows"),
+    [
+        ("torch.zeros(8000, 4)", 1, True),
+        ("torch.zeros(8000, 4)", 2, True),
+        ("torch.zeros(4000, 4)", 1, False),
+        ("Stream()", 1, False),
+    ],
+)
+def test_in_epochs_that_accumulate_gradients(data, ranks, grows, tmp_path):
+    report = dry_run(job_of(EPOCHS.format(data=data), tmp_path), ranks=ranks)
+    assert marked_finding(report, "memory-growth") if grows else report.findings == []
+
+
+def test_a_sum_of_losses_with_their_graphs_in_an_evaluation(tmp_path):
+    keep = "kept += out.exp().mean()  # here"
+    text = EVALUATION.replace("@torch.no_grad()", "").replace("kept = []", "kept = 0")
+    text = text.format(keep=" " * 8 + keep, rows=6000, batches="loader", steps=300)
+    assert "graph" in marked_finding(dry_run(job_of(text, tmp_path)), "memory-growth").notes[0]
+
+
+@pytest.mark.usefixtures("too_long_to_run_whole")
+def test_a_window_that_is_cut_once_a_step(tmp_path):
+    text = EPOCHS.replace("optimizer.zero_grad()", "optimizer.zero_grad(); del kept[:-100]")
+    report = dry_run(job_of(text.format(data="torch.zeros(8000, 4)"), tmp_path))
+    assert report.findings == []

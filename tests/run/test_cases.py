@@ -90,6 +90,7 @@ def load(path, monkeypatch):
     return case
 
 
+@pytest.mark.usefixtures("few_files")
 @pytest.mark.filterwarnings("ignore:Using a target size")
 @pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
 def test_the_fault_is_found_and_the_twin_is_clean_whatever_the_names(path, tmp_path, monkeypatch):

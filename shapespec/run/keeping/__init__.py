@@ -1,1 +1,1 @@
-"""What a job keeps from step to step: the variable, the line that adds to it, and for how long."""
+"""What a job keeps from step to step: the variable, its weight, and what may bound it."""

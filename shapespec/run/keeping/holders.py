@@ -44,8 +44,8 @@ def sizes() -> dict[Holder, int]:
     we follow, nor those of a module such as a metric.
     """
     pending: deque[tuple[Holder, Any, bool]] = deque()
-    running = [(is_user_file(f.f_code.co_filename), f) for f in frames.outside_frames()]
-    for is_users, frame in sorted(running[::-1], key=lambda pair: not pair[0]):
+    running = [(is_user_file(f.f_code.co_filename), f) for f in frames.outside_frames()][::-1]
+    for is_users, frame in sorted(running, key=lambda pair: not pair[0]):
         is_followed = is_users or probes_in(frame.f_code) is not None
         for name, value in (frames.variables if is_users else frames.locals_of)(frame).items():
             if (is_followed or name == "self") and not name.startswith("__"):

@@ -13,7 +13,8 @@ import numpy as np
 
 from shapespec.run.late.following import own_attributes
 
-GPU, HOST, FILES, GRAPHS = "GPU memory", "host memory", "file descriptors", "graphs"
+GPU, HOST, FILES = "GPU memory", "host memory", "the number of open files"
+GRAPHS, COPIES = "graphs", "copies"  # these take more, and say why
 
 _MAX_DEPTH, _MAX_ITEMS, _POINTER = 5, 20_000, 8
 _PLAIN = float, int, str, bytes, np.generic
@@ -38,15 +39,16 @@ def size_of(value: Any) -> int:
     return 0
 
 
-def weight_of_newest(value: Any, gain: int) -> Counter[str]:
-    """Of what has made the size of a value rise by `gain`."""
+def of_newest(value: Any, gain: int) -> Counter[str]:
+    """The weight of what has made the size of a value rise by `gain`."""
     with suppress(Exception):
         if is_array(value):  # it exists twice while the next piece is joined to it
-            return Counter({kind: 2 * min(gain, n) for kind, n in _weight(value, set()).items()})
+            newest = {kind: 2 * min(gain, n) for kind, n in _weight(value, set()).items()}
+            return Counter(newest | {COPIES: not newest[GRAPHS]})
         items = reversed(value.values() if isinstance(value, dict) else value)
-        newest, seen = list(islice(items, gain)), set[int]()
+        latest, seen = list(islice(items, gain)), set[int]()
         _weight(list(islice(items, gain)), seen)  # what they share costs nothing more
-        return _weight(newest, seen)
+        return _weight(latest, seen)
     return Counter()
 
 
