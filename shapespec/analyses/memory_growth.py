@@ -45,6 +45,8 @@ def listen(session: Session) -> None:
     session.events.on(Release, lambda release: growth.count(release.allocation, -1))
     session.events.on(Batch, growth.batch)
     session.events.on(Step, growth.step)
+    for event in (Batch, Step):
+        session.events.on(event, growth.try_piles)
     session.on_finish.append(growth.report)
     session.patches.callback(growth.tracing.close)
 
@@ -79,7 +81,7 @@ class _Growth:
         self.tracing = ExitStack()
         self._session, self._live, self._steps = session, Counter[str](), _Loop()
         self._passes: dict[str, _Loop] = {}
-        self._peak = self._turn_peak = 0
+        self._peak = self._turn_peak = self._left_out = 0
         self._has_stream = False  # a loader that may end at any step
         self._untried: dict[type, list[tuple[_Loop, Holder]]] = {Batch: [], Step: []}
         self._lines: dict[Holder, Location] = {}
@@ -90,12 +92,13 @@ class _Growth:
         if self._live[device] > self._turn_peak and device not in ("cpu", "meta"):
             self._turn_peak = self._live[device]
 
-    def step(self, step: Step) -> None:
-        if self._is_on(step) and (turns := self._now + 1 - self._steps.turn) > 0:
+    def step(self, _: Step) -> None:
+        if self._is_on and (turns := self._now + 1 - self._steps.turn) > 0:
+            self._left_out = self._jumps.left_out
             self._turn(self._steps, turns)
 
     def batch(self, batch: Batch) -> None:
-        if not self._is_on(batch):
+        if not self._is_on:
             return
         name, position = batch.origin
         self._has_stream |= batch.length is None
@@ -103,6 +106,9 @@ class _Growth:
         running = self._session.loaders.records.running if self._session.loaders else ()
         passes = [own for own in running if own.name == name]
         if any(own.is_trained_on for own in passes):  # so its steps are the turns
+            # No step may follow the cut of an epoch before the epoch's end empties the pile.
+            self._add_turns(self._steps, max(self._jumps.left_out - self._left_out, 0))
+            self._left_out = self._jumps.left_out
             return
         if position <= loop.position:
             loop.starts, loop.given = [*loop.starts[-3:], self._now], 0
@@ -130,21 +136,22 @@ class _Growth:
     def _now(self) -> int:
         return self._session.budget.position + self._jumps.left_out
 
-    def _is_on(self, event: object) -> bool:
-        """Also tries the piles that were just found, in the turn that follows this event."""
-        trials = self._session.extension(Trials)
-        while (untried := self._untried[type(event)]) and not trials.is_copy:
+    @property
+    def _is_on(self) -> bool:
+        return not (self._session.extension(Trials).is_copy or self._session.budget.is_whole)
+
+    def try_piles(self, event: object) -> None:
+        """Forget the new piles that the code after this event would cut back."""
+        while (untried := self._untried[type(event)]) and self._is_on:
             loop, holder = untried.pop()
             if pile := loop.piles.get(holder):
                 length, fill = pile.gain / self._share(pile), pile.rates[GPU] > pile.rates[HOST]
                 if bounds.is_cut_back(self._session, holder, int(length), event, fill):
                     del loop.piles[holder]
-        return not (trials.is_copy or self._session.budget.is_whole)
 
     def _turn(self, loop: _Loop, turns: float) -> None:
         """A turn begins, and a real run would have made `turns` since the last one that we saw."""
         self.tracing.close()
-        loop.turn += turns
         for holder, pile in list(loop.piles.items()):
             gain = size_of(value := holder.reader()()) - pile.size
             follows_the_step = is_array(value) and gain > 4 * pile.gain  # as a batch's length may
@@ -168,9 +175,9 @@ class _Growth:
     def _search(self, loop: _Loop, before: dict[Holder, int]) -> None:
         loop.sizes, loop.searches = None, loop.searches + 1
         unseen = {k: min(b[k] - a[k] for a, b in pairwise(loop.live)) * 1.0 for k in (GPU, HOST)}
-        piles = {}
-        for holder, size in holders.sizes().items():
-            if (gain := size - before.get(holder, 0)) >= _SPAN:
+        piles, sizes = {}, holders.sizes()
+        for holder, size in sizes.items():
+            if (gain := size - before.get(holder, size)) >= _SPAN:
                 weight = weights.of_newest(value := holder.reader()(), gain)
                 rates = defaultdict(float, {kind: n / _SPAN for kind, n in weight.items()})
                 rates[GPU] *= loop.live[-1][GPU] > loop.live[0][GPU]  # or they existed before
@@ -191,6 +198,8 @@ class _Growth:
             self.tracing.callback(GrowthTrace(list(loop.piles), self._lines).close)
             for probes in self._jumps.following.probes:
                 probes.watched[:] = b"\1" * len(probes.watched)
+        elif loop.searches == 1:  # the first turn may have made the variable
+            loop.live, loop.sizes = loop.live[-1:], sizes
 
     @property
     def _limits(self) -> dict[str, float]:
@@ -203,14 +212,13 @@ class _Growth:
         return max(pile.rates[kind] / limit for kind, limit in self._limits.items())
 
     def _add_turns(self, loop: _Loop, turns: float) -> None:
-        news = math.inf
+        loop.turn, news = loop.turn + turns, math.inf
         if loop.piles and turns > 1 and loop.name is None:
             has_jumps = self._jumps.has_begun
             news = bounds.turns_until_news(self._jumps.conditions, between_steps=not has_jumps)
         for pile in loop.piles.values():
-            pile.turns = min(
-                pile.turns + (1 if pile.doubts else turns), pile.size / pile.gain + news
-            )
+            added = min(turns, 1) if pile.doubts else turns
+            pile.turns = min(pile.turns + added, pile.size / pile.gain + news)
         for kind, limit in self._limits.items() if loop.piles else ():
             shares = {holder: pile.rates[kind] * pile.turns for holder, pile in loop.piles.items()}
             needed = sum(shares.values()) + loop.rest * (kind == GPU)
@@ -238,8 +246,7 @@ class _Growth:
         end = math.inf if jumps.is_endless else jumps.planned
         if self._session.stopped and end and not (self._has_stream and end == math.inf):
             end = min(end, jumps.conditions.next_visit(), _MAX_TURNS)
-            loop.turn += (turns := max(end - loop.turn, 0))
-            self._add_turns(loop, turns)
+            self._add_turns(loop, max(end - loop.turn, 0))
         if max(self._peak, self._turn_peak) > self._limits[GPU]:  # which is `out-of-memory`
             self._findings.pop(GPU, None)
         self._session.report.findings += self._findings.values()  # a restart would screen them out

@@ -441,3 +441,11 @@ def test_a_window_that_is_cut_once_a_step(tmp_path):
     text = EPOCHS.replace("optimizer.zero_grad()", "optimizer.zero_grad(); del kept[:-100]")
     report = dry_run(job_of(text.format(data="torch.zeros(8000, 4)"), tmp_path))
     assert report.findings == []
+
+
+def test_the_state_of_a_metric(tmp_path):
+    pytest.importorskip("torchmetrics")
+    text = EVALUATION.replace("kept = []", "kept = __import__('torchmetrics').CatMetric('disable')")
+    keep = " " * 8 + "kept.update(out)  # here"
+    text = text.format(keep=keep, rows=6000, batches="loader", steps=300)
+    marked_finding(dry_run(job_of(text, tmp_path)), "memory-growth")

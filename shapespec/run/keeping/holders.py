@@ -57,7 +57,7 @@ def sizes() -> dict[Holder, int]:
         if issubclass(kind := type(value), _OPAQUE) or id(value) in seen:
             continue
         seen.add(id(value))
-        if counts and (size := size_of(value)):
+        if counts and ((size := size_of(value)) or kind in (list, deque, dict)):
             found[holder] = size
         if len(holder.keys) <= _MAX_DEPTH and not is_array(value):
             if not issubclass(kind, (dict, list, tuple)):
