@@ -19,11 +19,12 @@ from itertools import pairwise
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import format_bytes
-from shapespec.run.events import Allocation, Batch, Release, Step
+from shapespec.run.events import Allocation, Batch, Finish, Release, Step
 from shapespec.run.keeping import bounds, holders, weights
 from shapespec.run.keeping.holders import GrowthTrace, Holder
 from shapespec.run.keeping.weights import COPIES, FILES, GPU, GRAPHS, HOST, is_array, size_of
 from shapespec.run.late.jumps import Jumps
+from shapespec.run.loaders.records import Records
 from shapespec.run.session import Session
 from shapespec.run.trials import Trials
 
@@ -47,7 +48,7 @@ def listen(session: Session) -> None:
     session.events.on(Step, growth.step)
     for event in (Batch, Step):
         session.events.on(event, growth.try_piles)
-    session.on_finish.append(growth.report)
+    session.events.at(Finish, growth.report)
     session.patches.callback(growth.tracing.close)
 
 
@@ -103,7 +104,7 @@ class _Growth:
         name, position = batch.origin
         self._has_stream |= batch.length is None
         loop = self._passes.setdefault(name, _Loop(name))
-        running = self._session.loaders.records.running if self._session.loaders else ()
+        running = self._session.extension(Records).running
         passes = [own for own in running if own.name == name]
         if any(own.is_trained_on for own in passes):  # so its steps are the turns
             # No step may follow the cut of an epoch before the epoch's end empties the pile.

@@ -10,9 +10,10 @@ from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
+from shapespec.core.objects import own_attributes
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.keeping.weights import is_array, size_of
-from shapespec.run.late.following import is_user_class, own_attributes
+from shapespec.run.late.following import is_user_class
 from shapespec.run.late.rewriting import probes_in
 from shapespec.run.loaders import frames
 

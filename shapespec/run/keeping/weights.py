@@ -11,8 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from shapespec.run.late.following import own_attributes
-
 GPU, HOST, FILES = "GPU memory", "host memory", "the number of open files"
 GRAPHS, COPIES = "graphs", "copies"  # these take more, and say why
 

@@ -13,7 +13,7 @@ from shapespec.run.torch.drawing import draw
 from shapespec.run.torch.layouts import layout_like
 from shapespec.run.torch.operators import Args, Kwargs
 from shapespec.run.torch.placement import device_error
-from shapespec.run.torch.runtime import current
+from shapespec.run.torch.runtime import ValueRead, current
 from shapespec.run.torch.tensor import AbstractTensor, is_known, is_plain, values_of
 from shapespec.run.values.handed_out import HandedOut
 
@@ -34,8 +34,7 @@ class _LargeReads:
 
 def _zeros(empty: object, tensor: torch.Tensor, how: str) -> object:
     """An array that takes no memory until it is written, or lists that share one float."""
-    for hear in current.run.on_read:
-        hear(tensor)
+    current.run.session.events.emit(ValueRead(tensor))
     current.run.session.budget.spend(tensor.numel() // 500)  # as a draw, to bound a whole run
     current.run.session.assume(f"{how} needed too many unknown values to draw, and got zeros")
     if isinstance(empty, np.ndarray):
