@@ -79,6 +79,7 @@ def test_other_savers_write_nothing(tmp_path):
         ocp.v1.save(tmp_path / "v1", now.params)
         jnp.save(tmp_path / "w", now.params["w"])
         np.savez(tmp_path / "all", **now.params)
+        assert np.load(tmp_path / "all.npz")["w"].shape == (2**18, 2**18)
         loaded = safetensors.load_file(tmp_path / "w.safetensors")
         return checkpoints.restore_checkpoint(tmp_path, now).step, loaded["w"].shape
 

@@ -7,8 +7,6 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from shapespec.report.locations import Location, user_location
 from shapespec.run.jax.gathering import access_of
 from shapespec.run.jax.lookups import lookups_in
@@ -18,21 +16,27 @@ from shapespec.run.jax.values import Data, Value
 from shapespec.run.session import Session
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Effect, Question
+from shapespec.run.values.stand_ins import LARGE_MODEL, MIN_STAND_IN, StandIns
 
-_MAX_KEPT_FLOATS = 1 << 22
 _MAX_SEARCHES = 2  # on one line
 _NOTE = "the model can produce that index"
 
 
 def draw(session: Session, node: ArrayNode, how: str, *, is_size: bool = False) -> Data:
-    if node.kind == "f" and node.value is None and math.prod(node.shape) > _MAX_KEPT_FLOATS:
-        # Most likely a weight on its way to a file, so one row stands for all.
+    is_weight = node.shape in session.extension(StandIns).weight_shapes
+    if (is_weight or math.prod(node.shape) > LARGE_MODEL) and stand_in(session, node):
         session.assume(f"{how} needed unknown values, which were drawn at random")
-        row = np.random.default_rng(0).standard_normal(node.shape[-1])
-        return node.from_numpy(np.abs(row) if node.source().sign else row)
     session.extension(Draws).answer(node, how, is_size=is_size)
     data: Data = node.value
     return data
+
+
+def stand_in(session: Session, node: ArrayNode) -> bool:
+    """Give large floats, most likely weights on their way to a file, values that take no room."""
+    if node.kind != "f" or node.value is not None or math.prod(node.shape) < MIN_STAND_IN:
+        return False
+    node.keep(session.extension(StandIns).make(node.shape, node.dtype, node.source().sign > 0))
+    return True
 
 
 class PickedIndices:

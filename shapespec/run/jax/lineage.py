@@ -6,6 +6,7 @@ the next. Each array says whether a gradient has gone into it, and of what it is
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,13 +26,15 @@ from shapespec.run.jax.flow import (
 from shapespec.run.jax.plans import survey_of
 from shapespec.run.learning import Carried, Inference, LocalStep
 from shapespec.run.session import Session
+from shapespec.run.values.stand_ins import LARGE_MODEL, StandIns
 
 _KEY_WORDS = 2
 
 
 class Lineage:
     def __init__(self, session: Session) -> None:
-        self._events = session.events
+        self._events, self._stand_ins = session.events, session.extension(StandIns)
+        self._last_flow: Flow | None = None
         self._copies: dict[Location, set[int]] = {}  # the arguments of a step that began as such
 
     def note_call(self, closed: Any, args: Sequence[object], results: Sequence[object]) -> None:
@@ -53,6 +56,8 @@ class Lineage:
         if survey.has_products and not (survey.has_gradient or survey.has_update or scopes):
             self._events.emit(Inference())
         flow = flow_of(closed)
+        if survey.has_gradient and flow is not self._last_flow:
+            self._note_weights(flow, closed)
         if flow.differentiated & learnt or flow.hides_updates:
             self._events.emit(Carried("weights", True))
         if flow.states.get(STATE_OUT, 0) & (learnt | GRADIENT):
@@ -65,6 +70,14 @@ class Lineage:
             if type(result) is AbstractArray:
                 result.is_learnt = is_backward or bool(sources & (learnt | GRADIENT))
                 result.is_local = is_local and bool(sources & LOCAL_GRADIENT)
+
+    def _note_weights(self, flow: Flow, closed: Any) -> None:
+        """They go into a gradient, and unlike data they come out again in the same shape."""
+        self._last_flow, made = flow, {aval.shape for aval in closed.out_avals}
+        read = (closed.jaxpr.invars[n].aval.shape for n in flow.positions(flow.differentiated))
+        shapes = [shape for shape in read if shape in made]
+        if sum(map(math.prod, shapes)) > LARGE_MODEL:
+            self._stand_ins.weight_shapes.update(shapes)
 
     def _note_local_step(self, flow: Flow, args: Sequence[Any]) -> None:
         read = {position: args[position] for position in flow.positions(flow.differentiated)}

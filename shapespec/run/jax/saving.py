@@ -1,9 +1,9 @@
-"""Checkpoints in a dry run: nothing is written or deleted, and a restore gets abstract arrays."""
+"""Checkpoints in a dry run: no weights are written, and a restore gets abstract arrays."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,17 +14,29 @@ from shapespec.core.trees import leaves_with_paths
 from shapespec.run.isolation.guard import Files
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray, unknown_array
+from shapespec.run.jax.drawing import stand_in
 from shapespec.run.jax.values import data_of, is_key
 from shapespec.run.session import Diagnosis, Session
+from shapespec.run.values.numpy_files import NumpyFiles
+from shapespec.run.values.stand_ins import LARGE_MODEL
 
 
 def install(session: Session) -> None:
-    saves = session.extension(Saves)
-    session.explain_with(saves.explain)
-    for module, name in ((np, "save"), (np, "savez"), (np, "savez_compressed")):
-        session.patches.wrap(module, name, saves.save_with_numpy)
+    session.explainers.append(session.extension(Saves).explain)
+    files = session.extension(NumpyFiles)
+    files.prepare = partial(_prepare, session)
     for name in ("save", "savez"):
-        session.patches.wrap(jax.numpy, name, saves.save_with_numpy)
+        session.patches.wrap(jax.numpy, name, files.save)
+
+
+def _prepare(session: Session, given: list[Any]) -> bool:
+    """What is saved at once may be a large model, although no step has shown that yet."""
+    rows = [row for each in given for row in (each if isinstance(each, list | tuple) else [each])]
+    unknown = [*filter(is_unknown, rows)]
+    if sum(array.size for array in unknown) > LARGE_MODEL:
+        for array in unknown:
+            stand_in(session, array.node)
+    return any(is_unknown(leaf) for _, leaf in leaves_with_paths(given))
 
 
 def is_unknown(leaf: object) -> bool:
@@ -81,24 +93,9 @@ class Saves:
             return None
         named = os.path.abspath(getattr(error, "filename", None) or os.sep)
         for path in self.saved:
-            if (
-                path in str(error)
-                or named.startswith((path + os.sep, path + ".np"))
-                or named == path
-            ):
+            if path in str(error) or (named + os.sep).startswith(path + os.sep):
                 return Diagnosis("cut-short", f"the script reads {path}, whose save was skipped")
         return None
-
-    def save_with_numpy(
-        self, real: Callable[..., Any], /, file: object, *args: object, **kwargs: object
-    ) -> None:
-        leaves = leaves_with_paths((args, kwargs))
-        if not any(isinstance(leaf, AbstractArray) and is_unknown(leaf) for _, leaf in leaves):
-            real(file, *args, **kwargs)
-        elif isinstance(file, (str, os.PathLike)):
-            self.skip(f"np.{real.__name__} of abstract arrays", file)
-        else:
-            self.session.assume(f"np.{real.__name__} of abstract arrays wrote nothing")
 
     def restored(self, saved: object, target: object) -> Any:
         self.session.assume("a checkpoint whose save was skipped was restored from memory")

@@ -169,12 +169,11 @@ class Checkpoints:
 
     def _open(self, original: Original, file: Any, mode: Any = "r", *args: Any, **kw: Any) -> Any:
         opened = self._look(original, file, mode, *args, **kw)
-        if isinstance(file, str | os.PathLike):
-            if "r" not in mode:
-                self._writes += "b" in mode and not self.is_starting
-            elif self.picked_up:
-                full = os.path.abspath(file)
-                self._was_read |= any(path in full for path in self.picked_up)  # or its stand-in
+        if "r" not in mode:  # by name or, as after `mkstemp`, by number; a pipe can't seek
+            self._writes += "b" in mode and not self.is_starting and opened.seekable()
+        elif self.picked_up and isinstance(file, str | os.PathLike):
+            full = os.path.abspath(file)
+            self._was_read |= any(path in full for path in self.picked_up)  # or its stand-in
         return opened
 
 

@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NoReturn
 
+import numpy as np
 import torch
 
 from shapespec.core.errors import InconclusiveError
@@ -15,19 +16,24 @@ from shapespec.run.torch import private, recording, records
 from shapespec.run.torch.blocks import Block
 from shapespec.run.torch.emitting import TensorOperand
 from shapespec.run.torch.layouts import contiguous, is_integral, layout_like
+from shapespec.run.torch.private import aten
 from shapespec.run.torch.records import TensorNode, View
 from shapespec.run.torch.runtime import ValueRead, current
 from shapespec.run.torch.tensor import AbstractTensor, is_known, values_of, wrap
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Data, Recipe
+from shapespec.run.values.numpy_files import NumpyFiles
+from shapespec.run.values.stand_ins import LARGE_MODEL, MIN_STAND_IN, StandIns
 
-_MAX_KEPT_WEIGHT = 1 << 20
+_COPYING = aten._to_copy, aten.clone, aten.copy, aten.clamp  # the last ends `trunc_normal_`
+_NUMPY_FLOATS = {torch.float16: "f2", torch.float32: "f4", torch.float64: "f8"}
 _FINGERPRINTED = 1024
 
 
 def install_drawing(session: Session) -> None:
     draws = session.extension(Draws)
     draws.readers.append(_exact_values)
+    session.extension(NumpyFiles)
     if session.world_size > 1:
         draws.data_seed = _data_seed
 
@@ -52,10 +58,26 @@ def draw(tensor: torch.Tensor, how: str | None, *, is_size: bool = False) -> tor
         view = recording.view_of_contents(tensor)
         node = _node_for(view)
         current.run.session.extension(Draws).answer(node, how, is_size=is_size)
-        if view.node.is_weight and view.node.geometry.numel > _MAX_KEPT_WEIGHT:
-            view.node.value = None  # or saving a model as arrays would keep it all in memory
         value: torch.Tensor = node.value
         return value
+
+
+def stand_in_for(tensor: torch.Tensor) -> Data | None:
+    """For a weight of a large model or a copy of one, as NumPy's array. It takes no memory."""
+    if tensor.numel() < MIN_STAND_IN or tensor.dtype not in _NUMPY_FLOATS:
+        return None
+    view, run = recording.view_of_contents(tensor), current.run
+    node = view.node
+    while node.call is not None and node.call.operator.base in _COPYING:
+        node = node.call.views[int(node.call.operator.base is aten.copy)].node
+    is_open = node.is_weight and node.call is None and node.value is None
+    if not is_open or sum(each.numel() for each in run.trainables.values()) <= LARGE_MODEL:
+        return None
+    for hear in run.on_read:
+        hear(tensor)
+    run.session.assume(".numpy() needed unknown values, which were drawn at random")
+    dtype = np.dtype(_NUMPY_FLOATS[tensor.dtype])
+    return run.session.extension(StandIns).make(view.geometry.shape, dtype, node.source().sign > 0)
 
 
 def reachable(tensor: torch.Tensor, allowed: range) -> Bounds | None:

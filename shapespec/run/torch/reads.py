@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from shapespec.run.torch import factories, private
-from shapespec.run.torch.drawing import draw
+from shapespec.run.torch.drawing import draw, stand_in_for
 from shapespec.run.torch.layouts import layout_like
 from shapespec.run.torch.operators import Args, Kwargs
 from shapespec.run.torch.placement import device_error
@@ -62,9 +62,12 @@ def _reader(how: str, *, one: bool = True) -> Handler:
             is_truth = how == "a branch" or (one and tensor.dtype == torch.bool)
             if is_truth and (decide := current.run.decide) is not None:
                 return func(factories.empty((), dtype=tensor.dtype, device="cpu").fill_(decide()))
-            if not one and current.run.extension(_LargeReads).is_too_much(tensor):
+            value: object = None
+            if how == ".numpy()" and current.run.reads_values:
+                value = stand_in_for(tensor)
+            if value is None and not one and current.run.extension(_LargeReads).is_too_much(tensor):
                 value = _zeros(func(factories.empty(0, dtype=tensor.dtype)), tensor, how)
-            else:
+            if value is None:
                 value = func(draw(tensor, how), *args[1:], **kwargs)
         return current.run.session.extension(HandedOut).note(value)
 
