@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from shapespec.run.torch.layouts import Layout
     from shapespec.run.torch.records import TensorNode
     from shapespec.run.torch.tensor import AbstractStorage
+    from shapespec.run.values.graph import Source
 
 # Up to these counts of elements, a tensor computed from real data keeps its values.
 MAX_KNOWN_INTEGERS = 1 << 23
@@ -51,7 +52,7 @@ class Block:
         "node",
         "origin",
         "pending",
-        "starts_positive",
+        "start",
         "storage",
         "values",
         "writes",
@@ -69,7 +70,7 @@ class Block:
         self.values = values
         self.known = values is not None
         self.is_weight = False
-        self.starts_positive = False  # of a weight, such as a scale, which is then drawn so
+        self.start: Source | None = None  # of a weight that is drawn as it starts, such as a scale
         self.writes = 0
         self.written_by: object = None  # the operator that last wrote to it
         self.bounds: Bounds | None = None

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from shapespec.run.isolation.patches import Patches
-from shapespec.run.torch import private
+from shapespec.run.torch import private, recording
 from shapespec.run.torch.blocks import annotate, may_be_known
 from shapespec.run.torch.layouts import CPU, layout_like
 from shapespec.run.torch.module_calls import ModuleCalls
@@ -86,7 +86,11 @@ def assign_data(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     moved.written_by = moved.written_by or tensor.abstract_state[1].written_by
     set_data(tensor, value)
     if isinstance(tensor, _Parameter):
-        declare_weight(value.abstract_state[1], value.dtype)
+        with private.DisableTorchFunction():
+            contents = recording.view_of_contents(value).node if moved.known else moved.node
+        declare_weight(moved, value.dtype)
+        if contents is not None:
+            recording.attach_to_weight(moved, contents)
 
 
 def abstract_stand_in(value: torch.Tensor) -> Any:
@@ -110,7 +114,11 @@ def _new_parameter(
     original: Callable[..., Any], cls: type, data: Any = None, requires_grad: bool = True
 ) -> object:
     if isinstance(data, AbstractTensor) or (isinstance(data, torch.Tensor) and _is_real(data)):
-        return _tracked(as_parameter(cls, data, requires_grad))
+        made = data.abstract_state[1].node if isinstance(data, AbstractTensor) else None
+        weight = as_parameter(cls, data, requires_grad)
+        if made is not None and (made.call.views if made.call else not made.is_exact):
+            recording.attach_to_weight(weight.abstract_state[1], made)  # from other unknown values
+        return _tracked(weight)
     if isinstance(data, torch.Tensor) and is_sparse(data) and not data.is_meta:
         data = as_abstract(data)
     parameter = original(cls, data, requires_grad)

@@ -19,13 +19,15 @@ from shapespec.run.torch.tensor import (
     tensors_in,
 )
 from shapespec.run.values.draws import Draws
-from shapespec.run.values.graph import Source
+from shapespec.run.values.graph import POSITIVE_WEIGHT, Source
 
 MAX_DEPTH = 96
 _STORING = aten.copy, aten.index_put, aten._index_put_impl
+# After one of these a weight could be anything: they start it, or update it by hand.
+_RENEWING = aten.uniform, aten.normal, aten.add, aten.sub, aten.addcdiv, aten.addcmul, aten.lerp
+_MAX_ANCESTORS, _MAX_LOADED = 12, 1 << 12
 _PLAIN = {int, float, bool, list, type(None)}  # `isinstance` is slow to say no
 
-# With a weight among its operands, a product could be anything.
 declare(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, is_product=True)
 
 
@@ -42,8 +44,8 @@ def _first_node(tensor: torch.Tensor, geometry: Layout, block: Block) -> TensorN
     node.bounds = block.bounds
     is_state = block.allocation is not None and block.allocation.role != "activations"
     node.is_weight = block.is_weight or is_state
-    if block.starts_positive and not block.known:
-        node = block.node = SetSource(whole, Source(sign=1, is_replicated=True))
+    if block.start is not None and not block.known:
+        node = block.node = SetSource(whole, block.start)
         node.is_weight = True
     if block.known:
         storage = block.values if isinstance(tensor, AbstractTensor) else tensor.untyped_storage()
@@ -69,7 +71,7 @@ def note_call(
     recorded = _with_views(args, views)
     if kwargs:
         kwargs = dict(zip(kwargs, _with_views(kwargs.values(), views), strict=True))
-    if operator.rules.is_product and any(map(_is_weight, views)):
+    if operator.rules.is_product and _could_be_anything(*views[-2:]):
         return None
     depth = 0
     for view in views:
@@ -94,14 +96,41 @@ def _with_views(values: Any, views: list[View]) -> list[Any]:
     return recorded
 
 
-def _is_weight(view: View) -> bool:
-    """Or a cast or a normalised form of one."""
-    node = view.node
+def _could_be_anything(left: View, right: View) -> bool:
+    """A product with a weight can, unless that is at both its ends: `L @ L.T` is symmetric."""
+    first, second = _weight_behind(left.node), _weight_behind(right.node)
+    if first is None and second is None:
+        return False
+    rows, columns = left.geometry.shape[-2:], right.geometry.shape[-2:]
+    if rows[0] == columns[-1] and not _ancestors(left.node).isdisjoint(_ancestors(right.node)):
+        return False
+    is_square = len(columns) == 2 and columns[0] == columns[1]  # as `P` in `A @ P @ A.T`
+    return not (is_square and _is_all_of(first, left) and not _is_all_of(second, right))
+
+
+def _is_all_of(weight: TensorNode | None, view: View) -> bool:
+    return weight is not None and weight.geometry.numel == view.geometry.numel
+
+
+def _weight_behind(node: TensorNode) -> TensorNode | None:
+    """The weight of which it is a cast or a normalised form. A softmax of one is no longer free."""
     for _ in range(3):
         if node.is_weight or node.call is None or not node.call.views:
             break
+        rules = node.call.operator.rules
+        if rules.is_product or (rules.sign and node.geometry.numel <= MAX_SCORED):
+            break
         node = node.call.views[0].node
-    return node.is_weight
+    return node if node.is_weight else None
+
+
+def _ancestors(node: TensorNode) -> set[TensorNode]:
+    """The nearest unknown ones, with itself."""
+    found = [node]
+    for each in found:
+        if each.call is not None and len(found) < _MAX_ANCESTORS:
+            found += [view.node for view in each.call.views]
+    return {each for each in found if not each.is_exact}
 
 
 def note_results(call: Call, tensors: list[torch.Tensor], result: object) -> None:
@@ -121,13 +150,27 @@ def note_results(call: Call, tensors: list[torch.Tensor], result: object) -> Non
                 attach(block, TensorNode(geometry, call, index))
 
 
+def attach_to_weight(block: Block, node: TensorNode) -> None:
+    """What the job itself puts into a weight, such as zeros or a limit, holds until an update."""
+    call = node.call
+    is_open = call is not None and (call.operator.base in _RENEWING or call.depth >= MAX_DEPTH)
+    if is_open or not block.is_weight:
+        return
+    # Loading a model must not keep its file in memory. What follows a draw may be made from that.
+    read = [node] if call is None else [view.node for view in call.views]
+    is_copy = call is None or call.operator.base in (aten.copy, aten._to_copy)
+    is_loaded = is_copy and any(n.is_exact and n.geometry.numel > _MAX_LOADED for n in read)
+    if not is_loaded or current.run.session.extension(Draws).count:
+        block.node, node.is_weight = node, True
+
+
 def attach(block: Block, node: TensorNode) -> None:
     assert node.call is not None
     if block.is_weight:
         if node.call.operator.base in (aten.fill, aten.zero, aten.uniform, aten.normal):
             value = node.call.args[-1] if node.call.operator.base is aten.fill else 0
-            block.starts_positive = isinstance(value, (int, float)) and value > 0
-        return
+            block.start = POSITIVE_WEIGHT if isinstance(value, (int, float)) and value > 0 else None
+        return attach_to_weight(block, node)
     block.node, node.bounds = node, block.bounds
     if node.call.depth >= MAX_DEPTH:
         is_buffer = node.call.operator.base in _STORING

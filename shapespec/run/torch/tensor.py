@@ -18,6 +18,7 @@ from shapespec.run.torch.blocks import Block, annotate, annotation_of
 from shapespec.run.torch.exact_types import StandsIn, metaclass_for
 from shapespec.run.torch.layouts import CPU, Layout, is_integral, layout, layout_like
 from shapespec.run.torch.runtime import NewWeight, current, thread
+from shapespec.run.values.graph import POSITIVE_WEIGHT, Source
 
 State = tuple[Layout, Block, int]  # the last is the storage offset
 
@@ -255,19 +256,23 @@ def as_parameter(cls: type, data: torch.Tensor, requires_grad: bool) -> Abstract
             if is_integral(data.dtype) and is_known(data) and not data.is_meta:
                 with private.plain_torch():
                     geometry, block, offset = holding(data.detach().clone(), CPU).abstract_state
-        block.starts_positive |= _is_positive(data)
+        block.start = block.start or _start_of(data)
         current.run.session.events.emit(NewWeight(data, block))
         declare_weight(block, geometry.dtype)
         return wrap(geometry, block, offset, abstract_class(cls)).requires_grad_(requires_grad)  # type: ignore[return-value]
 
 
-def _is_positive(data: torch.Tensor) -> bool:
-    """Not for a matrix, which is mostly uninitialised at this point."""
-    is_small = 0 < data.numel() <= _MAX_SCALES and sum(size > 1 for size in data.shape) < 2
+def _start_of(data: torch.Tensor) -> Source | None:
+    """A positive vector or diagonal. Other matrices are mostly uninitialised at this point."""
+    is_small = 0 < data.numel() <= _MAX_SCALES
     if not is_small or not data.is_floating_point() or data.is_meta or not is_known(data):
-        return False
+        return None
+    is_matrix = sum(size > 1 for size in data.shape) > 1
     with private.plain_torch():
-        return bool(values_of(data).float().min() > _LEAST_SCALE)
+        values = values_of(data).float()
+        scales = values.diagonal(0, -2, -1) if is_matrix else values
+        fits = scales.min() > _LEAST_SCALE and values.count_nonzero() == scales.numel()
+        return POSITIVE_WEIGHT._replace(is_diagonal=is_matrix) if fits else None
 
 
 def declare_weight(block: Block, dtype: torch.dtype) -> None:
@@ -293,7 +298,8 @@ def abstract_class(cls: type) -> type[AbstractTensor]:
 
 def set_data(tensor: AbstractTensor, data: AbstractTensor) -> None:
     _C_DATA.__set__(tensor, data)
-    data.abstract_state[1].starts_positive |= tensor.abstract_state[1].starts_positive
+    block = data.abstract_state[1]
+    block.start = block.start or tensor.abstract_state[1].start
     tensor.abstract_state = data.abstract_state
 
 

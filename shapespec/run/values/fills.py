@@ -22,6 +22,8 @@ def typical(node: Node, random: np.random.Generator, *, positive: bool = False) 
     source, count = node.source(), math.prod(node.shape)
     size = min(count, _LONGEST_PATTERN)
     flat: Data
+    if source.is_diagonal and len(node.shape) > 1:
+        return (0.1 + 0.8 * random.random(node.shape)) * np.eye(*node.shape[-2:])
     if node.kind != "f":
         low, high = source.bounds or (0, 1)
         if source.distinct_along is not None:

@@ -30,6 +30,10 @@ class Source(NamedTuple):
     distinct_along: int | None = None  # an axis of positions that don't repeat
     is_replicated: bool = False  # the same on every rank, as a weight is
     seed: int | None = None  # agreed between ranks
+    is_diagonal: bool = False
+
+
+POSITIVE_WEIGHT = Source(sign=1, is_replicated=True)
 
 
 class Recipe(NamedTuple):
