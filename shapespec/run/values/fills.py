@@ -23,7 +23,7 @@ def typical(node: Node, random: np.random.Generator, *, positive: bool = False) 
     size = min(count, _LONGEST_PATTERN)
     flat: Data
     if source.is_diagonal and len(node.shape) > 1:
-        return (0.1 + 0.8 * random.random(node.shape)) * np.eye(*node.shape[-2:])
+        return np.tril(np.triu(0.1 + 0.8 * random.random(node.shape)))
     if node.kind != "f":
         low, high = source.bounds or (0, 1)
         if source.distinct_along is not None:

@@ -87,7 +87,7 @@ def _reduce(array: Data) -> Any:
 
 
 def _numbers(count: int, dtype: np.dtype[Any], is_positive: bool) -> bytes:
-    numbers = np.random.default_rng(0).standard_normal(min(count, _MAX_DISTINCT), np.float32)
+    numbers: Data = np.random.default_rng(0).standard_normal(min(count, _MAX_DISTINCT), np.float32)
     numbers = np.abs(numbers) if is_positive else numbers
     if dtype == "V2":  # NumPy's files have no name for bfloat16, the upper half of a float32
         numbers, dtype = numbers.view(np.uint32) >> 16, np.dtype(np.uint16)
