@@ -278,6 +278,8 @@ def _as_operand(array: AbstractArray) -> Any:
 def _type_of(array: AbstractArray) -> object:
     if current_session() is None:  # the devices of its run may be gone
         return jax.core.ShapedArray(array.shape, array.dtype, weak_type=array.weak_type)
+    if type(array.sharding) is jax.sharding.SingleDeviceSharding:  # which no type tells of
+        return array.aval
     return private.with_sharding(array.aval, array.sharding)
 
 

@@ -6,7 +6,8 @@ import math
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from operator import attrgetter
 
 import jax
 
@@ -16,10 +17,10 @@ from shapespec.run.jax.arrays import AbstractArray
 
 _MAX_SHARDINGS = 1024
 
-Devices = frozenset[jax.Device]
+Devices = frozenset[str]  # by their names in the report
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Shards:
     """One array's memory."""
 
@@ -29,14 +30,12 @@ class Shards:
     site: Site
     events: Events
     live: set[Shards]
-    allocations: list[Allocation] = field(default_factory=list)
+    allocations: list[Allocation]
 
-    def allocate(self, device: jax.Device) -> None:
-        name = f"jax:{device.id}"
-        self.allocations.append(
-            Allocation(name, self.nbytes, site=self.site, sharding_is_guessed=self.is_guessed)
-        )
-        self.events.emit(self.allocations[-1])
+    def allocate(self, device: str) -> None:
+        allocation = Allocation(device, self.nbytes, "activations", self.site, self.is_guessed)
+        self.allocations.append(allocation)
+        self.events.emit(allocation)
 
     def assign_role(self, role: Role) -> None:
         for allocation in self.allocations:
@@ -54,7 +53,7 @@ class DeviceMemory:
     def __init__(self, events: Events) -> None:
         self._events = events
         self._sets: dict[jax.sharding.Sharding, Devices] = {}
-        self._reported: set[jax.Device] = set()
+        self._reported: set[str] = set()
         self._live: set[Shards] = set()
         self._new: list[tuple[weakref.ref[AbstractArray], bool]] = []
         self._deferring = 0
@@ -92,26 +91,28 @@ class DeviceMemory:
         if self._new and not self._deferring:
             new, self._new = self._new, []
             site = Site("", *user_location())
+            sharding, devices = None, Devices()
             for reference, split_evenly in new:
-                if (array := reference()) is not None and array.is_counted:
-                    self._count(array, split_evenly, site)
+                if (array := reference()) is None or not array.is_counted:
+                    continue
+                if array.sharding is not sharding:  # most results of a call share theirs
+                    sharding = array.sharding
+                    on_host = sharding.memory_kind in ("pinned_host", "unpinned_host")
+                    devices = Devices() if on_host else self._devices_of(sharding)
+                if devices:
+                    self._count(array, devices, split_evenly, site)
 
-    def _count(self, array: AbstractArray, split_evenly: bool, site: Site) -> None:
-        sharding = array.sharding
-        if sharding.memory_kind in ("pinned_host", "unpinned_host"):
-            return
-        devices = self._devices_of(sharding)
-        elements = math.prod(array.shape)
-        if split_evenly:
+    def _count(self, array: AbstractArray, devices: Devices, split: bool, site: Site) -> None:
+        elements, is_shared = math.prod(array.shape), len(devices) > 1
+        if split:
             elements //= len(devices)
-        elif len(devices) > 1:
-            elements = math.prod(sharding.shard_shape(array.shape))
-        is_guessed = array.sharding_is_guessed and len(devices) > 1
-        nbytes = elements * array.dtype.itemsize
-        array.shards = self._take(devices, nbytes, site, is_guessed=is_guessed)
+        elif is_shared:
+            elements = math.prod(array.sharding.shard_shape(array.shape))
+        nbytes, is_guessed = elements * array.dtype.itemsize, array.sharding_is_guessed
+        array.shards = self._take(devices, nbytes, site, is_guessed=is_guessed and is_shared)
 
     def _take(self, devices: Devices, nbytes: int, site: Site, *, is_guessed: bool) -> Shards:
-        shards = Shards(devices, nbytes, is_guessed, site, self._events, self._live)
+        shards = Shards(devices, nbytes, is_guessed, site, self._events, self._live, [])
         for device in self._reported & devices:
             shards.allocate(device)
         self._live.add(shards)
@@ -122,8 +123,8 @@ class DeviceMemory:
         if devices is None:
             if len(self._sets) >= _MAX_SHARDINGS:
                 self._sets.clear()
-            devices = self._sets[sharding] = frozenset(sharding.device_set)
-            first = min(devices, key=lambda device: device.id)
+            names = [f"jax:{n}" for n in sorted(map(attrgetter("id"), sharding.device_set))]
+            devices, first = self._sets.setdefault(sharding, frozenset(names)), names[0]
             if first not in self._reported:
                 self._reported.add(first)
                 for shards in list(self._live):

@@ -6,6 +6,7 @@ that is the one place where we step in: the results are abstract arrays of the j
 
 from __future__ import annotations
 
+import gc
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -99,7 +100,14 @@ class Runtime:
         kwargs: object,
     ) -> object:
         self._calls.before(call, flat)
-        result = run(call, flat, function, args, kwargs)
+        # Each result is several objects that last one step. Collections meanwhile would age them.
+        collects = gc.isenabled()
+        gc.disable()
+        try:
+            result = run(call, flat, function, args, kwargs)
+        finally:
+            if collects:
+                gc.enable()
         self._calls.after(call, function, args, kwargs)
         return result
 
