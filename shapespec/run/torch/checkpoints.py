@@ -25,6 +25,7 @@ from shapespec.run.torch.layouts import CPU, contiguous, layout_like
 from shapespec.run.torch.moves import move
 from shapespec.run.torch.runtime import as_device, current, thread
 from shapespec.run.torch.tensor import AbstractTensor, holding, require_a_run, unknown
+from shapespec.run.values.stand_ins import restored
 
 _MAP_FROM_BYTES = 32 << 20
 _MIN_UNREAD_WEIGHT = 1 << 16
@@ -142,7 +143,7 @@ def _load(
     to_meta = str(map_location) == "meta"
     outer, _loading.map_location = _loading.map_location, map_location
     try:
-        with torch.serialization.safe_globals([rebuild_abstract]):
+        with torch.serialization.safe_globals([rebuild_abstract, restored]):
             loaded = original(f, map_location if to_meta else _label_storage, *args, **kwargs)
     finally:
         _loading.map_location = outer

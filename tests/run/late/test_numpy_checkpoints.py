@@ -166,6 +166,20 @@ def test_the_copy_of_a_large_weight_is_an_array_like_any_other():
     clean(job)
 
 
+@pytest.mark.parametrize("width", [SMALL, LARGE])
+def test_torch_loads_such_arrays_only_where_numpy_is_allowed(width):
+    allowed = [np.empty(0).__reduce__()[0], np.ndarray, np.dtype, np.dtypes.Float32DType]
+
+    def job():
+        torch.save(in_torch(width)(), "last.pt")
+        with pytest.raises(pickle.UnpicklingError):
+            torch.load("last.pt", weights_only=True)
+        with torch.serialization.safe_globals(allowed):
+            return torch.load("last.pt", weights_only=True)["weight"].shape
+
+    assert clean(job) == (width, width)
+
+
 @pytest.mark.parametrize("options", [{}, {"keep_files": True}, {"protect_files": False}])
 def test_no_flag_lets_such_a_file_stay_or_replace_a_real_one(options):
     np.savez("old.npz", weight=np.arange(3))
