@@ -35,7 +35,8 @@ def stand_in(session: Session, node: ArrayNode) -> bool:
     """Give large floats, most likely weights on their way to a file, values that take no room."""
     if node.kind != "f" or node.value is not None or math.prod(node.shape) < MIN_STAND_IN:
         return False
-    node.keep(session.extension(StandIns).make(node.shape, node.dtype, node.source().sign > 0))
+    stand_ins = session.extension(StandIns)
+    node.keep(stand_ins.make(node.shape, node.dtype, stand_ins.new_look(node.source().sign > 0)))
     return True
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -45,6 +46,7 @@ class Survey:
     """What a jaxpr holds, with all that is nested in it."""
 
     equations: int = 0
+    elements: int = 0  # of its own results
     has_checks: bool = False
     has_gradient: bool = False
     has_update: bool = False
@@ -75,7 +77,8 @@ def makes_pairs(eqn: Equation) -> bool:
 def survey_of(jaxpr: Any) -> Survey:
     survey = _surveys.get(jaxpr)
     if survey is None:
-        survey = _surveys[jaxpr] = Survey(len(jaxpr.eqns))
+        elements = sum(math.prod(getattr(var.aval, "shape", ())) for var in jaxpr.outvars)
+        survey = _surveys[jaxpr] = Survey(len(jaxpr.eqns), elements)
         for eqn in jaxpr.eqns:
             _add(survey, eqn)
     return survey

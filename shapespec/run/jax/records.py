@@ -20,6 +20,7 @@ from shapespec.run.jax.values import Data, Value, is_whole, storage_dtype
 from shapespec.run.values.graph import Effect, Node, Recipe, Source
 
 _MAX_DEPTH = 96  # calls
+_MAX_TRAINED = 1 << 21  # elements that the steps of one record give
 # An equation on more elements is not replayed: its result is drawn as it is.
 _MAX_REPLAYED, _MAX_PICKED_FROM, _MAX_REDUCED = 1 << 24, 1 << 22, 1 << 18
 _EFFECTS = {
@@ -134,9 +135,9 @@ class Frame:
     """One call of one jaxpr."""
 
     def __init__(
-        self, closed: Any, args: Sequence[Made], made_of: Callable[[object], Made], depth: int = 0
+        self, closed: Any, args: Sequence[Made], made_of: Callable[[object], Made]
     ) -> None:
-        self.jaxpr, self.depth = getattr(closed, "jaxpr", closed), depth
+        self.jaxpr, self.depth, self.trained = getattr(closed, "jaxpr", closed), 0, 0
         self._consts, self._args, self._made_of = getattr(closed, "consts", ()), args, made_of
         self._nodes: dict[Any, Made] = {}
         self._inner: dict[int, Frame] = {}
@@ -144,15 +145,24 @@ class Frame:
     @classmethod
     def of_call(cls, closed: Any, args: list[Made], made_of: Callable[[object], Made]) -> Frame:
         """Past a depth, floats become sources, which bounds the record of a long loop."""
-        depth = 0
+        frame, survey = cls(closed, args, made_of), survey_of(closed.jaxpr)
+        is_step = survey.has_gradient or survey.has_update
+        depth = trained = 0
         for position, made in enumerate(args):
             if isinstance(made, tuple):
-                aval, earlier = made[1].aval, made[0].depth
-                if earlier < (4 if is_whole(aval.dtype) else 1) * _MAX_DEPTH:
-                    depth = max(depth, earlier)
+                earlier, aval = made[0], made[1].aval
+                if is_whole(aval.dtype) or not aval.shape:
+                    is_kept = earlier.depth < (4 if is_whole(aval.dtype) else 1) * _MAX_DEPTH
+                else:  # or saving a model would replay all its updates
+                    is_costly = is_step and earlier.trained > _MAX_TRAINED
+                    is_kept = earlier.depth < _MAX_DEPTH and not is_costly
+                    trained = max(trained, earlier.trained * is_kept)
+                if is_kept:
+                    depth = max(depth, earlier.depth)
                 else:
                     args[position] = ArrayNode(aval)
-        return cls(closed, args, made_of, depth + 1)
+        frame.depth, frame.trained = depth + 1, trained + is_step * survey.elements
+        return frame
 
     def node_of(self, var: Any) -> ArrayNode:
         made: Made = self, var
@@ -188,6 +198,8 @@ class Frame:
             for eqn in self.jaxpr.eqns:
                 producers.update({out: (eqn, index) for index, out in enumerate(eqn.outvars)})
         eqn, index = producers[var]
+        if private.is_backward(eqn.source_info.name_stack.stack) and not is_whole(var.aval.dtype):
+            return ArrayNode(var.aval)  # a gradient, which would take the whole model to replay
         if eqn.primitive.name in IDENTITIES:
             return self, eqn.invars[index]
         if eqn.primitive.name in CALLS:

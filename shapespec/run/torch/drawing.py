@@ -76,8 +76,9 @@ def stand_in_for(tensor: torch.Tensor) -> Data | None:
     for hear in run.on_read:
         hear(tensor)
     run.session.assume(".numpy() needed unknown values, which were drawn at random")
-    dtype = np.dtype(_NUMPY_FLOATS[tensor.dtype])
-    return run.session.extension(StandIns).make(view.geometry.shape, dtype, node.source().sign > 0)
+    stand_ins = run.session.extension(StandIns)
+    node.look = node.look or stand_ins.new_look(node.source().sign > 0)
+    return stand_ins.make(view.geometry.shape, np.dtype(_NUMPY_FLOATS[tensor.dtype]), node.look)
 
 
 def reachable(tensor: torch.Tensor, allowed: range) -> Bounds | None:

@@ -26,6 +26,7 @@ from shapespec.run.torch.tensor import (
 )
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Data, Effect, Node, Recipe, Source
+from shapespec.run.values.stand_ins import Look
 
 # An operation on more elements is not replayed: its result is drawn as it is, within its range.
 _MAX_REPLAYED = 1 << 24
@@ -97,7 +98,17 @@ class Call:
 class TensorNode(Node):
     """Its value is a real tensor of `geometry`, whose storage is that of the whole block."""
 
-    __slots__ = ("bounds", "call", "geometry", "index", "is_exact", "is_weight", "parts", "value")
+    __slots__ = (
+        "bounds",
+        "call",
+        "geometry",
+        "index",
+        "is_exact",
+        "is_weight",
+        "look",
+        "parts",
+        "value",
+    )
 
     def __init__(self, geometry: Layout, call: Call | None = None, index: int = 0) -> None:
         self.geometry, self.call = geometry, call
@@ -105,6 +116,7 @@ class TensorNode(Node):
         self.value: Any = None
         self.bounds: Bounds | None = None
         self.is_exact = self.is_weight = False
+        self.look: Look | None = None  # of its stand-ins
         self.parts: dict[tuple[Layout, int], TensorNode] | None = None
 
     @property

@@ -18,7 +18,7 @@ from shapespec.run.isolation.guard import files_of
 from shapespec.run.session import Session
 from shapespec.run.values.stand_ins import pages_of, restored
 
-_FIELDS = "shapespec_stand_in", "shapespec_positive_stand_in"
+_FIELD = "shapespec_stand_in"  # followed by its look
 
 
 class NumpyFiles:
@@ -67,16 +67,16 @@ def _as_written(value: Any) -> Any:
     if pages is None or (is_list and any(np.shape(row) != first.shape for row in value)):
         return value if is_list else first
     shape = (len(value), *first.shape) if is_list else first.shape
-    return np.empty((0, *shape), [(_FIELDS[pages.is_positive], first.dtype)])
+    return np.empty((0, *shape), [("{} {:d} {}".format(_FIELD, *pages.look), first.dtype)])
 
 
 def _field_of(value: object) -> str | None:
     names = value.dtype.names if isinstance(value, np.ndarray) else None
-    return names[0] if names and names[0] in _FIELDS else None
+    return names[0] if names and names[0].startswith(_FIELD) else None
 
 
 def _load(real: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     loaded = real(*args, **kwargs)
     if (field := _field_of(loaded)) is None:
         return loaded
-    return restored(loaded.shape[1:], loaded.dtype[field], field == _FIELDS[1])
+    return restored(loaded.shape[1:], loaded.dtype[field], *map(int, field.split()[1:]))

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import copyreg
 import ctypes
+import itertools
 import math
 import mmap
 import os
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,14 +25,22 @@ from shapespec.run.values.graph import Data
 MIN_STAND_IN, LARGE_MODEL = 1 << 16, 1 << 22  # elements
 
 _RUN_BYTES, _MAX_DISTINCT = 16 << 20, (1 << 20) - 3  # a prime, so that rows differ
+_STARTS = 1 << 16
 _MAX_RUNS = 512  # in one array: a process can have only so many mappings
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+
+
+class Look(NamedTuple):
+    """All that sets the numbers of a stand-in, so what is loaded equals what was saved."""
+
+    is_positive: bool
+    start: int  # in the run
 
 
 class _Pages(mmap.mmap):
     """The memory of a stand-in."""
 
-    is_positive = False
+    look: Look
 
 
 class StandIns:
@@ -41,20 +50,25 @@ class StandIns:
         self.weight_shapes: set[tuple[int, ...]] = set()  # of a large model, where roles don't tell
         self._patches = session.patches
         self._runs: dict[tuple[np.dtype[Any], bool], int] = {}  # a file in memory for each
+        self._starts = itertools.cycle(range(_STARTS))
 
-    def make(self, shape: tuple[int, ...], dtype: np.dtype[Any], is_positive: bool = False) -> Data:
-        """The same numbers each time, so what is loaded equals what was saved."""
+    def new_look(self, is_positive: bool) -> Look:
+        """Weights differ from each other, and from what they were before an update."""
+        return Look(is_positive, next(self._starts))
+
+    def make(self, shape: tuple[int, ...], dtype: np.dtype[Any], look: Look) -> Data:
         if np.ndarray not in copyreg.dispatch_table:
             self._patches.set_item(copyreg.dispatch_table, np.ndarray, _reduce)
-        nbytes = math.prod(shape) * dtype.itemsize
-        if sys.platform != "linux" or nbytes > _MAX_RUNS * _RUN_BYTES:  # one row stands for all
-            pages = _Pages(-1, shape[-1] * dtype.itemsize)
-            pages.write(_numbers(shape[-1], dtype, is_positive))
+        offset, strides = look.start * dtype.itemsize, None
+        nbytes = offset + math.prod(shape) * dtype.itemsize
+        if sys.platform == "linux" and nbytes <= _MAX_RUNS * _RUN_BYTES:
+            pages = _repeated(self._run_for(dtype, look.is_positive), nbytes)
+        else:  # one row stands for all
+            pages = _Pages(-1, offset + shape[-1] * dtype.itemsize)
+            pages.write(_numbers(look.start + shape[-1], dtype, look.is_positive))
             strides = (*[0] * (len(shape) - 1), dtype.itemsize)
-        else:
-            pages, strides = _repeated(self._run_for(dtype, is_positive), nbytes), None
-        pages.is_positive = is_positive
-        return np.ndarray(shape, dtype, pages, strides=strides)
+        pages.look = look
+        return np.ndarray(shape, dtype, pages, offset, strides)
 
     def _run_for(self, dtype: np.dtype[Any], is_positive: bool) -> int:
         if (dtype, is_positive) not in self._runs:
@@ -73,17 +87,17 @@ def pages_of(array: object) -> _Pages | None:
     return array if isinstance(array, _Pages) else None
 
 
-def restored(shape: tuple[int, ...], dtype: np.dtype[Any], is_positive: bool) -> Data:
+def restored(shape: tuple[int, ...], dtype: np.dtype[Any], *look: Any) -> Data:
     """What a saved stand-in turns back into."""
     if (session := current_session()) is None:
         raise InconclusiveError("this array was saved in a dry run and has no values")
-    return session.extension(StandIns).make(shape, dtype, is_positive)
+    return session.extension(StandIns).make(shape, dtype, Look(*look))
 
 
 def _reduce(array: Data) -> Any:
     if (pages := pages_of(array)) is None:
         return array.__reduce__()
-    return restored, (array.shape, array.dtype, pages.is_positive)
+    return restored, (array.shape, array.dtype, *pages.look)
 
 
 def _numbers(count: int, dtype: np.dtype[Any], is_positive: bool) -> bytes:

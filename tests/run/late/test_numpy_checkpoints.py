@@ -31,6 +31,7 @@ def in_torch(width):
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
 
     def step():
+        optimizer.zero_grad()
         model(torch.ones(2, width).cuda()).sum().backward()
         optimizer.step()
         return {name: x.cpu().numpy() for name, x in model.state_dict().items()}
@@ -120,6 +121,31 @@ def test_what_is_loaded_is_what_was_saved(build, width, mmap_mode):
         assert np.load("two.npy").shape == (2, width, width)
 
     clean(job)
+
+
+@pytest.mark.parametrize("build", [in_torch, in_jax])
+def test_a_large_weight_changes_with_an_update(build):
+    def job():
+        step = build(LARGE)
+        before = np.asarray(step()["weight"])
+        assert not np.allclose(before, step()["weight"])
+
+    assert dry_run(job).status == "ok"
+
+
+def test_a_save_does_not_replay_all_the_updates_before_it():
+    def job():
+        step = in_jax(1024)
+        for _ in range(18):
+            state = step()
+        tracemalloc.start()
+        try:
+            np.savez("last", **state)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert clean(job) < 200 << 20
 
 
 def many_layers_in_torch():
