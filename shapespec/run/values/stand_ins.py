@@ -27,7 +27,8 @@ MIN_STAND_IN, LARGE_MODEL = 1 << 16, 1 << 22  # elements
 _RUN_BYTES, _MAX_DISTINCT = 16 << 20, (1 << 20) - 3  # a prime, so that rows differ
 _STARTS = 1 << 16
 _MAX_RUNS = 512  # in one array: a process can have only so many mappings
-_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
+_MAP_FIXED, _MAP_NORESERVE, _CLOSE_ON_EXEC = 0x10, 0x4000, 1
+_libc: Any = ctypes.CDLL(None) if sys.platform == "linux" else None  # `os` may lack `memfd_create`
 
 
 class Look(NamedTuple):
@@ -61,7 +62,7 @@ class StandIns:
             self._patches.set_item(copyreg.dispatch_table, np.ndarray, _reduce)
         offset, strides = look.start * dtype.itemsize, None
         nbytes = offset + math.prod(shape) * dtype.itemsize
-        if sys.platform == "linux" and nbytes <= _MAX_RUNS * _RUN_BYTES:
+        if hasattr(_libc, "memfd_create") and nbytes <= _MAX_RUNS * _RUN_BYTES:
             pages = _repeated(self._run_for(dtype, look.is_positive), nbytes)
         else:  # one row stands for all
             pages = _Pages(-1, offset + shape[-1] * dtype.itemsize)
@@ -72,7 +73,7 @@ class StandIns:
 
     def _run_for(self, dtype: np.dtype[Any], is_positive: bool) -> int:
         if (dtype, is_positive) not in self._runs:
-            file = self._runs[dtype, is_positive] = os.memfd_create("shapespec")
+            file = self._runs[dtype, is_positive] = _libc.memfd_create(b"shapespec", _CLOSE_ON_EXEC)
             self._patches.callback(os.close, file)
             os.write(file, _numbers(_RUN_BYTES // dtype.itemsize, dtype, is_positive))
         return self._runs[dtype, is_positive]
@@ -111,7 +112,7 @@ def _numbers(count: int, dtype: np.dtype[Any], is_positive: bool) -> bytes:
 def _repeated(file: int, nbytes: int) -> _Pages:
     flags = mmap.MAP_PRIVATE | _MAP_NORESERVE
     pages = _Pages(-1, nbytes, flags)
-    address, map_at = np.frombuffer(pages, np.uint8).ctypes.data, ctypes.CDLL(None).mmap
+    address, map_at = np.frombuffer(pages, np.uint8).ctypes.data, _libc.mmap
     map_at.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
     for start in range(0, nbytes, _RUN_BYTES):
         size, access = min(_RUN_BYTES, nbytes - start), mmap.PROT_READ | mmap.PROT_WRITE
