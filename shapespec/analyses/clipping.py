@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Finish
+from shapespec.run.events import Conclude
 from shapespec.run.learning import Clip, Unscale
 from shapespec.run.session import Session
 
@@ -48,4 +48,4 @@ def listen(session: Session) -> None:
 
     session.events.on(Clip, clipped)
     session.events.on(Unscale, unscaled)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)

@@ -12,7 +12,17 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from shapespec.run import speeds
-from shapespec.run.events import Backward, Batch, Finish, Replay, Step, StepEnd, Traffic, Turn, Work
+from shapespec.run.events import (
+    Backward,
+    Batch,
+    Conclude,
+    Replay,
+    Step,
+    StepEnd,
+    Traffic,
+    Turn,
+    Work,
+)
 from shapespec.run.session import Session
 
 _MAX_STEPS = 24
@@ -30,7 +40,7 @@ def listen(session: Session) -> None:
     session.events.on(StepEnd, meter.end_step)
     session.events.on(Step, meter.begin_step)
     session.events.on(Replay, meter.note_replay)
-    session.events.at(Finish, meter.report)
+    session.events.at(Conclude, meter.report)
 
 
 Tally = Counter[Work | Traffic]

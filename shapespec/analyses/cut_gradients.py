@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.run import reachable
-from shapespec.run.events import Finish
+from shapespec.run.events import Conclude
 from shapespec.run.learning import Gradient, Update, Weight, name_weights
 from shapespec.run.session import Session
 
@@ -47,7 +47,7 @@ def listen(session: Session) -> None:
             session.add_finding(finding)
 
     session.events.on(Update, updated)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)
 
 
 def _misses_all(session: Session, update: Update) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Finish
+from shapespec.run.events import Conclude
 from shapespec.run.learning import LocalStep
 from shapespec.run.session import Session
 
@@ -31,4 +31,4 @@ def listen(session: Session) -> None:
                 session.add("warning", "replica-drift", _MESSAGE, help=_HELP, location=where)
 
     session.events.on(LocalStep, stepped)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Finish, Step
+from shapespec.run.events import Conclude, Step
 from shapespec.run.learning import Carried
 from shapespec.run.session import Session
 
@@ -42,4 +42,4 @@ def listen(session: Session) -> None:
 
     session.events.on(Step, stepped)
     session.events.on(Carried, handed_on)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)

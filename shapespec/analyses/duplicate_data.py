@@ -11,7 +11,7 @@ import numpy as np
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location
-from shapespec.run.events import Backward, Batch, Finish, Group, Source
+from shapespec.run.events import Backward, Batch, Conclude, Group, Source
 from shapespec.run.learning import Inputs, Update
 from shapespec.run.loaders.summary import batch_leaves
 from shapespec.run.ranks.selection import name_ranks
@@ -81,7 +81,7 @@ def listen(session: Session) -> None:
     session.events.on(Batch, given)
     session.events.on(Backward, trained)
     session.events.on(Update, updated)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)
 
 
 def _of_workers(name: str, loader: _Loader, workers: int) -> Iterator[Finding]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import user_location
-from shapespec.run.events import Finish
+from shapespec.run.events import Conclude
 from shapespec.run.learning import Gradient, Update, Weight, name_weights
 from shapespec.run.session import Session
 
@@ -69,4 +69,4 @@ def listen(session: Session) -> None:
                 session.add_finding(run.finding)
 
     session.events.on(Update, updated)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import user_location
-from shapespec.run.events import Finish
+from shapespec.run.events import Conclude
 from shapespec.run.learning import Loss
 from shapespec.run.session import Session
 
@@ -41,4 +41,4 @@ def listen(session: Session) -> None:
             session.add_finding(replace(found, message=message, help=_HELP))
 
     session.events.on(Loss, computed)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Finish, Kind, Operation
+from shapespec.run.events import Conclude, Kind, Operation
 from shapespec.run.session import Session
 
 _MIN_TARGETS, _MIN_DISTINCT = 8, 3  # fewer could agree by chance
@@ -33,7 +33,7 @@ def listen(session: Session) -> None:
     on([Kind.ATTENTION, Kind.BATCHED_MATMUL, Kind.CONVOLUTION], seen.mixing)
     on([Kind.RECURRENCE], seen.recurrence)
     on([Kind.TRIANGLE], seen.causal_mask)
-    session.events.at(Finish, lambda: seen.report(session))
+    session.events.at(Conclude, lambda: seen.report(session))
 
 
 class _Evidence:

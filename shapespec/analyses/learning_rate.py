@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shapespec import integrations
 from shapespec.report.locations import Location, user_location
 from shapespec.run import reachable
-from shapespec.run.events import Finish
+from shapespec.run.events import Conclude
 from shapespec.run.learning import Rate, Schedule, Update
 from shapespec.run.loaders import frames
 from shapespec.run.session import Session
@@ -61,8 +61,8 @@ def listen(session: Session) -> None:
 
     session.events.on(Update, updated)
     session.events.on(Rate, scaled)
-    session.events.at(Finish, report_scales)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report_scales)
+    session.events.at(Conclude, report)
 
 
 def _is_idle(history: _History) -> bool:
@@ -73,7 +73,7 @@ def _is_idle(history: _History) -> bool:
 def _may_step_later(stepping: set[Location]) -> bool:
     """As after an epoch, by the job or by the library whose loop this is."""
     running = frames.outside_frames()
-    if any(integrations.first_answer("planned_steps", frame) for frame in running):
+    if any(integrations.first_answer("is_training_loop", frame) for frame in running):
         return True
     return bool(reachable.calls_ahead({"step", "step_update"}, stepping))
 

@@ -15,7 +15,7 @@ from shapespec.report.locations import Location, user_location
 from shapespec.report.modules import folded
 from shapespec.report.text import format_bytes
 from shapespec.run import reserve
-from shapespec.run.events import Allocation, Finish, Release, Replay, Role, Step, StepEnd
+from shapespec.run.events import Allocation, Conclude, Release, Replay, Role, Step, StepEnd
 from shapespec.run.session import Session
 
 _ROLES: tuple[Role, ...] = get_args(Role)
@@ -40,7 +40,7 @@ def listen(session: Session) -> None:
     session.events.on(Replay, devices.note_replay)
     session.events.on(StepEnd, end_step)
     session.events.on(Step, lambda step: end_step(step) if step.optimizer is None else None)
-    session.events.at(Finish, lambda: _report(session, list(devices.values())))
+    session.events.at(Conclude, lambda: _report(session, list(devices.values())))
 
 
 class _Usage:

@@ -19,7 +19,7 @@ from itertools import pairwise
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import format_bytes
-from shapespec.run.events import Allocation, Batch, Finish, Release, Step
+from shapespec.run.events import Allocation, Batch, Conclude, Release, Step
 from shapespec.run.keeping import bounds, holders, weights
 from shapespec.run.keeping.holders import GrowthTrace, Holder
 from shapespec.run.keeping.weights import COPIES, FILES, GPU, GRAPHS, HOST, is_array, size_of
@@ -48,7 +48,7 @@ def listen(session: Session) -> None:
     session.events.on(Step, growth.step)
     for event in (Batch, Step):
         session.events.on(event, growth.try_piles)
-    session.events.at(Finish, growth.report)
+    session.events.at(Conclude, growth.report)
     session.patches.callback(growth.tracing.close)
 
 
@@ -250,4 +250,5 @@ class _Growth:
             self._add_turns(loop, max(end - loop.turn, 0))
         if max(self._peak, self._turn_peak) > self._limits[GPU]:  # which is `out-of-memory`
             self._findings.pop(GPU, None)
-        self._session.report.findings += self._findings.values()  # a restart would screen them out
+        for finding in self._findings.values():
+            self._session.add_finding(finding)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Batch, Fetch, Finish
+from shapespec.run.events import Backward, Batch, Conclude, Fetch
 from shapespec.run.learning import Gradient, IdleDropout, Model, ModelCall, TrainedLayers, Update
 from shapespec.run.session import Session
 
@@ -25,7 +25,7 @@ def listen(session: Session) -> None:
     session.events.on(Backward, modes.backward)
     session.events.on(Update, modes.update)
     session.events.on(TrainedLayers, modes.traced_step)
-    session.events.at(Finish, lambda: modes.report(session))
+    session.events.at(Conclude, lambda: modes.report(session))
 
 
 @dataclass

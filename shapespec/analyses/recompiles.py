@@ -8,7 +8,7 @@ from typing import Any
 
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Finish, JitCall
+from shapespec.run.events import Conclude, JitCall
 from shapespec.run.session import Session
 
 # A short last batch, an evaluation size and a weak type in step one each cost one honest compile.
@@ -22,7 +22,7 @@ _MAX_SITES = 4096
 def listen(session: Session) -> None:
     recompiles = _Recompiles(session)
     session.events.on(JitCall, recompiles.note_call)
-    session.events.at(Finish, recompiles.report)
+    session.events.at(Conclude, recompiles.report)
 
 
 @dataclass

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Batch, Finish, Step
+from shapespec.run.events import Batch, Conclude, Step
 from shapespec.run.identities import token_of
 from shapespec.run.session import Session
 
@@ -60,7 +60,7 @@ def listen(session: Session) -> None:
 
     session.events.on(Batch, given)
     session.events.on(Step, stepped)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)
 
 
 def _repeats(first: _Epoch, later: _Epoch) -> bool:

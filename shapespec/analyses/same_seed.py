@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Finish, Kind, Pending, Step
+from shapespec.run.events import Backward, Conclude, Kind, Pending, Step
 from shapespec.run.identities import token_of
 from shapespec.run.learning import Draw, ModelCall, Seeded
 from shapespec.run.session import Session
@@ -33,7 +33,7 @@ def listen(session: Session) -> None:
     session.events.on(ModelCall, repeats.call)
     session.events.on(Backward, repeats.backward)
     session.events.on(Step, repeats.step)
-    session.events.at(Finish, repeats.report)
+    session.events.at(Conclude, repeats.report)
 
 
 class _Repeats:

@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Batch, Finish, Step
+from shapespec.run.events import Batch, Conclude, Step
 from shapespec.run.identities import token_of
 from shapespec.run.learning import Inference, ModelCall, Shuffle
 from shapespec.run.session import Session
@@ -67,4 +67,4 @@ def listen(session: Session) -> None:
     session.events.on(Inference, lambda _: unused.clear())
     session.events.on(Batch, given)
     session.events.on(Step, stepped)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)

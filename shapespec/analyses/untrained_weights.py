@@ -14,7 +14,7 @@ from collections.abc import Hashable, Sequence
 
 from shapespec.report.findings import Finding
 from shapespec.run import reachable
-from shapespec.run.events import Finish
+from shapespec.run.events import Conclude
 from shapespec.run.learning import Gradient, Update, Weight, name_weights
 from shapespec.run.session import Session
 
@@ -44,7 +44,7 @@ def listen(session: Session) -> None:
             session.add_finding(finding)
 
     session.events.on(Update, updated)
-    session.events.at(Finish, report)
+    session.events.at(Conclude, report)
 
 
 def _judge(update: Update) -> tuple[Finding, list[Weight]] | None:

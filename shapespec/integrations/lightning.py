@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from functools import partial
 from types import FrameType, ModuleType
@@ -10,7 +9,6 @@ from typing import Any
 
 from shapespec.integrations._hardware import forget_hardware
 from shapespec.run.late.jumps import Jumps
-from shapespec.run.loaders import frames
 from shapespec.run.loaders.records import Records
 from shapespec.run.session import Session
 
@@ -106,19 +104,8 @@ def _drop_observer(session: Session, launcher: ModuleType) -> None:
         session.patches.replace(observer, "run", lambda _: None)
 
 
-def planned_steps(frame: FrameType) -> float | None:
-    """The optimizer steps of the whole fit, if this is the frame of its loop."""
-    if not frame.f_globals.get("__name__", "").endswith(".loops.fit_loop"):
-        return None
-    trainer = getattr(frames.variables(frame).get("self"), "trainer", None)
-    if trainer is None:
-        return None
-    epochs, steps = (
-        n if n and n > 0 else math.inf for n in (trainer.max_epochs, trainer.max_steps)
-    )
-    return float(
-        min(steps, epochs * trainer.num_training_batches / trainer.accumulate_grad_batches)
-    )
+def is_training_loop(frame: FrameType) -> bool | None:
+    return frame.f_globals.get("__name__", "").endswith(".loops.fit_loop") or None
 
 
 def _follow_loops(session: Session, package: str) -> None:

@@ -8,4 +8,4 @@ def install(session: Session) -> None:
     lightning.install(session, "pytorch_lightning")
 
 
-planned_steps = lightning.planned_steps
+is_training_loop = lightning.is_training_loop

@@ -6,7 +6,6 @@ from types import FrameType, ModuleType
 
 from shapespec.integrations._hardware import forget_hardware
 from shapespec.run.late.jumps import Jumps
-from shapespec.run.loaders import frames
 from shapespec.run.session import Session
 
 
@@ -31,9 +30,5 @@ def install(session: Session) -> None:
     patches.when_imported("transformers.integrations.hub_kernels", keep_torch_layers)
 
 
-def planned_steps(frame: FrameType) -> float | None:
-    """The optimizer steps of the whole run, if this is a frame of the Trainer's."""
-    if frame.f_globals.get("__name__") != "transformers.trainer":
-        return None
-    state = getattr(frames.variables(frame).get("self"), "state", None)
-    return getattr(state, "max_steps", None)
+def is_training_loop(frame: FrameType) -> bool | None:
+    return frame.f_globals.get("__name__") == "transformers.trainer" or None

@@ -23,7 +23,6 @@ from shapespec import analyses, integrations
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
 from shapespec.run import line_specs, recipes, seeding
-from shapespec.run.events import Finish
 from shapespec.run.isolation import guard, journal, processes
 from shapespec.run.isolation.children import Children
 from shapespec.run.isolation.endings import Ending
@@ -176,7 +175,7 @@ def run_session(
             status = _run_part(part, session, interrupts)
             children.leave_if_forked(status)
         interrupts.is_over = True
-        session.events.emit(Finish())
+        session.finish()
     session.report.details |= {"steps": session.budget.steps, "operations": session.budget.ops}
     session.report.summary = summary_of(session, time.perf_counter() - started)
     return interrupts

@@ -271,8 +271,12 @@ class Ended(NamedTuple):
     error: BaseException
 
 
+class Conclude(NamedTuple):
+    """The job's first start is over: the time for the analyses to sum it up."""
+
+
 class Finish(NamedTuple):
-    """The job's code is over and the patches are still on: the time to fill the report."""
+    """Any restart is over too, and the patches are still on."""
 
 
 class Question(Generic[A]):

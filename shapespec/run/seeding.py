@@ -16,7 +16,7 @@ import numpy as np
 from shapespec.report.locations import is_user_file, user_location
 from shapespec.run.identities import token_of
 from shapespec.run.learning import Seeded, Shuffle
-from shapespec.run.loaders.readers import is_reading
+from shapespec.run.reading import is_reading
 from shapespec.run.session import Session, current_session
 
 _RandomState = np.random.RandomState

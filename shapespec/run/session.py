@@ -16,7 +16,7 @@ from shapespec.report.findings import Finding, Report, Severity
 from shapespec.report.gpus import DEFAULT_GPU, Gpu
 from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.run.budget import Budget
-from shapespec.run.events import Collective, Events, Found, Question
+from shapespec.run.events import Collective, Conclude, Events, Finish, Found, Question
 from shapespec.run.isolation.patches import Patches
 from shapespec.run.ranks.exchange import Mailbox
 from shapespec.run.releases import UnsupportedReleaseError, reaching_into
@@ -87,6 +87,7 @@ class Session:
 
     stopped: str | None = None  # why we ended the run, if we did
     raised: bool = False  # whether an error ended it
+    is_concluding: bool = False
     exited: bool = False  # whether the code called `sys.exit(0)`
     # The last error whose traceback the code printed, and the operations until then.
     last_printed: tuple[BaseException, int] | None = None
@@ -188,6 +189,17 @@ class Session:
         if self._stops > _SWALLOWED_STOPS:
             self._raise_on_next_line(reason)
         raise StopRun(reason)
+
+    def conclude(self) -> None:
+        """Once, and before a restart, which would look like a job that repeats itself."""
+        self.is_concluding = True
+        self.events.emit(Conclude())
+        self.events.mute(Conclude)
+        self.is_concluding = False
+
+    def finish(self) -> None:
+        self.conclude()
+        self.events.emit(Finish())
 
     def resume(self) -> None:
         """The job is about to be started again."""

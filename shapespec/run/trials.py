@@ -20,7 +20,7 @@ from contextlib import suppress
 from typing import NamedTuple, NoReturn
 
 from shapespec.report.findings import Finding
-from shapespec.run.events import Backward, Collective, Ended, Fetch, Finish, StepEnd
+from shapespec.run.events import Backward, Collective, Conclude, Ended, Fetch, Finish, StepEnd
 from shapespec.run.isolation import processes
 from shapespec.run.session import Session
 from shapespec.run.verdict import is_chosen, record_error
@@ -147,7 +147,7 @@ class Trials:
         session.events.on(Ended, lambda event: endings.append(event.error))
         session.events.on(StepEnd, note_step)
         session.events.on(Backward, lambda _: end() if has_stepped else None)
-        session.events.mute(Finish)
+        session.events.mute(Conclude, Finish)
         session.events.at(Finish, lambda: end(ended=not session.stopped and not session.raised))
         session.patches.callback(end)  # however else it leaves the job
         sys.addaudithook(audit)

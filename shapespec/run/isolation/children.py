@@ -25,7 +25,6 @@ from typing import Any, NoReturn
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import user_location
-from shapespec.run.events import Finish
 from shapespec.run.isolation import journal, processes
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.holding import Holding, redacted
@@ -281,7 +280,7 @@ class Children:
             if self._session.mailbox is not None and self._session.mailbox is not self._inherited:
                 self._session.mailbox.post(ENDED)
             if self._session.budget.ops > self._at_fork:
-                self._session.events.emit(Finish())
+                self._session.finish()
             self._report()
         original(status)
 

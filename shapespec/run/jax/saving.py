@@ -22,7 +22,7 @@ from shapespec.run.values.stand_ins import LARGE_MODEL
 
 
 def install(session: Session) -> None:
-    session.explainers.append(session.extension(Saves).explain)
+    session.explain_with(session.extension(Saves).explain)
     files = session.extension(NumpyFiles)
     files.prepare = partial(_prepare, session)
     for name in ("save", "savez"):

@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from shapespec.core.objects import own_attributes
+
 GPU, HOST, FILES = "GPU memory", "host memory", "the number of open files"
 GRAPHS, COPIES = "graphs", "copies"  # these take more, and say why
 

@@ -17,14 +17,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary, WeakSet
 
 from shapespec.report.locations import is_user_file, user_frames_of
 from shapespec.run.events import Fetch, Step
-from shapespec.run.late import iterators, readers
+from shapespec.run.late import distance, iterators, readers
 from shapespec.run.late.clock import Clock
 from shapespec.run.late.conditions import Conditions
 from shapespec.run.late.doubts import Doubts, Logs
@@ -47,9 +46,7 @@ T = TypeVar("T")
 MAX_RANKS = 16  # they must all be alive at once to agree
 _MAX_STEPS = 600
 _MIN_OPS, _OPS_PER_TRACED = 400_000, 3
-_MIN_SKIP = 2
 _MAX_VAIN_CYCLES = 12
-_MAX_WAITS = 4  # cycles, after which a new pace is the usual one
 _WATCHED_STEPS = 32  # before the budget's end; earlier ones would only cost time
 _NO_LOOP = "the steps are made in a loop that can't be followed"
 _RANKS_APART = "the ranks were not at the same step"
@@ -77,6 +74,7 @@ class Jumps:
         self.clock = Clock(session.budget)
         self.roots: WeakSet[Any] = WeakSet()  # objects with counters that no variable leads to
         self._session, self._budget = session, session.budget
+        self._records = session.extension(Records)
         self._has_cut = False
         self.doubts = Doubts()
         self._logs = Logs(self.doubts)
@@ -203,7 +201,9 @@ class Jumps:
         if not self.is_on or self.obstacle:
             return False
         if not self._budget.is_whole:
-            answers = self.votes.ask("go on", (bool(loops), bool(loops) and self._has_more(loops)))
+            histories = {loop: self._histories[loop.key] for loop in loops}
+            has_more = bool(loops) and distance.has_more(self.conditions, self.clock, histories)
+            answers = self.votes.ask("go on", (bool(loops), has_more))
             if not answers or not all(can for can, _ in answers):
                 self.obstacle = _NO_LOOP if answers else _RANKS_APART
                 return False
@@ -214,18 +214,6 @@ class Jumps:
         self._session.events.emit(StepsSpent())
         self._begin()
         return True
-
-    def _has_more(self, loops: list[Loop]) -> bool:
-        tests = self.conditions.tests.values()
-        for loop in loops:
-            history = self._histories[loop.key]
-            has_end = iterators.turns_left(loop.iterator) != math.inf or loop.given
-            if has_end and (loop is loops[0] or not history.has_ended):
-                return True
-            if loop.boundaries < 3 and (tests or not loop.boundaries):
-                return True
-        by_clock = self.clock.readings and any(test.moves for test in tests)
-        return bool(by_clock) or self.conditions.next_visit() < math.inf
 
     def wants_whole(self, own: Pass) -> bool:
         """Whether a shortened epoch is to go on to its true length."""
@@ -335,7 +323,7 @@ class Jumps:
         if self._budget.is_whole:
             self.conditions.now = now
             return
-        was_reading, rates = loop.is_reading, self._reading_rates(loop)
+        was_reading, rates = loop.is_reading, distance.reading_rates(self._records, loop)
         loop.is_reading = bool(rates)
         self._is_watching |= bool(loop.given) or self._budget.max_steps - now <= _WATCHED_STEPS
         if not self.is_on or self.obstacle or not self._is_watching:
@@ -348,33 +336,13 @@ class Jumps:
             # A wrapper that reads ahead has ended the pass, and still holds its last batch.
             needs_pass = was_reading or iterators.reads_loader(loop.iterator)
             is_ready = follows and not has_news and bool(rates or not needs_pass)
-            if is_ready and loop.waits < _MAX_WAITS and self._is_settling(history, slots):
+            if (
+                is_ready
+                and loop.waits < distance.MAX_WAITS
+                and distance.is_settling(self.conditions, now, history, slots)
+            ):
                 is_ready, loop.waits = False, loop.waits + 1
             self._jump(loop, slots, rates, is_ready=is_ready)
-
-    def _is_settling(self, history: History, slots: dict[Path, Slot]) -> bool:
-        """A test has just changed sides, and maybe a counter's pace: once, or from now on?"""
-        if (cycle := history.cycle) is None:
-            return False
-        now, gap = self._budget.position, cycle[1]
-        turned = [t for t in self.conditions.moving() if t.changes]
-        if any(t.changes[-1] >= now - gap and t.formula.is_threshold for t in turned):
-            return True
-        is_recent = any(t.changes[-1] >= now - (_MAX_WAITS + 1) * gap for t in turned)
-        return is_recent and history.has_just_bumped(slots)
-
-    def _reading_rates(self, loop: Loop) -> dict[Pass, int]:
-        """The batches that the last cycle took from each loader."""
-        records, rates = self._session.extension(Records), {}
-        before, loop.given = loop.given, WeakKeyDictionary()
-        for each in list(records.running):
-            loop.given[each] = each.given
-            if before is None or each not in before:
-                loop.openings[each.name] = loop.openings.get(each.name, 0) + 1
-            # Once the loop has been seen to open a loader anew, its ends are nothing new.
-            elif each.given > before[each] and loop.openings[each.name] < 3:
-                rates[each] = each.given - before[each]
-        return rates
 
     def _jump(
         self, loop: Loop, slots: dict[Path, Slot], rates: dict[Pass, int], *, is_ready: bool
@@ -385,7 +353,10 @@ class Jumps:
         if cycle is not None and self._late_steps >= self._wait_until:
             for test in history.causes_of_leaps(slots, self.conditions.moving()):
                 test.visit_once_more()
-            cycles = self._cycles_to_skip(loop, cycle, rates)
+            loops = self._training_loops()
+            cycles = distance.cycles_to_skip(
+                self._session, self.conditions, loops, loop, cycle, rates
+            )
         loop.vain_cycles = 0 if cycle else loop.vain_cycles + 1
         answers = self.votes.ask("jump", (cycles, cycle, self._own_obstacle(loop)))
         obstacle = next((each[2] for each in answers if each[2]), None)
@@ -393,7 +364,7 @@ class Jumps:
             self._give_up(obstacle or _RANKS_APART, history)
             return
         cycles = min(each[0] for each in answers)
-        if cycle is None or cycles < _MIN_SKIP or any(each[1] != cycle for each in answers):
+        if cycle is None or cycles < distance.MIN_SKIP or any(each[1] != cycle for each in answers):
             return
         if cycles == math.inf:
             if self.is_spent:
@@ -424,7 +395,7 @@ class Jumps:
         self._budget.skip(end - now)
         loop.turn, loop.waits = loop.turn + cycles * cycle[0], 0
         loop.last = loop.turn, end
-        self._reading_rates(loop)
+        distance.reading_rates(self._records, loop)
         history.add(end, self._slots(loop), follows=False)
         self.conditions.begin_step(end, self.following.probes, was_run=False)
 
@@ -453,31 +424,6 @@ class Jumps:
     def note_surprises(self) -> None:
         tests = self.conditions.tests.values()
         self.doubts.left_behind |= {test.formula for test in tests if test.was_surprising}
-
-    def _cycles_to_skip(self, loop: Loop, cycle: tuple[int, int], rates: dict[Pass, int]) -> float:
-        (turns, steps), now = cycle, self._budget.position
-        limits = [(self.conditions.next_visit() - 1 - now) / steps]
-        limits.append(iterators.most_turns(loop.iterator) / turns - 1)
-        end = min(now + limits[1] * steps, self.conditions.next_visit(only_exits=True))
-        has_end = end < math.inf
-        outer = takewhile(lambda each: each is not loop, self._training_loops())
-        if has_end and all(iterators.turns_left(each.iterator) == 0 for each in outer):
-            limits.append((self.conditions.last_visit(int(end)) - 1 - now) / steps)
-        if loop.is_outer and iterators.reads_few_items(loop.iterator):
-            return 0
-        for own, rate in rates.items():
-            if own.left is not None:
-                limits.append(own.left / rate - 1)
-            elif has_end:
-                self._session.assume(f"{own.name} was taken to last until the loop's own end")
-            elif own.surely_left >= rate * (_MIN_SKIP + 1):
-                limits.append(own.surely_left / rate - 1)
-            else:
-                return math.inf
-        if min(limits) == math.inf:
-            # Only reading on would show the end of such an iterator.
-            return 1 << 40 if iterators.turns_left(loop.iterator) is None else math.inf
-        return int(min(*limits, iterators.farthest_seek(loop.iterator) / turns))
 
     def _advance(self, loop: Loop, cycles: int, cycle: Cycle, rates: dict[Pass, int]) -> int:
         """Move the loop's iterator and its loaders, and say by how many cycles that worked."""

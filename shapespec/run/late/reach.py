@@ -104,6 +104,7 @@ class Reach:
         awaiting = jumps.votes.ask("restart", self._checkpoints.awaiting_restart())
         if not any(awaiting):
             return
+        session.conclude()
         self._first_run = coverage.of(session, jumps)
         self._first_lines = self._lines_not_run()
         session.events.emit(StepsSpent())
@@ -259,7 +260,7 @@ class Reach:
             return None
         if finding.severity == "warning" and (is_restart or not budget.gaps):
             return None if is_restart else finding
-        if self._interrupts.is_over:  # an analysis sums the whole run up
+        if self._interrupts.is_over or self._session.is_concluding:  # it sums the whole run up
             return finding
         lines = self._lines_of_error or frames.current_stack()
         when = "on restart, from the checkpoint that the job has saved"

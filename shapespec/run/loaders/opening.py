@@ -18,9 +18,9 @@ from shapespec.run.loaders.readers import (
     is_indexed,
     is_instance_of,
     length_of,
-    reading,
     take,
 )
+from shapespec.run.reading import reading
 from shapespec.run.session import diagnosis_of
 
 

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import sys
-import threading
 from collections.abc import Callable, Iterator, Sequence, Set
-from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from shapespec import integrations
 from shapespec.core.trees import Path
 from shapespec.run.events import Source
 from shapespec.run.loaders.odd_samples import OddSamples
+from shapespec.run.reading import reading
 from shapespec.run.session import Diagnosis
 
 _ENDLESS_LENGTH = 2**48  # a repeated dataset may have the length `sys.maxsize`, less batching
-_thread = threading.local()
 
 
 class Reader(Protocol):
@@ -68,20 +66,6 @@ def samples_among(indices: Any, wanted: Set[int]) -> Set[int]:
         return wanted & set(indices.tolist() if hasattr(indices, "tolist") else indices)
     except TypeError:
         return frozenset()
-
-
-@contextmanager
-def reading(inside: bool = True) -> Iterator[None]:
-    """Marks a thread as inside a loader, where any other loader is only a stage of that one."""
-    before, _thread.reading = is_reading(), inside
-    try:
-        yield
-    finally:
-        _thread.reading = before
-
-
-def is_reading() -> bool:
-    return getattr(_thread, "reading", False)
 
 
 def length_of(loader: Any) -> int | None:

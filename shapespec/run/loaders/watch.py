@@ -11,15 +11,16 @@ from threading import get_ident
 from typing import Any
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Batch, Ended, Finish, Step
+from shapespec.run.events import Backward, Batch, Conclude, Ended, Step
 from shapespec.run.loaders import batch_checks, frames
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
 from shapespec.run.loaders.iterators import PassIterator
 from shapespec.run.loaders.passes import Pass
-from shapespec.run.loaders.readers import Reader, is_reading, length_of, reading
+from shapespec.run.loaders.readers import Reader, length_of
 from shapespec.run.loaders.records import Record, Records
 from shapespec.run.loaders.reuse import ReuseWatch
+from shapespec.run.reading import is_reading, reading
 from shapespec.run.session import Diagnosis, Session
 
 _MAX_RECORDS = 64
@@ -37,7 +38,7 @@ def install(session: Session) -> None:
     session.events.on(Ended, lambda _: watch.close() if get_ident() == session.owner[1] else None)
     # Ahead of the engines', which would put any failed operation down to the user.
     session.explain_with(worker_error)
-    session.events.at(Finish, watch.finish)
+    session.events.at(Conclude, watch.finish)
 
 
 @dataclass

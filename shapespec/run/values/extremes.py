@@ -17,7 +17,7 @@ import numpy as np
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Collective, Finish
+from shapespec.run.events import Collective, Conclude
 from shapespec.run.loaders.frames import outside_frames
 from shapespec.run.session import Session
 from shapespec.run.trials import Trials
@@ -157,7 +157,7 @@ class Extremes:
         self._failures: list[Finding] = []
         self._diverging: list[_Diverging] = []
         self._first_seed = 0
-        session.events.at(Finish, self._report)
+        session.events.at(Conclude, self._report)
 
     def visit(
         self,

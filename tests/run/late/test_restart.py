@@ -132,3 +132,17 @@ def test_a_step_that_only_makes_the_optimizer_s_state_does_not_end_the_restart(t
         "        saved =", "        optimizer.step()\n        saved ="
     )
     assert "on restart" in fault(run(tmp_path, body))
+
+
+def test_a_restart_keeps_the_warnings_that_sum_up_the_first_start(tmp_path):
+    body = """
+        if os.path.exists("last.pt"):
+            model.load_state_dict(torch.load("last.pt"))
+        for step in range(3000):
+            model(torch.randn(2, 4).cuda()).sum().backward()
+            optimizer.step()
+            if step % 500 == 499: torch.save(model.state_dict(), "last.pt")
+    """
+    report = run(tmp_path, body)
+    assert report.coverage["restarted"] and len(report.findings) == 1
+    assert "would happen" not in report.findings[0].message

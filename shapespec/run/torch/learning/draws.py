@@ -15,7 +15,7 @@ import torch
 
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_location
 from shapespec.run.learning import Draw, Shuffle
-from shapespec.run.loaders.readers import is_reading
+from shapespec.run.reading import is_reading
 from shapespec.run.session import Session
 from shapespec.run.torch import emitting, private
 from shapespec.run.torch.operators import Kwargs, Operator, declare
