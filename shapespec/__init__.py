@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from shapespec.core.errors import InconclusiveError, ShapeSpecError
     from shapespec.core.struct import ShapeDtypeStruct, spec_of
     from shapespec.report.findings import Finding, Report
-    from shapespec.run.dry_run import dry_run
+    from shapespec.run.driver.dry_run import dry_run
     from shapespec.run.loaders.spec_dataset import SpecDataset
     from shapespec.run.loaders.trace import trace_loader
     from shapespec.shapes.eval_shape import eval_shape
@@ -56,7 +56,7 @@ _LAZY = {
     "check": "contracts.checking",
     "checked": "contracts.checked",
     "dims": "core.dims",
-    "dry_run": "run.dry_run",
+    "dry_run": "run.driver.dry_run",
     "eval_shape": "shapes.eval_shape",
     "register_rule": "shapes.rules",
     "spec_of": "core.struct",

@@ -33,7 +33,7 @@ QUICK = (
     "run/isolation/test_patches.py",
     "run/jax/test_devices.py",
     "run/isolation/network/test_hosts.py",
-    "run/late/test_unreached.py",
+    "run/skipping/test_unreached.py",
     "run/loaders/test_spec_dataset.py",
     "run/loaders/test_trace.py",
     "run/ranks/test_ranks.py",
@@ -55,7 +55,7 @@ QUICK_FILES = {path for pattern in QUICK for path in Path(__file__).parent.glob(
 def too_long_to_run_whole(monkeypatch):
     """For the tests of jumps and shortened epochs, whose small jobs stand for long ones."""
     for budget in ("SHORT_JOB", "LONG_JOB", "UNKNOWN_JOB"):
-        monkeypatch.setattr(f"shapespec.run.reruns.{budget}", 0)
+        monkeypatch.setattr(f"shapespec.run.driver.reruns.{budget}", 0)
 
 
 @pytest.fixture
@@ -82,6 +82,6 @@ def pytest_itemcollected(item):
 def pytest_collection_finish():
     """Before a test compiles: on a CUDA build that makes up a GPU, and then no rank can fork."""
     if "torch" in sys.modules:
-        from shapespec.run.torch.training import start_autograd_without_threads
+        from shapespec.run.torch.training.steps import start_autograd_without_threads
 
         start_autograd_without_threads()

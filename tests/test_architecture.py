@@ -18,6 +18,10 @@ from shapespec.cli.main import build_parser
 
 PACKAGE = Path(shapespec.__file__).parent
 LAYERS = ["core", "report", "contracts", "run", "analyses", "shapes", "static", "tokens", "cli"]
+RUN_LAYERS = [
+    *("kernel", "job", "isolation", "values", "torch", "jax"),
+    *("loaders", "skipping", "keeping", "ranks", "driver"),
+]
 # Any layer may use these registries, though not the modules that they find.
 REGISTRIES = {"shapespec.analyses", "shapespec.integrations", "shapespec.integrations.catalog"}
 PLAIN_WORDS = {"attr", "datasets", "kernels"}  # which also name libraries
@@ -44,6 +48,20 @@ def test_imports_point_up_the_layers(layer):
     imported = {name for name in imports_of(layer) - REGISTRIES if not name.startswith(USER_RULES)}
     ours = {name.split(".")[1] for name in imported if name.startswith("shapespec.")}
     assert ours and ours <= {*LAYERS[: LAYERS.index(layer) + 1], "__version__"}
+
+
+@pytest.mark.parametrize("layer", RUN_LAYERS)
+def test_imports_point_up_the_layers_of_the_dry_run(layer):
+    """Also those inside a function, or under `TYPE_CHECKING`."""
+    imported = (name.split(".") for name in imports_of(f"run/{layer}"))
+    ours = {parts[2] for parts in imported if parts[:2] == ["shapespec", "run"]}
+    other_engine = {"jax": {"torch"}}.get(layer, set())
+    assert ours and ours <= set(RUN_LAYERS[: RUN_LAYERS.index(layer) + 1]) - other_engine
+
+
+def test_every_module_of_the_dry_run_is_in_a_layer():
+    names = {path.stem for path in (PACKAGE / "run").iterdir()} - {"__init__", "__pycache__"}
+    assert names == set(RUN_LAYERS)
 
 
 def test_no_module_imports_an_analysis():

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from importlib import import_module
 
 from shapespec.report.findings import Finding
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import user_location
-from shapespec.run.events import Kind, Operand, Operation, Pending, Shape
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Kind, Operand, Operation, Pending, Shape
+from shapespec.run.kernel.session import Session
 
 _ARITHMETIC = Kind.ADD, Kind.SUBTRACT, Kind.MULTIPLY, Kind.DIVIDE, Kind.COMPARE
 _HELP = "give both the same shape, with .squeeze(-1) on one or [..., None] on the other"

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Conclude
-from shapespec.run.learning import Clip, Unscale
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Conclude
+from shapespec.run.kernel.learning import Clip, Unscale
+from shapespec.run.kernel.session import Session
 
 # A larger limit is there to measure the norm, or has the scale in it.
 _MAX_LIMIT = 1000.0

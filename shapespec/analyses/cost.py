@@ -11,8 +11,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from shapespec.run import speeds
-from shapespec.run.events import (
+from shapespec.run.kernel import speeds
+from shapespec.run.kernel.events import (
     Backward,
     Batch,
     Conclude,
@@ -23,7 +23,7 @@ from shapespec.run.events import (
     Turn,
     Work,
 )
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 _MAX_STEPS = 24
 _MAX_LOG = 1 << 16

@@ -7,10 +7,10 @@ from collections.abc import Hashable
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run import reachable
-from shapespec.run.events import Conclude
-from shapespec.run.learning import Gradient, Update, Weight, name_weights
-from shapespec.run.session import Session
+from shapespec.run.job import reachable
+from shapespec.run.kernel.events import Conclude
+from shapespec.run.kernel.learning import Gradient, Update, Weight, name_weights
+from shapespec.run.kernel.session import Session
 
 _JUDGED_AT = 2
 _HELP = (

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Conclude
-from shapespec.run.learning import LocalStep
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Conclude
+from shapespec.run.kernel.learning import LocalStep
+from shapespec.run.kernel.session import Session
 
 _MIN_STEPS = 3
 _MESSAGE = (

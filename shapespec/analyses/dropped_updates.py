@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Conclude, Step
-from shapespec.run.learning import Carried
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Conclude, Step
+from shapespec.run.kernel.learning import Carried
+from shapespec.run.kernel.session import Session
 
 _MIN_STEPS = 3
 _FAULTS = {

@@ -11,11 +11,11 @@ import numpy as np
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location
-from shapespec.run.events import Backward, Batch, Conclude, Group, Source
-from shapespec.run.learning import Inputs, Update
+from shapespec.run.kernel.events import Backward, Batch, Conclude, Group, Source
+from shapespec.run.kernel.learning import Inputs, Update
+from shapespec.run.kernel.rank_lists import name_ranks
+from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.summary import batch_leaves
-from shapespec.run.ranks.selection import name_ranks
-from shapespec.run.session import Session
 from shapespec.run.values.draws import Draws
 
 _MIN_STEPS = 2

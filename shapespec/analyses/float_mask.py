@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import user_location
-from shapespec.run.events import Kind, Operand, Operation, Pending, Shape
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Kind, Operand, Operation, Pending, Shape
+from shapespec.run.kernel.session import Session
 
 _MESSAGE = "a float mask of 0s and 1s is added to the attention scores, so it hides nothing"
 _HELP = "pass a bool mask, or a float bias that is 0 where visible and -inf where hidden"

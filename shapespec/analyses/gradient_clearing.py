@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import user_location
-from shapespec.run.events import Conclude
-from shapespec.run.learning import Gradient, Update, Weight, name_weights
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Conclude
+from shapespec.run.kernel.learning import Gradient, Update, Weight, name_weights
+from shapespec.run.kernel.session import Session
 
 _MIN_STEPS = 3
 _VERDICTS = {

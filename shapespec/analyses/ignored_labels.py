@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import user_location
-from shapespec.run.events import Conclude
-from shapespec.run.learning import Loss
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Conclude
+from shapespec.run.kernel.learning import Loss
+from shapespec.run.kernel.session import Session
 
 _MIN_BATCHES, _MIN_SHARE = 3, 0.8
 _MAX_BATCHES = 256

@@ -10,8 +10,8 @@ from functools import partial
 
 from shapespec.report.findings import Finding, Severity
 from shapespec.report.locations import user_location
-from shapespec.run.events import Evidence, Lookup, Pending
-from shapespec.run.session import Diagnosis, Session, diagnosed
+from shapespec.run.kernel.events import Evidence, Lookup, Pending
+from shapespec.run.kernel.session import Diagnosis, Session, diagnosed
 
 _DOUBTS = {
     Evidence.IN_SOURCE: "that value is in the large tensor that these indices were taken from",

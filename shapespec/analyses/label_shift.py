@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Conclude, Kind, Operation
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Conclude, Kind, Operation
+from shapespec.run.kernel.session import Session
 
 _MIN_TARGETS, _MIN_DISTINCT = 8, 3  # fewer could agree by chance
 _MAX_COMPARISONS = 64

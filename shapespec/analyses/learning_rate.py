@@ -7,11 +7,10 @@ from dataclasses import dataclass
 
 from shapespec import integrations
 from shapespec.report.locations import Location, user_location
-from shapespec.run import reachable
-from shapespec.run.events import Conclude
-from shapespec.run.learning import Rate, Schedule, Update
-from shapespec.run.loaders import frames
-from shapespec.run.session import Session
+from shapespec.run.job import frames, reachable
+from shapespec.run.kernel.events import Conclude
+from shapespec.run.kernel.learning import Rate, Schedule, Update
+from shapespec.run.kernel.session import Session
 
 _JUDGED_AT, _MIN_ZERO_STEPS = 3, 5
 

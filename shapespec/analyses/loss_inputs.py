@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from shapespec.run.learning import Form, Loss, Scores
-from shapespec.run.session import Session
+from shapespec.run.kernel.learning import Form, Loss, Scores
+from shapespec.run.kernel.session import Session
 
 
 def listen(session: Session) -> None:

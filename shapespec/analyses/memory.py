@@ -14,9 +14,9 @@ from shapespec.report.findings import Severity
 from shapespec.report.locations import Location, user_location
 from shapespec.report.modules import folded
 from shapespec.report.text import format_bytes
-from shapespec.run import reserve
-from shapespec.run.events import Allocation, Conclude, Release, Replay, Role, Step, StepEnd
-from shapespec.run.session import Session
+from shapespec.run.kernel import reserve
+from shapespec.run.kernel.events import Allocation, Conclude, Release, Replay, Role, Step, StepEnd
+from shapespec.run.kernel.session import Session
 
 _ROLES: tuple[Role, ...] = get_args(Role)
 _CHART_WIDTH, _TIMELINE_WIDTH = 48, 240

@@ -19,14 +19,14 @@ from itertools import pairwise
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import format_bytes
-from shapespec.run.events import Allocation, Batch, Conclude, Release, Step
+from shapespec.run.isolation.trials import Trials
 from shapespec.run.keeping import bounds, holders, weights
 from shapespec.run.keeping.holders import GrowthTrace, Holder
 from shapespec.run.keeping.weights import COPIES, FILES, GPU, GRAPHS, HOST, is_array, size_of
-from shapespec.run.late.jumps import Jumps
+from shapespec.run.kernel.events import Allocation, Batch, Conclude, Release, Step
+from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.records import Records
-from shapespec.run.session import Session
-from shapespec.run.trials import Trials
+from shapespec.run.skipping.jumps import Jumps
 
 _HOST_MEMORY = 128 << 30  # about what a machine with large GPUs has for each of them
 _SPAN = 2  # the turns between the two measurements of a search

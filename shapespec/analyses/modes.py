@@ -8,9 +8,16 @@ from dataclasses import dataclass, field
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Batch, Conclude, Fetch
-from shapespec.run.learning import Gradient, IdleDropout, Model, ModelCall, TrainedLayers, Update
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Backward, Batch, Conclude, Fetch
+from shapespec.run.kernel.learning import (
+    Gradient,
+    IdleDropout,
+    Model,
+    ModelCall,
+    TrainedLayers,
+    Update,
+)
+from shapespec.run.kernel.session import Session
 
 _MIN_STEPS = 2
 _MIN_BATCHES = 2

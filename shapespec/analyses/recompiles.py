@@ -8,8 +8,8 @@ from typing import Any
 
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Conclude, JitCall
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Conclude, JitCall
+from shapespec.run.kernel.session import Session
 
 # A short last batch, an evaluation size and a weak type in step one each cost one honest compile.
 _TOO_MANY = 5

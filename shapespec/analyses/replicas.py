@@ -13,12 +13,11 @@ from dataclasses import dataclass, field
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run import reachable
-from shapespec.run.events import Batch, Shape
-from shapespec.run.learning import Gradient, Replication, Update
-from shapespec.run.loaders import loops
-from shapespec.run.ranks.selection import name_ranks
-from shapespec.run.session import Session
+from shapespec.run.job import loops, reachable
+from shapespec.run.kernel.events import Batch, Shape
+from shapespec.run.kernel.learning import Gradient, Replication, Update
+from shapespec.run.kernel.rank_lists import name_ranks
+from shapespec.run.kernel.session import Session
 
 _MIN_STEPS = 3
 _MAX_NAMED = 4

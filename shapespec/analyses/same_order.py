@@ -7,9 +7,9 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Batch, Conclude, Step
-from shapespec.run.identities import token_of
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Batch, Conclude, Step
+from shapespec.run.kernel.identities import token_of
+from shapespec.run.kernel.session import Session
 
 _MAX_EPOCHS, _MAX_BATCHES = 4, 32
 _BEYOND_CHANCE = math.log(1e6)

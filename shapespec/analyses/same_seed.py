@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Conclude, Kind, Pending, Step
-from shapespec.run.identities import token_of
-from shapespec.run.learning import Draw, ModelCall, Seeded
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Backward, Conclude, Kind, Pending, Step
+from shapespec.run.kernel.identities import token_of
+from shapespec.run.kernel.learning import Draw, ModelCall, Seeded
+from shapespec.run.kernel.session import Session
 
 _MIN_STEPS = 3
 _MAX_SITES, _MAX_STATES = 4096, 256

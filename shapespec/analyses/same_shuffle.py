@@ -6,10 +6,10 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Batch, Conclude, Step
-from shapespec.run.identities import token_of
-from shapespec.run.learning import Inference, ModelCall, Shuffle
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Batch, Conclude, Step
+from shapespec.run.kernel.identities import token_of
+from shapespec.run.kernel.learning import Inference, ModelCall, Shuffle
+from shapespec.run.kernel.session import Session
 
 _MIN_SIZE = 10  # from which two orders are alike less than once in a million times
 _MIN_STEPS = 2  # of an epoch

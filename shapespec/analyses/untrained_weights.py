@@ -13,10 +13,10 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 
 from shapespec.report.findings import Finding
-from shapespec.run import reachable
-from shapespec.run.events import Conclude
-from shapespec.run.learning import Gradient, Update, Weight, name_weights
-from shapespec.run.session import Session
+from shapespec.run.job import reachable
+from shapespec.run.kernel.events import Conclude
+from shapespec.run.kernel.learning import Gradient, Update, Weight, name_weights
+from shapespec.run.kernel.session import Session
 
 _JUDGED_AT = 2  # an optimizer's step by which the distances are known
 _HELP = (

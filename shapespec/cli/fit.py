@@ -19,7 +19,7 @@ from shapespec.report.sizes import parse_size
 from shapespec.report.text import format_bytes, plural, printable
 
 if TYPE_CHECKING:
-    from shapespec.run.fitting import Fit, Outcome, Trial
+    from shapespec.run.driver.fitting import Fit, Outcome, Trial
 
 _PLACE = "{}"
 _STEPS = 3  # the second has the optimizer's state, and the third what a loop keeps of the second
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(args: argparse.Namespace) -> Report:
-    from shapespec.run.fitting import Trial, search
+    from shapespec.run.driver.fitting import Trial, search
 
     if not any(_PLACE in word for word in args.script_args):
         raise UsageError("put {} where the number goes, after --, as in: -- --batch-size {}")

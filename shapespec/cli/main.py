@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         status = EXIT_STATUS["failed"]
     others = set(threading.enumerate()) - {threading.current_thread()}
     if args.owns_process and not all(thread.daemon for thread in others):
-        import_module("shapespec.run.isolation.processes").leave(status)  # they may never end
+        import_module("shapespec.run.kernel.processes").leave(status)  # they may never end
     return status
 
 

@@ -65,9 +65,9 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
 
 def execute(args: argparse.Namespace, **options: bool) -> Report:
     """`options` are further fields of `RunOptions`."""
+    from shapespec.run.driver.launching.lines import require_known_start
+    from shapespec.run.driver.scripts import run_script
     from shapespec.run.isolation.network.hosts import read_hosts
-    from shapespec.run.launching.lines import require_known_start
-    from shapespec.run.scripts import run_script
 
     target, arguments = args.target or (args.module and f"-m {args.module}"), args.script_args
     if target is None and arguments:

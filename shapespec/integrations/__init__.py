@@ -21,7 +21,7 @@ from shapespec.integrations._pytest import source_rewriter
 from shapespec.report.locations import is_user_file
 
 if TYPE_CHECKING:
-    from shapespec.run.session import Session
+    from shapespec.run.kernel.session import Session
 
 __all__ = [
     "answer_of_maker",

@@ -11,9 +11,9 @@ from typing import NoReturn
 
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.integrations._hardware import forget_hardware
-from shapespec.run.isolation.patches import Patches
-from shapespec.run.launching.launch import Launch, World, count_of, gpus_of_a_node, target_of
-from shapespec.run.launching.torchrun import world_of
+from shapespec.run.driver.launching.launch import Launch, World, count_of, gpus_of_a_node, target_of
+from shapespec.run.driver.launching.torchrun import world_of
+from shapespec.run.kernel.patches import Patches
 
 
 def parse_command(words: Sequence[str], ranks: int | None) -> Launch:

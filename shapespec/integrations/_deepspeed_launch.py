@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shapespec.core.errors import UsageError
 from shapespec.report.settings import read_text
-from shapespec.run.launching.launch import (
+from shapespec.run.driver.launching.launch import (
     Launch,
     LauncherParser,
     Place,
@@ -18,7 +18,7 @@ from shapespec.run.launching.launch import (
     gpus_of_a_node,
     target_of,
 )
-from shapespec.run.ranks.selection import chosen_ranks
+from shapespec.run.kernel.rank_lists import chosen_ranks
 
 _VALUES = """
     hostfile/H include/i exclude/e num_nodes min_elastic_nodes max_elastic_nodes

@@ -12,14 +12,14 @@ from typing import Any
 import torch
 
 from shapespec.integrations._flash_attn_layers import LAYERS
-from shapespec.run.events import Kind
+from shapespec.run.kernel.events import Kind
 from shapespec.run.torch import private
-from shapespec.run.torch.emitting import emit_call
-from shapespec.run.torch.placement import device_error
-from shapespec.run.torch.planning import unsupported
-from shapespec.run.torch.runtime import current
-from shapespec.run.torch.strictness import dtype_error, shape_error
-from shapespec.run.torch.tensor import is_known, values_of
+from shapespec.run.torch.engine.emitting import emit_call
+from shapespec.run.torch.engine.planning import unsupported
+from shapespec.run.torch.engine.runtime import current
+from shapespec.run.torch.engine.tensor import is_known, values_of
+from shapespec.run.torch.rules.placement import device_error
+from shapespec.run.torch.rules.strictness import dtype_error, shape_error
 
 Tensor = torch.Tensor
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from shapespec.run.torch.planning import unsupported
-from shapespec.run.torch.strictness import shape_error
+from shapespec.run.torch.engine.planning import unsupported
+from shapespec.run.torch.rules.strictness import shape_error
 
 Tensor = torch.Tensor
 

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import torch
 
-from shapespec.run.torch.placement import device_error
-from shapespec.run.torch.strictness import shape_error
+from shapespec.run.torch.rules.placement import device_error
+from shapespec.run.torch.rules.strictness import shape_error
 
 Tensor = torch.Tensor
 

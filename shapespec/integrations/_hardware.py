@@ -2,7 +2,7 @@
 
 from types import ModuleType
 
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 
 _ABOUT_HARDWARE = ("cuda", "gpu", "bf16", "tf32", "fp16", "accel", "flash", "distribution")
 _OTHER_BACK_ENDS = ("mps", "xpu", "npu", "hpu", "mlu", "musa", "xla")

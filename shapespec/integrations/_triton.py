@@ -18,7 +18,7 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from shapespec.run.session import Diagnosis, diagnosed
+from shapespec.run.kernel.session import Diagnosis, diagnosed
 from shapespec.shapes import rules
 
 Arguments = Mapping[str, Any]
@@ -132,9 +132,9 @@ def _check_grid(sizes: list[int]) -> None:
 
 
 def _run(arguments: dict[str, Any], stored: set[str]) -> None:
-    from shapespec.run.torch.results import write_unknown
-    from shapespec.run.torch.runtime import current
-    from shapespec.run.torch.tensor import AbstractTensor
+    from shapespec.run.torch.engine.results import write_unknown
+    from shapespec.run.torch.engine.runtime import current
+    from shapespec.run.torch.engine.tensor import AbstractTensor
 
     written: list[Any] = []
     current.run.session.assume("Triton kernels were not run; what they store is unknown")

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 from shapespec.integrations._hardware import forget_hardware
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

@@ -9,12 +9,12 @@ from shapespec.core.errors import SpecValueError
 from shapespec.integrations._arrow_types import columns_of
 
 if TYPE_CHECKING:
-    from shapespec.run.session import Session
+    from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:
     from shapespec.report.locations import user_location
-    from shapespec.run.learning import Shuffle
+    from shapespec.run.kernel.learning import Shuffle
 
     def begin(original: Callable[..., object], shuffled: Any) -> object:
         """A stream's order follows from its generator, which `set_epoch` changes."""

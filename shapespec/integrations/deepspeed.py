@@ -7,7 +7,7 @@ from functools import partial
 from types import ModuleType
 from typing import Any
 
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 _OPTIMIZERS = ("adam", "lion", "lamb", "adagrad")
 
@@ -28,7 +28,7 @@ def install(session: Session) -> None:
 
 
 def _load(builder: Any, *_: object, **__: object) -> object:
-    from shapespec.run.torch.planning import unsupported
+    from shapespec.run.torch.engine.planning import unsupported
 
     if not builder.name.endswith(_OPTIMIZERS):
         unsupported(f"DeepSpeed's {builder.name} needs CUDA's compiler, and is not modelled")
@@ -43,7 +43,7 @@ class _OptimizerKernels:
 
 
 def _update(*args: object) -> None:
-    from shapespec.run.torch.results import write_unknown
-    from shapespec.run.torch.tensor import tensors_in
+    from shapespec.run.torch.engine.results import write_unknown
+    from shapespec.run.torch.engine.tensor import tensors_in
 
     write_unknown([x for x in tensors_in(args) if x.is_floating_point()])

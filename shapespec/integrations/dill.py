@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import CodeType
 from typing import Any
 
-from shapespec.run.late.jumps import Jumps
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
+from shapespec.run.skipping.jumps import Jumps
 
 
 def install(session: Session) -> None:

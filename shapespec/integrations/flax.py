@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from shapespec.run.jax.saving import Saves
-    from shapespec.run.session import Session
+    from shapespec.run.kernel.session import Session
 
 _PLACEHOLDER = b"written by a shapespec dry run; holds no values: "
 _NNX_TRANSFORMS = os.path.join("flax", "nnx", "transforms")
 
 
 def install(session: Session) -> None:
-    from shapespec.run.late.jumps import Jumps
+    from shapespec.run.skipping.jumps import Jumps
 
     def watch(action: Callable[[Saves, ModuleType], None], module: ModuleType) -> None:
         from shapespec.run.jax.saving import Saves
@@ -88,7 +88,7 @@ def _is_module(api: str, value: object) -> bool:
 
 
 def _watch_modes(session: Session, nnx: ModuleType) -> None:
-    from shapespec.run.learning import Layers, Model, TrainedLayers
+    from shapespec.run.kernel.learning import Layers, Model, TrainedLayers
 
     models: dict[type, Model] = {}  # a trace has its own copy of the object
     flags = {nnx.Dropout: "deterministic", nnx.BatchNorm: "use_running_average"}
@@ -121,7 +121,7 @@ def _watch_modes(session: Session, nnx: ModuleType) -> None:
 
 def _watch_flax_checkpoints(saves: Saves, checkpoints: ModuleType) -> None:
     latest: dict[str, str] = {}  # a folder or a checkpoint -> the checkpoint
-    from shapespec.run.late.restart import Remembered
+    from shapespec.run.skipping.restart import Remembered
 
     remembered = saves.session.extension(Remembered)
 

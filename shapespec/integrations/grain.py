@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shapespec.run.loaders.frames import outside_frames
+from shapespec.run.job.frames import outside_frames
+from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.readers import (
     IndexReader,
     Reader,
@@ -16,7 +17,6 @@ from shapespec.run.loaders.readers import (
     is_instance_of,
 )
 from shapespec.run.loaders.watch import LoaderWatch
-from shapespec.run.session import Session
 
 
 def iterates_by_index(loader: object) -> bool | None:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 
 from shapespec.run.isolation.guard import files_of
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

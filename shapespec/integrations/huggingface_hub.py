@@ -8,7 +8,7 @@ import sys
 from types import ModuleType
 
 from shapespec.run.isolation.network.messages import Request
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 _COMMIT = "0" * 40
 _OF_A_REPOSITORY = re.compile(r"/api/(?:models|datasets|spaces)/(.+?)/(preupload|commit)/.+")

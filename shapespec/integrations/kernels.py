@@ -6,8 +6,8 @@ import re
 import sys
 from types import ModuleType
 
-from shapespec.run.session import Session
-from shapespec.run.stubs import is_stub, stub_module
+from shapespec.run.driver.stubs import is_stub, stub_module
+from shapespec.run.kernel.session import Session
 
 _FLASH_ATTENTION = re.compile(r"flash[-_]?att(?:n|ention)[-_]?([23]?)$")
 

@@ -8,9 +8,9 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from shapespec.integrations._hardware import forget_hardware
-from shapespec.run.late.jumps import Jumps
+from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.records import Records
-from shapespec.run.session import Session
+from shapespec.run.skipping.jumps import Jumps
 
 # The functions that run the loops or decide by their counters, by module and class.
 _FOLLOWED = {

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from shapespec.run.isolation.holding import Holding
 from shapespec.run.isolation.network.hosts import read_host
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

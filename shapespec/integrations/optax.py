@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from shapespec.run.learning import Form, Rate
-from shapespec.run.session import Session
+from shapespec.run.kernel.learning import Form, Rate
+from shapespec.run.kernel.session import Session
 
 # What each wants, and whether its last axis holds classes.
 _LOSSES = {

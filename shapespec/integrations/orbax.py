@@ -12,8 +12,8 @@ from importlib import import_module
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from shapespec.run.late.restart import Remembered
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
+from shapespec.run.skipping.restart import Remembered
 
 if TYPE_CHECKING:
     from shapespec.run.jax.saving import Saves

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 
 from shapespec.run.isolation.guard import files_of
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from shapespec.integrations._arrow_types import columns_of, spec_of_type
 
 if TYPE_CHECKING:
-    from shapespec.run.session import Session
+    from shapespec.run.kernel.session import Session
 
 # The module, the function in it, and the position and name of its path.
 _WRITERS = (

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import NamedTuple, NoReturn
 
-from shapespec.run.machine import DRIVER_VERSION, uuid_of
-from shapespec.run.session import Session
+from shapespec.run.isolation.machine import DRIVER_VERSION, uuid_of
+from shapespec.run.kernel.session import Session
 
 
 class _Handle(NamedTuple):

@@ -1,7 +1,7 @@
 """Lightning under its other name."""
 
 from shapespec.integrations import lightning
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

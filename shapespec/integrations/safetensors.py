@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shapespec.run.isolation.guard import Files
-from shapespec.run.isolation.patches import Patches
-from shapespec.run.session import Session, current_session
+from shapespec.run.kernel.patches import Patches
+from shapespec.run.kernel.session import Session, current_session
 
 # The library also serves jobs without torch or without JAX, so the engines are imported late.
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def _skip_flattening(patches: Patches, module: ModuleType) -> None:
 def _is_abstract(value: object) -> bool:
     import torch
 
-    from shapespec.run.torch.tensor import is_known, is_plain
+    from shapespec.run.torch.engine.tensor import is_known, is_plain
 
     return isinstance(value, torch.Tensor) and not (is_plain(value) and is_known(value))
 
@@ -126,7 +126,7 @@ def _header(tensors: _Abstract, metadata: dict[str, str] | None) -> tuple[bytes,
 def _serialize_file(
     original: Callable[..., Any], tensors: Any, filename: Any, metadata: Any = None
 ) -> None:
-    from shapespec.run.torch.checkpoints import path_for, skip_save
+    from shapespec.run.torch.training.checkpoints import path_for, skip_save
 
     if not isinstance(tensors, _Abstract):
         original(tensors, path_for(filename, writing=True), metadata=metadata)
@@ -138,7 +138,7 @@ def _serialize_file(
 
 
 def _serialize(original: Callable[..., Any], tensors: Any, metadata: Any = None) -> object:
-    from shapespec.run.torch.checkpoints import give_skeleton
+    from shapespec.run.torch.training.checkpoints import give_skeleton
 
     if not isinstance(tensors, _Abstract):
         return original(tensors, metadata=metadata)
@@ -159,7 +159,7 @@ def _open(
     path = files.path_for(filename, "r") if files else filename
     if framework not in ("pt", "torch", "pytorch"):
         return original(path, framework, device, **kwargs)
-    from shapespec.run.torch.runtime import as_device
+    from shapespec.run.torch.engine.runtime import as_device
 
     return _File(original(path, framework, "cpu", **kwargs), as_device(device or "cpu"))
 
@@ -187,9 +187,9 @@ class _File:
     def get_tensor(self, name: str) -> Any:
         import torch
 
-        from shapespec.run.torch.checkpoints import is_unread_weight
-        from shapespec.run.torch.layouts import contiguous
-        from shapespec.run.torch.tensor import unknown
+        from shapespec.run.torch.engine.layouts import contiguous
+        from shapespec.run.torch.engine.tensor import unknown
+        from shapespec.run.torch.training.checkpoints import is_unread_weight
 
         entry = self._file.get_slice(name)
         shape = tuple(entry.get_shape())

@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import FrameType, ModuleType
 
 from shapespec.integrations._hardware import forget_hardware
-from shapespec.run.late.jumps import Jumps
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
+from shapespec.run.skipping.jumps import Jumps
 
 
 def install(session: Session) -> None:

@@ -11,8 +11,8 @@ from types import SimpleNamespace
 from typing import Any
 
 from shapespec.integrations._triton import Compiled, Driver, run_once
-from shapespec.run.session import Diagnosis, Session, diagnosed, diagnosis_of
-from shapespec.run.stubs import is_stub
+from shapespec.run.driver.stubs import is_stub
+from shapespec.run.kernel.session import Diagnosis, Session, diagnosed, diagnosis_of
 
 _REFUSALS = (LookupError, TypeError, ValueError, AssertionError)
 

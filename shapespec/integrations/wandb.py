@@ -8,7 +8,7 @@ from collections.abc import Callable
 from shapespec.run.isolation.holding import Holding
 from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.isolation.outside import tracker_host
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any, Protocol, cast
 
 from shapespec.core.errors import SpecValueError, UsageError
-from shapespec.run.releases import reaching_into
+from shapespec.run.kernel.releases import reaching_into
 
 BACKENDS = ("numpy", "jax", "torch")
 

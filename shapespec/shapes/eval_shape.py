@@ -14,7 +14,7 @@ from shapespec.core.dims import Dim, deciding, pool_bounds
 from shapespec.core.errors import SpecTypeError
 from shapespec.core.struct import ShapeDtypeStruct, jax_attributes
 from shapespec.core.trees import leaves_with_paths, map_leaves
-from shapespec.run.releases import naming_unsupported_releases
+from shapespec.run.kernel.releases import naming_unsupported_releases
 from shapespec.shapes.backends import load_backend
 from shapespec.shapes.evaluation import (
     Evaluation,

@@ -8,8 +8,8 @@ from dataclasses import replace
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, error_location
 from shapespec.run.isolation.holding import CURRENT
-from shapespec.run.session import Session
-from shapespec.run.verdict import record_error
+from shapespec.run.job.verdict import record_error
+from shapespec.run.kernel.session import Session
 
 
 def finding_for(error: BaseException, fallback: Location) -> Finding:

@@ -13,8 +13,8 @@ from pathlib import Path
 from types import ModuleType
 
 from shapespec.report.locations import is_user_file
-from shapespec.run.isolation.patches import Patches
-from shapespec.run.stubs import install_stubs
+from shapespec.run.driver.stubs import install_stubs
+from shapespec.run.kernel.patches import Patches
 
 
 class Workspace:

@@ -12,8 +12,8 @@ from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import Node, array_nodes
 from shapespec.contracts.scopes import Scope
 from shapespec.core.errors import ShapeSpecError
-from shapespec.run.loaders.loops import loops_around
-from shapespec.run.statements import assigned
+from shapespec.run.job.loops import loops_around
+from shapespec.run.job.statements import assigned
 from shapespec.static.sizes import named_sizes
 
 

@@ -19,10 +19,10 @@ from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location, display_path
 from shapespec.report.settings import Loader, Script, Settings, did_you_mean
 from shapespec.report.text import plural
+from shapespec.run.driver.scripts import run_script
+from shapespec.run.job.recipes import KEY as RECIPES
+from shapespec.run.job.recipes import Recipes
 from shapespec.run.loaders.trace import trace_loader
-from shapespec.run.recipes import KEY as RECIPES
-from shapespec.run.recipes import Recipes
-from shapespec.run.scripts import run_script
 from shapespec.static.failures import finding_for
 from shapespec.static.importing import Workspace
 from shapespec.static.lock import Batches, line_of, read_lock, write_lock

@@ -19,7 +19,7 @@ from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.network.hosts import read_hosts
 from shapespec.run.isolation.outside import guard_network
 from shapespec.run.isolation.programs import Programs
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 from shapespec.static.failures import finding_for
 from shapespec.static.given import Factories
 from shapespec.static.importing import Workspace

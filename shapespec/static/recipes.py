@@ -12,7 +12,7 @@ from typing import Any
 
 from shapespec.contracts.building import CannotBuildError
 from shapespec.contracts.examples import example
-from shapespec.run.recipes import Name, Recipe, Recipes, name_of
+from shapespec.run.job.recipes import Name, Recipe, Recipes, name_of
 from shapespec.static.subjects import Subjects
 
 

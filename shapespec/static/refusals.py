@@ -12,8 +12,8 @@ from shapespec.contracts.signature import as_size
 from shapespec.core.trees import is_array, leaves_with_paths
 from shapespec.report.findings import Finding
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file
-from shapespec.run.loaders.loops import parse_file
-from shapespec.run.recipes import name_of
+from shapespec.run.job.loops import parse_file
+from shapespec.run.job.recipes import name_of
 
 
 def is_refusal(failure: Finding) -> bool:

@@ -19,7 +19,7 @@ from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
 from shapespec.report.locations import error_location
 from shapespec.report.text import plural
-from shapespec.run.releases import UnsupportedReleaseError
+from shapespec.run.kernel.releases import UnsupportedReleaseError
 from shapespec.static.calling import Caller, Case
 from shapespec.static.failures import finding_for
 from shapespec.static.given import GivenError, given_for

@@ -27,7 +27,7 @@ from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.trees import is_array
 from shapespec.report.locations import Location, is_user_file
-from shapespec.run.statements import Progress
+from shapespec.run.job.statements import Progress
 from shapespec.static.locals import Locals
 from shapespec.static.targets import contract_in, layers_of
 

@@ -16,7 +16,7 @@ from functools import partial
 from typing import IO
 
 from shapespec.report.text import printable
-from shapespec.run.isolation import processes
+from shapespec.run.kernel import processes
 from shapespec.static.outcomes import Outcome
 from shapespec.static.project import Check
 

@@ -6,8 +6,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from shapespec import dry_run
 from shapespec.report.gpus import GPUS
-from shapespec.run import speeds
-from shapespec.run.events import Kernel, Traffic, Work
+from shapespec.run.kernel import speeds
+from shapespec.run.kernel.events import Kernel, Traffic, Work
 from tests.analyses.scripts import DDP, RANKS, training
 
 

@@ -8,8 +8,8 @@ import optax
 import pytest
 from jax import lax, random
 
-from shapespec.run.events import Batch, BatchOrigin
-from shapespec.run.session import current_session
+from shapespec.run.kernel.events import Batch, BatchOrigin
+from shapespec.run.kernel.session import current_session
 from tests.run.jax.running import clean, only_finding, run
 
 GOOD, BAD = np.array([[0, 9], [-10, 3]]), np.array([[0, 9], [10, 3]])

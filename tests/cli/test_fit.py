@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from shapespec import Report
 from shapespec.cli.main import main
-from shapespec.run.fitting import Trial, search
+from shapespec.run.driver.fitting import Trial, search
 
 LIMIT = 1 << 34
 

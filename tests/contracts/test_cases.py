@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from shapespec import Spec, check, dry_run
-from shapespec.run.scripts import run_script
+from shapespec.run.driver.scripts import run_script
 from tests.static.projects import marked_line
 
 CASES = Path(__file__).parents[1] / "cases"

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.utils._pytree import tree_map_only
 
-from shapespec.run.session import Session, activate
+from shapespec.run.kernel.session import Session, activate
 from shapespec.run.torch.installation import install_run
 from tests.run.torch.cuda_dtypes import DTYPES, refusal, samples_of
 from tests.run.torch.op_db import GAVE_UP

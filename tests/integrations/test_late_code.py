@@ -4,7 +4,7 @@ import linecache
 
 import pytest
 
-from shapespec.run.scripts import run_script
+from shapespec.run.driver.scripts import run_script
 
 HEAD = """\
 import os, sys

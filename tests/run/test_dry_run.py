@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from shapespec import ShapeSpecError, dry_run, register_rule
-from shapespec.run import budget
+from shapespec.run.kernel import budget
 from tests.run.torch.helpers import clean, computed, only_finding
 
 

@@ -11,8 +11,8 @@ import torch
 
 from shapespec.cli.main import main
 from shapespec.core.errors import UsageError
-from shapespec.run.launching.lines import launch_of
-from shapespec.run.scripts import run_script
+from shapespec.run.driver.launching.lines import launch_of
+from shapespec.run.driver.scripts import run_script
 
 # Each rank leaves its view in a file, which stays since the job makes no tensor.
 SHOW = """import json, os, sys

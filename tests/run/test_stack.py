@@ -1,6 +1,6 @@
 import pytest
 
-from shapespec.run.stack import call_with_room
+from shapespec.run.kernel.stack import call_with_room
 
 
 def test_the_function_runs_once_and_its_error_comes_through():

@@ -4,7 +4,7 @@
 
 The table is `results/benchmark-train-amp-nchw-pt112-cu113-rtx3090.csv` of timm, which must be
 installed. A hash of each model's name puts its row in one of two halves: `--calibrate` fits the
-constants of `run/speeds.py` on one, and the figures are those of the other.
+constants of `run/kernel/speeds.py` on one, and the figures are those of the other.
 """
 
 import argparse
@@ -19,8 +19,8 @@ import torch
 
 from shapespec import dry_run
 from shapespec.report.gpus import GPUS
-from shapespec.run import speeds
-from shapespec.run.fitting import Trial, search
+from shapespec.run.driver.fitting import Trial, search
+from shapespec.run.kernel import speeds
 
 CARD = "rtx3090"
 SERIES = [512, 384, 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4, 3, 2, 1]

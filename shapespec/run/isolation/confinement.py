@@ -21,12 +21,13 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from shapespec.run.isolation import processes, program_files, seccomp, threads
+from shapespec.run.isolation import program_files, seccomp, threads
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.network.hosts import Host, host_at, is_among, read_host
 from shapespec.run.isolation.network.peers import Peer, Peers
 from shapespec.run.isolation.policy import Policy
 from shapespec.run.isolation.roster import Roster
+from shapespec.run.kernel import processes
 
 T = TypeVar("T")
 

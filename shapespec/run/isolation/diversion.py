@@ -17,10 +17,10 @@ import stat
 from contextlib import AbstractContextManager, suppress
 from typing import Any
 
-from shapespec.run.isolation import real_paths
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.policy import Policy
-from shapespec.run.isolation.real_paths import is_inside, with_parents
+from shapespec.run.kernel import real_paths
+from shapespec.run.kernel.real_paths import is_inside, with_parents
 
 _MAX_LOCK_BYTES = 256
 # A renamed old file is a link to the original. This start tells it from the script's own links.

@@ -14,8 +14,8 @@ from typing import Any
 
 from shapespec.report.locations import is_user_file
 from shapespec.run.isolation.interrupts import Interrupts
-from shapespec.run.session import Session
-from shapespec.run.verdict import record_error
+from shapespec.run.job.verdict import record_error
+from shapespec.run.kernel.session import Session
 
 _THREAD_SECONDS = 5.0
 

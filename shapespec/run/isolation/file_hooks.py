@@ -20,10 +20,10 @@ from types import ModuleType
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-from shapespec.run.isolation import real_paths
 from shapespec.run.isolation.diversion import Diversion
 from shapespec.run.isolation.listings import Entries, Entry
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel import real_paths
+from shapespec.run.kernel.patches import Patches
 
 Original = Callable[..., Any]
 

@@ -26,7 +26,6 @@ from typing import Any
 from shapespec.core.errors import UnsupportedError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.locations import display_path
-from shapespec.run.events import Allocation
 from shapespec.run.isolation import (
     confinement,
     file_hooks,
@@ -34,16 +33,16 @@ from shapespec.run.isolation import (
     journal,
     landlock,
     overlay,
-    processes,
-    real_paths,
     seccomp,
     settling,
 )
 from shapespec.run.isolation.diversion import Diversion
 from shapespec.run.isolation.network.hosts import Host
-from shapespec.run.isolation.patches import Patches
 from shapespec.run.isolation.policy import Caches, Level, NetworkLevel, Policy
-from shapespec.run.session import Diagnosis, Session, current_session
+from shapespec.run.kernel import processes, real_paths
+from shapespec.run.kernel.events import Allocation
+from shapespec.run.kernel.patches import Patches
+from shapespec.run.kernel.session import Diagnosis, Session, current_session
 
 LEVEL_VARIABLE = "SHAPESPEC_GUARD"
 NEW_FOLDERS = "new folders"  # in a report's details, from an attempt to the next

@@ -29,14 +29,14 @@ from shapespec.report.locations import (
     user_frames_of,
     user_location,
 )
-from shapespec.run.attribution import chain_of, is_raise
-from shapespec.run.events import Finish, Step
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.network.hosts import Host, is_among
 from shapespec.run.isolation.policy import Policy
 from shapespec.run.isolation.roster import Roster
-from shapespec.run.loaders import frames, loops
-from shapespec.run.session import Diagnosis, IsHeldBack, Session, diagnosis_of
+from shapespec.run.job import frames, loops
+from shapespec.run.job.attribution import chain_of, is_raise
+from shapespec.run.kernel.events import Finish, Step
+from shapespec.run.kernel.session import Diagnosis, IsHeldBack, Session, diagnosis_of
 
 E = TypeVar("E", bound=BaseException)
 

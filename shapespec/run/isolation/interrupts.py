@@ -15,7 +15,7 @@ from typing import Any
 
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location, is_user_file
-from shapespec.run.session import Session, StopRun
+from shapespec.run.kernel.session import Session, StopRun
 
 ENDING_SIGNALS = tuple(
     getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)

@@ -9,8 +9,8 @@ from shapespec.integrations import catalog
 from shapespec.run.isolation.holding import Holding
 from shapespec.run.isolation.network.hosts import Host, read_host
 from shapespec.run.isolation.network.sockets import Sockets
-from shapespec.run.isolation.patches import Patches
-from shapespec.run.session import Session
+from shapespec.run.kernel.patches import Patches
+from shapespec.run.kernel.session import Session
 
 
 def guard_network(session: Session, *, owns_process: bool = False) -> None:

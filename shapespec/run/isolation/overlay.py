@@ -21,7 +21,7 @@ from typing import NamedTuple
 from shapespec.run.isolation import linux
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.policy import Policy
-from shapespec.run.isolation.real_paths import is_inside, with_parents
+from shapespec.run.kernel.real_paths import is_inside, with_parents
 
 _NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 1, 32, 1 << 12, 1 << 13, 1 << 14, 1 << 18

@@ -8,7 +8,7 @@ from typing import Literal
 
 from shapespec.integrations import catalog
 from shapespec.run.isolation.network.hosts import Host
-from shapespec.run.isolation.real_paths import is_inside
+from shapespec.run.kernel.real_paths import is_inside
 
 Level = Literal["overlay", "landlock", "python", "off"]
 # Whom the kernel keeps from the network: all processes, only the programs that are started, nobody.

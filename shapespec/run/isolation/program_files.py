@@ -10,12 +10,12 @@ import errno
 import os
 from collections.abc import Callable
 
-from shapespec.run.isolation import real_paths
 from shapespec.run.isolation.diversion import Diversion
 from shapespec.run.isolation.file_hooks import FileHooks
 from shapespec.run.isolation.policy import Policy
 from shapespec.run.isolation.roster import Roster
 from shapespec.run.isolation.seccomp import Call
+from shapespec.run.kernel import real_paths
 
 # The positions of each call's paths. In the calls named `...at`, a folder comes before each.
 _PATHS = {

@@ -16,7 +16,7 @@ from shapespec import integrations
 from shapespec.report.locations import user_location
 from shapespec.run.isolation import confinement
 from shapespec.run.isolation.holding import Holding, redacted
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 T = TypeVar("T")
 

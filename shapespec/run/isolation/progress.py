@@ -17,10 +17,11 @@ from dataclasses import dataclass, field
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, is_user_file
 from shapespec.report.text import printable
-from shapespec.run.isolation import journal, processes
+from shapespec.run.isolation import journal
 from shapespec.run.isolation.interrupts import line_of_thread
-from shapespec.run.ranks.selection import name_ranks
-from shapespec.run.session import Session
+from shapespec.run.kernel import processes
+from shapespec.run.kernel.rank_lists import name_ranks
+from shapespec.run.kernel.session import Session
 
 STALL_SECONDS = 20.0
 _BEAT_SECONDS = 0.25

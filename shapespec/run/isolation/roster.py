@@ -6,9 +6,9 @@ import os
 from collections.abc import Iterator
 
 from shapespec.report.locations import Location
-from shapespec.run.isolation import processes
 from shapespec.run.isolation.journal import Entry, Journal
 from shapespec.run.isolation.network.hosts import Host
+from shapespec.run.kernel import processes
 
 
 class Roster:

@@ -19,7 +19,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 
-from shapespec.run.isolation import linux, processes, threads
+from shapespec.run.isolation import linux, threads
+from shapespec.run.kernel import processes
 
 # The numbers on x86-64 and on 64-bit Arm, which has only the newer forms.
 _NUMBERS: dict[str, tuple[int, int | None]] = {

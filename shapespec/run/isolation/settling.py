@@ -19,10 +19,11 @@ from dataclasses import dataclass, field
 from itertools import dropwhile
 from typing import NamedTuple
 
-from shapespec.run.isolation import journal, overlay, real_paths
+from shapespec.run.isolation import journal, overlay
 from shapespec.run.isolation.diversion import Diversion
 from shapespec.run.isolation.policy import Policy
-from shapespec.run.isolation.real_paths import is_inside, with_parents
+from shapespec.run.kernel import real_paths
+from shapespec.run.kernel.real_paths import is_inside, with_parents
 
 _PREPARED = "prepared"
 _CLOCK_TICK_NS = 20_000_000  # file times are no finer than the kernel's tick

@@ -26,9 +26,10 @@ from functools import partial
 
 from shapespec.core.errors import ShapeSpecError
 from shapespec.report.findings import Finding, Report
-from shapespec.run.isolation import confinement, guard, journal, linux, processes, progress
+from shapespec.run.isolation import confinement, guard, journal, linux, progress
 from shapespec.run.isolation.interrupts import ENDING_SIGNALS, Cutoff, describe_status
 from shapespec.run.isolation.policy import Level, Policy
+from shapespec.run.kernel import processes
 
 _POLL_SECONDS = 0.02
 

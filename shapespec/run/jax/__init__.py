@@ -1,6 +1,6 @@
 """The JAX engine: JAX traces as usual, and nothing is compiled."""
 
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

@@ -8,7 +8,7 @@ import jax
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.run.jax import private
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 class Uncompiled:

@@ -17,8 +17,8 @@ from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.records import ArrayNode, Made, node_of
 from shapespec.run.jax.sites import calling_frame
 from shapespec.run.jax.values import Data, Span, Value, data_of, is_whole, span_of
-from shapespec.run.learning import Carried
-from shapespec.run.session import current_session
+from shapespec.run.kernel.learning import Carried
+from shapespec.run.kernel.session import current_session
 
 if TYPE_CHECKING:
     from shapespec.run.jax.memory import Shards

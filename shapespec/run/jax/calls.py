@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from shapespec import integrations
 from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_location
-from shapespec.run.events import Events, JitCall, Kind, Operand, Operation, Pending, Shape
 from shapespec.run.jax import private
+from shapespec.run.kernel.events import Events, JitCall, Kind, Operand, Operation, Pending, Shape
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
 from shapespec.run.jax import private
 from shapespec.run.jax.sites import calling_frame
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

@@ -9,7 +9,7 @@ import traceback
 from shapespec.core.errors import ShapeSpecError
 from shapespec.integrations import catalog
 from shapespec.run.jax import private
-from shapespec.run.session import Diagnosis, Session, diagnosis_of
+from shapespec.run.kernel.session import Diagnosis, Session, diagnosis_of
 
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in catalog.BUILT_ON_JAX)
 _TOO_FEW_DEVICES = re.compile(

@@ -13,7 +13,7 @@ from shapespec.run.jax.lookups import lookups_in
 from shapespec.run.jax.records import ArrayNode, Frame
 from shapespec.run.jax.sites import site_of
 from shapespec.run.jax.values import Data, Value
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Effect, Question
 from shapespec.run.values.stand_ins import LARGE_MODEL, MIN_STAND_IN, StandIns

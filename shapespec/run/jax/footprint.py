@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from shapespec.run.events import Kernel, Site, Traffic, Work
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray
 from shapespec.run.jax.liveness import schedule
 from shapespec.run.jax.plans import COLLECTIVES
 from shapespec.run.jax.sites import module_of, site_of
 from shapespec.run.jax.unrolling import Instruction, Program, Splits, unroll
+from shapespec.run.kernel.events import Kernel, Site, Traffic, Work
 
 _MAX_PLACEMENTS = 8  # of one jaxpr
 _MAX_LOCATED = 512  # buffers; the smaller ones go to the line of the call

@@ -13,12 +13,12 @@ import numpy as np
 from shapespec.core.errors import ShapeSpecError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import format_path, leaves_with_paths
-from shapespec.run.events import BatchOrigin
 from shapespec.run.jax import private, threefry
 from shapespec.run.jax.arrays import AbstractArray
 from shapespec.run.jax.records import ArrayNode, Made
 from shapespec.run.jax.values import MAX_KNOWN_INTEGERS, Value, data_of, may_be_known, span_of
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import BatchOrigin
+from shapespec.run.kernel.session import Session
 
 _MAX_TAGS = 1024
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Lookup, Pending
 from shapespec.run.jax import control_flow, private, spans
 from shapespec.run.jax.health import likely_result
 from shapespec.run.jax.jaxprs import Atom, Equation
@@ -28,7 +27,8 @@ from shapespec.run.jax.values import (
     span_of,
     storage_dtype,
 )
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Lookup, Pending
+from shapespec.run.kernel.session import Session
 
 Values = list[Value | None]
 

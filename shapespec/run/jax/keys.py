@@ -11,14 +11,14 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from shapespec.report.locations import user_location
-from shapespec.run.events import Pending
 from shapespec.run.jax import private
 from shapespec.run.jax.flow import argument, flow_of
 from shapespec.run.jax.plans import survey_of
 from shapespec.run.jax.sites import site_of
 from shapespec.run.jax.values import Value, data_of
-from shapespec.run.learning import Draw, Shuffle
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Pending
+from shapespec.run.kernel.learning import Draw, Shuffle
+from shapespec.run.kernel.session import Session
 
 _MAX_KEY_BYTES = 4096
 _MAX_DRAWS = 8  # of one call

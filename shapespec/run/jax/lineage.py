@@ -24,8 +24,8 @@ from shapespec.run.jax.flow import (
     flow_of,
 )
 from shapespec.run.jax.plans import survey_of
-from shapespec.run.learning import Carried, Inference, LocalStep
-from shapespec.run.session import Session
+from shapespec.run.kernel.learning import Carried, Inference, LocalStep
+from shapespec.run.kernel.session import Session
 from shapespec.run.values.stand_ins import LARGE_MODEL, StandIns
 
 _KEY_WORDS = 2

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shapespec.core.struct import ShapeDtypeStruct
-from shapespec.run.events import Bounds, Evidence, Lookup
 from shapespec.run.jax import private
 from shapespec.run.jax.gathering import DYNAMIC_SLICES, SCATTERS, access_of, drops
 from shapespec.run.jax.jaxprs import Aval, Equation
 from shapespec.run.jax.values import Data, Span, Value, is_whole, span_of
+from shapespec.run.kernel.events import Bounds, Evidence, Lookup
 
 
 class Indexing(NamedTuple):

@@ -10,8 +10,8 @@ from weakref import WeakValueDictionary
 
 import jax
 
-from shapespec.run.learning import Form, Loss, Scores
-from shapespec.run.session import Session
+from shapespec.run.kernel.learning import Form, Loss, Scores
+from shapespec.run.kernel.session import Session
 
 _MAKERS = {
     "softmax": Scores(Form.PROBABILITIES, "softmax"),

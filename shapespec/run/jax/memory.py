@@ -12,8 +12,8 @@ from operator import attrgetter
 import jax
 
 from shapespec.report.locations import user_location
-from shapespec.run.events import Allocation, Events, Release, Role, Site
 from shapespec.run.jax.arrays import AbstractArray
+from shapespec.run.kernel.events import Allocation, Events, Release, Role, Site
 
 _MAX_SHARDINGS = 1024
 

@@ -14,7 +14,7 @@ from shapespec.report.locations import Location
 from shapespec.run.jax import gathering
 from shapespec.run.jax.kernels import ELEMENTWISE, KERNELS, MOVING, REARRANGING, REDUCING, select
 from shapespec.run.jax.values import Data, Followed, Value, data_of
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 _MAX_FOLLOWED = 1 << 20  # distinct elements of a mask
 _VIEWS = frozenset({"broadcast_in_dim", "rev", "slice", "split", "squeeze", "transpose", "unstack"})

@@ -14,7 +14,7 @@ import jax
 from shapespec.run.jax.jaxprs import Equation
 
 if TYPE_CHECKING:
-    from shapespec.run.isolation.patches import Patches
+    from shapespec.run.kernel.patches import Patches
 
 JAX_ROOT = os.path.dirname(jax.__file__) + os.sep
 INTERNALS = JAX_ROOT + "_src" + os.sep

@@ -16,7 +16,6 @@ import jax
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import is_user_file
-from shapespec.run.events import Allocation, Batch, Finish, Work
 from shapespec.run.jax import devices, diagnoses, private, saving, steps, threefry
 from shapespec.run.jax.ahead_of_time import Uncompiled
 from shapespec.run.jax.arrays import AbstractArray
@@ -37,7 +36,8 @@ from shapespec.run.jax.records import Frame
 from shapespec.run.jax.sites import with_chosen_mode
 from shapespec.run.jax.transfers import Transfers
 from shapespec.run.jax.values import Data, Value, data_of, is_key, is_whole
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Allocation, Batch, Finish, Work
+from shapespec.run.kernel.session import Session
 from shapespec.run.values.draws import Draws
 
 

@@ -16,7 +16,7 @@ from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray, unknown_array
 from shapespec.run.jax.drawing import stand_in
 from shapespec.run.jax.values import data_of, is_key
-from shapespec.run.session import Diagnosis, Session
+from shapespec.run.kernel.session import Diagnosis, Session
 from shapespec.run.values.numpy_files import NumpyFiles
 from shapespec.run.values.stand_ins import LARGE_MODEL
 

@@ -12,8 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 from shapespec.run.jax import private
 from shapespec.run.jax.flow import STATE_IN, STATE_OUT
 from shapespec.run.jax.plans import UPDATE_SCOPE, Survey
-from shapespec.run.learning import Carried
-from shapespec.run.session import Session, current_session
+from shapespec.run.kernel.learning import Carried
+from shapespec.run.kernel.session import Session, current_session
 
 T = TypeVar("T")
 

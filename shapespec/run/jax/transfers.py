@@ -10,13 +10,13 @@ import jax
 import numpy as np
 from jax.sharding import Sharding, SingleDeviceSharding
 
-from shapespec.run.isolation.patches import Patches
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray
 from shapespec.run.jax.intake import Intake
 from shapespec.run.jax.memory import DeviceMemory
 from shapespec.run.jax.placement import Placement, default_placement, placement_of
 from shapespec.run.jax.values import Value, data_of, may_be_known
+from shapespec.run.kernel.patches import Patches
 
 
 class Transfers:

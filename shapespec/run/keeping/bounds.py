@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from shapespec.run.isolation.trials import Trials
 from shapespec.run.keeping.holders import Holder
 from shapespec.run.keeping.weights import is_array, size_of
-from shapespec.run.late.conditions import Conditions, Test
-from shapespec.run.session import Session
-from shapespec.run.trials import Trials
+from shapespec.run.kernel.session import Session
+from shapespec.run.skipping.conditions import Conditions, Test
 
 _MAX_LENGTH, _MAX_TURNS, _RECENT = 1 << 17, 1 << 18, 4
 

@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 from shapespec.core.objects import own_attributes
 from shapespec.report.locations import Location, is_user_file
+from shapespec.run.job import frames
+from shapespec.run.job.following import is_user_class
+from shapespec.run.job.rewriting import probes_in
 from shapespec.run.keeping.weights import is_array, size_of
-from shapespec.run.late.following import is_user_class
-from shapespec.run.late.rewriting import probes_in
-from shapespec.run.loaders import frames
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 5, 256
 _DICTS = dict, OrderedDict  # a module has a dozen empty ones for its hooks

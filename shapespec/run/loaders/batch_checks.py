@@ -12,9 +12,9 @@ from shapespec.core.dtypes import is_float, is_integer
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.token_width import wrong_width_sign
 from shapespec.core.trees import Path, format_path
+from shapespec.run.kernel.session import Diagnosis
 from shapespec.run.loaders.readers import Reader
 from shapespec.run.loaders.summary import Field, Summary, batch_leaves, known_range
-from shapespec.run.session import Diagnosis
 
 _JUDGED_BATCHES = 4
 _SCALE_GAP = 30  # 0..255 beside 0..1 or beside normalised pixels

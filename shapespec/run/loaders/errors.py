@@ -6,7 +6,7 @@ import re
 
 from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.locations import Location, is_user_file
-from shapespec.run.session import Diagnosis, diagnosis_of
+from shapespec.run.kernel.session import Diagnosis, diagnosis_of
 
 _HEADER = re.compile(r"Caught \w+ in (DataLoader worker process \d+)\.\nOriginal ")
 _FRAME = re.compile(r'^  File "(.+)", line (\d+), in ', re.MULTILINE)

@@ -8,7 +8,9 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
+from shapespec.run.kernel.reading import reading
+from shapespec.run.kernel.session import diagnosis_of
 from shapespec.run.loaders.readers import (
     IndexReader,
     Item,
@@ -20,8 +22,6 @@ from shapespec.run.loaders.readers import (
     length_of,
     take,
 )
-from shapespec.run.reading import reading
-from shapespec.run.session import diagnosis_of
 
 
 def open_for_trace(loader: object, undo: Patches, fail: Callable[[Exception, int], None]) -> Reader:

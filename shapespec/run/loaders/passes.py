@@ -18,15 +18,16 @@ from typing import Any
 
 from shapespec import integrations
 from shapespec.report.locations import is_user_file, user_location
-from shapespec.run.budget import BACKWARDS_PER_STEP
-from shapespec.run.events import Batch, BatchOrigin, Fetch
-from shapespec.run.loaders import batch_checks, frames, loops
+from shapespec.run.job import frames, loops
+from shapespec.run.kernel.budget import BACKWARDS_PER_STEP
+from shapespec.run.kernel.events import Batch, BatchOrigin, Fetch
+from shapespec.run.kernel.reading import reading
+from shapespec.run.loaders import batch_checks
 from shapespec.run.loaders.readers import Item, Reader, take
 from shapespec.run.loaders.records import Cut, GoesWhole, Record, Records, Shortened
 from shapespec.run.loaders.scan import Scan
 from shapespec.run.loaders.selection import RANK_PERIOD, Selection, longest_whole_pass, rank_count
 from shapespec.run.loaders.summary import Novelty, batch_leaves
-from shapespec.run.reading import reading
 
 _SCAN_SECONDS = 8.0
 _MAX_RESERVE = 7  # steps left for the last batch and for later epochs

@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, Protocol
 
 from shapespec import integrations
 from shapespec.core.trees import Path
-from shapespec.run.events import Source
+from shapespec.run.kernel.events import Source
+from shapespec.run.kernel.reading import reading
+from shapespec.run.kernel.session import Diagnosis
 from shapespec.run.loaders.odd_samples import OddSamples
-from shapespec.run.reading import reading
-from shapespec.run.session import Diagnosis
 
 _ENDLESS_LENGTH = 2**48  # a repeated dataset may have the length `sys.maxsize`, less batching
 

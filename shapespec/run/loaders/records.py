@@ -8,13 +8,13 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Question
+from shapespec.run.job.frames import Stack
+from shapespec.run.job.loops import Site
+from shapespec.run.kernel.events import Question
+from shapespec.run.kernel.session import Diagnosis, Session
 from shapespec.run.loaders.batch_checks import ValueSigns
-from shapespec.run.loaders.frames import Stack
-from shapespec.run.loaders.loops import Site
 from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.loaders.summary import Summary
-from shapespec.run.session import Diagnosis, Session
 
 _MAX_CUTS = 32
 

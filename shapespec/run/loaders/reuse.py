@@ -13,7 +13,7 @@ from types import FrameType
 from typing import Any
 
 from shapespec.report.locations import Location
-from shapespec.run.loaders import frames, loops
+from shapespec.run.job import frames, loops
 
 _MAX_WATCHED = 16
 

@@ -12,7 +12,9 @@ from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Severity
 from shapespec.report.locations import error_location, user_location
 from shapespec.report.text import plural, printable
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
+from shapespec.run.kernel.releases import unsupported_release
+from shapespec.run.kernel.session import Diagnosis, current_session, diagnosis_of
 from shapespec.run.loaders import batch_checks
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
@@ -21,8 +23,6 @@ from shapespec.run.loaders.readers import Item, Reader, StreamReader, is_indexed
 from shapespec.run.loaders.scan import Scan
 from shapespec.run.loaders.state import save_state, seed_globals
 from shapespec.run.loaders.summary import Summary, Variant
-from shapespec.run.releases import unsupported_release
-from shapespec.run.session import Diagnosis, current_session, diagnosis_of
 
 _LEADING = 2
 _MAX_FAILURES = 10

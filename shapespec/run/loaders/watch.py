@@ -11,8 +11,11 @@ from threading import get_ident
 from typing import Any
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Backward, Batch, Conclude, Ended, Step
-from shapespec.run.loaders import batch_checks, frames
+from shapespec.run.job import frames
+from shapespec.run.kernel.events import Backward, Batch, Conclude, Ended, Step
+from shapespec.run.kernel.reading import is_reading, reading
+from shapespec.run.kernel.session import Diagnosis, Session
+from shapespec.run.loaders import batch_checks
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
 from shapespec.run.loaders.iterators import PassIterator
@@ -20,8 +23,6 @@ from shapespec.run.loaders.passes import Pass
 from shapespec.run.loaders.readers import Reader, length_of
 from shapespec.run.loaders.records import Record, Records
 from shapespec.run.loaders.reuse import ReuseWatch
-from shapespec.run.reading import is_reading, reading
-from shapespec.run.session import Diagnosis, Session
 
 _MAX_RECORDS = 64
 _MAKER = re.compile(r"(?:get_)?((?:train|val|eval|test|predict)_dataloader)")

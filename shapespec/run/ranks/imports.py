@@ -21,8 +21,8 @@ _SHAREABLE = {"torch", "numpy", *catalog.SHARED_BY_RANKS}
 _TORCH_EXTRAS = (
     "shapespec.run.torch.installation",
     "shapespec.run.loaders.torch.hooks",
-    "shapespec.run.ranks.torch.collectives",
-    "shapespec.run.ranks.torch.ddp",
+    "shapespec.run.torch.distributed.collectives",
+    "shapespec.run.torch.distributed.ddp",
     "shapespec.run.loaders.watch",
 )
 _MAX_FILES = 500

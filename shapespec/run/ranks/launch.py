@@ -8,8 +8,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from shapespec.run.isolation import journal, linux, processes
-from shapespec.run.ranks.exchange import ENDED, Mailbox
+from shapespec.run.isolation import journal, linux
+from shapespec.run.kernel import processes
+from shapespec.run.kernel.mailbox import ENDED, Mailbox
 from shapespec.run.ranks.outcomes import lost_outcome
 
 _MAX_PROCESSES = 64  # at once, with those that wait for another rank

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from shapespec.report.findings import Finding
 from shapespec.report.text import plural
-from shapespec.run.events import Collective, Group
+from shapespec.run.kernel.events import Collective, Group
+from shapespec.run.kernel.rank_lists import format_ranks, name_ranks
 from shapespec.run.ranks.outcomes import Outcome
-from shapespec.run.ranks.selection import format_ranks, name_ranks
 
 # Ranks may be cut off on either side of the same optimizer step, so one step apart proves nothing.
 _STEPS_APART = 2

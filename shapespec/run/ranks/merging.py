@@ -13,12 +13,12 @@ from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location
 from shapespec.report.text import plural
-from shapespec.run.late import coverage, skips, unreached
+from shapespec.run.job.verdict import traced
+from shapespec.run.kernel.rank_lists import format_ranks, name_ranks
 from shapespec.run.ranks.matching import compare_communication
 from shapespec.run.ranks.outcomes import Outcome
-from shapespec.run.ranks.selection import format_ranks, name_ranks
 from shapespec.run.ranks.side_by_side import side_by_side
-from shapespec.run.verdict import traced
+from shapespec.run.skipping import coverage, skips, unreached
 
 T = TypeVar("T")
 

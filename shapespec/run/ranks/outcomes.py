@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from shapespec.report.findings import Finding, Report
-from shapespec.run.events import Collective
 from shapespec.run.isolation import journal, progress
 from shapespec.run.isolation.interrupts import describe_status
-from shapespec.run.late import coverage
-from shapespec.run.session import Session
-from shapespec.run.verdict import traced
+from shapespec.run.job.verdict import traced
+from shapespec.run.kernel.events import Collective
+from shapespec.run.kernel.session import Session
+from shapespec.run.skipping import coverage
 
 
 @dataclass

@@ -7,8 +7,8 @@ from itertools import zip_longest
 from typing import Any
 
 from shapespec.report.findings import Finding
+from shapespec.run.kernel.rank_lists import name_ranks
 from shapespec.run.ranks.outcomes import Outcome
-from shapespec.run.ranks.selection import name_ranks
 
 _BEFORE, _AFTER = 4, 8
 _MAX_COLUMNS = 16

@@ -1,6 +1,6 @@
 """The torch engine: PyTorch on abstract tensors. Importing this package does not import torch."""
 
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 
 
 def install(session: Session) -> None:

@@ -12,46 +12,48 @@ import torch
 from shapespec.core.dtypes import to_torch_dtype
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.report.locations import Location
-from shapespec.run.events import Batch, Finish
-from shapespec.run.ranks.torch import install_distributed
-from shapespec.run.session import Session
-from shapespec.run.torch import (  # noqa: F401  # their rules
-    cuda_dtypes,
-    cuda_limits,
-    grouped_products,
-    lookups,
-    missing_kernels,
-    private,
+from shapespec.run.kernel.events import Batch, Finish
+from shapespec.run.kernel.session import Session
+from shapespec.run.torch import private  # their rules
+from shapespec.run.torch.cuda import (
+    dtypes,  # noqa: F401  # their rules
+    limits,  # noqa: F401  # their rules
 )
-from shapespec.run.torch.attention import install_attention
-from shapespec.run.torch.autocast import install_autocast
-from shapespec.run.torch.blocks import drop_annotations
-from shapespec.run.torch.caught import CaughtErrors
-from shapespec.run.torch.checkpoints import install_checkpoints
-from shapespec.run.torch.cuda import install_cuda
-from shapespec.run.torch.diagnosis import explain
-from shapespec.run.torch.dispatch import AbstractDispatch, forget_plans
-from shapespec.run.torch.drawing import install_drawing
-from shapespec.run.torch.exports import install_exports
-from shapespec.run.torch.functions import AbstractFunctions
-from shapespec.run.torch.graphs import install_graphs
-from shapespec.run.torch.layouts import contiguous
+from shapespec.run.torch.cuda.api import install_cuda
+from shapespec.run.torch.cuda.attention import install_attention
+from shapespec.run.torch.cuda.autocast import install_autocast
+from shapespec.run.torch.cuda.graphs import install_graphs
+from shapespec.run.torch.cuda.runtime_kernels import Kernel
+from shapespec.run.torch.distributed import install_distributed
+from shapespec.run.torch.engine.blocks import drop_annotations
+from shapespec.run.torch.engine.caught import CaughtErrors
+from shapespec.run.torch.engine.diagnosis import explain
+from shapespec.run.torch.engine.dispatch import AbstractDispatch, forget_plans
+from shapespec.run.torch.engine.functions import AbstractFunctions
+from shapespec.run.torch.engine.layouts import contiguous
+from shapespec.run.torch.engine.module_calls import ModuleCalls
+from shapespec.run.torch.engine.operands import tag_batch
+from shapespec.run.torch.engine.parameters import install_parameters
+from shapespec.run.torch.engine.runtime import Run, current
+from shapespec.run.torch.engine.settings import keep_global_settings
+from shapespec.run.torch.engine.sites import install_sites
+from shapespec.run.torch.engine.tensor import AbstractTensor, abstract_class
+from shapespec.run.torch.engine.work import install_work
 from shapespec.run.torch.learning import install_learning
-from shapespec.run.torch.module_calls import ModuleCalls
-from shapespec.run.torch.nested import install_nested
-from shapespec.run.torch.operands import tag_batch
-from shapespec.run.torch.parameters import install_parameters
 from shapespec.run.torch.replay.adam import install_adam
 from shapespec.run.torch.replay.backward import Passes
 from shapespec.run.torch.replay.calls import Calls
 from shapespec.run.torch.replay.effects import depending_on
-from shapespec.run.torch.runtime import Run, current
-from shapespec.run.torch.runtime_kernels import Kernel
-from shapespec.run.torch.settings import keep_global_settings
-from shapespec.run.torch.sites import install_sites
-from shapespec.run.torch.tensor import AbstractTensor, abstract_class
-from shapespec.run.torch.training import install_training, start_autograd_without_threads
-from shapespec.run.torch.work import install_work
+from shapespec.run.torch.rules import (
+    grouped_products,  # noqa: F401  # their rules
+    lookups,  # noqa: F401  # their rules
+    missing_kernels,  # noqa: F401  # their rules
+)
+from shapespec.run.torch.rules.nested import install_nested
+from shapespec.run.torch.training.checkpoints import install_checkpoints
+from shapespec.run.torch.training.exports import install_exports
+from shapespec.run.torch.training.steps import install_training, start_autograd_without_threads
+from shapespec.run.torch.values.drawing import install_drawing
 from shapespec.shapes.rules import Maker, recognise_abstract
 
 

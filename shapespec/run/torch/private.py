@@ -15,7 +15,7 @@ from torch.optim import optimizer as _optimizer
 from torch.utils import _foreach_utils, _python_dispatch
 from torch.utils._device import DeviceContext, _device_constructors
 
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 
 _C: Any = torch._C
 Overload: TypeAlias = "torch._ops.OpOverload[..., Any]"  # such as `aten.add.Tensor`

@@ -22,8 +22,8 @@ import numpy as np
 from shapespec.core.errors import ShapeSpecError
 from shapespec.core.trees import leaves_with_paths
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Batch, Bounds, Evidence, Step
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Batch, Bounds, Evidence, Step
+from shapespec.run.kernel.session import Session
 from shapespec.run.values import fills
 from shapespec.run.values.extremes import Extremes, selection_in, skewed_draws
 from shapespec.run.values.fills import Target

@@ -17,10 +17,10 @@ import numpy as np
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Collective, Conclude
-from shapespec.run.loaders.frames import outside_frames
-from shapespec.run.session import Session
-from shapespec.run.trials import Trials
+from shapespec.run.isolation.trials import Trials
+from shapespec.run.job.frames import outside_frames
+from shapespec.run.kernel.events import Collective, Conclude
+from shapespec.run.kernel.session import Session
 from shapespec.run.values import fills
 from shapespec.run.values.fills import Target
 from shapespec.run.values.graph import Effect, Fills, Node, Question, Values

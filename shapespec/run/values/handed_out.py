@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from shapespec.contracts import arrays
-from shapespec.run.events import Batch
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Batch
+from shapespec.run.kernel.session import Session
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from types import ModuleType
 
-from shapespec.run.loaders import frames
+from shapespec.run.job import frames
 
 _MAX_MEMBERS = 256
 

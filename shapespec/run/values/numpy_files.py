@@ -15,7 +15,7 @@ import numpy as np
 
 from shapespec.report.locations import display_path
 from shapespec.run.isolation.guard import files_of
-from shapespec.run.session import Session
+from shapespec.run.kernel.session import Session
 from shapespec.run.values.stand_ins import pages_of, restored
 
 _FIELD = "shapespec_stand_in"  # followed by its look

@@ -17,12 +17,12 @@ from typing import NamedTuple
 
 from shapespec.report.findings import Report
 from shapespec.report.locations import Location, error_location, user_frames_of
-from shapespec.run.attribution import is_raise
-from shapespec.run.events import Ended
-from shapespec.run.loaders import frames, loops
-from shapespec.run.session import Session
+from shapespec.run.job import frames, loops
+from shapespec.run.job.attribution import is_raise
+from shapespec.run.job.verdict import is_chosen
+from shapespec.run.kernel.events import Ended
+from shapespec.run.kernel.session import Session
 from shapespec.run.values.draws import Draws, Guess, Outlook
-from shapespec.run.verdict import is_chosen
 
 STOP_KEY = "stop"  # in a report's details, from an attempt to `with_retries`
 

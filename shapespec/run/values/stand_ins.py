@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shapespec.core.errors import InconclusiveError
-from shapespec.run.session import Session, current_session
+from shapespec.run.kernel.session import Session, current_session
 from shapespec.run.values.graph import Data
 
 MIN_STAND_IN, LARGE_MODEL = 1 << 16, 1 << 22  # elements

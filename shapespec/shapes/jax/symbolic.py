@@ -17,8 +17,8 @@ from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.struct import ShapeDtypeStruct, jax_attributes, spec_of
 from shapespec.core.trees import format_path, is_array, leaves_with_paths, map_leaves
 from shapespec.report.locations import is_user_file
-from shapespec.run.isolation.patches import Patches
 from shapespec.run.jax import private
+from shapespec.run.kernel.patches import Patches
 from shapespec.shapes.evaluation import current_evaluation, note_warning
 from shapespec.shapes.jax.builtins import replacement_for
 from shapespec.shapes.namespaces import substituted

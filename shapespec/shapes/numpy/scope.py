@@ -19,7 +19,7 @@ import numpy as np
 
 from shapespec.core.dims import Dim
 from shapespec.report.locations import is_user_file
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 from shapespec.shapes.numpy import call_sites, crossing
 from shapespec.shapes.numpy.array import CALLS, AbstractArray, is_abstract
 from shapespec.shapes.numpy.families.conversion import cast

@@ -12,7 +12,7 @@ from typing import Any
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.trees import leaves_with_paths
 from shapespec.report.locations import PACKAGE_ROOT, Location
-from shapespec.run.torch.runtime import current
+from shapespec.run.torch.engine.runtime import current
 
 _MAX_PATHS = 16
 _MAX_VISITS = 256  # of one branch in one call; more, and it is a loop's

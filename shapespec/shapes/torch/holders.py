@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shapespec.core.trees import leaves_with_paths, map_leaves, map_with_paths
-from shapespec.run.torch.tensor import AbstractTensor
+from shapespec.run.torch.engine.tensor import AbstractTensor
 
 _MAX_DEPTH = 4
 

@@ -15,12 +15,12 @@ from shapespec.core.errors import InconclusiveError, as_ours
 from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import format_path, leaves_with_paths, map_leaves, map_with_paths
 from shapespec.report.locations import Location, error_location
-from shapespec.run.releases import reaching_into
-from shapespec.run.session import ONE_AT_A_TIME, Session, StopRun
-from shapespec.run.torch.calls import operand_notes
+from shapespec.run.kernel.releases import reaching_into
+from shapespec.run.kernel.session import ONE_AT_A_TIME, Session, StopRun
+from shapespec.run.torch.engine.calls import operand_notes
+from shapespec.run.torch.engine.layouts import CPU, contiguous
+from shapespec.run.torch.engine.tensor import unknown
 from shapespec.run.torch.installation import install_run
-from shapespec.run.torch.layouts import CPU, contiguous
-from shapespec.run.torch.tensor import unknown
 from shapespec.shapes.evaluation import note_sampled, note_warning
 from shapespec.shapes.torch.branches import on_every_path
 from shapespec.shapes.torch.holders import closed, opened

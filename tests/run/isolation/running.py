@@ -15,11 +15,12 @@ import pytest
 import torch
 
 from shapespec import dry_run
-from shapespec.run.dry_run import run_job
-from shapespec.run.isolation import linux, processes
+from shapespec.run.driver.dry_run import run_job
+from shapespec.run.driver.launching.torchrun import default_world
+from shapespec.run.driver.options import Job, RunOptions
+from shapespec.run.isolation import linux
 from shapespec.run.isolation.network.hosts import read_hosts
-from shapespec.run.launching.torchrun import default_world
-from shapespec.run.options import Job, RunOptions
+from shapespec.run.kernel import processes
 
 LEVELS = ["overlay", "overlay without privileges", "landlock", "python"]
 _ONLY_NEW_MOUNTS = ("unshare", 0x20000)

@@ -19,8 +19,8 @@ import torch
 import torch.distributed as dist
 
 from shapespec import dry_run
-from shapespec.run.isolation import processes
-from shapespec.run.scripts import run_script
+from shapespec.run.driver.scripts import run_script
+from shapespec.run.kernel import processes
 from tests.run.isolation.running import command, make_a_model, script, supervised, tree
 
 PYTHON = sys.executable
@@ -116,7 +116,7 @@ def test_a_child_that_trains_stops_at_the_budget():
 
 
 def test_a_parent_that_waits_for_a_stopped_child_ends(monkeypatch):
-    monkeypatch.setattr("shapespec.run.isolation.children._IDLE_SECONDS", 0.5)
+    monkeypatch.setattr("shapespec.run.driver.children._IDLE_SECONDS", 0.5)
 
     def job():
         in_a_fork(train_for_ever)

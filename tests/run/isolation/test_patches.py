@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec
 
 import pytest
 
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from jax import lax, random
 from jax.experimental import checkify
 
 from shapespec import InconclusiveError, dry_run
-from shapespec.run.session import current_session
+from shapespec.run.kernel.session import current_session
 from tests.run.jax.running import clean, only_finding, run
 
 ROOT = Path(__file__).parents[3]
@@ -122,7 +122,7 @@ def test_nnx_with_a_model_made_before_the_run():
 
 
 def test_a_loop_with_no_step_ends(monkeypatch):
-    monkeypatch.setattr("shapespec.run.budget.OPS_PER_STEP", 200)
+    monkeypatch.setattr("shapespec.run.kernel.budget.OPS_PER_STEP", 200)
     assert completed(lambda: lambda: jnp.negative(X)) > 100
 
 

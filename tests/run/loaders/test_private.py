@@ -6,7 +6,7 @@ import multiprocessing
 import pytest
 from torch.utils.data import DataLoader
 
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 from shapespec.run.loaders.torch import private
 
 

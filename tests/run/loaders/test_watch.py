@@ -9,9 +9,9 @@ from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 from shapespec import dry_run
+from shapespec.run.kernel.session import Session
 from shapespec.run.loaders import watch
 from shapespec.run.loaders.selection import rank_count
-from shapespec.run.session import Session
 from tests.run.loaders.data import Learner, Rows, SizedStream, Stream, marked_line
 
 pytestmark = pytest.mark.usefixtures("too_long_to_run_whole")

@@ -13,11 +13,11 @@ from itertools import islice
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shapespec.run.session import Session, activate
+from shapespec.run.kernel.session import Session, activate
 from shapespec.run.torch import private
+from shapespec.run.torch.engine.layouts import layout_like
+from shapespec.run.torch.engine.tensor import unknown
 from shapespec.run.torch.installation import install_run
-from shapespec.run.torch.layouts import layout_like
-from shapespec.run.torch.tensor import unknown
 from tests.run.torch.op_db import GAVE_UP, samples_in
 
 DTYPES = (torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)

@@ -17,12 +17,13 @@ from torch._subclasses import fake_tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shapespec import InconclusiveError, analyses
-from shapespec.run.session import Session, activate
-from shapespec.run.torch import dispatch, planning, private
-from shapespec.run.torch.blocks import Block
+from shapespec.run.kernel.session import Session, activate
+from shapespec.run.torch import private
+from shapespec.run.torch.engine import dispatch, planning
+from shapespec.run.torch.engine.blocks import Block
+from shapespec.run.torch.engine.layouts import CPU, layout_like
+from shapespec.run.torch.engine.tensor import wrap
 from shapespec.run.torch.installation import install_run
-from shapespec.run.torch.layouts import CPU, layout_like
-from shapespec.run.torch.tensor import wrap
 
 GAVE_UP = (
     InconclusiveError,

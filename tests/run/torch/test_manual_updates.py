@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch import nn
 
-from tests.run.late.jobs import fault, run
+from tests.run.skipping.jobs import fault, run
 from tests.run.torch.helpers import clean
 
 WEIGHTS = {

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import distributions as D
 
-from shapespec.run.torch import dispatch, planning
+from shapespec.run.torch.engine import dispatch, planning
 from tests.run.torch.helpers import assert_agrees
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from shapespec.run.isolation.holding import Holding
 from shapespec.run.isolation.network.hosts import Host, host_at
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 
 _ANSWERS = {
     b"EHLO": (b"250-held back", b"250-AUTH PLAIN LOGIN", b"250-STARTTLS", b"250 SMTPUTF8"),

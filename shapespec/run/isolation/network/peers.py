@@ -10,10 +10,10 @@ from contextlib import suppress
 from enum import Enum, auto
 from ipaddress import ip_address
 
-from shapespec.run.isolation import processes
 from shapespec.run.isolation.network.hosts import Host, is_address
 from shapespec.run.isolation.policy import Policy
 from shapespec.run.isolation.roster import Roster
+from shapespec.run.kernel import processes
 
 # They answer questions about names and users, or show a window.
 _HARMLESS = ("/run/nscd/", "/run/systemd/resolve/", "/run/systemd/userdb/", "/var/lib/sss/")

@@ -23,7 +23,7 @@ from shapespec.run.isolation.network import mail
 from shapespec.run.isolation.network.connection import Connection, waiting
 from shapespec.run.isolation.network.hosts import Host, host_at, is_address
 from shapespec.run.isolation.network.peers import Peer, Peers
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 
 Original = Callable[..., Any]
 

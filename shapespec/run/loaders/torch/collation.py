@@ -15,7 +15,7 @@ from shapespec.core.errors import ShapeSpecError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import Path, format_path, is_array, split_node
 from shapespec.report.locations import Location
-from shapespec.run.session import Diagnosis
+from shapespec.run.kernel.session import Diagnosis
 
 _SCALARS = (bool, int, float, str, bytes, np.generic)
 _MAX_DEPTH, _MAX_NAMED = 8, 3

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 from shapespec.run.loaders.torch import private
 from shapespec.run.loaders.torch.reader import Collator, DataLoaderReader
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
 
 from shapespec import integrations
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 
 
 def copy_of(loader: DataLoader[Any], indices: object, collate: Callable[[Any], Any]) -> Any:

@@ -20,8 +20,9 @@ from torch.utils.data import (
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.trees import Path
 from shapespec.report.locations import error_location
-from shapespec.run.events import Source
-from shapespec.run.identities import token_of
+from shapespec.run.kernel.events import Source
+from shapespec.run.kernel.identities import token_of
+from shapespec.run.kernel.session import Diagnosis, current_session, diagnosed, diagnosis_of
 from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.state import generators_of
@@ -29,7 +30,6 @@ from shapespec.run.loaders.torch import private
 from shapespec.run.loaders.torch.collation import Remark, explain_failure, surprises
 from shapespec.run.loaders.torch.indices import IndexFeed, Ticket
 from shapespec.run.loaders.torch.samples import BuildTime, SampleReuse, find_odd_samples
-from shapespec.run.session import Diagnosis, current_session, diagnosed, diagnosis_of
 
 _SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 

@@ -16,14 +16,14 @@ import torch
 from numpy.typing import NDArray
 from torch.utils import data
 
+from shapespec.run.kernel.session import Session
 from shapespec.run.loaders import odd_samples
 from shapespec.run.loaders.odd_samples import Extremes, OddSamples
 from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.state import seed_globals
 from shapespec.run.loaders.torch import private
-from shapespec.run.session import Session
+from shapespec.run.torch.engine.tensor import is_known
 from shapespec.run.torch.private import plain_torch
-from shapespec.run.torch.tensor import is_known
 
 BUILD_SECONDS = 8.0  # for all the slow batches of a run; after that they hold repeats
 _SLOW_SECONDS = 0.1  # for one batch

@@ -1,7 +1,7 @@
-"""Emitting the events of `run/learning.py` from a torch job."""
+"""Emitting the events of `run/kernel/learning.py` from a torch job."""
 
-from shapespec.run.learning import Clip, Draw, ModelCall, Update
-from shapespec.run.session import Session
+from shapespec.run.kernel.learning import Clip, Draw, ModelCall, Update
+from shapespec.run.kernel.session import Session
 from shapespec.run.torch.learning.draws import install_draws
 from shapespec.run.torch.learning.updates import Updates
 

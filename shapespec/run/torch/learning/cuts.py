@@ -18,13 +18,13 @@ import torch
 import torch.utils.checkpoint
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.torch.blocks import Block
+from shapespec.run.torch.engine.blocks import Block
+from shapespec.run.torch.engine.operators import Args, Kwargs, Operator
+from shapespec.run.torch.engine.planning import Plan
+from shapespec.run.torch.engine.runtime import thread
+from shapespec.run.torch.engine.tensor import tensors_in
 from shapespec.run.torch.learning.weights import TrackedWeight, block_in
-from shapespec.run.torch.operators import Args, Kwargs, Operator
-from shapespec.run.torch.planning import Plan
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import thread
-from shapespec.run.torch.tensor import tensors_in
 
 _LAYERS = aten.mm, aten.addmm, aten.bmm, aten.convolution, aten.embedding
 _SUMS = aten.add, aten.sub, aten.stack
@@ -37,7 +37,7 @@ class _Trace(NamedTuple):
 
 
 class Cuts:
-    """Fits `shapespec.run.torch.runtime.Follower`."""
+    """Fits `shapespec.run.torch.engine.runtime.Follower`."""
 
     def __init__(self, starved: Iterable[TrackedWeight]) -> None:
         self._traces: WeakKeyDictionary[Block, set[_Trace]] = WeakKeyDictionary()

@@ -14,14 +14,15 @@ from functools import partial
 import torch
 
 from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_location
-from shapespec.run.learning import Draw, Shuffle
-from shapespec.run.reading import is_reading
-from shapespec.run.session import Session
-from shapespec.run.torch import emitting, private
-from shapespec.run.torch.operators import Kwargs, Operator, declare
+from shapespec.run.kernel.learning import Draw, Shuffle
+from shapespec.run.kernel.reading import is_reading
+from shapespec.run.kernel.session import Session
+from shapespec.run.torch import private
+from shapespec.run.torch.engine import emitting
+from shapespec.run.torch.engine.operators import Kwargs, Operator, declare
+from shapespec.run.torch.engine.runtime import current, thread
+from shapespec.run.torch.engine.tensor import is_known, tensors_in, values_of
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import current, thread
-from shapespec.run.torch.tensor import is_known, tensors_in, values_of
 
 _COMPARED = 16  # the first items of an order
 _ATTENTION = (

@@ -19,17 +19,23 @@ from weakref import WeakKeyDictionary
 import torch
 
 from shapespec.report.locations import user_location
-from shapespec.run.events import Group
-from shapespec.run.learning import Inputs
-from shapespec.run.session import Session
+from shapespec.run.kernel.events import Group
+from shapespec.run.kernel.learning import Inputs
+from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private
-from shapespec.run.torch.blocks import Block
+from shapespec.run.torch.engine.blocks import Block
+from shapespec.run.torch.engine.operators import Args, Kwargs, Operator
+from shapespec.run.torch.engine.planning import Plan
+from shapespec.run.torch.engine.runtime import NewWeight, ValueRead, current, thread
+from shapespec.run.torch.engine.tensor import (
+    AbstractTensor,
+    is_plain,
+    state_of,
+    tensors_in,
+    values_of,
+)
 from shapespec.run.torch.learning.draws import Generators
-from shapespec.run.torch.operators import Args, Kwargs, Operator
-from shapespec.run.torch.planning import Plan
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import NewWeight, ValueRead, current, thread
-from shapespec.run.torch.tensor import AbstractTensor, is_plain, state_of, tensors_in, values_of
 
 _SAMPLED = 2048  # elements of exact data
 _SAME_ON_ALL = "all_reduce", "all_gather", "broadcast"
@@ -49,7 +55,7 @@ _UNKNOWN = _Entry(None)
 
 
 class Fingerprints:
-    """Fits `shapespec.run.torch.runtime.Follower`. It expects torch functions to be off."""
+    """Fits `shapespec.run.torch.engine.runtime.Follower`. It expects torch functions to be off."""
 
     def __init__(self, session: Session) -> None:
         self.is_on = session.world_size > 1

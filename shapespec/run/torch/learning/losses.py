@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 
-from shapespec.run.events import Shape
-from shapespec.run.learning import Form, Loss, Scores
+from shapespec.run.kernel.events import Shape
+from shapespec.run.kernel.learning import Form, Loss, Scores
 from shapespec.run.torch import private
-from shapespec.run.torch.calls import call
-from shapespec.run.torch.emitting import TensorOperand
-from shapespec.run.torch.operators import Args, Kwargs
-from shapespec.run.torch.reads import Handler
-from shapespec.run.torch.runtime import current, thread
-from shapespec.run.torch.tensor import AbstractTensor
+from shapespec.run.torch.engine.calls import call
+from shapespec.run.torch.engine.emitting import TensorOperand
+from shapespec.run.torch.engine.operators import Args, Kwargs
+from shapespec.run.torch.engine.runtime import current, thread
+from shapespec.run.torch.engine.tensor import AbstractTensor
+from shapespec.run.torch.values.reads import Handler
 
 
 class _Known(NamedTuple):

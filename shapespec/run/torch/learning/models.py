@@ -15,11 +15,11 @@ import torch
 from torch import nn
 
 from shapespec.report.locations import is_user_file
-from shapespec.run.learning import Layers, Model, ModelCall
-from shapespec.run.session import Session
+from shapespec.run.kernel.learning import Layers, Model, ModelCall
+from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private
-from shapespec.run.torch.module_calls import ModuleCalls
-from shapespec.run.torch.runtime import current, thread
+from shapespec.run.torch.engine.module_calls import ModuleCalls
+from shapespec.run.torch.engine.runtime import current, thread
 
 _MAX_MODELS = 64
 

@@ -12,20 +12,28 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.events import Step, StepEnd
-from shapespec.run.learning import Clip, Gradient, Replication, Schedule, Unscale, Update, Weight
-from shapespec.run.loaders import frames
-from shapespec.run.session import Session
+from shapespec.run.job import frames
+from shapespec.run.kernel.events import Step, StepEnd
+from shapespec.run.kernel.learning import (
+    Clip,
+    Gradient,
+    Replication,
+    Schedule,
+    Unscale,
+    Update,
+    Weight,
+)
+from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private
+from shapespec.run.torch.engine.operators import Operator
+from shapespec.run.torch.engine.runtime import GradientWrite, current, thread
+from shapespec.run.torch.engine.tensor import is_known, tensors_in
 from shapespec.run.torch.learning.cuts import Cuts
 from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.learning.models import Models
 from shapespec.run.torch.learning.weights import TrackedWeight
-from shapespec.run.torch.leaves import leaves_behind
-from shapespec.run.torch.operators import Operator
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.runtime import GradientWrite, current, thread
-from shapespec.run.torch.tensor import is_known, tensors_in
+from shapespec.run.torch.training.leaves import leaves_behind
 
 _FINGERPRINTED_STEPS = 4
 _CLAMPS = aten.clamp, aten.clamp_min, aten.clamp_max, aten.clip

@@ -14,14 +14,14 @@ from collections.abc import Hashable
 import torch
 
 from shapespec.report.locations import Location
-from shapespec.run.events import Shape
-from shapespec.run.learning import Gradient, Model, Replication
+from shapespec.run.kernel.events import Shape
+from shapespec.run.kernel.learning import Gradient, Model, Replication
 from shapespec.run.torch import private
-from shapespec.run.torch.blocks import Block
+from shapespec.run.torch.engine.blocks import Block
+from shapespec.run.torch.engine.tensor import AbstractTensor, ensure_block, is_plain
 from shapespec.run.torch.learning.models import Models, Place
 from shapespec.run.torch.private import aten
-from shapespec.run.torch.sparse_tensor import is_sparse, parts_of
-from shapespec.run.torch.tensor import AbstractTensor, ensure_block, is_plain
+from shapespec.run.torch.sparse.tensor import is_sparse, parts_of
 
 Mark = tuple[int, int]
 _ZEROING = aten.zero, aten.fill
@@ -46,7 +46,7 @@ def _mark(tensor: torch.Tensor | None, *, unless_zero: bool = True) -> Mark | No
 
 
 class TrackedWeight:
-    """Fits `shapespec.run.learning.Weight`. Its methods expect torch functions to be off."""
+    """Fits `shapespec.run.kernel.learning.Weight`. Its methods expect torch functions to be off."""
 
     def __init__(self, tensor: torch.Tensor, models: Models, since: int) -> None:
         self.tensor, self.since = weakref.ref(tensor), since

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.patches import Patches
 from shapespec.run.torch import private
+from shapespec.run.torch.engine.runtime import current, thread
+from shapespec.run.torch.engine.tensor import AbstractParameter, AbstractTensor, is_known, values_of
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.replay.costs import Costs
-from shapespec.run.torch.runtime import current, thread
-from shapespec.run.torch.tensor import AbstractParameter, AbstractTensor, is_known, values_of
 
 _MAX_KINDS = 256
 

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shapespec.run.events import Site
-from shapespec.run.isolation.patches import Patches
+from shapespec.run.kernel.events import Site
+from shapespec.run.kernel.patches import Patches
 from shapespec.run.torch import private
-from shapespec.run.torch.blocks import Block
-from shapespec.run.torch.layouts import Layout
-from shapespec.run.torch.operators import Args, Kwargs, Operator, rule
+from shapespec.run.torch.engine.blocks import Block
+from shapespec.run.torch.engine.layouts import Layout
+from shapespec.run.torch.engine.operators import Args, Kwargs, Operator, rule
+from shapespec.run.torch.engine.runtime import current
+from shapespec.run.torch.engine.tensor import AbstractTensor, wrap
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.replay.costs import Costs
-from shapespec.run.torch.runtime import current
-from shapespec.run.torch.tensor import AbstractTensor, wrap
 
 _MAX_KINDS = 256
 _FIRST_KINDS = 4  # after these, a graph is only looked at once its operators have come twice

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from shapespec.run.events import Replay, Work
-from shapespec.run.torch.runtime import DeviceMemory, current
+from shapespec.run.kernel.events import Replay, Work
+from shapespec.run.torch.engine.runtime import DeviceMemory, current
 
 _SAME_PEAK = 1.001  # many jobs keep a few bytes of each step
 

@@ -12,16 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from shapespec.run.events import Bounds, Replay, Site
-from shapespec.run.torch import private, recording
-from shapespec.run.torch.blocks import Block
-from shapespec.run.torch.layouts import Layout, contiguous
-from shapespec.run.torch.records import Call, TensorNode, View
-from shapespec.run.torch.replay.costs import Costs
-from shapespec.run.torch.replay.guards import NotReplayable
-from shapespec.run.torch.replay.watching import Watcher
-from shapespec.run.torch.runtime import current
-from shapespec.run.torch.tensor import (
+from shapespec.run.kernel.events import Bounds, Replay, Site
+from shapespec.run.torch import private
+from shapespec.run.torch.engine.blocks import Block
+from shapespec.run.torch.engine.layouts import Layout, contiguous
+from shapespec.run.torch.engine.runtime import current
+from shapespec.run.torch.engine.tensor import (
     AbstractTensor,
     block_of,
     bounds_of,
@@ -32,6 +28,11 @@ from shapespec.run.torch.tensor import (
     unknown,
     wrap,
 )
+from shapespec.run.torch.replay.costs import Costs
+from shapespec.run.torch.replay.guards import NotReplayable
+from shapespec.run.torch.replay.watching import Watcher
+from shapespec.run.torch.values import recording
+from shapespec.run.torch.values.records import Call, TensorNode, View
 
 Tensors = Sequence[torch.Tensor]
 
@@ -151,14 +152,13 @@ class Effects:
 
     def repeat(self, inputs: Tensors, state: Tensors) -> object:
         run, operands = current.run, [*inputs, *state]
-        self.costs.repeat(effort=2 + self.costs.ops // _OPS_PER_EFFORT)
+        self.costs.repeat(len(self.counters), effort=2 + self.costs.ops // _OPS_PER_EFFORT)
         for place, is_counted in self._written:
             ensure_block(operands[place]).write_unknown(None)
             if is_counted:
                 torch.autograd.graph.increment_version(operands[place])
         for place, (op, args, kwargs) in self.counters.items():
             op(operands[place], *args, **kwargs)
-        run.session.budget.ops -= len(self.counters)  # they are among the costs
         if self.trained:
             run.session.events.emit(Replay(hides_work=True))
             run.trace = hash((run.trace, self._serial))

@@ -15,23 +15,23 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from shapespec.report.locations import PACKAGE_ROOT
-from shapespec.run.events import Allocation, Lookup
-from shapespec.run.isolation.patches import wrapped_in
+from shapespec.run.kernel.events import Allocation, Lookup
+from shapespec.run.kernel.patches import wrapped_in
 from shapespec.run.torch import private
-from shapespec.run.torch.blocks import Block
-from shapespec.run.torch.drawing import draw
-from shapespec.run.torch.layouts import is_integral
-from shapespec.run.torch.operators import Args, Kwargs, Operator, describe
-from shapespec.run.torch.private import Overload
-from shapespec.run.torch.replay.guards import Scopes
-from shapespec.run.torch.runtime import current, thread
-from shapespec.run.torch.tensor import (
+from shapespec.run.torch.engine.blocks import Block
+from shapespec.run.torch.engine.layouts import is_integral
+from shapespec.run.torch.engine.operators import Args, Kwargs, Operator, describe
+from shapespec.run.torch.engine.runtime import current, thread
+from shapespec.run.torch.engine.tensor import (
     AbstractTensor,
     ensure_block,
     is_plain,
     tensors_in,
     values_of,
 )
+from shapespec.run.torch.private import Overload
+from shapespec.run.torch.replay.guards import Scopes
+from shapespec.run.torch.values.drawing import draw
 
 _READING = values_of.__code__, draw.__code__
 # Whatever else we have patched, we patched for its effects.

@@ -1,0 +1,1 @@
+"""Running a job from its command to its report: attempts, reruns, scripts and launch lines."""

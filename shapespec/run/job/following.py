@@ -1,0 +1,274 @@
+"""Getting the probes into a job's code: its script, what it imports, and what it already holds."""
+
+from __future__ import annotations
+
+import ast
+import copy
+import functools
+import linecache
+import runpy
+import sys
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.machinery import SourceFileLoader
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from shapespec import integrations
+from shapespec.core.objects import own_attributes
+from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
+from shapespec.run.job.rewriting import (
+    Finish,
+    Function,
+    Listener,
+    Probes,
+    codes_in,
+    probes_in,
+    rewrite,
+)
+from shapespec.run.kernel.patches import Patches
+
+_MAX_SOURCE = 1 << 20
+_MAX_OBJECTS = 5000
+_UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
+
+
+@dataclass(eq=False)
+class _Rewritten:
+    code: CodeType
+    probes: Probes
+
+    @functools.cached_property
+    def plain(self) -> dict[tuple[object, ...], CodeType]:
+        """The same functions, compiled as they are."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            module = compile(self.probes.tree, self.probes.file, "exec", dont_inherit=True)
+        return {_identity(code): code for code in codes_in(module)}
+
+
+class Following:
+    def __init__(self, patches: Patches, listener: Listener) -> None:
+        self.probes: list[Probes] = []
+        # The lines of the job's own code that has probes. Other functions of a test file are not.
+        self.extents: dict[Probes, list[range]] = {}
+        self._rewritten: dict[Probes | None, _Rewritten] = {}
+        self._patches, self._listener = patches, listener
+        self.passed: frozenset[Location] = frozenset()  # statements whose errors the job goes past
+
+    def without_probes(self, code: CodeType) -> CodeType:
+        found = self._rewritten.get(probes_in(code))
+        return code if found is None else found.plain.get(_identity(code), code)
+
+    def module(self, code: CodeType) -> CodeType:
+        """The code to run in place of a module's."""
+        linecache.checkcache(code.co_filename)
+        found = _rewritten(_source(code.co_filename), code.co_filename, None, None, self.passed)
+        if found is None:
+            return code
+        self._adopt(found, range(1 << 30))
+        return found.code
+
+    def functions(self, functions: Iterable[object]) -> None:
+        """Give functions that exist already the code with probes, until the run ends."""
+        for function in functions:
+            while isinstance(function, property) or hasattr(function, "__wrapped__"):
+                function = getattr(function, "fget", None) or getattr(function, "__wrapped__", None)
+            if isinstance(function, FunctionType):
+                self._swap(function)
+
+    def reachable_from(self, start: object) -> None:
+        """Follow a job: the functions that it holds, and the modules that it goes on to import."""
+        self._patches.wrap(SourceFileLoader, "get_code", self._import)
+        self._patches.wrap(runpy, "_run_code", self._run_path)
+        for function in _user_functions(start):
+            self._swap(function)
+
+    def reads(self, names: set[str], but: set[tuple[str, int]]) -> bool:
+        """Whether the followed code reads one of these variables, but on some lines."""
+        for probes in self.probes if names else ():
+            extents = self.extents.get(probes, [range(1 << 30)])
+            lines = (at for n, at in probes.reads if n in names and (probes.file, at) not in but)
+            if any(at in extent for at in lines for extent in extents):
+                return True
+        return False
+
+    def not_run(self, file: str) -> set[int]:
+        """The lines of a file's blocks that have not run yet."""
+        idle, run = set[int](), set[int]()
+        for probes in (each for each in self.extents if each.file == file):
+            for number, (statements, *_) in enumerate(probes.blocks):
+                first, last = statements[0], statements[-1]
+                if probes.ran[number]:
+                    run.add(first.lineno)
+                else:
+                    idle.update(range(first.lineno, (last.end_lineno or 0) + 1))
+        return idle - run
+
+    def _import(self, original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
+        code = original(loader, name)
+        is_ours = type(loader) is SourceFileLoader and is_user_file(loader.path)
+        return self.module(code) if is_ours and code.co_filename == loader.path else code
+
+    def _run_path(self, original: Callable[..., Any], code: CodeType, *args: Any, **kw: Any) -> Any:
+        is_ours = is_user_file(code.co_filename) and probes_in(code) is None
+        return original(self.module(code) if is_ours else code, *args, **kw)
+
+    def _swap(self, function: FunctionType) -> None:
+        code, file = function.__code__, function.__code__.co_filename
+        last = max((n for c in codes_in(code) for *_, n in c.co_lines() if n), default=0)
+        lines = range(code.co_firstlineno, last + 1)
+        if (probes := probes_in(code)) is not None:  # imported in an earlier run
+            self._attach(probes, lines)
+            return
+        finish = integrations.source_rewriter(function.__globals__)
+        found = _rewritten(_source(file), file, code.co_firstlineno, finish, self.passed)
+        if found is None:
+            return
+        for new in codes_in(found.code):
+            is_same = _identity(new) == _identity(code) and new.co_name != "<lambda>"
+            # The file may have been edited since it was imported.
+            if is_same and (finish or code == found.plain.get(_identity(code))):
+                self._adopt(found, lines)
+                self._patches.set(function, "__code__", new)
+                return
+
+    def _adopt(self, found: _Rewritten, lines: range) -> None:
+        self._rewritten[found.probes] = found
+        self._attach(found.probes, lines)
+
+    def _attach(self, probes: Probes, lines: range) -> None:
+        if probes not in self.probes:
+            self.probes.append(probes)
+            probes.attach(self._listener)
+            self._patches.callback(probes.detach)
+        if is_user_file(probes.file):
+            self.extents.setdefault(probes, []).append(lines)
+
+
+def _identity(code: CodeType) -> tuple[object, ...]:
+    return code.co_qualname, code.co_firstlineno, code.co_freevars, code.co_argcount
+
+
+def _source(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+@functools.lru_cache(maxsize=64)  # the loops of the integrations alone are in nine files
+def _parsed(source: str) -> ast.Module:
+    return ast.parse(source)
+
+
+def _rewritten(
+    source: str, file: str, line: int | None, finish: Finish | None, passed: frozenset[Location]
+) -> _Rewritten | None:
+    """With `line`, of only the outermost function around it."""
+    if not source or len(source) > _MAX_SOURCE:
+        return None
+    with suppress(*_UNREADABLE), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the real compilation has shown them
+        tree = _parsed(source)
+        compilers = {name for name in integrations.catalog.COMPILE_BYTECODE if name in source}
+        if compilers and not compilers.isdisjoint(_imported(tree)):
+            return None
+        own = frozenset(each.line for each in passed if each.file == file)
+        return _compiled(tree, file, line and _outermost_function(tree, line), finish, own)
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _compiled(
+    tree: ast.Module,
+    file: str,
+    only: ast.AST | None,
+    finish: Finish | None,
+    passed: frozenset[int | None],
+) -> _Rewritten:
+    tree = tree if only is None else _pruned(tree, only)
+    return _Rewritten(*rewrite(tree, file, finish, passed))
+
+
+@functools.lru_cache(maxsize=64)
+def _imported(tree: ast.Module) -> set[str]:
+    nodes = list(ast.walk(tree))
+    names = [alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names]
+    names += [n.module or "" for n in nodes if isinstance(n, ast.ImportFrom)]
+    return {name.partition(".")[0] for name in names}
+
+
+def _holds(node: ast.AST, line: int) -> bool:
+    first = min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))  # type: ignore[union-attr]
+    return bool(first <= line <= getattr(node, "end_lineno", 0))
+
+
+def _outermost_function(tree: ast.Module | ast.ClassDef, line: int) -> ast.AST | None:
+    node = next((each for each in tree.body if _holds(each, line)), None)
+    return _outermost_function(node, line) or node if isinstance(node, ast.ClassDef) else node
+
+
+def _pruned(tree: Any, only: Any) -> Any:
+    """Without the other functions. The rest stays, since imports change how calls compile."""
+    new, new.body = copy.copy(tree), []
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and _holds(node, only.lineno):
+            new.body.append(node if node is only else _pruned(node, only))
+        elif node is only or not isinstance(node, Function | ast.ClassDef):
+            new.body.append(node)
+    return new
+
+
+def _user_functions(start: object) -> Iterator[FunctionType]:
+    """The user's functions that a callable names, holds or inherits, and theirs in turn."""
+    pending: list[tuple[object, frozenset[str]]] = [(start, frozenset())]
+    seen: dict[object, object] = {}
+    while pending and len(seen) < _MAX_OBJECTS:
+        value, names = pending.pop()
+        kind = type(value)
+        key = (id(value), names) if kind is ModuleType else id(value)
+        if key in seen or kind in (int, float, str, bool, bytes, type(None)):
+            continue
+        seen[key] = value
+        held: list[object] = []
+        if isinstance(value, FunctionType) and kind is FunctionType:
+            code = value.__code__
+            held += [getattr(value, "__wrapped__", None), *(value.__defaults__ or ())]
+            for cell in value.__closure__ or ():
+                with suppress(ValueError):
+                    held.append(cell.cell_contents)
+            if is_user_file(code.co_filename):
+                yield value
+                names = frozenset(name for each in codes_in(code) for name in each.co_names)
+                held += map(value.__globals__.get, sorted(names))
+            elif not code.co_filename.startswith(PACKAGE_ROOT):
+                held = held[:1]
+        elif kind is ModuleType:
+            if is_user_file(vars(value).get("__file__") or "<"):
+                held += map(vars(value).get, sorted(names))
+        else:
+            held += _members(value)
+        pending += ((each, names) for each in held)
+
+
+def _members(value: Any) -> list[object]:
+    kind = type(value)
+    if kind is functools.partial:
+        return [value.func, *value.args, *value.keywords.values()]
+    if kind is MethodType:
+        return [value.__func__, value.__self__]
+    if kind in (staticmethod, classmethod, property):
+        return [value.fget if kind is property else value.__func__]
+    if kind in (list, tuple, dict):
+        return list(value.values() if kind is dict else value) if len(value) <= 32 else []
+    if issubclass(kind, type):
+        return [*vars(value).values(), *value.__bases__] if is_user_class(value) else []
+    attributes = own_attributes(value)
+    return [kind, *attributes.values()] if is_user_class(kind) else [attributes.get("__wrapped__")]
+
+
+def is_user_class(cls: type) -> bool:
+    module = sys.modules.get(name := str(getattr(cls, "__module__", "")))
+    if module is None or name == "__main__":  # as for a file that was loaded by its path
+        return name.partition(".")[0] not in sys.modules or name == "__main__"
+    return is_user_file(own_attributes(module).get("__file__") or "<")

@@ -1,0 +1,1 @@
+"""What every part of a dry run builds on: the session, its events, its budget and its patches."""

@@ -1,0 +1,343 @@
+"""The job's counters and lists: finding them, and moving them as skipped steps would have."""
+
+from __future__ import annotations
+
+import argparse
+import ctypes
+import dataclasses
+import datetime
+import functools
+import inspect
+import io
+import sys
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import suppress
+from types import (
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MemberDescriptorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from shapespec.core.objects import own_attributes
+from shapespec.report.locations import is_user_file
+from shapespec.run.job.following import is_user_class
+from shapespec.run.job.frames import locals_of
+from shapespec.run.skipping import iterators
+
+Path = tuple[Any, ...]  # a scope, a variable, then attributes and keys
+# `value`: only its numbers are unknown; `size`: a dict, set or buffer;
+# `token`: only tells that it changed.
+Kind = Literal["number", "list", "count", "size", "token", "value"]
+Number = int | float
+
+_MAX_DEPTH, _MAX_OBJECTS, _MAX_ITEMS, _MAX_ELEMENTS = 7, 1500, 256, 16
+_MAX_PLAIN_FILL, _MAX_OTHER_FILL = 100_000, 300
+_DICTS = (dict, defaultdict, OrderedDict, Counter)
+_NAMESPACES = (SimpleNamespace, argparse.Namespace)
+_PLAIN = (int, float, str, bool, type(None))
+
+
+class Member(str):
+    """An attribute or a key in a path."""
+
+    __slots__ = ("family",)
+    family: Hashable  # of its owner
+
+
+def family_of(owner: object) -> Hashable:
+    """What objects have in common if their members of one name mean the same."""
+    kind = owner if issubclass(type(owner), type) else type(owner)
+    assert isinstance(kind, type)
+    if issubclass(kind, (dict, *_NAMESPACES)):
+        return id(owner)
+    return next((base for base in kind.__mro__[::-1] if is_user_class(base)), kind)
+
+
+def _member(owner_s_family: Hashable, name: object) -> object:
+    if type(name) is str:
+        name = Member(name)
+        name.family = owner_s_family
+    return name
+
+
+class Slot(NamedTuple):
+    kind: Kind
+    number: Number
+    value: Any
+    store: Callable[[Any], None] | None  # None where a library keeps it
+
+
+class _Place(NamedTuple):
+    path: Path
+    value: Any
+    store: Callable[[Any], None] | None
+
+
+class State:
+    def __init__(self, as_number: Callable[[object], Number | None]) -> None:
+        self.movable: tuple[type, ...] = ()  # the classes of libraries whose counters may be moved
+        self._as_number = as_number
+        self._is_users: dict[type, bool] = {}
+
+    def slots(self, frames: list[FrameType], others: Iterable[object]) -> dict[Path, Slot]:
+        """All that can be found from some frames, outermost first, and some more objects."""
+        pending = deque(place for frame in frames for place in _variables(frame))
+        pending += (_Place((type(x).__name__, id(x)), x, None) for x in others)
+        found: dict[Path, Slot] = {}
+        seen: set[int] = set()
+        while pending:
+            path, value, store = place = pending.popleft()
+            kind = type(value)
+            if kind is int or kind is float:
+                found[path] = Slot("number", value, value, store)
+            elif kind is bool or kind is str or value is None:
+                found[path] = Slot("token", hash(value) % (1 << 40), None, None)
+            elif hasattr(kind, "shape") and hasattr(kind, "dtype") and not self._is_box(kind):
+                found[path] = self._array(value, store)
+            elif id(value) not in seen and len(seen) < _MAX_OBJECTS:
+                if kind is list or kind is deque:
+                    found[path] = Slot("list", len(value), value, store)
+                elif kind in _DICTS or kind is set:
+                    found[path] = Slot("size", len(value), None, None)
+                elif kind in (io.StringIO, io.BytesIO) and not value.closed:
+                    found[path] = Slot("size", value.tell(), None, None)
+                elif store and (position := iterators.position_of(value)) is not None:
+                    found[path] = Slot("count", position, value, store)
+                if len(path) <= _MAX_DEPTH and (inside := list(self._inside(place))):
+                    seen.add(id(value))
+                    pending += inside
+                elif path in found:
+                    seen.add(id(value))
+        return found
+
+    def _array(self, value: Any, store: Callable[[Any], None] | None) -> Slot:
+        with suppress(Exception):  # a lazy or a deleted array
+            if (number := self._as_number(value)) is not None:
+                return Slot("number", number, value, store)
+            return Slot("value", hash(tuple(value.shape)) % (1 << 40), None, None)
+        return Slot("value", 0, None, None)
+
+    def _inside(self, place: _Place) -> Iterator[_Place]:
+        path, value, store = place
+        kind: Any = type(value)
+        if kind in _DICTS:
+            if len(value) <= _MAX_ITEMS:
+                for key, item in list(value.items()):
+                    if type(key) in (str, int):
+                        yield _Place(
+                            (*path, _member(id(value), key)), item, store and _setter(value, key)
+                        )
+        elif kind is list or issubclass(kind, tuple):
+            if len(value) <= _MAX_ELEMENTS:
+                items = value if kind is list else list(value)
+                for index, (key, item) in enumerate(zip(_fields(value), items, strict=False)):
+                    setter = store and _element_setter(kind, items, index, store)
+                    yield _Place((*path, _member(kind, key)), item, setter)
+        elif kind is GeneratorType:
+            if value.gi_frame is not None and is_user_file(value.gi_code.co_filename):
+                yield from _locals(value.gi_frame)
+        elif kind is functools.partial:
+            for index, item in enumerate((value.func, *value.args, *value.keywords.values())):
+                yield _Place((*path, index), item, lambda _: None)
+        elif kind is MethodType:
+            yield _Place(path, value.__self__, store)
+        elif kind is FunctionType:
+            if is_user_file(value.__code__.co_filename):
+                yield from _function_state(path, value)
+        elif kind is ModuleType or issubclass(kind, ModuleType):
+            if is_user_file(own_attributes(value).get("__file__") or "<"):
+                yield from _globals(vars(value))
+        elif issubclass(kind, type):
+            for name, item in vars(value).items() if self._belongs_to_user(value) else ():
+                if not name.startswith("__"):
+                    key = _member(family_of(value), name)
+                    yield _Place((*path, key), item, _attribute_setter(value, name, setattr))
+        elif not str(kind.__module__).startswith("shapespec."):
+            is_open, family = self._is_open(kind), family_of(value)
+            for name, item in _attributes(value):
+                if type(item) in _DICTS and not item:
+                    continue  # a module has a dozen for its hooks
+                if is_open:
+                    yield _Place(
+                        (*path, _member(family, name)), item, _attribute_setter(value, name)
+                    )
+                elif len(path) <= 2 or self._leads_on(item):
+                    yield _Place((*path, _member(family, name)), item, None)
+
+    def _leads_on(self, item: Any) -> bool:
+        """Whether the inside of a library's object is worth a look."""
+        kind = type(item)
+        if kind in _DICTS or kind is list:
+            first = next(iter(item.values() if kind in _DICTS else item), None)
+            return type(first) not in _PLAIN and not hasattr(type(first), "shape")
+        return self._is_open(kind)
+
+    def _is_box(self, cls: type) -> bool:
+        """It only looks like the array that it holds."""
+        return issubclass(cls, self.movable)
+
+    def _is_open(self, cls: type) -> bool:
+        """Whether the numbers in such an object may be moved. A library's may count resources."""
+        is_record = dataclasses.is_dataclass(cls) or issubclass(cls, (*_NAMESPACES, *self.movable))
+        return is_record or self._belongs_to_user(cls)
+
+    def _belongs_to_user(self, cls: type) -> bool:
+        if cls not in self._is_users:
+            self._is_users[cls] = is_user_class(cls)
+        return self._is_users[cls]
+
+
+def number_in(readers: Iterable[Callable[[object], Any]], value: Any) -> Number | None:
+    """A value as a Python number. `readers` give the data of an engine's exact arrays."""
+    kind = type(value)
+    if kind is int or kind is float:
+        return value if abs(value) < 1e300 else None
+    if issubclass(kind, np.integer | np.floating):
+        return int(value) if issubclass(kind, np.integer) else float(value)
+    if kind is datetime.timedelta or kind is datetime.datetime:
+        return float(value.total_seconds() if kind is datetime.timedelta else value.timestamp())
+    if hasattr(kind, "shape") and hasattr(kind, "dtype") and "int" in str(value.dtype):
+        for read in readers if value.shape in ((), (1,)) else ():
+            if (data := value if kind is np.ndarray else read(value)) is not None:
+                return int(data.item())
+    return None
+
+
+def put_back(slots: Iterable[Slot]) -> None:
+    """Give numbers the values, and lists the lengths, that they had."""
+    for kind, number, value, store in slots:
+        if kind == "number" and store is not None:
+            store(value)
+        while kind == "list" and store is not None and len(value) > number:
+            value.pop()
+
+
+def move(slot: Slot, growth: Number) -> Literal["exact", "roughly", "not"]:
+    """Add to a number, or to the length of a list. Says how well that worked."""
+    value = slot.value
+    if slot.store is None or slot.kind not in ("number", "list", "count"):
+        return "not"
+    if slot.kind == "number":
+        slot.store(value + growth)
+        return "exact" if isinstance(growth, int) else "roughly"
+    if slot.kind == "count":
+        if iterators.position_of(value) == slot.number:  # or the loop itself has moved it
+            iterators.seek(value, max(int(growth), 0))
+        return "exact" if growth >= 0 else "not"
+    if growth < 0 or not value:
+        for _ in range(min(-int(growth), len(value))):
+            value.pop()
+        return "roughly" if growth < 0 else "not"
+    count, last = int(growth), value[-1]
+    if count > (_MAX_PLAIN_FILL if _is_plain(last) else _MAX_OTHER_FILL):
+        return "not"
+    recent = [value[-n] for n in range(min(len(value), 4), 0, -1)]
+    if all(type(each) is int for each in recent):
+        if len(strides := set(np.diff(recent).tolist())) == 1:
+            stride = strides.pop()
+            value.extend(last + stride * n for n in range(1, count + 1))
+            return "exact"
+        value.extend([last] * count)
+        return "not"
+    value.extend([last] * count)
+    return "roughly"
+
+
+def _is_plain(value: Any) -> bool:
+    parts = value.values() if type(value) is dict else value if type(value) is tuple else [value]
+    return all(type(part) in _PLAIN or isinstance(part, np.generic) for part in parts)
+
+
+def scope_of(frame: FrameType) -> str:
+    return frame.f_code.co_qualname if frame.f_code.co_flags & inspect.CO_OPTIMIZED else ""
+
+
+def _variables(frame: FrameType) -> Iterator[_Place]:
+    if scope_of(frame):
+        yield from _locals(frame)
+    if is_user_file(frame.f_code.co_filename):
+        yield from _globals(frame.f_globals)
+
+
+def _globals(names: dict[str, Any]) -> Iterator[_Place]:
+    for name, value in list(names.items()):
+        if not name.startswith(("__", "@")):
+            yield _Place((f":{names.get('__name__')}", name), value, _setter(names, name))
+
+
+def _locals(frame: FrameType) -> Iterator[_Place]:
+    for name, value in locals_of(frame).items():
+        yield _Place((scope_of(frame), name), value, _local_setter(frame, name))
+
+
+def _function_state(path: Path, function: FunctionType) -> Iterator[_Place]:
+    scope = function.__code__.co_qualname
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):
+            setter = _attribute_setter(cell, "cell_contents")
+            yield _Place((f"{scope}.<{id(cell)}>", name), cell.cell_contents, setter)
+    for name, item in vars(function).items():
+        yield _Place((*path, _member(FunctionType, name)), item, _setter(vars(function), name))
+    yield _Place(path, sys.modules.get(function.__module__), None)
+
+
+def _local_setter(frame: FrameType, name: str) -> Callable[[Any], None]:
+    def store(value: Any) -> None:
+        frame.f_locals[name] = value
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
+            locals_of(frame)  # which drops the copy that the frame has kept
+
+    return store
+
+
+def _setter(owner: Any, key: object) -> Callable[[Any], None]:
+    return lambda value: owner.__setitem__(key, value)
+
+
+def _attribute_setter(
+    owner: Any, name: str, assign: Callable[[Any, str, Any], None] = object.__setattr__
+) -> Callable[[Any], None]:
+    if name in (attributes := own_attributes(owner)):
+        return _setter(attributes, name)
+    return lambda value: assign(owner, name, value)
+
+
+def _element_setter(
+    kind: Any, items: list[Any], index: int, store: Callable[[Any], None]
+) -> Callable[[Any], None]:
+    def assign(value: Any) -> None:
+        if index < len(items):
+            items[index] = value
+        if kind is not list:
+            store(tuple.__new__(kind, items))
+
+    return assign
+
+
+def _fields(value: Any) -> Iterable[str | int]:
+    names: Iterable[str | int] = getattr(type(value), "_fields", None) or range(len(value))
+    return names
+
+
+@functools.lru_cache(maxsize=1024)
+def _slots_of(cls: type) -> list[str]:
+    members = (item for each in cls.__mro__[:-1] for item in vars(each).items())
+    return [name for name, member in members if type(member) is MemberDescriptorType]
+
+
+def _attributes(value: object) -> list[tuple[str, Any]]:
+    found = list(own_attributes(value).items())
+    kind: type = type(value)
+    for name in _slots_of(kind):
+        with suppress(AttributeError):
+            found += [] if name.startswith("__") else [(name, object.__getattribute__(value, name))]
+    return found[:_MAX_ITEMS]

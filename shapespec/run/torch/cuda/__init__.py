@@ -1,0 +1,1 @@
+"""Where CUDA differs from the CPU: its API, kernels, dtypes and limits."""

@@ -1,0 +1,1 @@
+"""Backward passes, updates, checkpoints and compilers."""

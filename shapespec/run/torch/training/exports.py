@@ -1,0 +1,111 @@
+"""Compilers and exporters, which would trace through abstract tensors with tracers of their own."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Callable
+from functools import partial, wraps
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+
+from shapespec.run.kernel.patches import Patches
+from shapespec.run.torch import private
+from shapespec.run.torch.engine.planning import unsupported
+from shapespec.run.torch.engine.runtime import current, thread
+
+_OWN_FRAMES = 2  # between a wrapped function and its caller
+
+
+def install_exports(patches: Patches) -> None:
+    private.stay_eager(patches)
+    patches.wrap(torch, "compile", _compile)
+    patches.wrap(torch.autograd.function.BackwardCFunction, "apply", _custom_backward)
+    if hasattr(torch.jit, "script"):  # newer releases have dropped TorchScript
+        patches.wrap(torch.jit, "script", _script)
+        patches.replace(torch.jit, "trace", _traced)
+        patches.replace(torch.jit, "save", _skip)
+    patches.replace(
+        torch.export, "export", lambda *_, **__: unsupported("torch.export can't be dry-run")
+    )
+    patches.when_imported("torch.onnx", lambda onnx: patches.replace(onnx, "export", _export_onnx))
+
+
+def _compile(original: Callable[..., Any], model: object = None, **options: object) -> object:
+    """The real wrapper, with its `_orig_mod.` keys, but without loading a compiler."""
+    if model is None:
+        return partial(_compile, original, **options)
+    disable = options.get("disable", False)
+    if isinstance(model, FunctionType | MethodType) and not disable:
+        model = _as_compiled(model)
+    compiled = original(model, backend="eager", disable=disable)
+    if isinstance(compiled, torch.nn.Module) and compiled is not model and not disable:
+        vars(compiled)["forward"] = _as_compiled(compiled.forward)
+    return compiled
+
+
+def _as_compiled(function: Callable[..., object]) -> Callable[..., object]:
+    @wraps(function)
+    def call(*args: object, **kwargs: object) -> object:
+        thread.compiled_calls += 1
+        first = private.next_node_number()
+        try:
+            return function(*args, **kwargs)
+        finally:
+            thread.compiled_calls -= 1
+            if nodes := range(first, private.next_node_number()):
+                current.run.compiled_nodes.append(nodes)
+
+    return call
+
+
+def _custom_backward(original: Callable[..., Any], node: Any, /, *gradients: object) -> object:
+    """The compiler lets `backward` leave out the Nones for its last arguments; eager does not."""
+    result = original(node, *gradients)
+    given = result if isinstance(result, tuple) else (result,)
+    missing = node.needs_input_grad[len(given) :]
+    if missing and not any(missing):
+        number = private.running_node_number()
+        if any(number in nodes for nodes in current.run.compiled_nodes):
+            return *given, *(None for _ in missing)
+    return result
+
+
+def _skip(*_: object, **__: object) -> None:
+    current.run.session.assume("an exported model was not saved: it holds abstract tensors")
+
+
+def _script(original: Callable[..., Any], obj: object, *args: object, **kwargs: Any) -> object:
+    """Scripted code would ask C++ for a tensor's device, and be told "cpu"."""
+    if not sys._getframe(_OWN_FRAMES).f_globals.get("__name__", "").startswith("torch."):
+        return _scripted(obj)
+    # torch wants the graph itself, and looks up a class's names in the caller's frame.
+    return original(
+        obj, *args, **kwargs | {"_frames_up": kwargs.get("_frames_up", 0) + _OWN_FRAMES}
+    )
+
+
+def _scripted(obj: object) -> object:
+    if isinstance(obj, torch.nn.Module):
+        obj = copy.copy(obj)
+        vars(obj)["save"] = _skip
+    return obj
+
+
+def _run_on(model: Any, inputs: Any, **keywords: Any) -> None:
+    model(*(inputs if isinstance(inputs, (tuple, list)) else (inputs,)), **keywords)
+
+
+def _traced(
+    func: Callable[..., Any], example_inputs: object = None, *_: object, **__: object
+) -> object:
+    if example_inputs is not None:
+        _run_on(func, example_inputs)
+    return _scripted(func)
+
+
+def _export_onnx(model: Any, args: Any = (), *_: object, **options: Any) -> None:
+    _run_on(model, args, **(options.get("kwargs") or {}))
+    _skip()
