@@ -102,7 +102,8 @@ def test_only_the_budget_counts_steps():
 
 def test_no_table_is_keyed_by_a_torch_operator_s_name():
     by_name = re.compile(r"operator\.(name|overload) (==|!=|in|not in) |[\[(]operator\.name[\])]")
-    files = sources("run/torch")
+    # The operators of c10d have no objects in a build without it.
+    files = sources("run/torch").keys() - sources("run/torch/distributed").keys()
     assert [path.name for path in files if by_name.search(path.read_text())] == []
 
 

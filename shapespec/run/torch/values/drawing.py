@@ -74,8 +74,7 @@ def stand_in_for(tensor: torch.Tensor) -> Data | None:
     is_open = node.is_weight and node.call is None and node.value is None
     if not is_open or sum(each.numel() for each in run.trainables.values()) <= LARGE_MODEL:
         return None
-    for hear in run.on_read:
-        hear(tensor)
+    run.session.events.emit(ValueRead(tensor))
     run.session.assume(".numpy() needed unknown values, which were drawn at random")
     stand_ins = run.session.extension(StandIns)
     node.look = node.look or stand_ins.new_look(node.source().sign > 0)
