@@ -128,7 +128,7 @@ class Calls:
         return state if is_safe else None
 
     def _watch(
-        self, kind: _Kind, traced: Callable[[], object], module: nn.Module, inputs: list[Any]
+        self, kind: _Kind, traced: partial[object], module: nn.Module, inputs: list[Any]
     ) -> object:
         guard, results = kind.guard, list[object]()
         state: list[Any] = [tensor() for tensor in guard.tensors] if guard else []
@@ -137,7 +137,7 @@ class Calls:
                 kind.start_over()
                 guard = None
             else:
-                watcher = Watcher(inputs, state)
+                watcher, arguments = Watcher(inputs, state), _key_of_arguments(traced)
                 effects = Effects(watcher, inputs, state)
         if kind.wait > 0:
             return traced()
@@ -145,6 +145,8 @@ class Calls:
         try:
             with private.DisableTorchFunction():
                 if watcher.is_spoilt or not _is_data(results[0]):
+                    raise NotReplayable
+                if _key_of_arguments(traced) != arguments:  # it has added to a list, say
                     raise NotReplayable
                 if guard is None:
                     kind.guard, kind.outline = Guard(module, watcher.scopes), None
@@ -159,7 +161,7 @@ class Calls:
                 else:
                     kind.effects, kind.wait = effects, _TRACED_EVERY
                     kind.facts = _facts_of(state, effects, len(inputs))
-        except NotReplayable:
+        except Exception:  # also where the job's objects can't be looked into
             kind.start_over()
         return results.pop()
 
@@ -172,7 +174,7 @@ def _add_to_key(values: Any, key: list[Any], inputs: list[torch.Tensor]) -> bool
             key += kind, value
         elif kind is AbstractTensor or (kind is torch.Tensor and is_dense(value)):
             geometry, block, _ = state_of(value)
-            if block.pending is not None:
+            if block.pending is not None or len(vars(value)) > (kind is AbstractTensor):
                 return False
             same = next((place for place, x in enumerate(inputs) if x is value), None)
             key += geometry, value.requires_grad, block.known or block.bounds, same
@@ -185,6 +187,13 @@ def _add_to_key(values: Any, key: list[Any], inputs: list[torch.Tensor]) -> bool
         else:
             return False
     return True
+
+
+def _key_of_arguments(call: partial[object]) -> list[object]:
+    key: list[object] = []
+    tensors: list[torch.Tensor] = []
+    _add_to_key([call.args[1:], call.keywords], key, tensors)
+    return [*key, *map(id, tensors)]
 
 
 def _is_data(result: object) -> bool:

@@ -371,3 +371,31 @@ def test_a_replayed_model_can_be_freed(has_cycle, replays):
         assert torch.cuda.memory_allocated() == 0
 
     assert run(job).status == "ok" and replays
+
+
+class Tagging(nn.Module):
+    def __init__(self, change):
+        super().__init__()
+        self.body, self.change = stack(), change
+
+    def forward(self, x, notes):
+        result = self.body(x)
+        self.change(result, notes)
+        return result
+
+
+@pytest.mark.parametrize(
+    ("change", "check"),
+    [
+        (lambda result, notes: notes.append(result), lambda result, notes: notes[1]),
+        (lambda result, notes: notes.__setitem__(0, 7), lambda result, notes: 1 / notes[0]),
+        (lambda result, notes: setattr(result, "tag", 1), lambda result, notes: result.tag),
+    ],
+)
+def test_a_call_may_change_its_arguments_or_tag_its_result(change, check):
+    def each_step(model, step, device):
+        result = model(torch.ones(2, 8, device=device), notes := [0])
+        check(result, notes)
+        return result.sum()
+
+    assert run(lambda: train(Tagging(change), each_step)).status == "ok"
