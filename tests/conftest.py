@@ -40,6 +40,8 @@ QUICK = (
     "run/test_dry_run.py",
     "run/torch/replay/test_adam.py",
     "run/torch/test_isolation.py",
+    "run/torch/test_sparse.py",
+    "run/torch/test_values.py",
     "run/values/test_draws.py",
     "shapes/numpy/test_pipelines.py",
     "shapes/test_*.py",

@@ -41,7 +41,7 @@ def test_a_manager_neither_writes_nor_rotates_and_can_restore(tmp_path):
             new = manager.restore(manager.latest_step(), args=ocp.args.StandardRestore(target))
             return old["w"].tolist(), saved, (new.params["w"] + 1).shape
 
-    report, result = run(script)
+    report, result = run(script, max_memory="64TiB")
     assert (report.findings, result) == ([], ([0, 1, 2], [False, True], (2**18, 2**18)))
     assert any("wrote nothing" in line for line in report.assumptions)
     assert contents(tmp_path) == before
