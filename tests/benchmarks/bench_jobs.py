@@ -12,7 +12,7 @@ from io import BytesIO
 from pathlib import Path
 from zipfile import ZipFile
 
-from tests.benchmarks.harness import Comparison
+from tests.benchmarks.harness import Comparison, timed
 
 ROOT = Path(__file__).parents[2]
 RELEASED = "972bf71"
@@ -51,4 +51,4 @@ def comparisons():
             words = "-m", "shapespec", "run", script.name
             sides = (partial(python, each, *words, folder=script.parent) for each in (ROOT, old))
             work = f"{script.parent.name}'s {script.name}, default flags"
-            yield Comparison(work, "0.2.0", *sides, float(target or 1), rounds=1)
+            yield Comparison(work, "0.2.0", *map(timed, sides), float(target or 1), 2, "s")

@@ -12,7 +12,7 @@ from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from shapespec import dry_run
-from tests.benchmarks.harness import Comparison, growth
+from tests.benchmarks.harness import Comparison, growth, timed
 
 VOCAB, WIDTH, BATCH = 8192, 256, 8
 
@@ -94,8 +94,8 @@ def comparisons():
         yield Comparison(
             work, "the same job with 100,000", long, short, 1 / 1.5, rounds=3, unit=unit
         )
-    sides = (partial(side, layers=12, steps=200) for side in (ours, fake))
-    yield Comparison("200 steps of a 12-layer transformer", "FakeTensorMode", *sides, 30, rounds=1)
+    sides = (timed(partial(side, layers=12, steps=200)) for side in (ours, fake))
+    yield Comparison("200 steps of a 12-layer transformer", "FakeTensorMode", *sides, 30, 1, "s")
     work = "Dry run of 10 transformer training steps"
     yield Comparison(work, "FakeTensorMode", ours, fake, rounds=3)
     yield Comparison(work, "the same without analyses", ours, without_analyses, 1 / 1.15, rounds=25)

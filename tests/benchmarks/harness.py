@@ -29,6 +29,11 @@ def growth(work, large, small, **options):
     return Comparison(work, "ten runs at a tenth", large, ten_small, 0.8, **options)
 
 
+def timed(work):
+    """For work that is too long to warm up: as a side with the unit "s"."""
+    return lambda: _seconds(work, 1)
+
+
 def measure(comparison):
     """The best cost of each side over interleaved rounds, after a warm-up."""
     sides = comparison.ours, comparison.theirs

@@ -19,8 +19,16 @@ from shapespec.run.torch.private import Overload, aten
 from shapespec.run.torch.rules.strictness import dtype_error
 
 
-class _WeightCasts(dict[int, tuple[torch.Tensor, torch.Tensor]]):
+class WeightCasts(dict[int, tuple[torch.Tensor, torch.Tensor]]):
     """Autocast casts a weight once in each region, which decides how much memory it takes."""
+
+    def __init__(self) -> None:
+        # By the id of a module whose call was replayed: what frees the casts that it stands for.
+        self.replayed: dict[int, Callable[[], None]] = {}
+
+    def clear(self) -> None:
+        super().clear()
+        self.replayed.clear()
 
 
 def install_autocast(patches: Patches) -> None:
@@ -37,7 +45,7 @@ def install_autocast(patches: Patches) -> None:
             private.enable_spare_kernels(enabled)
 
     def clear_cache(original: Callable[..., Any]) -> None:
-        current.run.extension(_WeightCasts).clear()
+        current.run.extension(WeightCasts).clear()
         original()
 
     patches.callback(torch.set_autocast_enabled, "cuda", torch.is_autocast_enabled("cuda"))
@@ -61,7 +69,7 @@ def _cast_all(arguments: Any, dtype: torch.dtype) -> Any:
         is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
         if not (is_weight and torch.is_autocast_cache_enabled() and torch.is_grad_enabled()):
             return tensor.to(dtype)
-        casts = current.run.extension(_WeightCasts)
+        casts = current.run.extension(WeightCasts)
         if id(tensor) not in casts or casts[id(tensor)][1].dtype != dtype:
             casts[id(tensor)] = tensor, tensor.to(dtype)
         return casts[id(tensor)][1]

@@ -210,6 +210,9 @@ class Updates:
     def _look_at_the_rest(
         self, known: _Known, own: list[tuple[TrackedWeight, torch.Tensor]]
     ) -> None:
+        is_everything = len(own) == len(current.run.trainables) and not self._unheld
+        if known.updates > 2 and is_everything and all(weight.is_held for weight, _ in own):
+            return
         held = {id(x) for optimizer in list(self._optimizers) for x in _weights_of(optimizer)}
         self._unheld = []
         for weight, tensor in self._all():

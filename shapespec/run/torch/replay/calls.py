@@ -1,8 +1,8 @@
 """Replaying the calls of a module that repeat each other.
 
 A call is first traced a few times. Then one is watched, to learn which Python it runs, and a
-`Guard` is made for the state that this Python can read. If a second one changes none of that state
-and does the same, later calls with such arguments only get its `Effects`. Where a call can't be
+`Guard` is made for the state that this Python can read. If a second one changes none of that
+state, later calls with such arguments only get its `Effects`. Where a call can't be
 replayed, the calls inside it get their turn.
 """
 
@@ -21,6 +21,7 @@ from torch import nn
 
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.torch import private
+from shapespec.run.torch.cuda.autocast import WeightCasts
 from shapespec.run.torch.engine.module_calls import ModuleCalls
 from shapespec.run.torch.engine.operators import Args, Kwargs
 from shapespec.run.torch.engine.runtime import DeviceMemory, NewWeight, current, thread
@@ -46,7 +47,6 @@ class _Kind:
     wait: int = _TRACED_FIRST  # calls until the next is watched or, once replayed, traced
     failures: int = 0
     guard: Guard | None = None
-    outline: Hashable = None
     effects: Effects | None = None
     facts: list[Hashable] = field(default_factory=list)  # of the state's tensors
     in_use: dict[DeviceMemory, float] = field(default_factory=dict)  # the most, at a traced call
@@ -54,7 +54,7 @@ class _Kind:
     def start_over(self) -> None:
         self.failures += 1
         self.wait = _TRACED_FIRST << 2 * self.failures
-        self.guard = self.effects = self.outline = None
+        self.guard = self.effects = None
 
 
 class Calls:
@@ -62,6 +62,7 @@ class Calls:
         # By id. None is for a module that is not worth it.
         self._modules: dict[int, tuple[object, dict[Hashable, _Kind] | None]] = {}
         self._budget = current.run.session.budget
+        self._casts = current.run.extension(WeightCasts).replayed
 
     def install(self, patches: Patches) -> None:
         current.run.extension(ModuleCalls).run = self.call
@@ -77,6 +78,8 @@ class Calls:
     def call(
         self, forward: Callable[..., object], module: nn.Module, args: Args, kwargs: Kwargs
     ) -> object:
+        if self._casts and (free_casts := self._casts.pop(id(module), None)):
+            free_casts()  # this call makes them, and autocast would share them with the earlier one
         if (entry := self._modules.get(id(module))) is None:
             forget = partial(self._modules.pop, id(module))
             entry = self._modules[id(module)] = weakref.ref(module, forget), {}
@@ -138,7 +141,7 @@ class Calls:
                 guard = None
             else:
                 watcher, arguments = Watcher(inputs, state), _key_of_arguments(traced)
-                effects = Effects(watcher, inputs, state)
+                effects = Effects(module, watcher, inputs, state)
         if kind.wait > 0:
             return traced()
         costs = Costs.of(lambda: results.append(watcher.run(traced)))
@@ -149,19 +152,15 @@ class Calls:
                 if _key_of_arguments(traced) != arguments:  # it has added to a list, say
                     raise NotReplayable
                 if guard is None:
-                    kind.guard, kind.outline = Guard(module, watcher.scopes), None
+                    kind.guard = Guard(module, watcher.scopes)
                     return results.pop()
                 effects.finish(results[0], costs, inputs, state)
                 if not guard.holds() or not guard.covers(watcher.scopes):
                     raise NotReplayable
-                if kind.outline is None:
-                    kind.outline = effects.outline
-                elif kind.outline != effects.outline:
-                    raise NotReplayable
-                else:
-                    kind.effects, kind.wait = effects, _TRACED_EVERY
-                    kind.facts = _facts_of(state, effects, len(inputs))
+                kind.effects, kind.wait = effects, _TRACED_EVERY
+                kind.facts = _facts_of(state, effects, len(inputs))
         except Exception:  # also where the job's objects can't be looked into
+            kind.failures += 2 * watcher.is_spoilt  # its code will likely do the same again
             kind.start_over()
         return results.pop()
 

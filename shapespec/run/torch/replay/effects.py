@@ -6,7 +6,9 @@ the inputs, weights and results that this graph saved, and gives a gradient to e
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import weakref
+from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -14,6 +16,7 @@ import torch
 
 from shapespec.run.kernel.events import Bounds, Replay, Site
 from shapespec.run.torch import private
+from shapespec.run.torch.cuda.autocast import WeightCasts
 from shapespec.run.torch.engine.blocks import Block
 from shapespec.run.torch.engine.layouts import Layout, contiguous
 from shapespec.run.torch.engine.runtime import current
@@ -54,7 +57,8 @@ class _Result(NamedTuple):
 class Effects:
     """Its *operands* are the call's inputs, and then the tensors of the module's state."""
 
-    def __init__(self, watcher: Watcher, inputs: Tensors, state: Tensors) -> None:
+    def __init__(self, module: object, watcher: Watcher, inputs: Tensors, state: Tensors) -> None:
+        self.module_id = id(module)
         self._watcher: Watcher | None = watcher
         self._serial, self._first_node = next(_serials), private.next_node_number()
         self._before = [_version_of(tensor) for tensor in (*inputs, *state)]
@@ -119,11 +123,8 @@ class Effects:
             raise NotReplayable
         nbytes = sum(each.nbytes for each in held if each.device == str(device))
         self.held = contiguous((nbytes,), torch.uint8, device)
-
-    @property
-    def outline(self) -> Hashable:
-        """What two calls have in common if one can stand for the other."""
-        return self.costs.ops, self.held, *self.trained, *(x.geometry for x in self.results)
+        casts = (ensure_block(x).allocation for _, x in current.run.extension(WeightCasts).values())
+        self.without_casts = nbytes - sum(each.nbytes for each in set(held).intersection(casts))
 
     def _note_writes(self, watcher: Watcher, operands: Tensors, inputs: int) -> None:
         self._written: list[tuple[int, bool]] = []  # and whether autograd counted that
@@ -203,8 +204,11 @@ class _ReplayedCall(torch.autograd.Function):
     def forward(ctx: Any, effects: Effects, operands: Tensors, *_: torch.Tensor) -> Any:
         made, held = effects.make(operands), effects.held
         ctx.effects, everything = effects, [*operands, *made]
-        memory = wrap(held, Block(held.nbytes, held.device, site=effects.results[0].site))
-        ctx.save_for_backward(memory, *[everything[place] for place in effects.saved])
+        block = Block(held.nbytes, held.device, site=effects.results[0].site)
+        if effects.without_casts < held.nbytes:
+            shrink = partial(_shrink, weakref.ref(block), effects.without_casts)
+            current.run.extension(WeightCasts).replayed[effects.module_id] = shrink
+        ctx.save_for_backward(wrap(held, block), *[everything[place] for place in effects.saved])
         ctx.set_materialize_grads(False)
         pairs = zip(made, effects.results, strict=True)
         ctx.mark_non_differentiable(*(tensor for tensor, each in pairs if not each.is_trained))
@@ -242,6 +246,11 @@ def depending_on(tensors: Tensors, result: Layout) -> torch.Tensor:
 
 
 private.trust_nodes_of(_ReplayedCall)
+
+
+def _shrink(reference: weakref.ref[Block], nbytes: int) -> None:
+    if (block := reference()) is not None:
+        block.resize(nbytes)
 
 
 def _version_of(tensor: torch.Tensor) -> tuple[Block, int, int]:

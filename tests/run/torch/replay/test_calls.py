@@ -399,3 +399,16 @@ def test_a_call_may_change_its_arguments_or_tag_its_result(change, check):
         return result.sum()
 
     assert run(lambda: train(Tagging(change), each_step)).status == "ok"
+
+
+@pytest.mark.parametrize("first", [0, 7, LATE])
+def test_two_calls_under_autocast_share_the_casts_of_the_weights(first, monkeypatch):
+    def each_step(model, step, device):
+        x = torch.ones(4096, 256, device=device)
+        with torch.autocast("cuda"):
+            return sum(model(x).sum() for _ in range(1 + (step >= first)))
+
+    replayed = run(lambda: train(stack(256), each_step))
+    monkeypatch.setattr(Calls, "_is_allowed", lambda _: False)
+    traced = run(lambda: train(stack(256), each_step))
+    assert replayed.peak_bytes == pytest.approx(traced.peak_bytes, rel=0.001)
