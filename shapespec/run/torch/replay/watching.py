@@ -5,6 +5,7 @@ A profile function sees the Python that runs, and the dispatcher shows us each o
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
@@ -66,12 +67,15 @@ class Watcher:
         events = current.run.session.events
         events.on(Allocation, allocate := self.allocations.add)
         events.on(Lookup, look_up := self._lookups.append)
-        thread.watcher = self._operator
+        thread.watcher, collects = self._operator, gc.isenabled()
+        gc.disable()  # or a finalizer would pass for the call's own code
         sys.setprofile(self._python)
         try:
             return call()
         finally:
             self._stop()
+            if collects:
+                gc.enable()
             events.off(allocate)
             events.off(look_up)
             self.is_spoilt |= bool(self._lookups)
