@@ -159,7 +159,7 @@ def _ranks_of(report: Report) -> int:
 
 
 def _has_got_as_far(whole: Report, left_out: skips.Skips) -> bool:
-    """As the first attempt had with nothing skipped. Else it met something that one left behind."""
+    """As far as the first attempt's first skip. If not, that attempt's files have stopped it."""
     own: skips.Skips | None = whole.details.get(skips.KEY)
     return own is not None and own.reached >= (left_out.first or 0) and own.work > 0
 

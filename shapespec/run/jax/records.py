@@ -21,7 +21,7 @@ from shapespec.run.values.graph import Effect, Node, Recipe, Source
 
 _MAX_DEPTH = 96  # calls
 _MAX_TRAINED = 1 << 21  # elements that the steps of one record give
-# An equation on more elements is not replayed: its result is drawn as it is.
+# An equation on more elements is not replayed: its result is drawn afresh.
 _MAX_REPLAYED, _MAX_PICKED_FROM, _MAX_REDUCED = 1 << 24, 1 << 22, 1 << 18
 _EFFECTS = {
     **dict.fromkeys(("argmax", "argmin", "top_k", "sort"), Effect.PICKS),

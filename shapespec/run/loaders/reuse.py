@@ -49,7 +49,7 @@ class ReuseWatch:
         counting = loops.counters(epochs) & loops.names_in(epochs.target)
         source = loops.iterated(loop)
         iterator = loops.value_of(source, frames.variables(frame)) if counting else None
-        # A class of the user's may start afresh in `__iter__`; then it recurs, and is let off.
+        # A class of the user's may start afresh in `__iter__`; then it gets no warning.
         if not isinstance(iterator, Iterator):
             return
         if any(isinstance(step, ast.Continue) for step in _outside(epochs, loop)):

@@ -232,7 +232,10 @@ class Reach:
         jumps.note_surprises()
         answers = *self._session.events.ask(Explain(error)), diagnosis_of(error)
         code = next((each.code for each in answers if each and each.code != "exception"), None)
-        return Judge(error, jumps.doubts, self._cuts, jumps.following).reason(code)
+        try:
+            return Judge(error, jumps.doubts, self._cuts, jumps.following).reason(code)
+        except Exception as failure:  # the job's objects may be anything
+            return f"what it read could not be followed ({type(failure).__name__})"
 
     def _doubt_about_restart(self, error: BaseException) -> str | None:
         lines = {Location(frame.f_code.co_filename, n) for frame, n in user_frames_of(error)}

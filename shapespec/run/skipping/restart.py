@@ -178,7 +178,7 @@ class Checkpoints:
 
 
 def _may_hold_checkpoint(path: str, policy: Policy) -> bool:
-    """Libraries look for much else as they are imported."""
+    """A library that is being imported looks for many files, and none is a checkpoint."""
     if is_inside(path, policy.folder) or path.startswith(("/proc/", "/sys/", "/etc/")):
         return False
     if policy.caches.holds(path) or not is_user_file(os.path.join(path, "_")):

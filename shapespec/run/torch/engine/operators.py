@@ -44,7 +44,7 @@ class Rules:
     autocast: Callable[[Overload, Args, Kwargs], object] | None = None  # float32 if None
     work: Callable[[Kwargs, list[Any]], Work] | None = None  # given layouts, also of its results
     effect: Effect | None = None  # what it does with drawn numbers
-    is_heavy: bool = False  # its result is drawn as it is, and not replayed
+    is_heavy: bool = False  # its result is drawn afresh, and not computed from its inputs
     is_product: bool = False  # heavy if an operand is a weight
     sign: int = 0  # of its float result, for when it is too large to replay
     trusts_values: bool | None = None  # so made-up ones could crash its kernel; None: by its name

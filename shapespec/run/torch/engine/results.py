@@ -134,7 +134,7 @@ def _is_update(plan: Plan) -> bool:
 def _unrecorded(
     operator: Operator, plan: Plan, tensors: list[torch.Tensor], blocks: list[Block]
 ) -> torch.Tensor:
-    """Gradients and updates, which are most of a step, are drawn as they are."""
+    """Gradients and updates are most of a step, so they get no record and are drawn afresh."""
     if plan.written:
         if blocks.count(blocks[0]) > 1:
             check_overlap(operator, plan, tensors, blocks)

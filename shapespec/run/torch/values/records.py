@@ -28,7 +28,7 @@ from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Data, Effect, Node, Recipe, Source
 from shapespec.run.values.stand_ins import Look
 
-# An operation on more elements is not replayed: its result is drawn as it is, within its range.
+# An operation on more elements is not replayed: its result is drawn afresh, within its range.
 _MAX_REPLAYED = 1 << 24
 _MAX_PICKED_FROM = 1 << 22  # as by an argmax over a vocabulary
 _MAX_REDUCED = 1 << 18  # floats that are boiled down to few
