@@ -326,6 +326,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return is_tensor and not private.is_transformed(tensor)
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    if isinstance(tensor, AbstractTensor):
+        return True
+    return is_plain(tensor) and tensor.layout is torch.strided and not tensor.is_nested
+
+
 def is_known(tensor: torch.Tensor) -> bool:
     if isinstance(tensor, AbstractTensor):
         return tensor.abstract_state[1].known

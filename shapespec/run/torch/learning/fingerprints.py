@@ -28,8 +28,7 @@ from shapespec.run.torch.engine.operators import Args, Kwargs, Operator
 from shapespec.run.torch.engine.planning import Plan
 from shapespec.run.torch.engine.runtime import NewWeight, ValueRead, current, thread
 from shapespec.run.torch.engine.tensor import (
-    AbstractTensor,
-    is_plain,
+    is_dense,
     state_of,
     tensors_in,
     values_of,
@@ -90,7 +89,7 @@ class Fingerprints:
         return self._entry(tensor).reduced_over
 
     def forget(self, tensors: Sequence[torch.Tensor]) -> None:
-        for tensor in filter(_is_dense, tensors):
+        for tensor in filter(is_dense, tensors):
             self._entries.pop(state_of(tensor)[1], None)
 
     def note_collective(self, kind: str, group: Group, outputs: Sequence[torch.Tensor]) -> None:
@@ -99,7 +98,7 @@ class Fingerprints:
             return
         if kind in _SAME_ON_ALL:
             self._collectives[group] += 1
-        for index, tensor in enumerate(filter(_is_dense, outputs)):
+        for index, tensor in enumerate(filter(is_dense, outputs)):
             is_weight = state_of(tensor)[1].is_weight
             if self.in_forward and tensor.is_floating_point() and not is_weight:
                 self.exchanges_activations |= tensor.numel() > _MAX_LOGGED or tensor.requires_grad
@@ -113,7 +112,7 @@ class Fingerprints:
             self.has_read_reduced |= self._entry(tensor).is_from_reduced
 
     def _note_new_weight(self, data: torch.Tensor, block: Block) -> None:
-        if self.is_on and _is_dense(data) and not data.is_meta and state_of(data)[1].known:
+        if self.is_on and is_dense(data) and not data.is_meta and state_of(data)[1].known:
             self._entries[block] = _Entry(_hash_of_values(data), block.writes, may_be_garbage=True)
 
     def __call__(
@@ -180,7 +179,7 @@ class Fingerprints:
     def _note_input(self, tensors: list[torch.Tensor]) -> None:
         if not torch.is_grad_enabled() or not any(x.requires_grad for x in tensors):
             return
-        for tensor in (x for x in tensors if not x.requires_grad and _is_dense(x)):
+        for tensor in (x for x in tensors if not x.requires_grad and is_dense(x)):
             block = state_of(tensor)[1]
             if self.first_input is None and block.origin:
                 self.first_input = self.of(tensor)
@@ -209,7 +208,7 @@ class Fingerprints:
         return _Entry(hash((_number_of(operator.overload), salt, *values)), 0, reduced, is_shared)
 
     def _entry(self, tensor: torch.Tensor) -> _Entry:
-        if not _is_dense(tensor) or tensor.is_meta:
+        if not is_dense(tensor) or tensor.is_meta:
             return _UNKNOWN
         geometry, block, offset = state_of(tensor)
         if block.known:
@@ -220,7 +219,7 @@ class Fingerprints:
         return entry._replace(value=hash((entry.value, offset, geometry.shape)))
 
     def _set(self, tensor: torch.Tensor, entry: _Entry) -> None:
-        if _is_dense(tensor) and not tensor.is_meta:
+        if is_dense(tensor) and not tensor.is_meta:
             block = state_of(tensor)[1]
             self._entries[block] = entry._replace(writes=block.writes, may_be_garbage=False)
 
@@ -233,12 +232,6 @@ def _numbered(entry: _Entry, index: int) -> _Entry:
 def _number_of(name: str) -> int:
     """`hash` of a string differs from process to process."""
     return zlib.crc32(name.encode())
-
-
-def _is_dense(tensor: torch.Tensor) -> bool:
-    if isinstance(tensor, AbstractTensor):
-        return True
-    return is_plain(tensor) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _covers(tensor: torch.Tensor) -> bool:

@@ -25,11 +25,11 @@ from shapespec.run.torch.cuda.autocast import WeightCasts
 from shapespec.run.torch.engine.module_calls import ModuleCalls
 from shapespec.run.torch.engine.operators import Args, Kwargs
 from shapespec.run.torch.engine.runtime import DeviceMemory, NewWeight, current, thread
-from shapespec.run.torch.engine.tensor import AbstractTensor, state_of
+from shapespec.run.torch.engine.tensor import AbstractTensor, is_dense, state_of
 from shapespec.run.torch.replay.costs import Costs
 from shapespec.run.torch.replay.effects import Effects
 from shapespec.run.torch.replay.guards import Guard, NotReplayable
-from shapespec.run.torch.replay.watching import Watcher, is_dense
+from shapespec.run.torch.replay.watching import Watcher
 
 _MIN_OPS = 10  # a lighter call is as quick to trace
 _MEASURED_STEPS = 5

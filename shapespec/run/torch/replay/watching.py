@@ -24,9 +24,8 @@ from shapespec.run.torch.engine.layouts import is_integral
 from shapespec.run.torch.engine.operators import Args, Kwargs, Operator, describe
 from shapespec.run.torch.engine.runtime import current, thread
 from shapespec.run.torch.engine.tensor import (
-    AbstractTensor,
     ensure_block,
-    is_plain,
+    is_dense,
     tensors_in,
     values_of,
 )
@@ -152,12 +151,6 @@ class Watcher:
                 old, new = self.ranges.get(block, lookups[0].allowed), lookups[0].allowed
                 self.ranges[block] = range(max(old.start, new.start), min(old.stop, new.stop))
         return True
-
-
-def is_dense(tensor: torch.Tensor) -> bool:
-    if isinstance(tensor, AbstractTensor):
-        return True
-    return is_plain(tensor) and tensor.layout is torch.strided and not tensor.is_nested
 
 
 def _is_indexed_by_integers(operator: Operator, tensors: list[torch.Tensor]) -> bool:
