@@ -51,6 +51,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[:1] and words[0] in _RUN_SCRIPTS and "--" in words:
         split = words.index("--")
         words, script_args = words[:split], words[split + 1 :]
+    if "--restart-with" in words[:-1]:  # argparse would take `--resume` for a flag of ours
+        at = words.index("--restart-with")
+        words[at : at + 2] = ["=".join(words[at : at + 2])]
     parser = build_parser(words[:1])
     args, unknown = parser.parse_known_args(words)
     if unknown:

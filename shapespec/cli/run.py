@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 
 from shapespec.core.errors import UsageError
 from shapespec.report.findings import Report
@@ -12,7 +13,8 @@ from shapespec.report.sizes import parse_size
 def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
     parser.usage = (
         "shapespec run (train.py | train.py:main | -m MODULE) [options] [-- SCRIPT ARGS]\n"
-        "       shapespec run [options] -- torchrun --nproc_per_node 8 train.py ARGS"
+        "       shapespec run [options] -- torchrun --nproc_per_node 8 train.py ARGS\n"
+        "       shapespec run [options] -- (bash launch.sh | sbatch job.slurm | yolo train ...)"
     )
     parser.add_argument("target", nargs="?", metavar="TARGET", help="train.py or train.py:main")
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m")
@@ -59,20 +61,23 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
         help="stop after the traced steps, without later evaluations, saves and the restart",
     )
     parser.add_argument(
+        "--restart-with",
+        metavar="ARGS",
+        help="start the job again with these arguments added, such as '--resume out/last.pt'",
+    )
+    parser.add_argument(
         "--timeout", type=float, metavar="SECONDS", help="end the run as inconclusive after this"
     )
 
 
 def execute(args: argparse.Namespace, **options: bool) -> Report:
     """`options` are further fields of `RunOptions`."""
-    from shapespec.run.driver.launching.lines import require_known_start
     from shapespec.run.driver.scripts import run_script
     from shapespec.run.isolation.network.hosts import read_hosts
 
     target, arguments = args.target or (args.module and f"-m {args.module}"), args.script_args
     if target is None and arguments:
         target, *arguments = arguments
-        require_known_start(target)
     if target is None or (args.target and args.module):
         raise UsageError(
             "give one target: train.py, train.py:main, -m package.module or a launch line after --"
@@ -92,7 +97,15 @@ def execute(args: argparse.Namespace, **options: bool) -> Report:
         allowed=read_hosts(name for names in args.allow_host for name in names.split(",")),
         keep_files=args.keep_files,
         timeout=args.timeout,
+        restart_with=_words_of(args.restart_with),
         late=not args.no_late,
         owns_process=args.owns_process,
         **options,
     )
+
+
+def _words_of(text: str | None) -> tuple[str, ...] | None:
+    try:
+        return None if text is None else tuple(shlex.split(text))
+    except ValueError as error:
+        raise UsageError(f"--restart-with: {error}") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shapespec.core.errors import SpecValueError
@@ -28,6 +29,51 @@ def install(session: Session) -> None:
                 session.patches.wrap(cls, name, begin)
 
     session.patches.when_imported("datasets.iterable_dataset", watch)
+    _watch_batches(session)
+
+
+def _watch_batches(session: Session) -> None:
+    """`Dataset.iter()` is a loader, once the job has a model. Before that it prepares data."""
+    from shapespec.report.locations import is_user_file
+    from shapespec.run.job.frames import outside_frames
+    from shapespec.run.loaders.readers import IndexReader, StreamReader
+    from shapespec.run.loaders.watch import LoaderWatch
+
+    if (loaders := session.find(LoaderWatch)) is None:
+        return
+
+    def iterate(
+        original: Callable[..., Any], dataset: Any, batch_size: int, drop_last_batch: bool = False
+    ) -> Any:
+        def open_reader() -> StreamReader:
+            own = original(dataset, batch_size, drop_last_batch)
+            if not iterates_by_index(dataset):
+                return StreamReader(own, None)
+            reader = IndexReader(_Batches(dataset, batch_size, drop_last_batch))
+            reader.iterator, reader.batch_size, reader.samples = own, batch_size, len(dataset)
+            return reader
+
+        is_users = is_user_file(next(outside_frames()).f_code.co_filename)
+        taken = loaders.open(dataset, open_reader) if is_users and session.budget.ops else None
+        return taken or original(dataset, batch_size, drop_last_batch)
+
+    def watch(name: str, module: Any) -> None:
+        session.patches.wrap(getattr(module, name), "iter", iterate)
+
+    session.patches.when_imported("datasets.arrow_dataset", partial(watch, "Dataset"))
+    session.patches.when_imported("datasets.iterable_dataset", partial(watch, "IterableDataset"))
+
+
+class _Batches:
+    def __init__(self, dataset: Any, size: int, drops_last: bool) -> None:
+        self._dataset, self._size = dataset, size
+        self._starts = range(0, len(dataset) - (size - 1) * drops_last, size)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __getitem__(self, position: int) -> Any:
+        return self._dataset[self._starts[position] : self._starts[position] + self._size]
 
 
 def spec_of(value: Any) -> object:

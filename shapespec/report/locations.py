@@ -8,7 +8,7 @@ import sys
 import sysconfig
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
@@ -20,6 +20,7 @@ _INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _INTERACTIVE = ("<stdin>", "<ipython-input", "<python-input", "<doctest")
 
 _user_roots: list[str] = []
+_generated: list[str] = []
 
 
 class Location(NamedTuple):
@@ -42,8 +43,8 @@ def display_path(file: str) -> str:
 def is_user_file(file: str) -> bool:
     if file.startswith("<"):
         return file.startswith(_INTERACTIVE)
-    if file.startswith(tuple(_user_roots)):
-        return True
+    if file in _generated or file.startswith(tuple(_user_roots)):
+        return file not in _generated
     if file.startswith((PACKAGE_ROOT, _STANDARD_LIBRARY, _LAUNCHERS)) or file.endswith(".pyx"):
         return False
     if not _INSTALL_FOLDERS.isdisjoint(file.split(os.sep)):
@@ -61,15 +62,24 @@ def _holds_installs(folder: str) -> bool:
     )
 
 
-@contextmanager
-def counting_as_user_code(root: str) -> Iterator[None]:
+def counting_as_user_code(root: str) -> AbstractContextManager[None]:
     """Treat a file or folder as the user's own although it is installed."""
-    _user_roots.append(root)
+    return _listed(root, _user_roots)
+
+
+def counting_as_library_code(file: str) -> AbstractContextManager[None]:
+    """Treat a file that a library has generated as that library's."""
+    return _listed(file, _generated)
+
+
+@contextmanager
+def _listed(path: str, paths: list[str]) -> Iterator[None]:
+    paths.append(path)
     is_user_file.cache_clear()
     try:
         yield
     finally:
-        _user_roots.remove(root)
+        paths.remove(path)
         is_user_file.cache_clear()
 
 

@@ -162,7 +162,7 @@ def test_configured_scripts_take_launch_lines(capsys):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("-- srun python train.py", "not 'srun'"),
+        ("-- srun -N x python train.py", "--nodes must be"),
         ("-- torchrun --nproc_per_node 0 train.py", "--nproc_per_node must be"),
         ("-- torchrun --nproc_per_node 999999 --nnodes 999999 train.py", "at most"),
         ("-- torchrun --nproc_per_node 2", "script"),

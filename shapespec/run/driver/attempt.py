@@ -23,6 +23,7 @@ from shapespec import analyses, integrations
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
 from shapespec.run.driver.children import Children
+from shapespec.run.driver.launching import commands
 from shapespec.run.driver.launching.launch import World
 from shapespec.run.driver.options import Job, RunOptions
 from shapespec.run.driver.stubs import install_stubs
@@ -46,7 +47,8 @@ from shapespec.run.loaders import watch
 from shapespec.run.ranks import outcomes
 from shapespec.run.ranks.imports import import_shared, is_jax_job
 from shapespec.run.ranks.launch import run_ranks
-from shapespec.run.ranks.merging import add_children, merge
+from shapespec.run.ranks.merging import add_children, merge, never_met
+from shapespec.run.skipping import library_loops
 from shapespec.run.skipping.reach import Reach
 from shapespec.run.values import retries
 
@@ -77,6 +79,7 @@ def attempt(job: Job, options: RunOptions) -> Report:
     def gather(policy: Policy) -> Report:
         report = gather_ranks(job, options, folder, time.perf_counter() - started)
         add_children(report, outcomes.of_children(policy.folder), journal.read(folder, "rank-0"))
+        _judge_command(job, report, policy)
         return report
 
     lead = partial(lead_ranks, job, options, folder=folder)
@@ -119,7 +122,14 @@ def gather_ranks(job: Job, options: RunOptions, folder: str, seconds: float) -> 
     found = outcomes.of_ranks(folder, _ranks_of(job, options))
     for outcome in found:
         outcome.node = job.world.place_of(outcome.rank).node
-    return found[0].report if _is_one_process(job) else merge(found, job.world.size, seconds)
+    report = found[0].report if _is_one_process(job) else merge(found, job.world.size, seconds)
+    has_met = _is_one_process(job) or any(outcome.has_joined for outcome in found)
+    if job.is_launched and report.status == "ok" and any(outcome.steps for outcome in found):
+        if not has_met:
+            report.findings.append(never_met(job.world.size))
+        elif job.world.copies > 1:
+            report.findings.append(never_met(job.world.copies, "tasks"))
+    return report
 
 
 def run_session(
@@ -146,14 +156,22 @@ def run_session(
         guard_network(session, owns_process=is_own_process)
         interrupts = _take_interrupts(session, options, policy, is_own_process, is_child)
         ending = Ending(session, interrupts)
-        children = Children(session, interrupts, (policy, _for_children(options)))
+        children = Children(session, interrupts, (policy, _for_children(job, options)))
         children.install(owns_process=is_own_process)
         if options.stubs:
             install_stubs(patches, options.stubs)
         analyses.install(session)
         seeding.install(session)
         retries.prepare(session, options.outlook)
-        reach = Reach(session, interrupts, late=options.late, passed=options.passed_errors)
+        reach = Reach(
+            session,
+            interrupts,
+            late=options.late,
+            passed=options.passed_errors,
+            restart_with=options.restart_with,
+        )
+        if options.late:
+            library_loops.install(session, options.library_loops)
         session.entry_frame = sys._getframe()
 
         def start() -> None:
@@ -210,10 +228,16 @@ def _attempt_here(job: Job, options: RunOptions, policy: Policy) -> Report:
         )
         if interrupts.cutoff is not None:
             interrupts.cutoff.add_to(session.report, {interrupts.line: "rank 0"})
+        _judge_command(job, session.report, policy)
         was_cut_off = interrupts.cutoff is not None
     finally:
         guard.conclude(policy, session.report, was_cut_off=was_cut_off)
     return session.report
+
+
+def _judge_command(job: Job, report: Report, policy: Policy) -> None:
+    if job.is_command:
+        commands.judge(report, was_held_back=bool(journal.entries_of(policy.folder, "refused")))
 
 
 def _take_interrupts(
@@ -229,8 +253,9 @@ def _take_interrupts(
     return interrupts
 
 
-def _for_children(options: RunOptions) -> RunOptions:
-    return replace(options, ranks=None, only_ranks=None, timeout=None, owns_process=False)
+def _for_children(job: Job, options: RunOptions) -> RunOptions:
+    only_ranks = options.only_ranks if job.is_command and job.world.size == 1 else None
+    return replace(options, ranks=None, only_ranks=only_ranks, timeout=None, owns_process=False)
 
 
 def _is_one_process(job: Job) -> bool:
@@ -238,6 +263,8 @@ def _is_one_process(job: Job) -> bool:
 
 
 def _ranks_of(job: Job, options: RunOptions) -> list[int]:
+    if job.is_command and job.world.size == 1:  # the choice is among the ranks that it starts
+        return [0]
     ranks = chosen_ranks(options.only_ranks, job.world.size)
     return [0] if _is_one_process(job) else ranks
 

@@ -25,7 +25,8 @@ from typing import Any, NoReturn
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import user_location
-from shapespec.run.driver.launching.lines import is_launcher, is_python
+from shapespec.run.driver.launching.lines import is_launcher
+from shapespec.run.driver.launching.search_path import STAND_INS, STARTUP, is_python, with_stand_ins
 from shapespec.run.isolation import journal
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.holding import Holding, redacted
@@ -44,7 +45,6 @@ SETTINGS = "settings"  # in the scratch folder
 
 Original = Callable[..., Any]
 
-_STARTUP = os.path.join(os.path.dirname(os.path.abspath(__file__)), "startup")
 # These options make Python skip `sitecustomize`.
 _ISOLATED = re.compile(r"(?:^|[\s/;&|(])python[\d.]*['\"]?(?:\s+-[bBdiOPqsuv]+)*\s+-[a-zA-Z]*[IES]")
 _FRAMEWORK = re.compile(rb"/(libtorch_python|jaxlib/)")
@@ -160,14 +160,20 @@ class Children:
 
     def _environment(self, base: Mapping[Any, Any]) -> dict[str, str]:
         variables = {os.fsdecode(name): os.fsdecode(value) for name, value in base.items()}
-        path = [p for p in variables.get("PYTHONPATH", "").split(os.pathsep) if p and p != _STARTUP]
+        path = [p for p in variables.get("PYTHONPATH", "").split(os.pathsep) if p and p != STARTUP]
         if not journal.read(self._folder, SETTINGS):
             journal.post(self._folder, SETTINGS, self._settings)
         settings = {"folder": self._folder, "line": user_location(), "starter": os.getpid()}
         return variables | {
             RUN_VARIABLE: json.dumps(settings),
-            "PYTHONPATH": os.pathsep.join([_STARTUP, *path]),
+            "PYTHONPATH": os.pathsep.join([STARTUP, *path]),
         }
+
+    def _environment_of(self, command: Any, given: Mapping[Any, Any] | None) -> dict[str, str]:
+        variables = self._environment(os.environ if given is None else given)
+        if not isinstance(command, str) and any(map(is_python, words_of(command)[:1])):
+            return variables
+        return with_stand_ins(variables, self._folder, is_command=False)
 
     def _admit(self, command: Any, *, shell: bool = False, is_read: bool = False) -> Any:
         """List a program, refuse a Python that can't be followed, and return what to run.
@@ -181,7 +187,7 @@ class Children:
         text = " ".join(words) if is_script else shlex.join(words)
         if _ISOLATED.search(text if is_script else " ".join(words[:4])):
             self._refuse(text, "Python's options -I, -E and -S keep shapespec out")
-        if shell or not (is_python(words[0]) or is_launcher(words[0])):
+        if shell or not (is_python(words[0]) or is_launcher(words[0]) or words[0] in STAND_INS):
             if self._programs.holds_back(words, text, is_read=is_read):
                 return None
             self._journal.add("program", redacted(text))
@@ -191,7 +197,7 @@ class Children:
         if not is_script and os.path.basename(words[0]) != "env":
             return command
         # `PYTHONPATH=. python train.py` would drop our folder.
-        ours = (shlex.quote(_STARTUP) if is_script else _STARTUP) + os.pathsep
+        ours = (shlex.quote(STARTUP) if is_script else STARTUP) + os.pathsep
         words = [re.sub(r"(?<![\w$])PYTHONPATH=", lambda found: found[0] + ours, w) for w in words]
         return words[0] if is_text else words
 
@@ -216,7 +222,7 @@ class Children:
         if kwargs["args"] is None:
             kwargs |= {"args": NOTHING, "executable": None}
         given = kwargs.get("env")
-        kwargs["env"] = self._environment(os.environ if given is None else given)
+        kwargs["env"] = self._environment_of(command, given)
         self._programs.start(lambda: original(process, **kwargs))
         self._programs.note_start(process.pid, " ".join(words_of(command)))
         self._notice(process.pid)
@@ -230,7 +236,7 @@ class Children:
         return int(pid)
 
     def _as_admitted(self, path: Any, argv: Any, env: Any) -> tuple[Any, Any, Any]:
-        admitted, env = self._admit(argv), self._environment(os.environ if env is None else env)
+        admitted, env = self._admit(argv), self._environment_of(argv, env)
         return (NOTHING, [NOTHING], env) if admitted is None else (path, admitted, env)
 
     def _replace_process(self, original: Original, path: Any, argv: Any, env: Any = None) -> None:
@@ -389,7 +395,7 @@ def _may_be_interpreter(pid: int) -> bool:
 def _has_escaped(pid: int) -> bool:
     """Whether it has loaded torch or JAX outside the dry run."""
     environment = processes.proc_file(pid, "environ")
-    is_ours = os.fsencode(_STARTUP) in environment and b"child.py" in processes.proc_file(
+    is_ours = os.fsencode(STARTUP) in environment and b"child.py" in processes.proc_file(
         pid, "cmdline"
     )
     if is_ours or processes.proc_file(pid, "cmdline") == processes.proc_file(

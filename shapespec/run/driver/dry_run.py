@@ -27,7 +27,7 @@ from shapespec.run.isolation.network.hosts import read_hosts
 from shapespec.run.kernel.session import ONE_AT_A_TIME, current_session
 from shapespec.run.loaders.state import remember_job
 from shapespec.run.ranks.imports import imports_of_function
-from shapespec.run.skipping import coverage, skips, unreached
+from shapespec.run.skipping import coverage, library_loops, skips, unreached
 from shapespec.run.values import retries
 from shapespec.run.values.draws import Outlook
 
@@ -69,7 +69,10 @@ def dry_run(
         steps, ranks, only_ranks, full, limit, modules, protect_files, keep_files, timeout, late
     )
     job = Job(
-        fn, default_world(ranks), cache(lambda: imports_of_function(fn)), partial(remember_job, fn)
+        fn,
+        default_world(None if ranks == 1 else ranks),
+        cache(lambda: imports_of_function(fn)),
+        partial(remember_job, fn),
     )
     allowed = read_hosts([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
     return run_job(job, replace(options, gpu=gpu, allowed=allowed))
@@ -131,12 +134,16 @@ def _all_attempts(job: Job, options: RunOptions) -> Report:
     report = None
     try:
         report, outlook = retries.with_retries(partial(once, options), Outlook())
+        loops = report.details.get(library_loops.KEY)
+        if start_afresh is not None and loops and reruns.may_get_further(report, options):
+            options = replace(options, library_loops=loops)
+            report = reruns.further_of(report, partial(whole, replace(options, outlook=outlook)))
         if start_afresh is not None:
             report = reruns.settled(report, replace(options, outlook=outlook), whole)
     except _CutOff:
         # The first attempt's verdict stands where only the whole run was out of time.
         report = reports[-1] if report is None or "signal" in reports[-1].details else report
-    for key in (retries.STOP_KEY, skips.KEY, NEW_FOLDERS):
+    for key in (retries.STOP_KEY, skips.KEY, library_loops.KEY, NEW_FOLDERS):
         report.details.pop(key, None)
     kept = (path for each in reports for path in each.details["files"]["kept"])
     list_kept_files(report, list(filter(os.path.lexists, kept)))

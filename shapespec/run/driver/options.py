@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from shapespec.core.errors import SpecValueError
+from shapespec.core.errors import SpecValueError, UsageError
 from shapespec.report.gpus import Gpu
 from shapespec.report.locations import Location
 from shapespec.run.driver.launching.launch import World
@@ -28,6 +28,8 @@ class RunOptions:
     keep_files: bool = False
     timeout: float | None = None
     late: bool = True
+    restart_with: tuple[str, ...] | None = None  # the arguments with which the job resumes
+    gpus: int | None = None  # of the machine, for a command that starts its own ranks
     allowed: tuple[Host, ...] = ()
     unreachable: tuple[Host, ...] = ()  # see `Policy`
     # For `reruns`: the work that a run may take, what it must not skip, and the errors to pass.
@@ -35,6 +37,7 @@ class RunOptions:
     keeps_steps: bool = False
     keeps_evaluations: bool = False
     passed_errors: frozenset[Location] = frozenset()
+    library_loops: frozenset[str] = frozenset()  # the modules to follow; see `library_loops`
     rules: str | None = None  # a Python file to run first, which registers shape rules
     gpu: str | None = None  # None: as the settings say, or no card in particular
     card: Gpu | None = None  # the one that `gpu` names
@@ -52,6 +55,8 @@ class RunOptions:
         ):
             if not isinstance(value, int) or isinstance(value, bool) or value < 1:
                 raise SpecValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+        if self.restart_with is not None and not self.late:
+            raise UsageError("a restart is late code, so --restart-with can't go with --no-late")
         seconds = 1 if self.timeout is None else self.timeout
         if (
             not isinstance(seconds, int | float)
@@ -68,6 +73,7 @@ class RunOptions:
         session.gpus = (
             world.place_of(rank).local_size if world.is_given else min(world.size, GPUS_PER_NODE)
         )
+        session.gpus = world.gpus or session.gpus
         if world.hides_other_gpus:
             session.gpus, session.sees_own_gpu_only = 1, True
         return session
@@ -80,3 +86,5 @@ class Job:
     imports: Callable[[], set[str]] = set  # the libraries that it uses, for ranks to share
     # Before it first runs: returns what undoes its changes to the caller's objects, if that can be.
     remember: Callable[[], Callable[[], object] | None] = lambda: bool
+    is_command: bool = False  # it is inconclusive if nothing was traced
+    is_launched: bool = False  # it is inconclusive if its ranks train and never meet

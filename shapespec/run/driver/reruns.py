@@ -56,6 +56,20 @@ def settled(first: Report, options: RunOptions, attempt: Attempt) -> Report:
     return _past_unconfirmed(first, options, attempt)
 
 
+def may_get_further(report: Report, options: RunOptions) -> bool:
+    """Whether it gave up on a part of a job that may run again, and whose whole is wanted."""
+    is_unwanted = options.allowed or options.repeats or options.notes_shapes
+    return report.status == "ok" and not _is_through(report) and not is_unwanted
+
+
+def further_of(first: Report, attempt: Callable[[], Report]) -> Report:
+    """A second attempt's report, unless that attempt did not get as far as the first."""
+    second = attempt()
+    if _steps_of(second) < _steps_of(first) and _remove_prepared(first):
+        second = attempt()
+    return first if _steps_of(second) < _steps_of(first) else second
+
+
 def _past_unconfirmed(report: Report, options: RunOptions, attempt: Attempt) -> Report:
     """An error that may be false ends the job, so run on past it for those that it would hide."""
     latest = report

@@ -10,7 +10,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from types import CodeType, ModuleType
@@ -21,14 +21,16 @@ from shapespec.report.findings import Report
 from shapespec.report.locations import Location, counting_as_user_code, is_user_file
 from shapespec.report.settings import did_you_mean
 from shapespec.run.driver.dry_run import require_no_arguments, run_job
-from shapespec.run.driver.launching.launch import Launch
+from shapespec.run.driver.launching.commands import run_command
+from shapespec.run.driver.launching.launch import Launch, World
 from shapespec.run.driver.launching.lines import launch_of
+from shapespec.run.driver.launching.search_path import code_of
 from shapespec.run.driver.launching.torchrun import default_world
 from shapespec.run.driver.options import Job, RunOptions
 from shapespec.run.job.loops import parse_file
 from shapespec.run.kernel.patches import Patches, forget_modules
 from shapespec.run.kernel.session import current_session
-from shapespec.run.ranks.imports import imports_of_script
+from shapespec.run.ranks.imports import imports_of_script, is_jax_job
 from shapespec.run.skipping.reach import with_probes
 
 _Program = tuple[str, Callable[[], object]]  # its file, and what starts it
@@ -47,12 +49,16 @@ def run_script(target: str, script_args: Sequence[str] = (), **options: Any) -> 
         checked = replace(checked, rules=os.path.abspath(checked.rules))
     with Patches() as patches:
         launch = launch_of(target, script_args, checked.ranks)
+        if launch.is_command and launch.world is None:
+            checked = replace(checked, ranks=None, gpus=checked.ranks)
         return run_job(prepare_job(launch, checked, patches), checked)
 
 
 def prepare_job(launch: Launch, options: RunOptions, patches: Patches) -> Job:
     """Make this process look as it would to the program, until `patches` are undone."""
-    world = launch.world or default_world(options.ranks or 1)
+    world = launch.world or default_world(options.ranks)
+    if launch.world is None and launch.is_command:
+        world = World(gpus=options.gpus)
     if options.ranks not in (None, world.size):
         raise UsageError(f"the launch line starts {world.size} ranks, and not {options.ranks}")
     patches.set(sys, "path", list(sys.path))
@@ -62,6 +68,8 @@ def prepare_job(launch: Launch, options: RunOptions, patches: Patches) -> Job:
         patches.set_item(os.environ, name, value)
     added = launch.environment.get("PYTHONPATH", "").split(os.pathsep)
     sys.path[:0] = map(os.path.abspath, filter(None, added))
+    if launch.is_program:
+        return Job(partial(run_command, [launch.target, *launch.arguments]), world, is_command=True)
     if launch.target.startswith("-m"):
         path, start = _module_starter(launch.target[2:].strip(), launch.arguments, patches)
     elif launch.target.startswith("-c "):
@@ -72,10 +80,20 @@ def prepare_job(launch: Launch, options: RunOptions, patches: Patches) -> Job:
     def start_rank() -> None:
         if launch.local_rank_flag is not None:
             local_rank = f"{launch.local_rank_flag}={os.environ.get('LOCAL_RANK', 0)}"
-            sys.argv[1:] = [local_rank, *launch.arguments]
+            sys.argv.insert(1, local_rank)
         _run_as_program(start)
 
-    return Job(with_rules(start_rank, options.rules), world, cache(lambda: imports_of_script(path)))
+    imports = cache(lambda: imports_of_script(path))
+    start_job = with_rules(start_rank, options.rules)
+    world = with_all_devices(world, imports)
+    return Job(start_job, world, imports, is_command=launch.is_command, is_launched=True)
+
+
+def with_all_devices(world: World, imports: Callable[[], set[str]]) -> World:
+    """A JAX job is one process with a rank for each GPU."""
+    if world.gpus is None or not is_jax_job(imports()):
+        return world
+    return replace(world, nodes=(world.gpus,) * len(world.nodes))
 
 
 def with_rules(start: Callable[[], object], rules: str | None) -> Callable[[], object]:
@@ -108,7 +126,8 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _P
     code = _compile(path)
     linecache.checkcache()  # the file may have changed since an earlier run in this process
     name = "__main__" if function is None else os.path.splitext(os.path.basename(path))[0]
-    patches.enter_context(counting_as_user_code(code.co_filename))
+    for root in code_of(path):
+        patches.enter_context(counting_as_user_code(root))
     patches.set(sys, "argv", [path, *arguments])
     sys.path.insert(0, os.path.dirname(os.path.realpath(path)))
 

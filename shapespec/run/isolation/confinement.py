@@ -1,8 +1,8 @@
 """What the kernel lets other programs and C code do, through `seccomp`.
 
 They never signal a process outside the job. From the first abstract array on, they reach only the
-job's own servers and the allowed hosts. Where no overlay or Landlock guards the files,
-`program_files` diverts the programs' writes too.
+job's own servers and the allowed hosts, and a command's programs do so from the start. Where no overlay
+or Landlock guards the files, `program_files` diverts the programs' writes too.
 
 A supervisor confines all processes of its run. A live process must be left as it was, so it
 confines only the programs that it starts.
@@ -134,15 +134,18 @@ class _Judge:
 
     def _check(self, call: seccomp.Call, host: Host) -> None:
         roster, allowed = self._roster, self._policy.allowed
-        is_python = roster.is_guarded(call.process)
+        is_python, may_reach_out = (
+            roster.is_guarded(call.process),
+            roster.may_reach_out(call.process),
+        )
         place = f"/proc/{call.thread}/fd/{call.signed(0)}"
         is_datagram = os.getxattr(place, "system.sockprotoname").startswith(b"UDP")
-        if host.port == _NAME_SERVICE and (is_python or allowed or not roster.has_abstract_arrays):
+        if host.port == _NAME_SERVICE and (is_python or allowed or may_reach_out):
             return
         peer = self._peers.at(host, is_datagram=is_datagram)
         if peer is Peer.OWN or is_among(host, allowed):
             return
-        if not roster.has_abstract_arrays:
+        if may_reach_out:
             if call.name == "connect":
                 self._journal.add("connected", os.stat(place).st_ino, str(host))
             return

@@ -174,6 +174,7 @@ class Files:
         self._diversion: Diversion | None = None
         self.has_abstract_arrays = False  # this process has made one
         self.saves = 0  # of checkpoints without weights
+        self.on_save: list[Callable[[str | os.PathLike[str]], None]] = []
         self._temporary: list[str] = []
 
     def note_temporary_folder(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -214,10 +215,15 @@ class Files:
 
         self._patches.wrap(owner, name, write)
 
+    def note_save(self, path: str | os.PathLike[str]) -> None:
+        for listener in self.on_save:
+            listener(path)
+
     def place_for_unsaved(self, path: str | os.PathLike[str], *, is_folder: bool = False) -> str:
         """Where to write a checkpoint without weights: the job finds it, and nobody later."""
         sys.audit("shapespec.write", path)
         self.saves += 1
+        self.note_save(path)
         if not self.policy.discards:
             return self.diversion().skip_save(path)
         self.end_preparation()

@@ -25,7 +25,7 @@ class Roster:
     def catch_up(self) -> Roster:
         with self._journal.thread_lock():
             for kind, *facts in self._journal.news():
-                if kind in ("abstract", "late"):
+                if kind in ("abstract", "late", "command"):
                     self._phases.add(kind)
                 elif kind in ("guarded", "child"):
                     self._guarded.add(facts[0])
@@ -43,7 +43,12 @@ class Roster:
 
     @property
     def has_abstract_arrays(self) -> bool:
-        return bool(self.catch_up()._phases)
+        return bool(self.catch_up()._phases - {"command"})
+
+    def may_reach_out(self, pid: int) -> bool:
+        """A job may download until it makes a tensor. A command's programs might submit it."""
+        is_program = "command" in self.catch_up()._phases and not self.is_guarded(pid)
+        return not (self.has_abstract_arrays or is_program)
 
     @property
     def is_late(self) -> bool:

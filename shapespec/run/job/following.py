@@ -6,19 +6,30 @@ import ast
 import copy
 import functools
 import linecache
+import os
 import runpy
 import sys
+import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
+from itertools import islice
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from shapespec import integrations
 from shapespec.core.objects import own_attributes
-from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
+from shapespec.report.locations import (
+    PACKAGE_ROOT,
+    Location,
+    counting_as_library_code,
+    counting_as_user_code,
+    is_user_file,
+)
+from shapespec.run.job.frames import outside_frames
 from shapespec.run.job.rewriting import (
     Finish,
     Function,
@@ -29,6 +40,7 @@ from shapespec.run.job.rewriting import (
     rewrite,
 )
 from shapespec.run.kernel.patches import Patches
+from shapespec.run.kernel.real_paths import is_inside
 
 _MAX_SOURCE = 1 << 20
 _MAX_OBJECTS = 5000
@@ -56,6 +68,7 @@ class Following:
         self.extents: dict[Probes, list[range]] = {}
         self._rewritten: dict[Probes | None, _Rewritten] = {}
         self._patches, self._listener = patches, listener
+        self._started = time.time()
         self.passed: frozenset[Location] = frozenset()  # statements whose errors the job goes past
 
     def without_probes(self, code: CodeType) -> CodeType:
@@ -71,13 +84,21 @@ class Following:
         self._adopt(found, range(1 << 30))
         return found.code
 
-    def functions(self, functions: Iterable[object]) -> None:
+    def functions_of(self, module: ModuleType) -> None:
+        """Give probes to all that a module defines."""
+        own = [x for x in vars(module).values() if issubclass(type(x), (type, FunctionType))]
+        own = [x for x in own if x.__module__ == module.__name__]
+        members = (x for cls in own if isinstance(cls, type) for x in vars(cls).values())
+        kinds = FunctionType, property, staticmethod, classmethod
+        self.functions((x for x in (*own, *members) if type(x) in kinds), are_many=True)
+
+    def functions(self, functions: Iterable[object], *, are_many: bool = False) -> None:
         """Give functions that exist already the code with probes, until the run ends."""
         for function in functions:
             while isinstance(function, property) or hasattr(function, "__wrapped__"):
                 function = getattr(function, "fget", None) or getattr(function, "__wrapped__", None)
             if isinstance(function, FunctionType):
-                self._swap(function)
+                self._swap(function, are_many=are_many)
 
     def reachable_from(self, start: object) -> None:
         """Follow a job: the functions that it holds, and the modules that it goes on to import."""
@@ -109,14 +130,27 @@ class Following:
 
     def _import(self, original: Callable[..., Any], loader: SourceFileLoader, name: str) -> Any:
         code = original(loader, name)
+        if is_user_file(loader.path) and self._is_generated(loader.path):
+            self._patches.enter_context(counting_as_library_code(loader.path))
         is_ours = type(loader) is SourceFileLoader and is_user_file(loader.path)
         return self.module(code) if is_ours and code.co_filename == loader.path else code
 
+    def _is_generated(self, file: str) -> bool:
+        """Whether a library is importing a temporary file that was written during the run."""
+        if not is_inside(file, tempfile.gettempdir()) or os.stat(file).st_mtime < self._started:
+            return False
+        names = ((frame, str(frame.f_globals.get("__name__"))) for frame in outside_frames())
+        callers = (f for f, name in names if name.partition(".")[0] not in sys.stdlib_module_names)
+        return not any(is_user_file(frame.f_code.co_filename) for frame in islice(callers, 1))
+
     def _run_path(self, original: Callable[..., Any], code: CodeType, *args: Any, **kw: Any) -> Any:
+        if "__main__" in (*args[2:3], kw.get("mod_name")):  # as when a command starts a recipe
+            self._patches.enter_context(counting_as_user_code(code.co_filename))
         is_ours = is_user_file(code.co_filename) and probes_in(code) is None
         return original(self.module(code) if is_ours else code, *args, **kw)
 
-    def _swap(self, function: FunctionType) -> None:
+    def _swap(self, function: FunctionType, *, are_many: bool = False) -> None:
+        """Where many of a file's functions get probes, the whole file is compiled once."""
         code, file = function.__code__, function.__code__.co_filename
         last = max((n for c in codes_in(code) for *_, n in c.co_lines() if n), default=0)
         lines = range(code.co_firstlineno, last + 1)
@@ -124,7 +158,8 @@ class Following:
             self._attach(probes, lines)
             return
         finish = integrations.source_rewriter(function.__globals__)
-        found = _rewritten(_source(file), file, code.co_firstlineno, finish, self.passed)
+        line = None if are_many else code.co_firstlineno
+        found = _rewritten(_source(file), file, line, finish, self.passed)
         if found is None:
             return
         for new in codes_in(found.code):

@@ -11,6 +11,7 @@ from typing import Any
 from shapespec.run.kernel import processes, real_paths
 
 ENDED = "ended"
+RANKS_STARTED = "SHAPESPEC_RANKS_STARTED"  # a variable: only the first so many will ever join
 _WAITING = "waiting"
 _JOINED = "joined"
 _POLL_SECONDS = 0.01
@@ -83,7 +84,8 @@ class SelfStartedMailbox(Mailbox):
     """For ranks that a job starts as its own children. No launcher watches them wait."""
 
     def __init__(self, folder: str, world_size: int, rank: int) -> None:
-        super().__init__(folder, range(world_size), rank)
+        started = min(world_size, int(os.environ.get(RANKS_STARTED, world_size)))
+        super().__init__(folder, range(started if started > 1 else world_size), rank)
         self.world, self._started = folder, time.monotonic()
         self.post(_JOINED, os.getpid())
 

@@ -96,6 +96,7 @@ class Session:
     notes: dict[str, object] = field(default_factory=dict)  # see `analyses.compare`
     mailbox: Mailbox | None = None  # set when this is one of several ranks
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
+    has_joined: bool = False  # a process group of several ranks
     first_guess: int | None = None  # the collectives made until a rank's message was made up
     guessed_sizes: bool = False  # whether that was integers, which may be the shape of what follows
 

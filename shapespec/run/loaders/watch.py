@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from threading import get_ident
 from typing import Any
@@ -20,7 +20,7 @@ from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
 from shapespec.run.loaders.iterators import PassIterator
 from shapespec.run.loaders.passes import Pass
-from shapespec.run.loaders.readers import Reader, length_of
+from shapespec.run.loaders.readers import Reader, StreamReader, length_of
 from shapespec.run.loaders.records import Record, Records
 from shapespec.run.loaders.reuse import ReuseWatch
 
@@ -75,6 +75,7 @@ class LoaderWatch:
         hooks.on_iteration(patches, self.open)
         hooks.reuse_slow_samples(patches)
         hooks.on_loader_built(patches, self._remember)
+        hooks.on_own_iteration(patches, self.open_stream)
 
     def _remember(self, loader: object) -> _Known:
         key, everything = id(loader), self._known
@@ -101,6 +102,10 @@ class LoaderWatch:
         if getattr(loader, "persistent_workers", False) and known.passes == 1:
             self._check_rebuilt(known, record)
         return PassIterator(Pass(self.records, record, reader, tracked))
+
+    def open_stream(self, loader: object, start: Callable[[], Iterator[Any]]) -> Iterator[Any]:
+        """For a loader that can only be read in order, through the iterators that `start` gives."""
+        return self.open(loader, lambda: StreamReader(start(), length_of(loader))) or start()
 
     def _record_for(self, loader: object, known: _Known, reader: Reader) -> Record:
         makers = (_MAKER.fullmatch(code.co_name) for code, _ in known.stack)

@@ -18,7 +18,7 @@ from shapespec.run.kernel.rank_lists import format_ranks, name_ranks
 from shapespec.run.ranks.matching import compare_communication
 from shapespec.run.ranks.outcomes import Outcome
 from shapespec.run.ranks.side_by_side import side_by_side
-from shapespec.run.skipping import coverage, skips, unreached
+from shapespec.run.skipping import coverage, library_loops, skips, unreached
 
 T = TypeVar("T")
 
@@ -73,6 +73,12 @@ def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Repor
     return report
 
 
+def never_met(count: int, what: str = "ranks") -> Finding:
+    message = f"the {count} {what} never met in one process group, so each trained by itself"
+    help = "use the launcher whose variables the job reads, such as srun for SLURM_PROCID"
+    return Finding("warning", "nothing-checked", message, help=help)
+
+
 def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Outcome]) -> None:
     """Count what the job's own child processes did, and found, as the job's.
 
@@ -112,6 +118,8 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     if not report.details.get("steps") and "coverage" in fullest.details:
         report.details["coverage"] = fullest.details["coverage"]
     report.details |= _highest_cost(reports)
+    if "ranks" in fullest.sections:
+        report.sections.setdefault("ranks", fullest.sections["ranks"])
     for key in ("memory", "loaders"):
         source = report if key == "loaders" and report.details.get(key) else fullest
         if key in source.details:
@@ -135,7 +143,10 @@ def _how_far(reports: Sequence[Report]) -> dict[str, Any]:
     found = [each.details[skips.KEY] for each in reports if skips.KEY in each.details]
     found.sort(key=lambda each: (each.first is not None, each.reached, each.work))
     reasons = _distinct(each.details.get(coverage.GAVE_UP, []) for each in reports)
-    return {coverage.GAVE_UP: reasons} | ({skips.KEY: found[-1]} if found else {})
+    loops = frozenset[str]().union(*(each.details.get(library_loops.KEY, ()) for each in reports))
+    return {coverage.GAVE_UP: reasons, library_loops.KEY: loops} | (
+        {skips.KEY: found[-1]} if found else {}
+    )
 
 
 def _highest_cost(reports: Sequence[Report]) -> dict[str, Any]:

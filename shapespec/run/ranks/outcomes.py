@@ -27,6 +27,7 @@ class Outcome:
     node: int = 0
     position: int = 0  # its steps, with those of late code
     world: str | None = None  # the same for ranks that the job started itself, and that meet
+    has_joined: bool = False  # a process group of several ranks
     notes: dict[str, object] = field(default_factory=dict)  # see `analyses.compare`
 
     @property
@@ -41,7 +42,7 @@ def outcome_of(session: Session) -> Outcome:
     )
     outcome.position = session.budget.position
     outcome.world = session.mailbox.world if session.mailbox else None
-    outcome.notes = session.notes
+    outcome.notes, outcome.has_joined = session.notes, session.has_joined
     return outcome
 
 

@@ -325,6 +325,8 @@ class Jumps:
             return
         was_reading, rates = loop.is_reading, distance.reading_rates(self._records, loop)
         loop.is_reading = bool(rates)
+        if loop.boundaries == 2:
+            readers.name_unscanned(self._session, loop)
         self._is_watching |= bool(loop.given) or self._budget.max_steps - now <= _WATCHED_STEPS
         if not self.is_on or self.obstacle or not self._is_watching:
             return

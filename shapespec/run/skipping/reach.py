@@ -8,7 +8,7 @@ import re
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from types import CodeType
@@ -58,8 +58,15 @@ def with_probes(code: CodeType) -> CodeType:
 
 class Reach:
     def __init__(
-        self, session: Session, interrupts: Interrupts, *, late: bool, passed: frozenset[Location]
+        self,
+        session: Session,
+        interrupts: Interrupts,
+        *,
+        late: bool,
+        passed: frozenset[Location],
+        restart_with: Sequence[str] | None,
     ) -> None:
+        self._restart_with = restart_with
         self._session, self._interrupts, self._late = session, interrupts, late
         self._jumps = session.extension(Jumps)
         self._jumps.following.passed = passed
@@ -85,7 +92,7 @@ class Reach:
         session.events.answer(SetsAside, lambda question: self._sets_aside(question.error))
         if late:
             self._jumps.switch_on()
-            self._checkpoints = Checkpoints(session)
+            self._checkpoints = Checkpoints(session, restart_with)
             session.events.at(LateCodeBegins, self._begin)
             session.events.on(Found, self._screen)
 
@@ -112,6 +119,8 @@ class Reach:
             return
         awaiting = jumps.votes.ask("restart", self._checkpoints.awaiting_restart())
         if not any(awaiting):
+            if self._restart_with is not None and session.budget.steps:
+                self._reasons.append("the job saved nothing to restart from")
             return
         session.conclude()
         self._first_run = coverage.of(session, jumps)
@@ -154,7 +163,7 @@ class Reach:
         # What the first start still holds would be counted on top.
         session.events.mute(Allocation, Release)
         os.chdir(folder)
-        sys.argv[:] = arguments
+        sys.argv[:] = *arguments, *(self._restart_with or ())
         followed = {probes.file for probes in self._jumps.following.extents}
         forget_modules(modules, followed.__contains__)
         distributed = sys.modules.get("torch.distributed")
@@ -243,6 +252,8 @@ class Reach:
         is_library_s = not is_chosen(error) and _STARTED_TWICE.search(str(error))
         if is_library_s or isinstance(error, FileExistsError):
             return "the job can't be started twice here"
+        if self._restart_with is not None and not self._checkpoints.was_read:
+            return None  # it was asked to resume
         if not self._checkpoints.was_read and (is_refusal or not lines & self._first_lines):
             return "the job does not start again on its own files"
         is_finished = not self._restart_steps and not lines & self._first_lines
@@ -308,6 +319,8 @@ class Reach:
         report.details[unreached.KEY] = blocks
         covered = self._first_run or coverage.of(session, jumps)
         has_resumed = self._first_run is not None and self._checkpoints.was_read
+        if self._restart_with is not None and self._first_run is not None and not has_resumed:
+            self._reasons.append("the restart read none of the files that the job had saved")
         notes = [*self._notes, *filter(None, [jumps.obstacle if budget.steps else None])]
         report.details["coverage"] = coverage.data_of(covered._replace(has_restarted=has_resumed))
         report.sections["late code"] = notes

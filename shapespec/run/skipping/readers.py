@@ -5,13 +5,15 @@ The generator's own loop makes the jumps, and its reader gets no items for the s
 
 from __future__ import annotations
 
+import ast
 import inspect
 from collections.abc import Iterable
 from types import GeneratorType
 
-from shapespec.report.locations import Location
+from shapespec.report.locations import Location, is_user_file
 from shapespec.run.job import frames
 from shapespec.run.job.counted import Numbered
+from shapespec.run.kernel.session import Session
 from shapespec.run.skipping import iterators
 from shapespec.run.skipping.progress import Loop
 
@@ -41,3 +43,26 @@ def unfollowed(running: Iterable[Loop]) -> set[Location]:
             found.add(Location(frame.f_code.co_filename, frame.f_lineno))
         is_reading = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
     return found
+
+
+def name_unscanned(session: Session, loop: Loop) -> None:
+    """Say so where a loop trains on a stream that is no loader of ours."""
+    sources = iterators.sources(loop.iterator)
+    if (
+        loop.is_outer
+        or loop.given
+        or not is_user_file(loop.file)
+        or not any(map(_is_stream, sources))
+    ):
+        return
+    assert isinstance(loop.source, ast.For)
+    session.assume(
+        f"`{ast.unparse(loop.source.iter)}` is no loader that can be scanned, so only the batches "
+        "of the steps that ran were checked",
+        Location(loop.file, loop.source.lineno),
+    )
+
+
+def _is_stream(source: object) -> bool:
+    is_counter = iterators.turns_left(source) is not None
+    return not is_counter and not (type(source) is GeneratorType and source.gi_running)

@@ -16,7 +16,8 @@ import pathlib
 import re
 import shutil
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -61,8 +62,11 @@ class Remembered:
 
 
 class Checkpoints:
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, restart_with: Sequence[str] | None = None) -> None:
+        """A job that resumes by a flag looks for nothing, so then every save counts."""
+        self._named = [os.path.abspath(word.rpartition("=")[2]) for word in restart_with or ()]
         self.is_starting = True  # until the job's first step
+        self._first_step = 0.0
         self._was_read = False  # by the second start
         self._remembered = session.extension(Remembered)
         self._files = files_of(session)
@@ -72,6 +76,8 @@ class Checkpoints:
         self._early: list[tuple[str, str]] = []
         self._writes = self._saves_seen = self._copies = 0
         patches = session.patches
+        if restart_with is not None:
+            self._files.on_save.append(self._note_save)
         patches.wrap(os, "stat", self._look)
         for owner, name in ((os, "listdir"), (os, "scandir"), (pathlib.Path, "glob")):
             patches.wrap(owner, name, self._list)
@@ -80,7 +86,7 @@ class Checkpoints:
 
     def note_step(self, *, may_copy: bool) -> None:
         if self.is_starting:
-            self.is_starting = False
+            self.is_starting, self._first_step = False, time.time()
             self._sought = {path: _entries(path) for path in self._sought}
             self._saves_seen = self._saves
         elif self._saves > self._saves_seen and may_copy and (self._is_whole or not self._early):
@@ -99,11 +105,26 @@ class Checkpoints:
 
     def rewind(self) -> Callable[[], None]:
         """Put the files back as they were after the first save. Returns what undoes this."""
-        last = self._set_aside(self._new_paths()) if self._early else []
+        early = dict(self._early)
+        is_early = all(_is_among(path, early) for path in self._named if self._is_saved(path))
+        last = self._set_aside(self._new_paths()) if early and is_early else []
         if not last:
             return lambda: None
         self._replace_by(self._early)
         return lambda: self._replace_by(last)
+
+    def _is_saved(self, path: str) -> bool:
+        return os.path.exists(path) and any(is_inside(path, new) for new in self._new_paths())
+
+    def _note_save(self, path: str | os.PathLike[str]) -> None:
+        """Its folder counts as sought, or the one above that if the save has a folder to itself."""
+        if self.is_starting or self.picked_up or len(self._sought) >= _MAX_PATHS:
+            return
+        folder = os.path.dirname(os.path.abspath(path))
+        if not _older_entries(folder, self._first_step) and folder != os.getcwd():
+            folder = os.path.dirname(folder)
+        if folder not in self._sought:
+            self._sought[folder] = _older_entries(folder, self._first_step)
 
     @property
     def _saves(self) -> int:
@@ -171,10 +192,17 @@ class Checkpoints:
         opened = self._look(original, file, mode, *args, **kw)
         if "r" not in mode:  # by name or, as after `mkstemp`, by number; a pipe can't seek
             self._writes += "b" in mode and not self.is_starting and opened.seekable()
+            if "b" in mode and isinstance(file, str | os.PathLike):
+                self._files.note_save(file)
         elif self.picked_up and isinstance(file, str | os.PathLike):
             full = os.path.abspath(file)
             self._was_read |= any(path in full for path in self.picked_up)  # or its stand-in
         return opened
+
+
+def _is_among(path: str, copies: dict[str, str]) -> bool:
+    places = (copy + path.removeprefix(own) for own, copy in copies.items() if is_inside(path, own))
+    return any(map(os.path.exists, places))
 
 
 def _may_hold_checkpoint(path: str, policy: Policy) -> bool:
@@ -213,6 +241,18 @@ def _entries(path: str) -> frozenset[str] | None:
         return frozenset() if os.path.exists(path) else None
     except OSError:
         return None
+
+
+def _older_entries(folder: str, moment: float) -> frozenset[str]:
+    """A folder counts as old if anything in it is."""
+
+    def is_old(path: str) -> bool:
+        with suppress(OSError):
+            if os.lstat(path).st_mtime < moment:
+                return True
+        return not os.path.islink(path) and bool(_older_entries(path, moment))
+
+    return frozenset(name for name in _entries(folder) or () if is_old(os.path.join(folder, name)))
 
 
 def _size(path: str) -> int:

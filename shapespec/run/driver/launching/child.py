@@ -12,20 +12,27 @@ from dataclasses import replace
 from types import ModuleType
 from typing import NoReturn
 
-from shapespec.core.errors import ShapeSpecError
+from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Finding, Report
-from shapespec.report.locations import Location, user_frames_of
+from shapespec.report.locations import Location, counting_as_user_code, is_user_file, user_frames_of
 from shapespec.run.driver.attempt import gather_ranks, lead_ranks, run_session
 from shapespec.run.driver.children import RUN_VARIABLE, SETTINGS
-from shapespec.run.driver.launching.launch import World
+from shapespec.run.driver.launching import slurm
+from shapespec.run.driver.launching.cluster import stand_in_for
+from shapespec.run.driver.launching.commands import shell_line
+from shapespec.run.driver.launching.launch import Launch, LaunchFault, World
 from shapespec.run.driver.launching.lines import is_launcher, launch_of, program_of
-from shapespec.run.driver.options import Job
-from shapespec.run.driver.scripts import prepare_job, with_rules
+from shapespec.run.driver.launching.search_path import code_of, find_program, is_our_python
+from shapespec.run.driver.options import Job, RunOptions
+from shapespec.run.driver.scripts import prepare_job, with_all_devices, with_rules
 from shapespec.run.isolation import journal
+from shapespec.run.isolation.policy import Policy
 from shapespec.run.isolation.progress import Heartbeat
 from shapespec.run.kernel import processes
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.session import Session, StopRun, diagnosis_of
+from shapespec.run.ranks.imports import imports_of_script
+from shapespec.run.ranks.merging import never_met
 from shapespec.run.ranks.outcomes import Outcome, outcome_of, post_child_outcome
 from shapespec.run.skipping.reach import with_probes
 
@@ -35,57 +42,104 @@ def run_child(words: Sequence[str]) -> NoReturn:
     settings = json.loads(os.environ[RUN_VARIABLE])
     ((policy, options),) = journal.read(settings["folder"], SETTINGS)
     journal.Journal(policy.folder).add("child", os.getpid(), settings["starter"])
+    options = replace(options, gpus=slurm.gpus_of_this_node() or options.gpus)
     target, arguments = program_of(words or ["-"])
-    line = Location(*settings["line"])
-    if is_launcher(target):
-        try:
-            with Patches() as patches:
-                launch = launch_of(target, arguments)
-                job = prepare_job(launch, options, patches)
-                os.mkdir(folder := os.path.join(policy.folder, f"job-{os.getpid()}"))
-                lead_ranks(job, options, policy, folder)
-                report = gather_ranks(job, options, folder, 0.0)
-                stopped = any(each.stopped for each in journal.read_all(folder, "rank-"))
-        except ShapeSpecError as error:
-            report, stopped = Report([Finding("warning", "unsupported", str(error), *line)]), False
-        steps, has_failed = report.details.get("steps", 0), report.status != "ok"
-        outcome = Outcome(0, report, steps=steps, stopped=stopped, ended_early=has_failed)
-        post_child_outcome(policy.folder, outcome)
-        processes.leave(int(has_failed))
-    session = options.new_session(0, World())
-    Heartbeat(session, policy.folder, None)
-    program = _Program(session, _starter(target, arguments), is_inline=target.startswith("-c"))
+    line = Location(*settings["line"]) if settings["line"][0] else shell_line(policy.folder)
     try:
-        run_session(
-            Job(with_rules(program.run, options.rules)),
-            session,
-            options,
-            policy,
-            is_own_process=True,
-            is_child=True,
-        )
+        launch = _launch_of(target, arguments, options.gpus)
+        if launch is None:
+            outcome, status = _run_alone(target, arguments, options, policy)
+        else:
+            outcome = _run_ranks(launch, options, policy)
+            status = int(outcome.ended_early)
+    except LaunchFault as error:
+        outcome, status = _refused(Finding("error", "collective-mismatch", str(error))), 1
     except ShapeSpecError as error:
-        session.add("warning", "unsupported", str(error))
-        program.status = 1
-    report = session.report
+        outcome, status = _refused(Finding("warning", "unsupported", str(error))), 1
+    report = outcome.report
     report.findings = [
         f if f.file else replace(f, file=line.file, line=line.line) for f in report.findings
     ]
-    post_child_outcome(policy.folder, outcome_of(session))
-    processes.leave(program.status)
+    post_child_outcome(policy.folder, outcome)
+    processes.leave(status)
+
+
+def _refused(finding: Finding) -> Outcome:
+    return Outcome(0, Report([finding]), ended_early=True)
+
+
+def _launch_of(target: str, arguments: Sequence[str], gpus: int | None) -> Launch | None:
+    """None unless it starts ranks that can run in this Python."""
+    if target == "srun" and is_our_python(find_program("python") or "python"):
+        launch = launch_of(target, arguments)
+        return None if launch.is_program else launch
+    if not is_launcher(target):
+        return None
+    launch = launch_of(target, arguments, None if slurm.gpus_of_this_node() else gpus)
+    if launch.world is not None and "SLURM_JOB_NUM_NODES" in os.environ:
+        slurm.require_nodes(launch.world, int(os.environ["SLURM_JOB_NUM_NODES"]))
+        copies = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) // len(launch.world.nodes)
+        launch = replace(launch, world=replace(launch.world, copies=copies or 1))
+    return launch
+
+
+def _run_ranks(launch: Launch, options: RunOptions, policy: Policy) -> Outcome:
+    record, line = journal.Journal(policy.folder), [launch.target, *launch.arguments]
+    node = launch.world.node if launch.world else 0
+    with record.locked():
+        earlier = journal.entries_of(policy.folder, "launched")
+        record.add("launched", line, node)
+    if any(each == line and other != node for each, other in earlier):
+        return Outcome(0, Report())  # another node's launcher has run this one's ranks too
+    with Patches() as patches:
+        job = prepare_job(launch, options, patches)
+        if job.world.size == 1:
+            options = replace(options, only_ranks=None)
+        os.mkdir(folder := os.path.join(policy.folder, f"job-{os.getpid()}"))
+        lead_ranks(job, options, policy, folder)
+        report = gather_ranks(job, options, folder, 0.0)
+    stopped = any(each.stopped for each in journal.read_all(folder, "rank-"))
+    steps, has_failed = report.details.get("steps", 0), report.status != "ok"
+    return Outcome(0, report, steps=steps, stopped=stopped, ended_early=has_failed)
+
+
+def _run_alone(
+    target: str, arguments: Sequence[str], options: RunOptions, policy: Policy
+) -> tuple[Outcome, int]:
+    """Its outcome, and its exit status."""
+    world = with_all_devices(World(gpus=options.gpus), lambda: imports_of_script(target))
+    session = options.new_session(0, world)
+    Heartbeat(session, policy.folder, None)
+    if (stand_in := stand_in_for(target, arguments)) is not None:
+        program = _Program(session, lambda: sys.exit(stand_in(session, arguments)))
+    else:
+        program = _Program(session, _starter(target, arguments), is_inline=target.startswith("-c"))
+        program.is_installed = not is_user_file(os.path.abspath(target))
+        for root in code_of(target) if os.path.isfile(target) else ():
+            session.patches.enter_context(counting_as_user_code(root))
+    job = Job(with_rules(program.run, options.rules))
+    run_session(job, session, options, policy, is_own_process=True, is_child=True)
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    is_apart = tasks > 1 and not session.has_joined and "jax" not in sys.modules
+    if is_apart and session.budget.steps and session.report.status == "ok":
+        session.report.findings.append(never_met(tasks, "tasks"))
+    return outcome_of(session), program.status
 
 
 class _Program:
     """It ends as it would really. A helper's failure is for its parent to judge."""
 
-    def __init__(self, session: Session, start: Callable[[], object], *, is_inline: bool) -> None:
+    def __init__(
+        self, session: Session, start: Callable[[], object], *, is_inline: bool = False
+    ) -> None:
         self.status = 0
+        self.is_installed = False  # such a command is a mere helper, unless it loads a framework
         self._session, self._start, self._is_inline = session, start, is_inline
 
     def run(self) -> None:
         try:
             self._start()
-        except StopRun:
+        except (StopRun, UsageError):
             raise
         except SystemExit as error:
             self.status = error.code if isinstance(error.code, int) else int(error.code is not None)
@@ -105,6 +159,7 @@ class _Program:
             return False
         is_probe = isinstance(error, ImportError)  # as in `python -c "import optional"`
         is_own = bool(user_frames_of(error)) or (self._is_inline and not is_probe)
+        is_own &= not self.is_installed or "torch" in sys.modules or "jax" in sys.modules
         return is_own or diagnosis_of(error) is not None
 
 

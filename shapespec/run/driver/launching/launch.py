@@ -9,7 +9,12 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from shapespec.core.errors import UsageError
+from shapespec.run.driver.launching.search_path import find_program, interpreter_of, is_python
 from shapespec.run.kernel.session import GPUS_PER_NODE
+
+
+class LaunchFault(UsageError):
+    """A line that would fail or hang on the cluster too."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,10 @@ class World:
     variables: Variables | None = None  # None: the job is started without a launcher
     is_given: bool = False  # by a launch line, which also says how many GPUs a node has
     hides_other_gpus: bool = False  # each rank sees only its own, as number 0
+    gpus: int | None = None  # of each node, where that is not one for each rank
+    fewest_nodes: int | None = None  # with which an elastic launcher would start
+    node: int = 0  # the one that the launch line was written for
+    copies: int = 1  # how many tasks would each start this world by themselves
 
     @property
     def size(self) -> int:
@@ -52,6 +61,8 @@ class Launch:
     world: World | None = None  # None where the line leaves it to `--ranks`
     environment: Mapping[str, str] = field(default_factory=dict)  # the same for every rank
     local_rank_flag: str | None = None  # the launcher passes it first, as `--local_rank=3`
+    is_command: bool = False  # it starts its own ranks, so `--ranks` gives the machine's GPUs
+    is_program: bool = False  # a command that runs as a child, since it is not for this Python
 
 
 class LauncherParser(argparse.ArgumentParser):
@@ -106,6 +117,7 @@ def gpus_of_a_node(ranks: int | None) -> int:
 
 
 def target_of(script: str, *, is_module: bool, is_program: bool, launcher: str) -> str:
-    if is_program:
-        raise UsageError(f"{launcher} with --no_python can't be dry-run; name the Python script")
-    return f"-m {script}" if is_module else script
+    found = find_program(script) if is_program else script
+    if found is None or (is_program and not is_python(interpreter_of(found) or "")):
+        raise UsageError(f"{launcher} with --no_python can be dry-run only on a Python program")
+    return f"-m {script}" if is_module else found

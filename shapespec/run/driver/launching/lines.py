@@ -4,32 +4,36 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
 
 from shapespec.core.errors import UsageError
 from shapespec.integrations import catalog
-from shapespec.run.driver.launching import torchrun
+from shapespec.run.driver.launching import slurm, torchrun, uv
 from shapespec.run.driver.launching.launch import Launch
+from shapespec.run.driver.launching.search_path import (
+    STAND_INS,
+    find_program,
+    interpreter_of,
+    is_our_python,
+    is_python,
+)
 from shapespec.run.kernel.patches import Patches
 
 Parser = Callable[[Sequence[str], int | None], Launch]
 
-_PYTHON = re.compile(r"(python|pypy)[\d.]*t?(\.exe)?", re.IGNORECASE)
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PYTHON_SWITCHES = re.compile(r"-[bBdEiIOPqsSuvx]*")
 _OPTIONS_WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")
+_SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
+_SHELL_FILES = (".sh", ".bash", ".slurm", ".sbatch")
 _TORCH: dict[str, Parser] = {
     "torchrun": torchrun.parse,
     "-m torch.distributed.run": torchrun.parse,
     "-m torch.distributed.launch": partial(torchrun.parse, is_legacy=True),
 }
-
-
-def is_python(program: str) -> bool:
-    return bool(_PYTHON.fullmatch(os.path.basename(program)))
 
 
 def is_launcher(target: str) -> bool:
@@ -45,15 +49,18 @@ def launch_of(target: str, arguments: Sequence[str], ranks: int | None = None) -
     if assignment or target == "env":
         if not arguments:
             raise UsageError(f"there is no command after {target}")
-        variables = {assignment[1]: assignment[2]} if assignment else {}
-        with Patches() as patches:
-            for name, value in variables.items():
-                patches.set_item(os.environ, name, value)
-            launch = launch_of(arguments[0], arguments[1:], ranks)
-        return replace(launch, environment={**variables, **launch.environment})
+        return _within({assignment[1]: assignment[2]} if assignment else {}, arguments, ranks)
     if is_python(target):
-        return launch_of(*program_of(arguments), ranks)
+        target, arguments = program_of(arguments)
+        if not is_launcher(target):
+            return Launch(target, arguments)
     name = _name_of(target)
+    if name == "uv" and (run := uv.read(arguments)) is not None and run.is_here:
+        return _within(run.variables, run.command, ranks)
+    if name == "srun" and (launch := _step(arguments)) is not None:
+        return launch
+    if name in STAND_INS:
+        return Launch(name, arguments, is_command=True, is_program=True)
     if name in _TORCH:
         return _TORCH[name](list(arguments), ranks)
     if name in catalog.LAUNCHERS:
@@ -63,25 +70,68 @@ def launch_of(target: str, arguments: Sequence[str], ranks: int | None = None) -
         )
         assert isinstance(launch, Launch)
         return launch
-    return Launch(target, arguments)
+    return _command(target, arguments) or Launch(target, arguments)
 
 
-def require_known_start(word: str) -> None:
-    """Another program, such as a scheduler's, might really submit the job."""
-    is_script = os.path.isfile(
-        word.partition(".py:")[0] + ".py" * (".py:" in word)
-    ) and not word.endswith(".sh")
-    if not (
-        is_python(word)
-        or is_launcher(word)
-        or _ASSIGNMENT.fullmatch(word)
-        or word == "env"
-        or is_script
-    ):
-        known = ", ".join(n for n in ("python", *_TORCH, *catalog.LAUNCHERS) if n[0] != "-")
-        raise UsageError(
-            f"a launch line starts with a Python script or one of {known}, not {word!r}"
-        )
+def _within(variables: Mapping[str, object], words: Sequence[str], ranks: int | None) -> Launch:
+    texts = {name: str(value) for name, value in variables.items()}
+    with Patches() as patches:
+        for name, value in texts.items():
+            patches.set_item(os.environ, name, value)
+        launch = launch_of(words[0], words[1:], ranks)
+    return replace(launch, environment={**texts, **launch.environment})
+
+
+def _step(words: Sequence[str]) -> Launch | None:
+    """Of an `srun` whose tasks are Python scripts or launchers. `cluster.srun` has the others."""
+    flags, command = slurm.read_flags(words, "srun")
+    if not command:
+        raise UsageError("srun: there is no command after the flags")
+    step = slurm.Allocation.of_step(flags)
+    first = slurm.exported(flags) | step.task_variables(step.world.place_of(0))
+    launch = _within(first, command, None)
+    if launch.is_program or launch.target.startswith("-c ") or "chdir" in flags:
+        return None
+    is_launched = launch.world is not None and launch.world.variables is not None
+    return replace(
+        launch, world=step.on_nodes(launch.world) if launch.world and is_launched else step.world
+    )
+
+
+def _command(word: str, arguments: Sequence[str]) -> Launch | None:
+    """None for a Python script, a module, or a file that is not there."""
+    if word.startswith("-") or re.search(r"\.(py|ipynb)(:\w+)?$", word, re.IGNORECASE):
+        return None
+    path = word if os.path.isfile(word) else find_program(word)
+    if path is None:
+        return None
+    interpreter = interpreter_of(path)
+    if interpreter is not None and is_python(interpreter):
+        if is_our_python(interpreter) or not os.path.exists(interpreter) or path == word:
+            return Launch(path, arguments, is_command=path != word)
+    elif interpreter is None and path == word and not word.lower().endswith(_SHELL_FILES):
+        with open(path, "rb") as file:
+            if b"\0" not in file.read(1024):  # a Python script under any other name
+                return None
+    is_shell = os.path.basename(path) in _SHELLS
+    line = [*arguments] if is_shell else [path, *arguments]
+    if line and _is_batch_script(line[0]):
+        line = ["sbatch", *line]
+    elif is_shell or path != word:
+        line = [path, *arguments]
+    elif interpreter is not None or word.lower().endswith(_SHELL_FILES):
+        line = [os.path.basename(interpreter or "bash"), *line]  # it need not be executable
+    else:
+        line[0] = os.path.abspath(path)
+    return Launch(line[0], line[1:], is_command=True, is_program=True)
+
+
+def _is_batch_script(path: str) -> bool:
+    """Its `#SBATCH` lines count, unless the job that they ask for is running already."""
+    if "SLURM_JOB_ID" in os.environ or interpreter_of(path) is None:
+        return False
+    with open(path, "rb") as file:
+        return b"\n#SBATCH" in file.read(1 << 16)
 
 
 def program_of(words: Sequence[str]) -> tuple[str, Sequence[str]]:

@@ -35,6 +35,8 @@ def parse(words: Sequence[str], ranks: int | None, *, is_legacy: bool = False) -
     elif per_node == "cpu":
         per_node = (ranks and max(ranks // nodes, 1)) or os.cpu_count()
     world = world_of(nodes, count_of(per_node, "--nproc_per_node"), vars(flags))
+    fewest = count_of(flags.nnodes.partition(":")[0], "--nnodes")
+    world = replace(world, fewest_nodes=fewest, node=flags.node_rank)
     target = target_of(
         flags.training_script,
         is_module=flags.module and not flags.run_path,
@@ -81,12 +83,14 @@ def world_of(nodes: int, per_node: int, flags: Mapping[str, object]) -> World:
     return replace(world, variables=variables, hides_other_gpus=True)
 
 
-def default_world(ranks: int) -> World:
+def default_world(ranks: int | None) -> World:
     """What `--ranks` stands for."""
+    if ranks is None:
+        return World()
     chosen_ranks("0", ranks)  # it refuses an absurd size
     full, rest = divmod(ranks, GPUS_PER_NODE)
     nodes = (GPUS_PER_NODE,) * full + (rest,) * bool(rest)
-    return World(nodes, partial(_variables, {}) if ranks > 1 else None)
+    return World(nodes, partial(_variables, {}))
 
 
 def _variables(flags: Mapping[str, object], place: Place) -> dict[str, object]:

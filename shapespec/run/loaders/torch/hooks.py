@@ -28,6 +28,27 @@ def on_iteration(
     patches.wrap(DataLoader, "__iter__", iterate)
 
 
+def on_own_iteration(
+    patches: Patches, take_over: Callable[[Any, Callable[[], Iterator[Any]]], Iterator[Any]]
+) -> None:
+    """For a subclass whose `__iter__` makes one of torch's iterators, without `DataLoader`'s."""
+    watched: set[type] = {DataLoader}
+
+    def iterate(original: Callable[[Any], Iterator[Any]], loader: DataLoader[Any]) -> Any:
+        made = [original(loader)]
+        if get_worker_info() is not None or not private.is_own_iterator(made[0]):
+            return made[0]
+        return take_over(loader, lambda: made.pop() if made else original(loader))
+
+    def watch(loader: DataLoader[Any]) -> None:
+        owner = next(cls for cls in type(loader).__mro__ if "__iter__" in vars(cls))
+        if owner not in watched:
+            watched.add(owner)
+            patches.wrap(owner, "__iter__", iterate)
+
+    on_loader_built(patches, watch)
+
+
 def reuse_slow_samples(patches: Patches) -> None:
     private.let_collators_fetch(patches, Collator)
 

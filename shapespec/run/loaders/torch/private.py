@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch._utils import ExceptionWrapper
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils.fetch import _MapDatasetFetcher
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from shapespec import integrations
 from shapespec.run.kernel.patches import Patches
@@ -20,6 +21,15 @@ def copy_of(loader: DataLoader[Any], indices: object, collate: Callable[[Any], A
     changes = {"collate_fn": collate, "persistent_workers": False, "in_order": True}
     vars(copy).update(vars(loader), **changes, **{source: indices}, _iterator=None)
     return copy
+
+
+def plain_iterator(loader: DataLoader[Any]) -> Iterator[Any]:
+    """What a `DataLoader` with the same settings would be iterated by."""
+    return DataLoader._get_iterator(loader)
+
+
+def is_own_iterator(iterator: object) -> bool:
+    return issubclass(type(iterator), _BaseDataLoaderIter)
 
 
 def in_one_worker(loader: DataLoader[Any], work: Callable[[], list[Any]]) -> list[Any]:

@@ -107,7 +107,14 @@ class Collator:
 class DataLoaderReader:
     """Fits `shapespec.run.loaders.readers.Reader`."""
 
-    def __init__(self, loader: DataLoader[Any], start: Callable[[Any], Iterator[Any]]) -> None:
+    def __init__(
+        self,
+        loader: DataLoader[Any],
+        start: Callable[[Any], Iterator[Any]],
+        *,
+        is_plain: bool = False,
+    ) -> None:
+        """`is_plain` says that `start` gives torch's iterator, whatever the loader's class."""
         self.choose: Callable[[int], int] = int
         this = weakref.proxy(self)  # without a cycle, workers end as soon as a loop is left
         self._feed = feed = IndexFeed(loader, lambda position: this.choose(position))
@@ -122,7 +129,7 @@ class DataLoaderReader:
         self.repeats = self._streamed = 0
         self._loader = loader
         collator = loader.collate_fn
-        if private.hands_on_batches(loader):
+        if is_plain or private.hands_on_batches(loader):
             collator = Collator(collator, loader.batch_sampler is not None, self._reuse())
             session = current_session()
             collator.watched = 2 * bool(

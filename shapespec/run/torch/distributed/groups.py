@@ -174,6 +174,7 @@ def _rendezvous(url: str, rank: int = -1, world_size: int = -1, **_: object) -> 
             f"rank {session.rank} of {session.world_size} joins as rank {rank} of {world_size}; "
             "pass --ranks with the script's own world size"
         )
+    session.has_joined |= world_size > 1
     yield _LocalStore(), rank, world_size
 
 
