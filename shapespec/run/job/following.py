@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import copy
 import functools
+import gc
 import linecache
 import os
 import runpy
@@ -202,7 +203,10 @@ def _rewritten(
     """With `line`, of only the outermost function around it."""
     if not source or len(source) > _MAX_SOURCE:
         return None
-    with suppress(*_UNREADABLE), warnings.catch_warnings():
+    with suppress(*_UNREADABLE), warnings.catch_warnings(), Patches() as undo:
+        if gc.isenabled():  # it would search the growing trees again and again, in vain
+            gc.disable()
+            undo.callback(gc.enable)
         warnings.simplefilter("ignore")  # the real compilation has shown them
         tree = _parsed(source)
         compilers = {name for name in integrations.catalog.COMPILE_BYTECODE if name in source}

@@ -240,7 +240,8 @@ class Conditions:
             if test.period:
                 test.allowed = max(test.allowed, len(test.changes) + 2 * times)
 
-    def next_visit(self, *, only_exits: bool = False) -> float:
+    def next_visit(self, *, only_exits: bool = False, cycle: int = 1) -> float:
+        """What happens in each `cycle` of steps anyway, as at an epoch's end, needs no visit."""
         tests = self.moving()
         for test in tests:
             if test.changes and test.is_steady and test not in self._phases:
@@ -248,6 +249,7 @@ class Conditions:
                 if not test.formula.moduli([1.0] * len(test.operands)):
                     self.visit_again()
         wanted = (test for test in tests if len(test.changes) < test.allowed)
+        wanted = (test for test in wanted if cycle == 1 or not test.period or cycle % test.period)
         wanted = (test for test in wanted if test.formula.ends_loop or not only_exits)
         return min((test.next_change(self.now, self._visited) for test in wanted), default=math.inf)
 

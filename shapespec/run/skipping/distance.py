@@ -70,7 +70,7 @@ def cycles_to_skip(
 ) -> float:
     """Up to the next visit, the loop's last turn or a loader's last batch."""
     (turns, steps), now = cycle, session.budget.position
-    limits = [(conditions.next_visit() - 1 - now) / steps]
+    limits = [(conditions.next_visit(cycle=steps) - 1 - now) / steps]
     limits.append(iterators.most_turns(loop.iterator) / turns - 1)
     end = min(now + limits[1] * steps, conditions.next_visit(only_exits=True))
     has_end = end < math.inf

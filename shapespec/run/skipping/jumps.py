@@ -45,7 +45,7 @@ T = TypeVar("T")
 
 MAX_RANKS = 16  # they must all be alive at once to agree
 _MAX_STEPS = 600
-_MIN_OPS, _OPS_PER_TRACED = 400_000, 3
+_MIN_WORK, _WORK_PER_TRACED = 400_000, 6
 _MAX_VAIN_CYCLES = 12
 _WATCHED_STEPS = 32  # before the budget's end; earlier ones would only cost time
 _NO_LOOP = "the steps are made in a loop that can't be followed"
@@ -89,7 +89,7 @@ class Jumps:
         self._whole: WeakSet[Pass] = WeakSet()
         self._cut_of: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # its place in `cuts`
         self._late_steps = self._wait_until = 0
-        self._last_op = math.inf
+        self._work_limit = math.inf
         self._skips_repeats = self._is_watching = False
         self.repeats = Repeats(session, self.following, self.conditions, self._slots)
         session.events.on(Step, self._note_step)
@@ -252,10 +252,10 @@ class Jumps:
         self.cuts.append((self._budget.position, own.steps_left_out))
 
     def _begin(self) -> None:
-        if self.has_begun and self._last_op < math.inf:
+        if self.has_begun and self._work_limit < math.inf:
             return
-        ops = self._budget.ops
-        self._last_op = ops + max(_MIN_OPS, _OPS_PER_TRACED * ops)
+        work = self._budget.work
+        self._work_limit = work + max(_MIN_WORK, _WORK_PER_TRACED * work)
         if self.clock.readings and not self.clock.is_running:
             self._wait_until = self._late_steps + _CLOCK_STEPS
             self.conditions.visit_again(3)
@@ -402,7 +402,7 @@ class Jumps:
         self.conditions.begin_step(end, self.following.probes, was_run=False)
 
     def _own_obstacle(self, loop: Loop) -> str | None:
-        if self._late_steps > _MAX_STEPS or self._budget.ops > self._last_op:
+        if self._late_steps > _MAX_STEPS or self._budget.work > self._work_limit:
             return "late code had used up its share of the run"
         if loop.vain_cycles > _MAX_VAIN_CYCLES:
             return "the loop's turns are too uneven to skip any"
