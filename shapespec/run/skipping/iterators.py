@@ -94,7 +94,8 @@ def read_past(iterator: Iterator[Any], cycles: int, turns: int) -> tuple[Iterato
     """
     deadline, done, wanted = time.process_time() + _SECONDS, 0, cycles * turns
     latest: deque[Any] = deque(maxlen=2 * turns)
-    for done, item in enumerate(itertools.islice(iterator, wanted), 1):
+    # Not through `iter`, which starts some iterators again.
+    for done, item in enumerate(map(next, itertools.repeat(iterator, wanted)), 1):
         latest.append(item)
         if done < wanted and not done % turns and time.process_time() > deadline:
             return iterator, done, True
