@@ -1,4 +1,4 @@
-"""The Hugging Face Hub: what it would answer to a push, and downloads that stay in Python."""
+"""The Hugging Face Hub: what it would answer to a push, and how a dry run downloads."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import re
 import sys
 from types import ModuleType
 
+from shapespec.integrations._hub_weights import HubWeights
 from shapespec.run.isolation.network.messages import Request
 from shapespec.run.kernel.session import Session
 
@@ -15,14 +16,14 @@ _OF_A_REPOSITORY = re.compile(r"/api/(?:models|datasets|spaces)/(.+?)/(preupload
 
 
 def install(session: Session) -> None:
-    """These download from Rust, which reaches nothing once the job has a model."""
-
     def switch_off(constants: ModuleType) -> None:
+        """These download from Rust, which reaches nothing once the job has a model."""
         for name, value in (("HF_HUB_DISABLE_XET", True), ("HF_HUB_ENABLE_HF_TRANSFER", False)):
             if hasattr(constants, name):
                 session.patches.set(constants, name, value)
 
     session.patches.when_imported("huggingface_hub.constants", switch_off)
+    session.extension(HubWeights)
 
 
 def answer_to(request: Request, body: bytes) -> object:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import inspect
 import json
 import math
 import os
-import struct
+import sys
 from collections.abc import Callable
 from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from shapespec.core.objects import own_attributes
+from shapespec.integrations._weight_files import DTYPE_NAMES, STAND_IN, header_for, write_blank
 from shapespec.run.isolation.guard import Files
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.session import Session, current_session
@@ -18,28 +21,6 @@ from shapespec.run.kernel.session import Session, current_session
 # The library also serves jobs without torch or without JAX, so the engines are imported late.
 if TYPE_CHECKING:
     import torch
-
-_DTYPE_NAMES = {
-    "F64": "float64",
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    "F8_E4M3": "float8_e4m3fn",
-    "F8_E5M2": "float8_e5m2",
-    "C64": "complex64",
-    "BOOL": "bool",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
-}
-_CODES = {f"torch.{name}": code for code, name in _DTYPE_NAMES.items()}
-_STAND_IN = "shapespec_stand_in"
-# They bind `safe_open` when they are imported, which may be before the run.
-_READERS = (
-    "safetensors",
-    "safetensors.torch",
-    "transformers.modeling_utils",
-    "accelerate.utils.modeling",
-)
 
 
 class _Abstract(dict[str, "torch.Tensor"]):
@@ -49,10 +30,6 @@ class _Abstract(dict[str, "torch.Tensor"]):
 def install(session: Session) -> None:
     patches = session.patches
 
-    def patch_reader(module: ModuleType) -> None:
-        if hasattr(module, "safe_open") and not hasattr(module.safe_open, "__wrapped__"):
-            patches.wrap(module, "safe_open", _open)
-
     def patch_writer(module: ModuleType) -> None:
         _skip_flattening(patches, module)
         patches.wrap(module, "serialize_file", _serialize_file)
@@ -60,8 +37,13 @@ def install(session: Session) -> None:
 
     patches.when_imported("safetensors.torch", patch_writer)
     patches.when_imported("safetensors.flax", partial(_watch_flax, session))
-    for name in _READERS:
-        patches.when_imported(name, patch_reader)
+    # Modules bind `safe_open` when they are imported, which may be before the run.
+    real = inspect.unwrap(sys.modules["safetensors"].safe_open)
+    for module in list(sys.modules.values()):
+        bound = own_attributes(module).get("safe_open")
+        if bound is real or getattr(bound, "__wrapped__", None) is real:
+            patches.set(module, "safe_open", real)
+            patches.wrap(module, "safe_open", _open)
 
 
 def _watch_flax(session: Session, safetensors: ModuleType) -> None:
@@ -107,22 +89,6 @@ def _is_abstract(value: object) -> bool:
     return isinstance(value, torch.Tensor) and not (is_plain(value) and is_known(value))
 
 
-def _header(tensors: _Abstract, metadata: dict[str, str] | None) -> tuple[bytes, int]:
-    """The start of a file for these tensors, and the size of the data that follows it."""
-    entries: dict[str, Any] = {"__metadata__": {**(metadata or {}), _STAND_IN: "1"}}
-    end = 0
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].element_size()):
-        start, end = end, end + tensor.numel() * tensor.element_size()
-        entries[name] = {
-            "dtype": _CODES[str(tensor.dtype)],
-            "shape": list(tensor.shape),
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text, end
-
-
 def _serialize_file(
     original: Callable[..., Any], tensors: Any, filename: Any, metadata: Any = None
 ) -> None:
@@ -131,10 +97,7 @@ def _serialize_file(
     if not isinstance(tensors, _Abstract):
         original(tensors, path_for(filename, writing=True), metadata=metadata)
         return
-    header, size = _header(tensors, metadata)
-    with open(skip_save(filename), "wb") as file:
-        file.write(header)
-        file.truncate(len(header) + size)  # a sparse file, which takes no room
+    write_blank(skip_save(filename), tensors, metadata)
 
 
 def _serialize(original: Callable[..., Any], tensors: Any, metadata: Any = None) -> object:
@@ -142,7 +105,7 @@ def _serialize(original: Callable[..., Any], tensors: Any, metadata: Any = None)
 
     if not isinstance(tensors, _Abstract):
         return original(tensors, metadata=metadata)
-    header, _ = _header(tensors, metadata)
+    header, _ = header_for(tensors, metadata)
     give_skeleton(header)
     return header
 
@@ -167,7 +130,8 @@ def _open(
 class _File:
     def __init__(self, file: Any, device: torch.device) -> None:
         self._file, self._device = file, device
-        self._is_stand_in = _STAND_IN in (file.metadata() or {})
+        real = (file.metadata() or {}).get(STAND_IN)
+        self._real = None if real is None else set(json.loads(real))  # those of a stand-in
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -177,6 +141,12 @@ class _File:
 
     def __exit__(self, *failure: Any) -> None:
         self._file.__exit__(*failure)
+
+    def metadata(self) -> Any:
+        metadata = self._file.metadata()
+        if self._real is None:
+            return metadata
+        return {key: value for key, value in metadata.items() if key != STAND_IN} or None
 
     def get_slice(self, name: str) -> _Slice:
         return _Slice(self._file.get_slice(name), self, name)
@@ -193,8 +163,9 @@ class _File:
 
         entry = self._file.get_slice(name)
         shape = tuple(entry.get_shape())
-        dtype = getattr(torch, _DTYPE_NAMES.get(entry.get_dtype(), ""), None)
-        if dtype is not None and (self._is_stand_in or is_unread_weight(math.prod(shape), dtype)):
+        dtype = getattr(torch, DTYPE_NAMES.get(entry.get_dtype(), ""), None)
+        is_blank = self._real is not None and name not in self._real
+        if dtype is not None and (is_blank or is_unread_weight(math.prod(shape), dtype)):
             return unknown(contiguous(shape, dtype, self._device))
         return self._file.get_tensor(name).to(self._device)
 

@@ -61,6 +61,7 @@ WARNINGS = {
 INCONCLUSIVE = {
     "unknown-value": "a shape or an error depends on a value that is not known",
     "unsupported": "the code calls something that has no shape rule",
+    "missing-data": "the job needs a file that only its own machine has",
     "held-back": "the job needs the answer to something that a dry run does not send",
     "cut-short": "an error may come from a stopped child process or a skipped save",
     "timeout": "the run did not end within --timeout",

@@ -41,6 +41,7 @@ class Diversion:
         self.shown: set[str] = set()  # real links and folders that we made, for other programs
         self.copied: set[str] = set()  # those that began as a copy of an old file
         self.unsaved: set[str] = set()  # checkpoints without weights
+        self.supplied: set[str] = set()  # what we put there for the job: weights and data
         self._policy, self._journal = policy, Journal(policy.folder)
         self._root = os.path.join(policy.folder, "files")
 
@@ -48,7 +49,7 @@ class Diversion:
         """See the files as the other processes have left them."""
         with self._journal.thread_lock():
             for kind, *facts in self._journal.news():
-                if kind in ("created", "diverted", "shown", "copied", "unsaved"):
+                if kind in ("created", "diverted", "shown", "copied", "unsaved", "supplied"):
                     getattr(self, kind).add(facts[0])
                 elif kind == "restored":
                     self.diverted = {p for p in self.diverted if not is_inside(p, facts[0])}
@@ -142,9 +143,19 @@ class Diversion:
         self.show(full)
         return scratch
 
+    def supply(self, full: str, made: str) -> None:
+        """Let the job find a file or folder that we made. No real entry ever shows it."""
+        with self.locked():
+            _replace(made, self._make_room(full))
+            self.record("supplied", full)
+            self.record("diverted", full)
+
+    def is_supplied(self, full: str) -> bool:
+        return bool(self.supplied) and not self.supplied.isdisjoint(with_parents(full))
+
     def show(self, full: str, *, always: bool = False) -> None:
         """Let other programs find a diverted file or folder that has no real one in its way."""
-        if not (self.is_confined or always) or not self.is_diverted(full):
+        if not (self.is_confined or always) or not self.is_diverted(full) or self.is_supplied(full):
             return
         scratch = self.scratch(full)
         if not real_paths.exists(full) and real_paths.is_folder(os.path.dirname(scratch)):

@@ -229,6 +229,28 @@ class Files:
         self.end_preparation()
         return os.fspath(path if is_folder else self.path_for(path, "w"))
 
+    def stand_in(self, path: str, made: str) -> None:
+        """Show the job a file from the scratch folder at this path, in place of real weights.
+
+        Neither it nor a copy stays, nor anything that the job may compute from it.
+        """
+        with open(made, "rb") as file:
+            settling.note_weightless(self.policy, file.read(settling.HEAD_BYTES))
+        if self.policy.discards:
+            settling.note_prepared(self.policy)
+        full = self.diversion().resolve(path)
+        assert full is not None
+        if self.policy.level == "overlay" and not self.policy.caches.holds(full):
+            # Through the overlay, where all programs of the job see it and nobody else does.
+            self.diversion().record("supplied", full)
+            _copy_sparsely(made, full)
+        else:
+            self.diversion().supply(full, made)
+
+    def is_stand_in(self, path: str) -> bool:
+        files = self.diversion()
+        return files.resolve(path) in files.supplied and os.path.exists(path)
+
     def notice_unsaved(self, data: bytes, name: object = None) -> None:
         """The job gets these bytes in place of a checkpoint, to write to a file of its choice."""
         self.saves += 1
@@ -272,6 +294,8 @@ def guard_files(session: Session, policy: Policy, *, owns_process: bool = False)
         patches.wrap(tempfile, "mkdtemp", partial(_make_temporary_folder, policy))
     if policy.level == "off":
         patches.wrap(tempfile, "mkdtemp", files.note_temporary_folder)
+    if journal.entries_of(policy.folder, "diverted"):  # as by the process that started this one
+        files.diversion()
     if policy.level != "off" or owns_process:
         files.share()
     else:
@@ -303,6 +327,19 @@ def _provide(policy: Policy, folder: str) -> None:
         with suppress(OSError):
             os.mkdir(path)
             journal.Journal(policy.folder).add("provided", path)
+
+
+def _copy_sparsely(source: str, target: str) -> None:
+    """Holes stay holes, and the target appears whole."""
+    with open(source, "rb", 0) as old, open(part := f"{target}.{os.getpid()}", "wb") as new:
+        size, end = os.fstat(old.fileno()).st_size, 0
+        with suppress(OSError):  # there is no more data
+            while True:
+                new.seek(start := old.seek(end, os.SEEK_DATA))
+                end = old.seek(start, os.SEEK_HOLE)
+                new.write(os.pread(old.fileno(), end - start, start))
+        new.truncate(size)
+    os.replace(part, target)
 
 
 def _temporary_folder(policy: Policy) -> str:

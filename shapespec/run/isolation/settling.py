@@ -27,7 +27,7 @@ from shapespec.run.kernel.real_paths import is_inside, with_parents
 
 _PREPARED = "prepared"
 _CLOCK_TICK_NS = 20_000_000  # file times are no finer than the kernel's tick
-_HEAD_BYTES = 1 << 20
+HEAD_BYTES = 1 << 20
 _CHECKPOINT_FOLDER = re.compile(r"(checkpoint|ckpt|step|epoch)[-_]\d+")
 _open, _lstat, _listdir = io.open, os.lstat, os.listdir  # before any patch
 
@@ -68,7 +68,7 @@ def note_prepared(policy: Policy) -> None:
 
 def note_weightless(policy: Policy, data: bytes) -> None:
     """No file that starts with these bytes stays, whatever the policy."""
-    head = data[:_HEAD_BYTES]
+    head = data[:HEAD_BYTES]
     journal.Journal(policy.folder).add("weightless", len(head), hashlib.sha256(head).hexdigest())
 
 
@@ -187,7 +187,7 @@ class _Choice:
         with suppress(OSError):
             if self._weightless and stat.S_ISREG(_lstat(place).st_mode):
                 with _open(place, "rb") as file:
-                    head = file.read(_HEAD_BYTES)
+                    head = file.read(HEAD_BYTES)
                 return any(
                     hashlib.sha256(head[:size]).hexdigest() == digest
                     for size, digest in self._weightless
@@ -214,7 +214,7 @@ def _written(policy: Policy) -> dict[str, str]:
     for place, _ in real_paths.walk(root):
         if files.is_diverted(path := place.removeprefix(root)):
             found[path] = place
-    return found
+    return {path: place for path, place in found.items() if not files.is_supplied(path)}
 
 
 def _in_layers(policy: Policy) -> Iterator[tuple[str, str, os.stat_result]]:
@@ -230,10 +230,13 @@ def _in_layers(policy: Policy) -> Iterator[tuple[str, str, os.stat_result]]:
 
 def _spared(policy: Policy, written: dict[str, str]) -> dict[str, str]:
     spared: dict[str, str] = {}
+    supplied = journal.entries_of(policy.folder, "supplied")
     for path, fate in journal.entries_of(policy.folder, "spared"):
         spared.setdefault(path, fate)
     for path, place, facts in _in_layers(policy):
         if not real_paths.exists(path) or policy.caches.holds(path) or path.endswith(".lock"):
+            continue
+        if [path] in supplied:
             continue
         if not stat.S_ISDIR(facts.st_mode):
             spared[path] = "deleted" if overlay.is_deletion(facts) else "overwritten"
@@ -295,7 +298,7 @@ def _digest(place: str) -> str:
     with _open(place, "rb") as file:
         is_npy = file.read(6) == b"\x93NUMPY"
         file.seek(0)
-        while chunk := file.read(_HEAD_BYTES):
+        while chunk := file.read(HEAD_BYTES):
             digest.update(chunk)
             is_blank = is_blank and not chunk[start * is_npy :].strip(b"\0")
             start = 0

@@ -95,6 +95,16 @@ def rebuild_abstract(
     return tensor.requires_grad_(requires_grad)
 
 
+def rebuild_unread(shape: tuple[int, ...], dtype: str, values: list[int] | None) -> torch.Tensor:
+    """A tensor of a checkpoint that was not downloaded, with its values if they were."""
+    kind = getattr(torch, dtype)
+    with private.DisableTorchFunction():
+        known = None if values is None else torch.tensor(values, dtype=kind).view(shape)
+    if known is not None and _mapped("cpu") == CPU:
+        return known
+    return rebuild_abstract(shape, kind, "cpu", False, False, known)
+
+
 AbstractTensor.rebuild = staticmethod(rebuild_abstract)
 
 
@@ -144,7 +154,7 @@ def _load(
     to_meta = str(map_location) == "meta"
     outer, _loading.map_location = _loading.map_location, map_location
     try:
-        with torch.serialization.safe_globals([rebuild_abstract, restored]):
+        with torch.serialization.safe_globals([rebuild_abstract, rebuild_unread, restored]):
             loaded = original(f, map_location if to_meta else _label_storage, *args, **kwargs)
     finally:
         _loading.map_location = outer
