@@ -25,7 +25,7 @@ class ReportFile:
         self._path, self._form, self._file = path, form, None
         if path is None or path == "-":
             return
-        if path.lower().endswith(".py"):
+        if path.lower().endswith((".py", ".ipynb")):
             raise UsageError(f"won't write the {form} report over {path}")
         self._is_new, self._full = not os.path.exists(path), os.path.abspath(path)
         try:

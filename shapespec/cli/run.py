@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
         "       shapespec run [options] -- torchrun --nproc_per_node 8 train.py ARGS\n"
         "       shapespec run [options] -- (bash launch.sh | sbatch job.slurm | yolo train ...)"
     )
-    parser.add_argument("target", nargs="?", metavar="TARGET", help="train.py or train.py:main")
+    parser.add_argument(
+        "target", nargs="?", metavar="TARGET", help="train.py, train.py:main or a notebook"
+    )
     parser.add_argument("-m", dest="module", metavar="MODULE", help="run a module, as python -m")
     parser.add_argument(
         "--steps",
@@ -51,6 +53,13 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
         help="let the job send anything to this host, and not only read; may be repeated",
     )
     parser.add_argument(
+        "--data",
+        action="append",
+        default=[],
+        metavar="PATH=LOCAL|SPEC",
+        help="put a local file or folder, or a file made from a spec, at a path; may be repeated",
+    )
+    parser.add_argument(
         "--keep-files",
         action="store_true",
         help="keep every new file, although it may hold made-up values",
@@ -73,6 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
 def execute(args: argparse.Namespace, **options: bool) -> Report:
     """`options` are further fields of `RunOptions`."""
     from shapespec.run.driver.scripts import run_script
+    from shapespec.run.isolation.data.entries import read_entries
     from shapespec.run.isolation.network.hosts import read_hosts
 
     target, arguments = args.target or (args.module and f"-m {args.module}"), args.script_args
@@ -95,6 +105,7 @@ def execute(args: argparse.Namespace, **options: bool) -> Report:
         max_memory=None if args.max_memory is None else parse_size(args.max_memory),
         protect_files=not args.allow_overwrite,
         allowed=read_hosts(name for names in args.allow_host for name in names.split(",")),
+        data=read_entries(args.data),
         keep_files=args.keep_files,
         timeout=args.timeout,
         restart_with=_words_of(args.restart_with),

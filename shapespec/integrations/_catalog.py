@@ -102,3 +102,27 @@ PASS_ITEMS_ON = ("tqdm", "rich.progress", "accelerate.data_loader")
 IN_NAMESPACE = {"orbax": "orbax.checkpoint"}
 # The fields of a flax module that say where it was called, and not what it is.
 FIELDS_OF_A_CALL = ("parent",)
+# Functions that open a file in C or Rust, past the file hooks, and the name of their path.
+READ_IN_C = {
+    "cv2": {"imread": "filename", "imreadmulti": "filename"},
+    "pyarrow": {"memory_map": "path", "input_stream": "source"},
+    "pyarrow.csv": {"read_csv": "input_file", "open_csv": "input_file"},
+    "pyarrow.dataset": {"dataset": "source"},
+    "pyarrow.feather": {"read_table": "source"},
+    "pyarrow.ipc": {
+        "RecordBatchFileReader.__init__": "source",
+        "RecordBatchStreamReader.__init__": "source",
+    },
+    "pyarrow.json": {"read_json": "input_file", "open_json": "input_file"},
+    "pyarrow.parquet": {
+        **{"ParquetFile.__init__": "source", "ParquetDataset.__init__": "path_or_paths"},
+        **{"read_table": "source", "read_schema": "where", "read_metadata": "where"},
+    },
+    "tokenizers": {"Tokenizer.from_file": "path"},
+    "torchvision.io": {"read_file": "path"},
+    "torchvision.io.image": {"read_file": "path"},
+}
+# A notebook may import these without installing them.
+COME_WITH_NOTEBOOKS = ("IPython", "ipywidgets", "google", "kaggle_secrets")
+# In a notebook no plot opens a window, and pip installs nothing, however it is started.
+NOTEBOOK_VARIABLES = {"MPLBACKEND": "agg", "PIP_DRY_RUN": "1"}

@@ -20,6 +20,7 @@ from typing import Any
 
 from shapespec.integrations._weight_files import UnknownFormatError, write_stand_in
 from shapespec.run.isolation.guard import files_of
+from shapespec.run.job.attribution import causes_of
 from shapespec.run.kernel.session import Diagnosis, Session
 
 Original = Callable[..., Any]
@@ -108,6 +109,15 @@ class HubWeights:
         return [name for name in names if name not in exports]
 
     def _explain(self, error: BaseException) -> Diagnosis | None:
+        errors = sys.modules.get("huggingface_hub.errors")
+        for link in causes_of(error):
+            if errors and isinstance(link, errors.GatedRepoError):
+                message = "the job needs a gated repository, which this machine may not read"
+                return Diagnosis("missing-data", message, help="log in with `hf auth login`")
+            if errors and isinstance(link, errors.LocalEntryNotFoundError):
+                message = "the job needs files of the Hub that are not in this machine's cache"
+                help = "let it reach the Hub, or give it a folder with the config and the tokenizer"
+                return Diagnosis("missing-data", message, help=help)
         for name in self._left_out:
             if os.path.basename(name) in str(error):
                 message = f"the job needs {name}, which a dry run leaves out of a whole snapshot"
@@ -118,7 +128,7 @@ class HubWeights:
 def _destination(call: dict[str, Any]) -> str:
     """Where the client would have put the file. By now it has noted the commit of the revision."""
     if "local_dir" in call:
-        return os.path.join(call["local_dir"], call["filename"])
+        return str(Path(call["local_dir"], call["filename"]))
     repository = Path(call["cache_dir"], "--".join(["models", *call["repo_id"].split("/")]))
     reference = repository / "refs" / call["revision"]
     commit = reference.read_text() if reference.is_file() else call["revision"]

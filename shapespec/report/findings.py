@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from shapespec.report.codes import INCONCLUSIVE
+from shapespec.report.notebooks import with_cells
 
 FORMAT_VERSION = 1
 
@@ -57,7 +58,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as JSON data."""
-        return {
+        data = {
             "version": FORMAT_VERSION,
             "status": self.status,
             "findings": [
@@ -68,11 +69,18 @@ class Report:
             "summary": self.summary,
             **self.details,
         }
+        return dict(with_cells(data))
 
     def __str__(self) -> str:
         from shapespec.report.text import report_lines
 
         return "\n".join(text for _, text in report_lines(self))
+
+    def _repr_html_(self) -> str:
+        """For Jupyter."""
+        from shapespec.report.html import framed
+
+        return framed(self)
 
     if not TYPE_CHECKING:
 

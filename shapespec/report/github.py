@@ -5,18 +5,22 @@ from pathlib import Path
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import display_path
+from shapespec.report.notebooks import line_on_disk, place_of
 from shapespec.report.text import printable
 
 
 def annotation(finding: Finding) -> str:
     """The workflow command that pins a finding to its line of a pull request."""
+    place = place_of(finding.file, finding.line)
     properties = {
         "file": finding.file and _in_repository(finding.file),
-        "line": finding.line,
+        "line": line_on_disk(str(finding.file), place) if place else finding.line,
         "title": f"shapespec {finding.code}",
     }
     head = ",".join(f"{key}={_property(str(value))}" for key, value in properties.items() if value)
     lines = [*finding.message.splitlines(), *finding.notes]
+    if place:
+        lines.append(f"in cell {place.cell.number}, line {place.line}")
     if finding.help:
         lines.append(f"help: {finding.help}")
     return f"::{finding.severity} {head}::" + "%0A".join(map(_data, lines))

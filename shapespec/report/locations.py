@@ -13,6 +13,8 @@ from functools import lru_cache
 from types import FrameType
 from typing import NamedTuple
 
+from shapespec.report.notebooks import place_of
+
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
@@ -28,7 +30,26 @@ class Location(NamedTuple):
     line: int | None = None
 
     def __str__(self) -> str:
-        return f"{display_path(self.file)}:{self.line}" if self.file else "an unknown line"
+        return f"{display_path(self.file)}:{self._in_file}" if self.file else "an unknown line"
+
+    @property
+    def brief(self) -> str:
+        """Without the file's folder."""
+        return f"{os.path.basename(self.file or '')}:{self._in_file}"
+
+    def up_to(self, last: int) -> str:
+        """The lines from this one to another, as `train.py:3-9`."""
+        first, end = place_of(self.file, self.line), place_of(self.file, last)
+        is_one_cell = first and end and first.cell is end.cell
+        return (
+            f"{self}-{end.line if end and is_one_cell else end or last}"
+            if last != self.line
+            else str(self)
+        )
+
+    @property
+    def _in_file(self) -> object:
+        return place_of(self.file, self.line) or self.line
 
 
 def display_path(file: str) -> str:

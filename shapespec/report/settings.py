@@ -20,6 +20,7 @@ from shapespec.report.sizes import parse_size
 MAX_BYTES = 4 << 20
 _KEYS = (
     "allow-hosts",
+    "data",
     "exclude",
     "given",
     "gpu",
@@ -81,6 +82,7 @@ class Settings:
     file: Path | None = None
     gpu: str | None = None
     gpus: Mapping[str, Gpu] = field(default_factory=dict)
+    data: Mapping[str, str] | tuple[str, ...] = ()  # a table, or texts as for `--data`
 
     @property
     def root(self) -> Path:
@@ -253,7 +255,15 @@ def _settings(table: _Table) -> Settings:
         file=table.file,
         gpu=table.card("gpu", gpus),
         gpus=gpus,
+        data=_data(table),
     )
+
+
+def _data(table: _Table) -> Mapping[str, str] | tuple[str, ...]:
+    if not isinstance(table.entries.get("data"), dict):
+        return table.texts("data")
+    paths = table.table("data")
+    return {path: paths.text(path) for path in paths.entries}
 
 
 def _gpu(name: str, table: _Table) -> Gpu:

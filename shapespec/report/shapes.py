@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from shapespec.report.notebooks import place_of
 
 
 def comments_by_file(shapes: list[dict[str, Any]]) -> dict[str, dict[int, str]]:
@@ -17,10 +19,22 @@ def comments_by_file(shapes: list[dict[str, Any]]) -> dict[str, dict[int, str]]:
     }
 
 
+def numbered_lines(file: str, numbers: Iterable[int]) -> Iterator[tuple[int, str, str]]:
+    """Each line's number, the number to show and its text. A notebook's cells have headings."""
+    for number in numbers:
+        text, place = linecache.getline(file, number), place_of(file, number)
+        if text and place is None:
+            yield number, str(number), text
+        elif place is not None and number == place.cell.heading:
+            yield number, "", f"# cell {place.cell.number}"
+        elif place is not None:
+            yield number, str(place.line), place.text
+
+
 def annotated(file: str, comments: dict[int, str]) -> Iterator[str]:
-    for number, text in enumerate(linecache.getlines(file), 1):
+    for number, label, text in numbered_lines(file, range(1, len(linecache.getlines(file)) + 1)):
         comment = f"  # {comments[number]}" if number in comments else ""
-        yield f"{number:4} {text.rstrip()}{comment}"
+        yield f"{label:>4} {text.rstrip()}{comment}"
 
 
 def _comment(found: list[dict[str, Any]]) -> str:

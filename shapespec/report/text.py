@@ -7,7 +7,8 @@ from collections.abc import Iterator
 
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
-from shapespec.report.locations import display_path
+from shapespec.report.locations import Location, display_path
+from shapespec.report.notebooks import place_of
 
 StyledLine = tuple[str, str]  # a style name for a terminal, and the text
 
@@ -61,15 +62,20 @@ def format_seconds(seconds: float) -> str:
     )
 
 
+def source_line(file: str, line: int) -> str:
+    """As the user wrote it, also where it is a notebook's magic."""
+    return place.text if (place := place_of(file, line)) else linecache.getline(file, line)
+
+
 def finding_lines(finding: Finding) -> list[StyledLine]:
     label = "inconclusive" if finding.code in INCONCLUSIVE else finding.severity
     first, *rest = finding.message.splitlines() or [""]
     lines = [(_STYLES[label], f"{label}[{finding.code}]: {first}")]
     lines += [("", f"  {line}") for line in rest]
     if finding.file is not None:
-        at_line = f":{finding.line}" if finding.line else ""
-        lines.append(("blue", f"  --> {display_path(finding.file)}{at_line}"))
-        if finding.line and (source := linecache.getline(finding.file, finding.line).strip()):
+        where = Location(finding.file, finding.line) if finding.line else display_path(finding.file)
+        lines.append(("blue", f"  --> {where}"))
+        if finding.line and (source := source_line(finding.file, finding.line).strip()):
             lines.append(("", f"   |     {source}"))
     lines += [("", f"  {note}") for note in finding.notes]
     if finding.help:

@@ -6,6 +6,7 @@ import base64
 import hashlib
 import linecache
 from collections.abc import Iterator, Sequence
+from html import escape
 from importlib.resources import files
 from typing import Any
 
@@ -15,7 +16,8 @@ from shapespec.report.html.chart import chart
 from shapespec.report.html.markup import Content, Markup, scrolling, table, tag
 from shapespec.report.locations import Location, display_path
 from shapespec.report.modules import folded
-from shapespec.report.shapes import comments_by_file
+from shapespec.report.notebooks import place_of
+from shapespec.report.shapes import comments_by_file, numbered_lines
 from shapespec.report.text import format_bytes, format_flops
 
 _MAX_ROWS, _MAX_ITEMS, _MAX_SOURCE_LINES = 30, 200, 3000
@@ -46,6 +48,21 @@ def page(report: Report) -> str:
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         f"<title>shapespec: {report.status}</title><style>{style}</style></head>"
         f"<body>{header}{tag('main', body)}<script>{script}</script></body></html>\n"
+    )
+
+
+def framed(report: Report) -> str:
+    """The page in a frame, so that its styles and its script can't reach what is around it."""
+    height = min(14 + 16 * len(report.findings) + 4 * len(report.sections), 40)
+    return tag(
+        "iframe",
+        title=f"shapespec: {report.status}",
+        sandbox="allow-scripts",
+        style=f"width:100%;height:{height}rem;border:0;resize:vertical",
+        # Without a base, a link to a section would load the notebook's address into the frame.
+        srcdoc=Markup(
+            escape(page(report).replace("<head>", '<head><base href="about:srcdoc">', 1))
+        ),
     )
 
 
@@ -91,6 +108,9 @@ def _finding(found: Finding) -> Markup:
     source = None
     if found.file and found.line:
         numbers = range(max(found.line - _CONTEXT, 1), found.line + _CONTEXT + 1)
+        if place := place_of(found.file, found.line):
+            first_line, count = place.cell.heading + 1, len(place.cell.lines)
+            numbers = range(max(numbers.start, first_line), min(numbers.stop, first_line + count))
         source = _source(found.file, numbers, marked=found.line)
     return tag(
         "article",
@@ -110,13 +130,12 @@ def _source(
     lines = [
         tag(
             "span",
-            tag("span", str(number), class_="number"),
+            tag("span", label, class_="number"),
             text.rstrip(),
             tag("em", f"  # {comments[number]}") if comments and number in comments else None,
             class_="line marked" if number == marked else "line",
         )
-        for number in numbers
-        if (text := linecache.getline(file, number))
+        for number, label, text in numbered_lines(file, numbers)
     ]
     return scrolling(f"Source of {display_path(file)}", tag("pre", lines))
 
@@ -194,7 +213,7 @@ def _collectives(columns: list[dict[str, Any]] | None) -> Markup | None:
 def _unreached(blocks: list[dict[str, Any]]) -> Markup | None:
     rows = [
         (
-            f"{Location(block['file'], block['line'])}-{block['end_line']}",
+            Location(block["file"], block["line"]).up_to(block["end_line"]),
             tag("code", linecache.getline(block["file"], block["line"]).strip()),
         )
         for block in blocks[:_MAX_ITEMS]

@@ -28,6 +28,8 @@ from shapespec.run.driver.launching.launch import World
 from shapespec.run.driver.options import Job, RunOptions
 from shapespec.run.driver.stubs import install_stubs
 from shapespec.run.isolation import guard, journal
+from shapespec.run.isolation.data import reading
+from shapespec.run.isolation.data.missing import MissingData
 from shapespec.run.isolation.endings import Ending
 from shapespec.run.isolation.interrupts import Interrupts
 from shapespec.run.isolation.machine import hide_real_gpus, install_nvidia_smi
@@ -71,6 +73,7 @@ def attempt(job: Job, options: RunOptions) -> Report:
         network=guard.network_level(is_supervised=not is_here),
         allowed=options.allowed,
         unreachable=options.unreachable,
+        data=options.data,
     )
     if is_here:
         return _attempt_here(job, options, policy)
@@ -153,6 +156,8 @@ def run_session(
             hide_real_gpus(patches)
         install_nvidia_smi(session, policy.folder)
         guard.guard_files(session, policy, owns_process=is_own_process)
+        reading.install(session)
+        session.extension(MissingData)
         guard_network(session, owns_process=is_own_process)
         interrupts = _take_interrupts(session, options, policy, is_own_process, is_child)
         ending = Ending(session, interrupts)

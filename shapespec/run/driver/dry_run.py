@@ -22,6 +22,7 @@ from shapespec.run.driver.launching.torchrun import default_world
 from shapespec.run.driver.options import Job, RunOptions
 from shapespec.run.driver.stubs import missing_but_supplied
 from shapespec.run.isolation import holding
+from shapespec.run.isolation.data import entries
 from shapespec.run.isolation.guard import NEW_FOLDERS, list_kept_files
 from shapespec.run.isolation.network.hosts import read_hosts
 from shapespec.run.kernel.session import ONE_AT_A_TIME, current_session
@@ -49,6 +50,7 @@ def dry_run(
     late: bool = True,
     gpu: str | None = None,
     allow_hosts: Iterable[str] = (),
+    data: entries.Given = None,
 ) -> Report:
     """Call `fn()` as if on a GPU, and report whether it would survive.
 
@@ -60,7 +62,7 @@ def dry_run(
     removes the new ones that may hold made-up values, unless `keep_files` is set. With `late`,
     the run goes on to the job's later evaluations, saves, last step and restart. `gpu` ("h100")
     names the card, whose memory is then the limit. Only reads leave the run, except to the hosts
-    in `allow_hosts`.
+    in `allow_hosts`. `data` maps paths that the job reads to local samples or to specs.
     """
     require_no_arguments(fn, "dry_run's function")
     limit = None if max_memory is None else parse_size(max_memory)
@@ -75,7 +77,7 @@ def dry_run(
         partial(remember_job, fn),
     )
     allowed = read_hosts([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
-    return run_job(job, replace(options, gpu=gpu, allowed=allowed))
+    return run_job(job, replace(options, gpu=gpu, allowed=allowed, data=entries.read_entries(data)))
 
 
 def run_job(job: Job, options: RunOptions) -> Report:
@@ -86,6 +88,7 @@ def run_job(job: Job, options: RunOptions) -> Report:
         card=None if gpu is None else find_gpu(gpu, settings.gpus),
         stubs=(*options.stubs, *settings.stubs),
         allowed=(*options.allowed, *read_hosts(settings.allow_hosts)),
+        data=entries.merged(entries.read_entries(settings.data, str(settings.root)), options.data),
         only_ranks=only_ranks if isinstance(only_ranks, str | None) else list(only_ranks),
     )
     with ONE_AT_A_TIME:

@@ -11,6 +11,7 @@ from shapespec.core.errors import SpecValueError, UsageError
 from shapespec.report.gpus import Gpu
 from shapespec.report.locations import Location
 from shapespec.run.driver.launching.launch import World
+from shapespec.run.isolation.data.entries import Entry
 from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.kernel.session import GPUS_PER_NODE, Session
 from shapespec.run.values.draws import Outlook
@@ -32,6 +33,7 @@ class RunOptions:
     gpus: int | None = None  # of the machine, for a command that starts its own ranks
     allowed: tuple[Host, ...] = ()
     unreachable: tuple[Host, ...] = ()  # see `Policy`
+    data: tuple[Entry, ...] = ()
     # For `reruns`: the work that a run may take, what it must not skip, and the errors to pass.
     work_limit: int | None = None
     keeps_steps: bool = False

@@ -19,6 +19,7 @@ from typing import Any
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
 from shapespec.report.locations import Location, counting_as_user_code, is_user_file
+from shapespec.report.notebooks import is_notebook
 from shapespec.report.settings import did_you_mean
 from shapespec.run.driver.dry_run import require_no_arguments, run_job
 from shapespec.run.driver.launching.commands import run_command
@@ -26,6 +27,7 @@ from shapespec.run.driver.launching.launch import Launch, World
 from shapespec.run.driver.launching.lines import launch_of
 from shapespec.run.driver.launching.search_path import code_of
 from shapespec.run.driver.launching.torchrun import default_world
+from shapespec.run.driver.notebooks import running, translation
 from shapespec.run.driver.options import Job, RunOptions
 from shapespec.run.job.loops import parse_file
 from shapespec.run.kernel.patches import Patches, forget_modules
@@ -123,7 +125,9 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _P
     path, function = target, None
     if not os.path.exists(target) and target.rpartition(":")[2].isidentifier() and ":" in target:
         path, _, function = target.rpartition(":")
-    code = _compile(path)
+    if is_notebook(path) and function is not None:
+        raise UsageError(f"a notebook runs whole; leave out :{function}")
+    code = translation.compiled(path) if is_notebook(path) else _compile(path)
     linecache.checkcache()  # the file may have changed since an earlier run in this process
     name = "__main__" if function is None else os.path.splitext(os.path.basename(path))[0]
     for root in code_of(path):
@@ -143,7 +147,7 @@ def _file_starter(target: str, arguments: Sequence[str], patches: Patches) -> _P
             message = f"{path} calls nothing"
             session.add("warning", "nothing-checked", message, help=help, location=Location())
 
-    return path, start
+    return (code.co_filename, partial(running.start, code)) if is_notebook(path) else (path, start)
 
 
 def _only_defines(file: str) -> bool:
@@ -176,8 +180,6 @@ def _compile(path: str) -> CodeType:
         raise UsageError(f"can't read {path}: {error.strerror}") from None
     if len(source) > _MAX_SCRIPT_BYTES:
         raise UsageError(f"{path} is larger than {_MAX_SCRIPT_BYTES >> 20} MiB, so it is no script")
-    if path.lower().endswith(".ipynb"):
-        raise UsageError(f"{path} is a notebook; export it with `jupyter nbconvert --to script`")
     if source.startswith((b"\xff\xfe", b"\xfe\xff")):
         raise UsageError(f"{path} is saved as UTF-16, which Python can't run; save it as UTF-8")
     try:

@@ -72,7 +72,10 @@ class Diversion:
     def resolve(self, path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str | None:
         """Through the links that the script sees, which may be in the scratch folder."""
         self.catch_up()
-        return real_paths.resolve(path, dir_fd, follow=follow, target_of=self._link_target)
+        full = real_paths.resolve(path, dir_fd, follow=follow, target_of=self._link_target)
+        # The job may work inside a supplied folder, which has no place but the scratch folder.
+        named = (full or "").removeprefix(self._root)
+        return named if named != full and self.is_supplied(named) else full
 
     def place_of(self, full: str) -> str:
         return self.scratch(full) if self.is_diverted(full) else full
@@ -243,8 +246,12 @@ class Diversion:
         if self.is_diverted(source):
             _link(place, self._divert(target), follow_symlinks=False)
         else:
-            _symlink(_ALIAS + source, self._divert(target))
+            self.make_alias(source, self._divert(target))
         self.show(target)
+
+    def make_alias(self, source: str, scratch: str) -> None:
+        """The job reads the old file through it, and writes to a copy."""
+        _symlink(_ALIAS + source, scratch)
 
     def alias_target(self, scratch: str) -> str | None:
         """The old file that a scratch file stands for, since the job renamed it."""
@@ -265,7 +272,7 @@ class Diversion:
         elif full in self.created and self._may_write(full):
             shutil.move(full, scratch)
         else:
-            _symlink(_ALIAS + full, scratch)
+            self.make_alias(full, scratch)
         self.record("diverted", full)
 
     def _divert(self, full: str) -> str:

@@ -205,7 +205,8 @@ class FileHooks:
         full = self._files.resolve(path, follow=True)
         if full is not None and os.path.isdir(full):
             self._files.show(full, always=True)
-        original(full or path)
+        is_supplied = full is not None and self._files.is_supplied(full)
+        original(self._files.place_of(full) if full and is_supplied else full or path)
 
     def truncate(self, original: Original, path: Any, length: int) -> None:
         os.stat(path)

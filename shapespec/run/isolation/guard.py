@@ -36,9 +36,11 @@ from shapespec.run.isolation import (
     seccomp,
     settling,
 )
+from shapespec.run.isolation.data import placing
+from shapespec.run.isolation.data.entries import Entry
 from shapespec.run.isolation.diversion import Diversion
 from shapespec.run.isolation.network.hosts import Host
-from shapespec.run.isolation.policy import Caches, Level, NetworkLevel, Policy
+from shapespec.run.isolation.policy import Caches, Level, NetworkLevel, Policy, top_folders
 from shapespec.run.kernel import processes, real_paths
 from shapespec.run.kernel.events import Allocation
 from shapespec.run.kernel.patches import Patches
@@ -85,12 +87,14 @@ def new_policy(
     network: NetworkLevel = "python",
     allowed: tuple[Host, ...] = (),
     unreachable: tuple[Host, ...] = (),
+    data: tuple[Entry, ...] = (),
 ) -> Policy:
     folder = os.path.realpath(tempfile.mkdtemp(prefix="shapespec-"))
     inherited = frozenset(processes.sockets_of(os.getpid()))
-    return Policy(
+    policy = Policy(
         folder, level, keep_files, Caches.here(), network, allowed, unreachable, inherited
     )
+    return replace(policy, data=data, top_folders=top_folders())
 
 
 def enter(policy: Policy) -> None:
@@ -282,6 +286,8 @@ class Files:
 
 def guard_files(session: Session, policy: Policy, *, owns_process: bool = False) -> Files:
     """In a process that ends with the run, the guard outlasts the session and its exit hooks."""
+    if policy.data and policy.level != "overlay":
+        placing.divert_entries(policy)
     patches = Patches() if owns_process else session.patches
     patches.around_import_actions = session.patches.around_import_actions
     files = session.provide(Files(session.provide(policy), patches))

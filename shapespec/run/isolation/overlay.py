@@ -19,6 +19,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from shapespec.run.isolation import linux
+from shapespec.run.isolation.data import placing
+from shapespec.run.isolation.data.entries import Entry
 from shapespec.run.isolation.journal import Journal
 from shapespec.run.isolation.policy import Policy
 from shapespec.run.kernel.real_paths import is_inside, with_parents
@@ -114,6 +116,26 @@ class _Tree:
         self._bind(self._policy.folder, recursive=False)
         if not self._upper_of:
             raise OSError("no overlay could be mounted")
+        for entry in self._policy.data:
+            self._place(entry)
+
+    def _place(self, entry: Entry) -> None:
+        """Show what `--data` gives. The job's changes to it are seen by the job alone."""
+        target, source = self.root + entry.path, entry.source
+        is_folder = isinstance(source, str) and os.path.isdir(source)
+        if self._policy.caches.holds(entry.path) or self._stays_real(entry.path):
+            raise OSError("the mount point would be a real file")
+        Journal(self._policy.folder).add("supplied", placing.outermost_new(entry.path))
+        os.makedirs(target if is_folder else os.path.dirname(target), exist_ok=True)
+        if not os.path.exists(target):
+            open(target, "x").close()
+        if not isinstance(source, str):
+            self._bind(entry.path, source=placing.made_file(entry, self._policy))
+        elif is_folder:
+            self._overlay(entry.path, source)
+        else:  # from the new root, where it is guarded like any old file
+            is_real = self._policy.caches.holds(source)
+            self._bind(entry.path, source=self.root + source, read_only=is_real)
 
     def _mirror(self, path: str) -> None:
         """Show a real file or folder, and all mounts below it, in the new root."""
@@ -207,9 +229,11 @@ class _Tree:
                     exist_ok=True,
                 )
 
-    def _bind(self, path: str, *, read_only: bool = False, recursive: bool = True) -> None:
+    def _bind(
+        self, path: str, *, source: str = "", read_only: bool = False, recursive: bool = True
+    ) -> None:
         target = self.root + path
-        linux.call("mount", path, target, None, _BIND | _RECURSIVE * recursive, None)
+        linux.call("mount", source or path, target, None, _BIND | _RECURSIVE * recursive, None)
         if read_only:
             flags = _REMOUNT | _BIND | _READ_ONLY | os.statvfs(target).f_flag & _LOCKED_FLAGS
             linux.call("mount", None, target, None, flags, None)

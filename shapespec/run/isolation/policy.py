@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Literal
 
 from shapespec.integrations import catalog
+from shapespec.run.isolation.data.entries import Entry
 from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.kernel.real_paths import is_inside
 
@@ -16,6 +18,8 @@ NetworkLevel = Literal["kernel", "programs", "python"]
 
 _TORCH_CACHES = ("$TORCH_HOME", "$XDG_CACHE_HOME/torch")
 _JAX_CACHES = ("$XDG_CACHE_HOME/jax",)
+# Every machine has these, and only what is in them tells one machine from another.
+_HOLD_TOP_FOLDERS = ("/", "/mnt", "/home", "/media", "/Users", "/Volumes")
 _DEFAULTS = {"XDG_CACHE_HOME": "~/.cache"}
 
 
@@ -53,11 +57,22 @@ class Policy:
     allowed: tuple[Host, ...] = ()
     unreachable: tuple[Host, ...] = ()  # an earlier attempt failed on them, so we stand in
     inherited_sockets: frozenset[int] = frozenset()  # the inodes of those that the caller had open
+    data: tuple[Entry, ...] = ()
+    top_folders: dict[str, set[str]] = field(default_factory=dict)  # see `top_folders`
 
     @property
     def discards(self) -> bool:
         """Whether all that is written after the first abstract array goes in the end."""
         return self.level != "off" and not self.keep_files
+
+
+def top_folders() -> dict[str, set[str]]:
+    """What this machine has in `/`, `/mnt` and the like, before a job can make anything there."""
+    found = {}
+    for folder in _HOLD_TOP_FOLDERS:
+        with suppress(OSError):
+            found[folder] = {os.path.join(folder, name) for name in os.listdir(folder)}
+    return found
 
 
 def _expanded(*templates: str) -> list[str]:

@@ -116,6 +116,8 @@ class _Choice:
             # A job that was cut off while it prepared may have left half a file.
             fallback: list[dict[str, _Fingerprint]] = [{}] if was_cut_off else []
             self._prepared = next(iter(journal.read(policy.folder, _PREPARED) + fallback), None)
+            # What was prepared from a sample must not be taken for the real data's.
+            self._prepared = {} if policy.data else self._prepared
         self._weightless = {tuple(e) for e in journal.entries_of(policy.folder, "weightless")}
         self._moved: set[tuple[int, int]] | None = None
 
@@ -236,7 +238,7 @@ def _spared(policy: Policy, written: dict[str, str]) -> dict[str, str]:
     for path, place, facts in _in_layers(policy):
         if not real_paths.exists(path) or policy.caches.holds(path) or path.endswith(".lock"):
             continue
-        if [path] in supplied:
+        if any(is_inside(path, each) for (each,) in supplied):
             continue
         if not stat.S_ISDIR(facts.st_mode):
             spared[path] = "deleted" if overlay.is_deletion(facts) else "overwritten"

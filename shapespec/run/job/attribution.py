@@ -9,6 +9,7 @@ import pickle
 import re
 import sys
 import traceback
+from itertools import takewhile
 
 from shapespec.core.errors import ShapeSpecError
 from shapespec.integrations import catalog
@@ -99,6 +100,13 @@ def chain_of(error: BaseException | None) -> list[BaseException]:
         links.append(error)
         error = error.__cause__ or error.__context__
     return links
+
+
+def causes_of(error: BaseException) -> list[BaseException]:
+    """Like `chain_of`, up to an error that only happened to come inside another's handler."""
+    links = chain_of(error)
+    is_reworded = (e.__cause__ or isinstance(e, SystemExit) or is_raise(e) for e in links)
+    return links[: 1 + len(list(takewhile(bool, is_reworded)))]
 
 
 def is_raise(error: BaseException) -> bool:

@@ -36,6 +36,7 @@ from shapespec.run.job.rewriting import (
     Listener,
     Probes,
     codes_in,
+    compile_tree,
     probes_in,
     rewrite,
 )
@@ -57,7 +58,7 @@ class _Rewritten:
         """The same functions, compiled as they are."""
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            module = compile(self.probes.tree, self.probes.file, "exec", dont_inherit=True)
+            module = compile_tree(self.probes.tree, self.probes.file)
         return {_identity(code): code for code in codes_in(module)}
 
 

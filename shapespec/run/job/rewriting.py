@@ -121,7 +121,13 @@ def rewrite(
     probes.ran, probes.watched = bytearray(len(probes.blocks)), bytearray(len(probes.formulas))
     if finish is not None:
         finish(rewritten := copy.deepcopy(rewritten))
-    return _with_probes(compile(rewritten, file, "exec", dont_inherit=True), probes), probes
+    return _with_probes(compile_tree(rewritten, file), probes), probes
+
+
+def compile_tree(tree: ast.Module, file: str) -> CodeType:
+    """A notebook may have `await` at its top level."""
+    code: CodeType = compile(tree, file, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    return code
 
 
 def probes_in(code: CodeType) -> Probes | None:

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-import os
 import re
 import traceback
 
 from shapespec.core.errors import InconclusiveError, ShapeSpecError, UnsupportedError
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
-from shapespec.report.locations import PACKAGE_ROOT, error_location, is_user_file, user_frames_of
+from shapespec.report.locations import (
+    PACKAGE_ROOT,
+    Location,
+    error_location,
+    is_user_file,
+    user_frames_of,
+)
 from shapespec.report.text import plural
 from shapespec.run.job.attribution import chain_of, is_raise, outside_cause
 from shapespec.run.kernel.events import Ended, SetsAside
@@ -130,7 +135,7 @@ def _whereabouts(error: BaseException) -> list[str]:
             notes.append(f"raised in {module}, line {line}, in {frame.f_code.co_name}")
             break
     callers = [
-        f"{os.path.basename(frame.f_code.co_filename)}:{line}"
+        Location(frame.f_code.co_filename, line).brief
         for frame, line in reversed(user_frames_of(error)[:-1])
     ]
     if callers:

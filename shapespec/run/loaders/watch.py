@@ -112,7 +112,7 @@ class LoaderWatch:
         name = frames.name_of(loader) or next((found[1] for found in makers if found), None)
         if name is None:
             file, line = known.location
-            name = f"the loader at {os.path.basename(file)}:{line}" if file else "a loader"
+            name = f"the loader at {Location(file, line).brief}" if file else "a loader"
         dataset = getattr(loader, "dataset", None)
         key = (known.stack, name, reader.length, type(dataset), length_of(dataset))
         if key not in self._by_key:

@@ -14,6 +14,8 @@ from types import CodeType, FunctionType, ModuleType
 
 from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
+from shapespec.report.notebooks import is_notebook
+from shapespec.run.job.loops import parse_file
 
 _JAX = {"jax", *catalog.BUILT_ON_JAX}
 _TORCH_RANKS = ("torch.distributed", "torch.nn.parallel", *catalog.START_TORCH_RANKS)
@@ -83,7 +85,7 @@ def import_shared(imports: Collection[str], *, only_torch: bool = False) -> None
 def _imported_in(path: str) -> Iterator[str]:
     try:
         with open(path, "rb") as file:
-            tree = ast.parse(file.read())
+            tree = parse_file(path) if is_notebook(path) else ast.parse(file.read())
     except (OSError, SyntaxError, ValueError, RecursionError):
         return
     for node in ast.walk(tree):

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shapespec.report.findings import Report
-from shapespec.report.locations import Location, display_path
+from shapespec.report.locations import Location
 from shapespec.report.text import plural
 from shapespec.run.job import frames, loops
 from shapespec.run.job.following import Following
@@ -179,8 +179,7 @@ def publish(report: Report) -> None:
     mattering = [each for each in blocks if each[1].matters]
     longest = sorted(mattering, key=lambda each: each[1].line - each[1].end_line)[:_MAX_SHOWN]
     lines = [
-        f"{display_path(file)}:{block.line}{f'-{block.end_line}' * (block.end_line > block.line)}"
-        f": {block.text}"
+        f"{Location(file, block.line).up_to(block.end_line)}: {block.text}"
         for file, block in mattering
         if (file, block) in longest
     ]

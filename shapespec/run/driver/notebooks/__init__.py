@@ -1,0 +1,1 @@
+"""Running a Jupyter notebook as a script, with its magics."""
