@@ -49,11 +49,11 @@ DOWNLOAD_CACHES = (
 )
 # Caches of what a job computed, perhaps from a model's output. They are guarded like any folder.
 RESULT_CACHES = (
-    *("$HF_DATASETS_CACHE", "$HF_METRICS_CACHE"),
+    *("$HF_DATASETS_CACHE", "$HF_METRICS_CACHE", "$HF_DATASETS_CACHE/downloads/extracted"),
     *(
         f"{home}/{name}"
         for home in ("$HF_HOME", "$XDG_CACHE_HOME/huggingface")
-        for name in ("datasets", "metrics")
+        for name in ("datasets", "metrics", "datasets/downloads/extracted")
     ),
 )
 # Set in every dry run, so that they hold in the job's children too.
@@ -122,6 +122,8 @@ READ_IN_C = {
     "torchvision.io": {"read_file": "path"},
     "torchvision.io.image": {"read_file": "path"},
 }
+# Methods that match a pattern of paths, and find nothing where a folder is missing.
+SEARCH_FOLDERS = {"fsspec.implementations.local": ("LocalFileSystem", "glob")}
 # A notebook may import these without installing them.
 COME_WITH_NOTEBOOKS = ("IPython", "ipywidgets", "google", "kaggle_secrets")
 # In a notebook no plot opens a window, and pip installs nothing, however it is started.

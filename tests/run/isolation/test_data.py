@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec  # torch needs it
 import numpy as np
 import pytest
 import torch
@@ -270,6 +271,7 @@ def reads_in_a_worker():
         lambda: np.loadtxt(f"{CORPUS}/train.txt"),
         lambda: torch.load(f"{CORPUS}/x.pt"),
         lambda: os.listdir(CORPUS),
+        lambda: fsspec.filesystem("file").glob(f"{CORPUS}/*.jsonl")[0],
         lambda: subprocess.run(["cat", f"{CORPUS}/a.txt"], check=True),
         lambda: list(Path(CORPUS).rglob("*.jpg")),
         *(asserts, exits, loads_nothing, reads_through_a_link, reads_in_a_worker),

@@ -14,9 +14,11 @@ import re
 import shlex
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from subprocess import CalledProcessError
 from typing import Any
 
+from shapespec.integrations import catalog
 from shapespec.report.locations import Location, user_frames_of, user_location
 from shapespec.run.isolation.diversion import Diversion
 from shapespec.run.isolation.guard import files_of
@@ -47,8 +49,18 @@ class MissingData:
             patches.wrap(owner, name, self._search)
         for name in ("glob", "rglob"):
             patches.wrap(pathlib.Path, name, self._search)
+        for module, (cls, name) in catalog.SEARCH_FOLDERS.items():
+            patches.when_imported(module, partial(self._watch_method, cls, name))
         session.explain_with(self._explain)
         session.events.at(Conclude, self._conclude)
+
+    def _watch_method(self, cls: str, name: str, module: object) -> None:
+        def search(
+            original: Callable[..., Any], owner: object, /, *args: Any, **kwargs: Any
+        ) -> Any:
+            return self._search(partial(original, owner), *args, **kwargs)
+
+        self._session.patches.wrap(getattr(module, cls), name, search)
 
     def _is_elsewhere(self, path: str) -> bool:
         tops = self._policy.top_folders
