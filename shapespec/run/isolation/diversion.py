@@ -41,6 +41,7 @@ class Diversion:
         self.shown: set[str] = set()  # real links and folders that we made, for other programs
         self.copied: set[str] = set()  # those that began as a copy of an old file
         self.unsaved: set[str] = set()  # checkpoints without weights
+        self.supplied: set[str] = set()  # what we put there for the job: weights and data
         self._policy, self._journal = policy, Journal(policy.folder)
         self._root = os.path.join(policy.folder, "files")
 
@@ -48,7 +49,7 @@ class Diversion:
         """See the files as the other processes have left them."""
         with self._journal.thread_lock():
             for kind, *facts in self._journal.news():
-                if kind in ("created", "diverted", "shown", "copied", "unsaved"):
+                if kind in ("created", "diverted", "shown", "copied", "unsaved", "supplied"):
                     getattr(self, kind).add(facts[0])
                 elif kind == "restored":
                     self.diverted = {p for p in self.diverted if not is_inside(p, facts[0])}
@@ -71,7 +72,10 @@ class Diversion:
     def resolve(self, path: Any, dir_fd: int | None = None, *, follow: bool = False) -> str | None:
         """Through the links that the script sees, which may be in the scratch folder."""
         self.catch_up()
-        return real_paths.resolve(path, dir_fd, follow=follow, target_of=self._link_target)
+        full = real_paths.resolve(path, dir_fd, follow=follow, target_of=self._link_target)
+        # The job may work inside a supplied folder, which has no place but the scratch folder.
+        named = (full or "").removeprefix(self._root)
+        return named if named != full and self.is_supplied(named) else full
 
     def place_of(self, full: str) -> str:
         return self.scratch(full) if self.is_diverted(full) else full
@@ -142,9 +146,19 @@ class Diversion:
         self.show(full)
         return scratch
 
+    def supply(self, full: str, made: str) -> None:
+        """Let the job find a file or folder that we made. No real entry ever shows it."""
+        with self.locked():
+            _replace(made, self._make_room(full))
+            self.record("supplied", full)
+            self.record("diverted", full)
+
+    def is_supplied(self, full: str) -> bool:
+        return bool(self.supplied) and not self.supplied.isdisjoint(with_parents(full))
+
     def show(self, full: str, *, always: bool = False) -> None:
         """Let other programs find a diverted file or folder that has no real one in its way."""
-        if not (self.is_confined or always) or not self.is_diverted(full):
+        if not (self.is_confined or always) or not self.is_diverted(full) or self.is_supplied(full):
             return
         scratch = self.scratch(full)
         if not real_paths.exists(full) and real_paths.is_folder(os.path.dirname(scratch)):
@@ -232,8 +246,12 @@ class Diversion:
         if self.is_diverted(source):
             _link(place, self._divert(target), follow_symlinks=False)
         else:
-            _symlink(_ALIAS + source, self._divert(target))
+            self.make_alias(source, self._divert(target))
         self.show(target)
+
+    def make_alias(self, source: str, scratch: str) -> None:
+        """The job reads the old file through it, and writes to a copy."""
+        _symlink(_ALIAS + source, scratch)
 
     def alias_target(self, scratch: str) -> str | None:
         """The old file that a scratch file stands for, since the job renamed it."""
@@ -254,7 +272,7 @@ class Diversion:
         elif full in self.created and self._may_write(full):
             shutil.move(full, scratch)
         else:
-            _symlink(_ALIAS + full, scratch)
+            self.make_alias(full, scratch)
         self.record("diverted", full)
 
     def _divert(self, full: str) -> str:
