@@ -61,7 +61,7 @@ def test_the_nearest_file_counts(tmp_path):
     [
         ("loader = []", "unknown key 'loader'; did you mean 'loaders'"),
         ("IGNORE = []", "did you mean 'ignore'"),
-        ("zzz = 1", "the keys are allow-hosts, exclude, given"),
+        ("zzz = 1", "the keys are allow-hosts, data, exclude, given"),
         ("scripts.a = { target = 't.py', step = 2 }", "scripts.a has .* did you mean 'steps'"),
         ("scripts.a = { steps = 2 }", "scripts.a.target needs a value"),
         ("scripts.a = { target = 't.py', steps = true }", "whole number"),
