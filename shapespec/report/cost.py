@@ -5,7 +5,7 @@ from __future__ import annotations
 from shapespec.report.findings import Report
 from shapespec.report.text import format_bytes, format_flops, format_seconds, plural
 
-# Of the step time, on the rows of timm's table that were not calibrated on: see docs/planning.md.
+# Of the step time, on the published runs that were not calibrated on: see docs/planning.md.
 MEDIAN_ERROR = 0.09
 
 

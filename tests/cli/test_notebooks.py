@@ -92,17 +92,18 @@ def test_magics_do_what_they_do_in_jupyter():
 
 
 def test_nothing_is_installed(monkeypatch):
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
     os.mkdir("bin")
     for name in ("pip", "pip3", "conda", "apt-get", "uv", "sudo", "python3.1"):
         Path("bin", name).write_text("#!/bin/sh\necho $0 >> ran\n")
         Path("bin", name).chmod(0o755)
     cells = (
         "import os\nos.environ['PATH'] = os.path.abspath('bin') + ':/bin:/usr/bin'",
-        "!pip install -q x\n%pip install x\n!bin/python3.1 -m pip -q install x",
+        "!bin/pip install -q x\n%pip install x\n!bin/python3.1 -m pip -q install x",
         "pip install x",
         "!cd . && uv pip install x; sudo apt-get -y install x\n%conda install x",
-        "%%bash\nset -e\npip3 uninstall -y x\nconda env create -f x\npip list",
-        "assert open('ran').read().split() == [os.path.abspath('bin/pip')]\nimport not_here",
+        "%%bash\nset -e\npip3 uninstall -y x\nconda env create -f x\nbin/pip list",
+        "assert open('ran').read().split() == ['bin/pip']\nimport not_here",
     )
     report = run_script(notebook(*cells))
     (finding,) = report.findings

@@ -205,7 +205,8 @@ def _written(policy: Policy) -> dict[str, str]:
         path: place for path, place, facts in _in_layers(policy) if not overlay.is_deletion(facts)
     }
     for path in files.created if policy.level != "overlay" else ():
-        if real_paths.exists(path) and not files.is_diverted(path):
+        is_ours = is_inside(path, policy.folder)  # as after a rename in the scratch folder
+        if real_paths.exists(path) and not (is_ours or files.is_diverted(path)):
             found.setdefault(path, path)
     if policy.level == "off":  # an unguarded run may have listed only the folder
         for folder in filter(is_checkpoint_folder, list(found)):

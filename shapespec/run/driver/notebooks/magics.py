@@ -16,7 +16,9 @@ from typing import Any
 from shapespec.core.errors import UsageError
 from shapespec.integrations import catalog
 from shapespec.report.locations import user_frame
+from shapespec.run.driver.launching.search_path import with_stand_ins
 from shapespec.run.driver.notebooks.translation import compiled, run_cells
+from shapespec.run.isolation.guard import files_of
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.processes import flush_streams
 from shapespec.run.kernel.session import Diagnosis, Session
@@ -103,14 +105,16 @@ class Shell:
         else:
             self._leave_out(f"%%{name}")
 
-    def _run(self, command: str, **streams: Any) -> subprocess.CompletedProcess[bytes]:
+    def _run(self, command: str, **options: Any) -> subprocess.CompletedProcess[bytes]:
         command, count = _INSTALLS.subn("true", command)
         if count:
             self._has_skipped_install = True
             self._session.assume("nothing was installed; the packages that are here were used")
         flush_streams()
-        streams["stdin"] = subprocess.DEVNULL
-        return subprocess.run(command, shell=True, executable=shutil.which("bash"), **streams)
+        scratch = files_of(self._session).policy.folder
+        options["env"] = with_stand_ins(dict(os.environ), scratch, is_command=True)
+        options["stdin"] = subprocess.DEVNULL
+        return subprocess.run(command, shell=True, executable=shutil.which("bash"), **options)
 
     def _expanded(self, text: str) -> str:
         """`{expression}` and `$name` are Python's where they can be, and else the shell's."""

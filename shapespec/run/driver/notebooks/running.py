@@ -26,8 +26,6 @@ def start(code: CodeType) -> None:
     session.patches.set_item(sys.modules, "__main__", module)
     session.patches.set(sys, "path", [*sys.path, ""])  # a kernel imports from where `%cd` leads
     os.environ.update(catalog.NOTEBOOK_VARIABLES)
-    # So that `!python` is the Python that runs the notebook.
-    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
     os.chdir(os.path.dirname(code.co_filename))
     if not ast.parse("".join(linecache.getlines(code.co_filename))).body:
         session.add("warning", "nothing-checked", "the notebook has no code", location=Location())
