@@ -11,10 +11,12 @@ import traceback
 from collections.abc import Callable
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary, WeakSet
 
-from shapespec.report.locations import is_user_file
+from shapespec.report.locations import Location, is_user_file, user_location
 from shapespec.run.isolation.interrupts import Interrupts
-from shapespec.run.job.verdict import record_error
+from shapespec.run.job.verdict import record_error, record_side_error
+from shapespec.run.kernel.events import Step
 from shapespec.run.kernel.session import Session
 
 _THREAD_SECONDS = 5.0
@@ -27,7 +29,11 @@ class Ending:
         self._session, self._interrupts, self._process = session, interrupts, os.getpid()
         self._others = set(threading.enumerate())
         self._exit_hooks: list[Callable[[], object]] = []
+        self._started_at: WeakKeyDictionary[threading.Thread, Location] = WeakKeyDictionary()
+        self._trainers: WeakSet[threading.Thread] = WeakSet()
         self._spare_other_threads()
+        session.events.at(Step, lambda: self._trainers.add(threading.current_thread()))
+        session.patches.wrap(threading.Thread, "start", self._start)
         session.patches.wrap(atexit, "register", self._register)
         session.patches.wrap(traceback, "print_exception", self._print)
         session.patches.wrap(traceback, "format_exception", self._print)
@@ -55,10 +61,18 @@ class Ending:
                     record_error(session, error)
 
     def _thread_failed(self, _: object, info: threading.ExceptHookArgs) -> None:
-        """A daemon that outlives the job fails for that reason, as when a worker has gone."""
-        is_over = self._session.stopped or self._session.raised
-        if not (is_over and info.thread is not None and info.thread.daemon):
-            record_error(self._session, info.exc_value)
+        """Only the end of a thread that takes optimizer steps is the end of the job."""
+        session, thread = self._session, info.thread or threading.current_thread()
+        if thread.daemon and (session.stopped or session.raised):
+            return  # it fails because it has outlived the job, as when a worker has gone
+        if thread in self._trainers:
+            record_error(session, info.exc_value)
+        elif info.exc_value is not None:
+            record_side_error(session, info.exc_value, self._started_at.get(thread, Location()))
+
+    def _start(self, original: Callable[..., None], thread: threading.Thread) -> None:
+        self._started_at[thread] = user_location()
+        original(thread)
 
     def _working_threads(self) -> list[threading.Thread]:
         return [

@@ -83,10 +83,13 @@ def _is_our_slip(error: BaseException) -> bool:
     return len(files) > 1 and files[-1].startswith(_ENGINE_FOLDERS)
 
 
-def _reworded(error: BaseException) -> BaseException | None:
-    """As with "please install". A whole job may also run in the handler of an optional import."""
+def reworded(error: BaseException) -> BaseException | None:
+    """The error that this one was raised in place of, as with "please install".
+
+    Not every error that was being handled is one: a whole job may run in the handler of an import.
+    """
     handled = error.__context__
-    if error.__cause__ is not None or handled is None or handled.__traceback__ is None:
+    if error.__cause__ or not (handled and handled.__traceback__ and error.__traceback__):
         return error.__cause__
     *_, (raiser, _) = traceback.walk_tb(error.__traceback__)
     is_named = isinstance(handled, ImportError) and str(handled.name) in str(error)
@@ -119,7 +122,7 @@ def is_raise(error: BaseException) -> bool:
 
 def _missing_environment(error: BaseException) -> Diagnosis | None:
     """The job's own machine and launcher provide these."""
-    missing = error if isinstance(error, ImportError) else _reworded(error)
+    missing = error if isinstance(error, ImportError) else reworded(error)
     if isinstance(missing, ImportError):
         words = re.findall(r"\w+", f"{missing.name} {missing}".lower().replace("-", "_"))
         for name in catalog.NEED_A_GPU.intersection(catalog.ALSO_CALLED.get(w, w) for w in words):

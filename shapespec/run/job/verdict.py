@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
+from itertools import pairwise
 
 from shapespec.core.errors import InconclusiveError, ShapeSpecError, UnsupportedError
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
@@ -15,7 +16,7 @@ from shapespec.report.locations import (
     user_frames_of,
 )
 from shapespec.report.text import plural
-from shapespec.run.job.attribution import chain_of, is_raise, outside_cause
+from shapespec.run.job.attribution import chain_of, is_raise, outside_cause, reworded
 from shapespec.run.kernel.events import Ended, SetsAside
 from shapespec.run.kernel.releases import unsupported_release
 from shapespec.run.kernel.session import (
@@ -28,11 +29,12 @@ from shapespec.run.kernel.session import (
 )
 
 _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
-_MAX_CALLERS = 3
+_MAX_CALLERS = _MAX_CAUSES = 3
+_IN_A_THREAD = "this ends a thread, and the job goes on without it"
 
 
 def record_error(session: Session, error: BaseException | None) -> None:
-    """Turn what ended the user's code, or one of its threads, into a finding."""
+    """Turn what ended the user's code into a finding."""
     if error is None or any(isinstance(link, StopRun) for link in chain_of(error)):
         return
     error = _cause_of_exit(session, error)
@@ -48,11 +50,26 @@ def record_error(session: Session, error: BaseException | None) -> None:
         "warning" if found.code in INCONCLUSIVE else "error",
         found.code,
         found.message or _message(error, found.code),
-        notes=(*found.notes, *_whereabouts(error)),
+        notes=(*found.notes, *_causes(error), *_whereabouts(error)),
         help=found.help,
         location=found.location or error_location(error),
     )
     session.events.emit(Ended(error))
+
+
+def record_side_error(session: Session, error: BaseException, started_at: Location) -> None:
+    """Warn of an error that has ended a thread. Python prints it, and the job goes on."""
+    if isinstance(error, SystemExit) or any(isinstance(x, StopRun) for x in chain_of(error)):
+        return
+    found = next(iter(session.events.ask(IsHeldBack(error))), None) or _diagnose(session, error)
+    session.add(
+        "warning",
+        found.code,
+        found.message or _message(error, found.code),
+        notes=(*found.notes, *_causes(error), *_whereabouts(error), _IN_A_THREAD),
+        help=found.help,
+        location=found.location or (error_location(error) if user_frames_of(error) else started_at),
+    )
 
 
 def summary_of(session: Session, seconds: float) -> str:
@@ -122,6 +139,24 @@ def _message(error: BaseException, code: str) -> str:
     if code != "exception" and text:
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _causes(error: BaseException) -> list[str]:
+    """The errors behind a `raise ... from`. Of a long chain, the first to happen say most."""
+    notes = []
+    for outer, cause in pairwise(chain_of(error)):
+        files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(outer.__traceback__)]
+        is_hidden = outer.__suppress_context__ and outer.__cause__ is None
+        if is_hidden or reworded(outer) is not cause:
+            break
+        if files and files[-1].startswith(PACKAGE_ROOT):
+            break  # our own errors say all that their causes do
+        lines = _message(cause, "exception").splitlines()
+        if "Traceback (most recent call last):" in lines:  # as text, from a pool's process
+            lines = [line for line in lines if line != '"""'][-1:]
+        places = [str(error_location(cause))] if user_frames_of(cause) else _whereabouts(cause)
+        notes.append(f"caused by {lines[0]}" + "".join(f" ({place})" for place in places))
+    return notes[-_MAX_CAUSES:]
 
 
 def _whereabouts(error: BaseException) -> list[str]:

@@ -108,17 +108,29 @@ class Draws:
                 truth = bool(node.to_numpy(node.value).item())
                 self.last_guess = Guess(where, truth, self._session.budget.ops)
 
+    def guess(self, likely: bool, assumption: str) -> bool:
+        """A truth value that no draw can tell. If it stops the job, the other one is tried."""
+        where = user_location()
+        self.count += 1
+        self.last_guess = Guess(
+            where, self.outlook.truths.get(where, likely), self._session.budget.ops
+        )
+        if self.last_guess.truth == likely:
+            self._session.assume(assumption, where)
+        return self.last_guess.truth
+
     def seed_for(self, key: object) -> int:
         """For an operation that is random itself."""
         return int(self._random(key, self._drawn, 0).integers(1 << 62))
 
-    def reachable(self, node: Node, allowed: range) -> Bounds | None:
+    def reachable(self, node: Node, allowed: range, ignored: int | None = None) -> Bounds | None:
         """A range that integers do take and that `allowed` does not hold. Nothing is kept."""
         question = Question(node)
         usual = self._typical(question)
         others = (values for _, values in skewed_draws(question, usual, {}))
         for number, values in enumerate(chain([question.try_replay(usual)], others)):
-            if values is not None and (data := node.to_numpy(values[node])).size:
+            data = np.empty(0) if values is None else node.to_numpy(values[node])
+            if (data := data[data != ignored]).size:
                 low, high = int(data.min()), int(data.max())
                 if low not in allowed or high not in allowed:
                     return Bounds(low, high, Evidence.REACHABLE if number else Evidence.PRESENT)

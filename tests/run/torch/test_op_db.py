@@ -1,6 +1,6 @@
 import pytest
 
-from tests.run.torch import cuda_dtypes, op_db
+from tests.run.torch import cuda_dtypes, op_db, op_ranges
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -15,3 +15,10 @@ def test_a_slice_of_torchs_operator_database():
 def test_a_slice_of_the_dtypes_that_it_lists_for_cuda():
     pairs, refused, accepted = cuda_dtypes.measure(every=13)
     assert pairs > 400 and refused == [] and len(accepted) / pairs < 0.04
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_every_operator_that_writes_integers_gives_a_range_that_holds_them():
+    names = op_ranges.measure()
+    assert names["wrong"] == [] and len(names["kept"]) > 250
+    assert [name for name in names["lost"] if not name.startswith(op_ranges.WITHOUT_RANGE)] == []

@@ -3,6 +3,8 @@
 Each job runs on real torch first, which shows that its checks are true of any real model.
 """
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -172,5 +174,64 @@ def test_a_copy_of_a_model_has_the_same_weights():
         (layer, _), target = trained(device), nn.Linear(16, 16).to(device)
         target.load_state_dict(layer.state_dict())
         assert (target.weight == layer.weight).all()
+
+    holds(job)
+
+
+def written(device):
+    layer = nn.Linear(16, 1, bias=False).requires_grad_(False)
+    layer.weight.data[:] = torch.arange(16.0)
+    return layer.to(device).weight
+
+
+def frozen_later(device):
+    layer = nn.ParameterList([torch.arange(16.0)[None]]).to(device)
+    return layer.requires_grad_(False)[0]
+
+
+def averaged(device):
+    weight = written(device)
+    average = copy.deepcopy(weight)
+    for _ in range(60):
+        average *= 0.9
+        average += 0.1 * weight
+    return average
+
+
+BINS = {
+    "written": written,
+    "made frozen": lambda device: nn.Parameter(torch.arange(16.0, device=device)[None], False),
+    "frozen later": frozen_later,
+    "buffer": lambda device: torch.arange(16.0, device=device)[None],
+    "moving average": averaged,
+}
+
+
+@pytest.mark.parametrize("name", BINS)
+def test_a_weight_that_the_job_has_set_is_computed_with(name):
+    def job(device):
+        bins, (layer, _) = BINS[name](device), trained(device)
+        chances = layer(torch.randn(50, 16, device=device)).softmax(1).detach()
+        expected = (chances * torch.arange(16.0, device=device)).sum(1)
+        with torch.autocast(device, torch.bfloat16):
+            means = F.linear(chances, bins), F.conv1d(chances[..., None], bins[..., None])
+        for mean in means:
+            assert ((mean.flatten() - expected).abs() < 0.2).all()
+
+    holds(job)
+
+
+def test_a_head_that_starts_at_zero_gives_zeros_until_it_is_trained():
+    def job(device):
+        head = nn.Linear(16, 4, bias=False).to(device)
+        model = nn.Sequential(*[nn.Linear(16, 16) for _ in range(6)], head).to(device)
+        nn.init.zeros_(head.weight)
+        inputs = torch.randn(4, 16, device=device)
+        with torch.no_grad():
+            assert not any(model(inputs).any() for _ in range(10))
+        model(inputs).sum().backward()
+        torch.optim.SGD(model.parameters(), 0.1).step()
+        with torch.no_grad():
+            assert model(inputs).any()
 
     holds(job)

@@ -45,6 +45,7 @@ class Block:
         "allocation",
         "bounds",
         "geometry",
+        "initial",
         "is_weight",
         "known",
         "memory",
@@ -71,6 +72,7 @@ class Block:
         self.known = values is not None
         self.is_weight = False
         self.start: Source | None = None  # of a weight that is drawn as it starts, such as a scale
+        self.initial: torch.Tensor | None = None  # the values that a small weight was made of
         self.writes = 0
         self.written_by: object = None  # the operator that last wrote to it
         self.bounds: Bounds | None = None

@@ -15,7 +15,7 @@ from shapespec.run.torch.cuda.attention import attention
 from shapespec.run.torch.engine.calls import call, note_operands
 from shapespec.run.torch.engine.emitting import emit_call
 from shapespec.run.torch.engine.moves import MOVES, call_placed
-from shapespec.run.torch.engine.parameters import assign_data
+from shapespec.run.torch.engine.parameters import assign_data, set_requires_grad
 from shapespec.run.torch.engine.runtime import current, thread
 from shapespec.run.torch.learning.losses import LOSSES, NORMALISING, emit_loss
 from shapespec.run.torch.replay.backward import Passes
@@ -100,5 +100,7 @@ _HANDLERS: dict[Any, Handler] = {
     **FOREACH,
     torch.Tensor.retain_grad: _retain_grad,
     F.scaled_dot_product_attention: attention,
+    torch.Tensor.requires_grad_: set_requires_grad,
+    torch.Tensor.requires_grad.__set__: set_requires_grad,  # type: ignore[attr-defined]
     torch.Tensor.data.__set__: assign_data,  # type: ignore[attr-defined]
 }

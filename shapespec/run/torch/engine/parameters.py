@@ -25,10 +25,12 @@ from shapespec.run.torch.engine.tensor import (
     is_plain,
     set_data,
     unknown,
+    values_of,
     wrap,
 )
 from shapespec.run.torch.sparse.tensor import as_abstract, is_sparse
 from shapespec.run.torch.values import recording
+from shapespec.run.torch.values.records import TensorNode, copied_view, laid_out
 
 _Parameter = torch.nn.Parameter
 
@@ -84,6 +86,9 @@ def assign_data(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
     if not ours[1]:
         value = _abstract_copy(value)
     moved = value.abstract_state[1]
+    if moved.node is not None and (copied := copied_view(moved.node)) is not None:
+        old = tensor.abstract_state[1]
+        moved.initial = old.initial if copied.node is old.node else None
     moved.written_by = moved.written_by or tensor.abstract_state[1].written_by
     set_data(tensor, value)
     if isinstance(tensor, _Parameter):
@@ -92,6 +97,34 @@ def assign_data(func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[st
         declare_weight(moved, value.dtype)
         if contents is not None:
             recording.attach_to_weight(moved, contents)
+
+
+def set_requires_grad(
+    func: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> object:
+    result = func(*args, **kwargs)
+    if isinstance(args[0], AbstractTensor) and not args[0].requires_grad:
+        _keep_initial_values(args[0])
+    return result
+
+
+def _small_copy(data: torch.Tensor) -> torch.Tensor | None:
+    with private.plain_torch():
+        is_small = data.is_floating_point() and 0 < data.numel() <= recording.MAX_LOADED
+        is_real = is_small and current.run.reads_values and is_known(data)
+        return values_of(data).detach().clone() if is_real else None
+
+
+def _keep_initial_values(weight: AbstractTensor) -> None:
+    """A weight that is frozen as it was made is a constant, such as a filter or a table."""
+    geometry, block, _ = weight.abstract_state
+    if block.initial is None or block.written_by is not None or geometry.nbytes != block.nbytes:
+        return
+    with private.plain_torch():
+        node = TensorNode(geometry)
+        node.value = laid_out(block.initial.reshape(geometry.shape), geometry)
+    block.node, block.initial = node, None
+    node.is_weight = node.is_set = True
 
 
 def abstract_stand_in(value: torch.Tensor) -> Any:
@@ -116,7 +149,11 @@ def _new_parameter(
 ) -> object:
     if isinstance(data, AbstractTensor) or (isinstance(data, torch.Tensor) and _is_real(data)):
         made = data.abstract_state[1].node if isinstance(data, AbstractTensor) else None
+        initial = _small_copy(data)
         weight = as_parameter(cls, data, requires_grad)
+        weight.abstract_state[1].initial = initial
+        if not requires_grad:
+            _keep_initial_values(weight)
         if made is not None and (made.call.views if made.call else not made.is_exact):
             recording.attach_to_weight(weight.abstract_state[1], made)  # from other unknown values
         return _tracked(weight)

@@ -176,7 +176,7 @@ def _record(
         for tensor, block in zip(tensors, blocks, strict=True):
             if block.known:
                 run.inputs.append(recording.view_of_contents(tensor))
-    if not operator.is_aten or operator.is_multi_tensor or operator.rules.is_heavy:
+    if not operator.is_aten or operator.is_multi_tensor:
         return None
     return recording.note_call(operator, args, kwargs, plan.written)
 

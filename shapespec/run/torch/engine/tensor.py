@@ -119,7 +119,10 @@ class AbstractTensor(torch.Tensor, metaclass=StandsIn):
             twin = twin.new_empty_strided(geometry.shape, geometry.strides).copy_(twin)
         twin.requires_grad_(self.requires_grad)
         if isinstance(self, torch.nn.Parameter):
-            twin = as_parameter(type(self), twin, self.requires_grad)
+            block, original = state_of(twin)[1], self.abstract_state[1].node
+            contents, twin = block.node, as_parameter(type(self), twin, self.requires_grad)
+            if contents is not None and original is not None and block.is_weight:
+                block.node, contents.is_weight, contents.is_set = contents, True, original.is_set
             current.run.trainables[id(twin)] = twin
         memo[id(self)] = twin
         extras = {name: value for name, value in vars(self).items() if name != "abstract_state"}

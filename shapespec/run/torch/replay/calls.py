@@ -208,6 +208,7 @@ def _facts_of(state: list[Any], effects: Effects, inputs: int) -> list[Hashable]
             return []
         geometry, block, _ = state_of(tensor)
         facts += geometry, tensor.requires_grad, block.known or block.bounds
+        facts.append(block.node if block.node is not None and block.node.is_set else None)
         if block.known and place not in effects.counters:
             facts += block.address, block.writes, private.version_of(tensor)
     return facts

@@ -37,16 +37,16 @@ class _Searches(Counter[Location]):
     """How often a line's indices were drawn to see whether they leave their range."""
 
 
-def _range_of(indices: torch.Tensor, allowed: range) -> Bounds | None:
+def _range_of(indices: torch.Tensor, allowed: range, ignored: int | None = None) -> Bounds | None:
     """Bounds that only might be reached are put to the test."""
     bounds, run = bounds_of(indices), current.run
     if bounds is None or bounds.evidence > Evidence.POSSIBLE or not run.reads_values:
         return bounds
-    if bounds.low in allowed and bounds.high in allowed:
+    if all(end in allowed or end == ignored for end in bounds[:2]):
         return bounds
     searches, where = run.extension(_Searches), user_location()
     searches[where] += 1
-    return (searches[where] <= _MAX_SEARCHES and reachable(indices, allowed)) or bounds
+    return (searches[where] <= _MAX_SEARCHES and reachable(indices, allowed, ignored)) or bounds
 
 
 @rule("lookups", aten.embedding, aten._embedding_bag, aten._embedding_bag_forward_only)
@@ -59,9 +59,7 @@ def _classes(arguments: Kwargs) -> None:
     scores, target = arguments["self"], arguments["target"]
     classes = scores.shape[min(1, scores.dim() - 1)] if scores.dim() else 1
     ignored = arguments.get("ignore_index")
-    bounds = bounds_of(target)
-    if bounds is not None and ignored not in bounds[:2]:
-        bounds = _range_of(target, range(classes))
+    bounds = _range_of(target, range(classes), ignored)
     if bounds is not None and ignored in bounds[:2]:
         if is_known(target):
             values = values_of(target)

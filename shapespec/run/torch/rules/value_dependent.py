@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from shapespec.run.kernel.events import Bounds
 from shapespec.run.torch import private
 from shapespec.run.torch.engine import factories
 from shapespec.run.torch.engine.blocks import Block
@@ -32,7 +33,7 @@ from shapespec.run.torch.private import aten
 from shapespec.run.torch.rules.placement import device_error, device_for
 from shapespec.run.torch.rules.strictness import broadcast, dtype_error, shape_error
 from shapespec.run.torch.values import recording
-from shapespec.run.torch.values.drawing import as_drawn, cannot_know, draw
+from shapespec.run.torch.values.drawing import are_taken_as_close, as_drawn, cannot_know, draw
 
 Planned = Callable[..., Any]
 
@@ -184,6 +185,7 @@ def _bincount(planned: Planned, operator: Operator, args: Args, kwargs: Kwargs) 
     if weights is not None and weights.dtype == torch.float32:
         dtype = torch.float32
     result = unknown(contiguous((max(length, bounds.high + 1),), dtype, source.device))
+    result.abstract_state[1].bounds = Bounds(0, len(source)) if weights is None else None
     return _recorded(result, operator, args, kwargs)
 
 
@@ -239,6 +241,8 @@ def _compare_all(planned: Planned, operator: Operator, args: Args, kwargs: Kwarg
     elif first.shape != second.shape:
         return False
     if state_of(first) == state_of(second):
+        return True
+    if operator.base is aten.allclose and are_taken_as_close(first, second):
         return True
     if first.shape == second.shape:  # a corner of large tensors stands for them
         first, second = _corner(planned, first), _corner(planned, second)

@@ -21,6 +21,7 @@ from shapespec.run.torch.engine.tensor import AbstractTensor, is_known, values_o
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.values import recording, records
 from shapespec.run.torch.values.records import TensorNode, View
+from shapespec.run.torch.values.twins import Twins
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Data, Recipe
 from shapespec.run.values.numpy_files import NumpyFiles
@@ -81,11 +82,23 @@ def stand_in_for(tensor: torch.Tensor) -> Data | None:
     return stand_ins.make(view.geometry.shape, np.dtype(_NUMPY_FLOATS[tensor.dtype]), node.look)
 
 
-def reachable(tensor: torch.Tensor, allowed: range) -> Bounds | None:
+def reachable(tensor: torch.Tensor, allowed: range, ignored: int | None) -> Bounds | None:
     """A range outside `allowed` that an unknown integer tensor does take, if there is one."""
     with private.plain_torch():
         node = _node_for(recording.view_of_contents(tensor))
-        return current.run.session.extension(Draws).reachable(node, allowed)
+        return current.run.session.extension(Draws).reachable(node, allowed, ignored)
+
+
+def are_taken_as_close(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether a self-test passes that compares two ways to compute one thing."""
+    session = current.run.session
+    if is_known(first) or is_known(second) or not current.run.reads_values:
+        return False
+    with private.plain_torch():
+        nodes = (recording.view_of_contents(tensor).node for tensor in (first, second))
+        if not session.extension(Twins).may_be_equal(*nodes):
+            return False
+    return session.extension(Draws).guess(True, "two results from one input were taken to be close")
 
 
 def as_drawn(values: torch.Tensor, device: torch.device) -> AbstractTensor:

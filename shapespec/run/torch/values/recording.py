@@ -23,16 +23,21 @@ from shapespec.run.torch.values.records import (
     SetSource,
     TensorNode,
     View,
+    copied_view,
     on_storage,
 )
+from shapespec.run.torch.values.twins import Twins
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import POSITIVE_WEIGHT, Source
 
 MAX_DEPTH = 96
+_NOT_REPLAYED = -1  # as a depth: the call only tells which results are twins
 _STORING = aten.copy, aten.index_put, aten._index_put_impl
 # After one of these a weight could be anything: they start it, or update it by hand.
 _RENEWING = aten.uniform, aten.normal, aten.add, aten.sub, aten.addcdiv, aten.addcmul, aten.lerp
-_MAX_ANCESTORS, _MAX_LOADED = 12, 1 << 12
+_MAX_ANCESTORS, MAX_LOADED = 12, 1 << 12
+_MAX_SET = 1 << 16  # a product with a larger weight is not replayed, whatever is known of it
+_WEIGHT_AT = {aten.convolution: 1, aten.embedding: 0}
 _PLAIN = {int, float, bool, list, type(None)}  # `isinstance` is slow to say no
 
 declare(aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.mv, aten.addmv, aten.dot, is_product=True)
@@ -73,18 +78,63 @@ def note_call(
 ) -> Call | None:
     """The call as a record, to be made before it runs. None if its results are to be sources."""
     views: list[View] = []
+    twins = current.run.session.extension(Twins)
+    if operator.rules.is_heavy and not twins.is_on and not _has_set_weight(operator, args):
+        return None
     if operator.ignores_values:
         return Call(operator, (state_of(args[0])[0], *args[1:]), kwargs, views, (), 0)
     recorded = _with_views(args, views)
     if kwargs:
         kwargs = dict(zip(kwargs, _with_views(kwargs.values(), views), strict=True))
-    if operator.rules.is_product and _could_be_anything(*views[-2:]):
-        return None
+    if operator.rules.is_heavy:
+        is_source = not _has_set_weight(operator, args)
+    else:
+        is_source = operator.rules.is_product and _could_be_anything(*views[-2:])
+    if is_source:
+        is_wanted = twins.is_on and (not written or operator.rules.updates_statistics)
+        return Call(operator, recorded, kwargs, views, (), _NOT_REPLAYED) if is_wanted else None
     depth = 0
     for view in views:
         if (earlier := view.node.call) is not None and earlier.depth > depth:
             depth = earlier.depth
-    return Call(operator, recorded, kwargs, views, written, depth + 1)
+    call = Call(operator, recorded, kwargs, views, written, depth + 1)
+    if twins.is_on and views:
+        earlier = views[0].node.call
+        call.compares_twins = twins.is_difference(call) or bool(earlier and earlier.compares_twins)
+    return call
+
+
+def _has_set_weight(operator: Operator, args: Args) -> bool:
+    if (place := _WEIGHT_AT.get(operator.base)) is None:
+        return False
+    block = state_of(args[place])[1]
+    return (block.known or block.node is not None) and _is_set(view_of_contents(args[place]).node)
+
+
+def _is_set(node: TensorNode) -> bool:
+    """Whether it is small, and none of its values has to be drawn."""
+    while not node.is_weight and (copied := copied_view(node)) is not None:
+        node = copied.node
+    return (node.is_set or node.is_exact) and node.geometry.numel <= _MAX_SET
+
+
+def _follows_from_set_values(node: TensorNode) -> bool:
+    if (call := node.call) is None:
+        return node.is_exact or node.is_set
+    read = list(call.views)
+    if call.written and (call.operator.rules.overwrites or "out" in call.kwargs):
+        target = read[call.written[0]]
+        if target.geometry.is_dense and target.geometry.numel == node.geometry.numel:
+            read.remove(target)
+    return not call.operator.is_random and all(_is_product_of_set(view.node) for view in read)
+
+
+def _is_product_of_set(node: TensorNode) -> bool:
+    """A set weight may be scaled on its way, as into a moving average."""
+    call = node.call
+    if call is not None and not node.is_weight and call.operator.base is aten.mul:
+        return all(_is_set(view.node) for view in call.views)
+    return _is_set(node)
 
 
 def _with_views(values: Any, views: list[View]) -> list[Any]:
@@ -128,7 +178,7 @@ def _weight_behind(node: TensorNode) -> TensorNode | None:
         if rules.is_product or (rules.sign and node.geometry.numel <= MAX_SCORED):
             break
         node = node.call.views[0].node
-    return node if node.is_weight else None
+    return node if node.is_weight and not _is_set(node) else None
 
 
 def _ancestors(node: TensorNode) -> set[TensorNode]:
@@ -160,19 +210,30 @@ def note_results(call: Call, tensors: list[torch.Tensor], result: object) -> Non
 def attach_to_weight(block: Block, node: TensorNode) -> None:
     """What the job itself puts into a weight, such as zeros or a limit, holds until an update."""
     call = node.call
-    is_open = call is not None and (call.operator.base in _RENEWING or call.depth >= MAX_DEPTH)
-    if is_open or not block.is_weight:
+    if not block.is_weight:
+        return
+    node.is_set = node.geometry.numel <= _MAX_SET and _follows_from_set_values(node)
+    if call is not None and node.is_set and call.depth >= MAX_DEPTH:
+        with private.plain_torch():
+            current.run.session.extension(Draws).answer(node, None)
+    elif call and not node.is_set and (call.operator.base in _RENEWING or call.depth >= MAX_DEPTH):
         return
     # Loading a model must not keep its file in memory. What follows a draw may be made from that.
     read = [node] if call is None else [view.node for view in call.views]
     is_copy = call is None or call.operator.base in (aten.copy, aten._to_copy)
-    is_loaded = is_copy and any(n.is_exact and n.geometry.numel > _MAX_LOADED for n in read)
+    is_loaded = is_copy and any(n.is_exact and n.geometry.numel > MAX_LOADED for n in read)
     if not is_loaded or current.run.session.extension(Draws).count:
         block.node, node.is_weight = node, True
 
 
 def attach(block: Block, node: TensorNode) -> None:
     assert node.call is not None
+    if node.call.depth == _NOT_REPLAYED:
+        if not node.index and node.kind == "f":
+            with private.plain_torch():
+                twins = current.run.session.extension(Twins)
+                block.node = twins.source_for(node.call, node.geometry)
+        return None
     if block.is_weight:
         if node.call.operator.base in (aten.fill, aten.zero, aten.uniform, aten.normal):
             value = node.call.args[-1] if node.call.operator.base is aten.fill else 0

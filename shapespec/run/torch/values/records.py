@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -93,6 +93,14 @@ class Call:
     written: tuple[int, ...]  # positions in `views`
     depth: int
     seed: int | None = None
+    compares_twins: bool = False  # it measures how far two equal results are apart
+
+
+class Lineage(NamedTuple):
+    """What a node was computed from, for `twins`."""
+
+    key: int  # equal for the same operations on the same operands, in any precision
+    data: int  # the key of the input that it started from
 
 
 class TensorNode(Node):
@@ -104,7 +112,9 @@ class TensorNode(Node):
         "geometry",
         "index",
         "is_exact",
+        "is_set",
         "is_weight",
+        "lineage",
         "look",
         "parts",
         "value",
@@ -116,6 +126,8 @@ class TensorNode(Node):
         self.value: Any = None
         self.bounds: Bounds | None = None
         self.is_exact = self.is_weight = False
+        self.is_set = False  # of a weight: whether the job has given it all its values
+        self.lineage: Lineage | None = None
         self.look: Look | None = None  # of its stand-ins
         self.parts: dict[tuple[Layout, int], TensorNode] | None = None
 
@@ -168,7 +180,7 @@ class TensorNode(Node):
         made, likely = self.geometry.numel, self.bounds and self.bounds.likely
         if likely is not None and read > _MAX_TESTED:
             return False
-        if read <= MAX_SCORED and made <= _MAX_REPLAYED:
+        if read <= (_MAX_REPLAYED if call.compares_twins else MAX_SCORED) and made <= _MAX_REPLAYED:
             return True
         largest = max(call.views, key=lambda view: view.geometry.numel, default=None)
         if largest is None or largest.node.value is not None or largest.node.has_set_sum:
@@ -237,6 +249,18 @@ class TensorNode(Node):
         if value.element_size() < 2 or value.equal(value):
             return value
         return laid_out(value.masked_fill(value.isnan(), 0.5), self.geometry)
+
+
+def copied_view(node: TensorNode) -> View | None:
+    """The whole node of which this one is a copy, perhaps in another precision."""
+    call = node.call
+    if call is None or call.operator.base not in (aten._to_copy, aten.clone, aten.copy):
+        return None
+    source, own = call.views[-1], node.geometry
+    is_whole = source.node.geometry.numel == call.views[0].geometry.numel == own.numel
+    is_alike = source.geometry.strides == (call.views[0].geometry if call.written else own).strides
+    fits = is_whole and is_alike and source.geometry.numel == own.numel
+    return source if fits and source.node.kind == node.kind == "f" else None
 
 
 def narrowed(view: View) -> View:
