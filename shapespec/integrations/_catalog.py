@@ -14,7 +14,11 @@ SUPPLIED = {
     "flash_attn_interface": ("flash-attn-3", "3.0.0", "_flash_attn"),
     "grouped_gemm": ("grouped-gemm", "1.1.4", "_grouped_gemm"),
     "triton": ("triton", "3.5.0", "_triton"),
+    "transformer_engine": ("transformer-engine", "2.9.0", "_transformer_engine"),
+    "fused_weight_gradient_mlp_cuda": ("apex", "0.1", "_transformer_engine"),
 }
+# These import them as if they were optional, but by default fail later without them.
+SUPPLIED_TO = {"megatron.core": ("transformer_engine", "fused_weight_gradient_mlp_cuda")}
 BUILT_ON_JAX = frozenset({"flax", "optax", "equinox", "haiku", "chex"})
 # They copy buffers to and from JAX's devices, so they must know that those are CPUs.
 MOVE_JAX_BUFFERS = ("orbax.",)

@@ -163,8 +163,7 @@ def run_session(
         ending = Ending(session, interrupts)
         children = Children(session, interrupts, (policy, _for_children(job, options)))
         children.install(owns_process=is_own_process)
-        if options.stubs:
-            install_stubs(patches, options.stubs)
+        install_stubs(patches, options.stubs)
         analyses.install(session)
         seeding.install(session)
         retries.prepare(session, options.outlook)

@@ -27,14 +27,18 @@ def install_stubs(patches: Patches, names: Collection[str]) -> None:
     for name in names:
         if not all(part.isidentifier() for part in name.split(".")):
             raise SpecValueError(f"{name!r} is not the name of a module to stub")
-    finder = _StubFinder(names)
-    loaded = {name: sys.modules.pop(name) for name in list(sys.modules) if finder.covers(name)}
+    finder, fallback = _StubFinder(names), _FallbackFinder(())
+    covered = [name for name in list(sys.modules) if names and finder.covers(name)]
+    loaded = {name: sys.modules.pop(name) for name in covered}
     sys.meta_path.insert(0, finder)
+    sys.meta_path.append(fallback)
 
     def remove() -> None:
         sys.meta_path.remove(finder)
-        for name in [name for name in sys.modules if finder.covers(name)]:
-            del sys.modules[name]
+        sys.meta_path.remove(fallback)
+        for each in filter(_StubFinder.covers_any, (finder, fallback)):
+            for name in [name for name in sys.modules if each.covers(name)]:
+                del sys.modules[name]
         sys.modules.update(loaded)
 
     patches.callback(remove)
@@ -60,6 +64,9 @@ class _StubFinder(MetaPathFinder, Loader):
     def __init__(self, names: Collection[str]) -> None:
         self._prefixes = tuple(f"{name}." for name in names)
 
+    def covers_any(self) -> bool:
+        return bool(self._prefixes)
+
     def covers(self, name: str) -> bool:
         return f"{name}.".startswith(self._prefixes)
 
@@ -81,6 +88,18 @@ class _StubFinder(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         supplied = integrations.catalog.SUPPLIED.get(module.__name__)
         vars(module)["__version__"] = supplied[1] if supplied else "999.0.0"  # past any least one
+
+
+class _FallbackFinder(_StubFinder):
+    """The last to be asked. It supplies what is not installed to a library that counts on it."""
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        for library, names in integrations.catalog.SUPPLIED_TO.items():
+            if library in sys.modules and fullname in names:
+                self._prefixes += (f"{fullname}.",)
+        return super().find_spec(fullname, path, target)
 
 
 class _Distribution(metadata.Distribution):

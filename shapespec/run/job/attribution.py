@@ -78,6 +78,8 @@ def _is_our_slip(error: BaseException) -> bool:
     owner = type(getattr(error, "obj", None))  # one of our substitutes, such as a stream
     if owner.__module__.startswith(_ENGINES) and owner.__name__.startswith("_"):
         return True
+    if any(base.__module__.startswith("shapespec.integrations._") for base in owner.__mro__):
+        return True  # a class that we supply lacks some of the library's attributes
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     files = [code.co_filename for code in codes if code.co_name != "__getattr__"]
     return len(files) > 1 and files[-1].startswith(_ENGINE_FOLDERS)
