@@ -35,6 +35,7 @@ def install(session: Session) -> None:
 def _watch_batches(session: Session) -> None:
     """`Dataset.iter()` is a loader, once the job has a model. Before that it prepares data."""
     from shapespec.report.locations import is_user_file
+    from shapespec.run.isolation.guard import files_of
     from shapespec.run.job.frames import outside_frames
     from shapespec.run.loaders.readers import IndexReader, StreamReader
     from shapespec.run.loaders.watch import LoaderWatch
@@ -54,7 +55,8 @@ def _watch_batches(session: Session) -> None:
             return reader
 
         is_users = is_user_file(next(outside_frames()).f_code.co_filename)
-        taken = loaders.open(dataset, open_reader) if is_users and session.budget.ops else None
+        has_model = files_of(session).has_abstract_arrays
+        taken = loaders.open(dataset, open_reader) if is_users and has_model else None
         return taken or original(dataset, batch_size, drop_last_batch)
 
     def watch(name: str, module: Any) -> None:

@@ -70,6 +70,10 @@ class RunOptions:
     def new_session(self, rank: int, world: World) -> Session:
         session = Session(self.steps, self.full, world.size, rank, self.max_memory)
         session.gpu, session.budget.work_limit = self.card, self.work_limit
+        # Ranks must end these steps together, and their work may differ.
+        session.budget.may_end_early = (
+            self.late and self.steps == RunOptions.steps and world.size == 1
+        )
         session.budget.keeps_steps = self.keeps_steps
         session.budget.keeps_evaluations = self.keeps_evaluations
         session.gpus = (

@@ -111,7 +111,8 @@ def _run_again(
 
 
 def _plan(first: Report, left_out: skips.Skips, options: RunOptions) -> _Plan | None:
-    errors, gave_up = _errors(first), bool(first.details.get(coverage.GAVE_UP))
+    reasons = set(first.details.get(coverage.GAVE_UP, ())) - {coverage.NOTHING_READ}
+    errors, gave_up = _errors(first), bool(reasons)
     if left_out.first is None and not gave_up:
         return None
     total, ranks = first.details.get("coverage", {}).get("total_steps"), _ranks_of(first)

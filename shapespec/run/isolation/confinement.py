@@ -1,8 +1,8 @@
 """What the kernel lets other programs and C code do, through `seccomp`.
 
 They never signal a process outside the job. From the first abstract array on, they reach only the
-job's own servers and the allowed hosts, and a command's programs do so from the start. Where no overlay
-or Landlock guards the files, `program_files` diverts the programs' writes too.
+job's own servers and the allowed hosts, and a command's programs do so from the start. Where no
+overlay or Landlock guards the files, `program_files` diverts the programs' writes too.
 
 A supervisor confines all processes of its run. A live process must be left as it was, so it
 confines only the programs that it starts.

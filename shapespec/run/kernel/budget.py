@@ -16,6 +16,7 @@ BACKWARDS_PER_STEP = 64
 OPS_PER_STEP = 100_000
 _MIN_IDLE_STEPS = 20
 _STEP_WORK = 5
+_FEWEST_STEPS, _AMPLE_WORK = 5, 150_000
 
 OUT_OF_WORK = "stopped at the budget of work"
 AT_THE_BUDGET = "stopped at the step budget"
@@ -39,6 +40,8 @@ class Budget:
         self.first_skip: int | None = None  # the step after which something was first left out
         # Steps up to this count may pass `max_steps`, so that a first epoch can reach its end.
         self.allowance = 0
+        self.may_end_early = False  # before `max_steps`, where late code follows
+        self._work_at_first_step = 0
         self._events, self._stop = events, stop
         self._in_this_step: WeakSet[object] = WeakSet()
         self._backwards_at_step = self._idle = 0
@@ -54,17 +57,25 @@ class Budget:
         is_new = optimizer is None or optimizer in self._in_this_step or not self._in_this_step
         if is_new and self._joined_at in (None, self.position):
             if not self.is_late:
-                if self.steps < max(self.max_steps, self.allowance):
+                if self.steps < max(self.max_steps, self.allowance) and not self._has_seen_enough:
                     self.steps += 1
                 elif not any(self._events.ask(GoesOn())):
                     self._stop(AT_THE_BUDGET)
             self.spend(_STEP_WORK)
+            self._work_at_first_step = self._work_at_first_step or self.work
             self.position += 1
             self._in_this_step.clear()
             self._backwards_at_step = self.backwards
             self.note_progress()
         if optimizer is not None:
             self._in_this_step.add(optimizer)
+
+    @property
+    def _has_seen_enough(self) -> bool:
+        """Costly steps are better spent in late code than on more of the same."""
+        if not self.may_end_early or self.is_whole or self.steps < _FEWEST_STEPS:
+            return False
+        return self.work - self._work_at_first_step > _AMPLE_WORK
 
     @contextmanager
     def one_step(self) -> Iterator[None]:

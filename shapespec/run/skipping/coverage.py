@@ -14,6 +14,8 @@ from shapespec.run.skipping.conditions import Test
 from shapespec.run.skipping.jumps import Jumps
 
 RESTARTED = "stopped after the restart's first steps"
+NOTHING_SAVED = "the job saved nothing to restart from"
+NOTHING_READ = "the restart read none of the files that the job had saved"
 
 GAVE_UP = "gave up"  # in a report's details: why, from a session to `publish`
 

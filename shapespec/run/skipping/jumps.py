@@ -320,13 +320,13 @@ class Jumps:
             history.cycles.append((loop.turn - loop.last[0], now - loop.last[1]))
         follows, loop.last = loop.last is not None, (loop.turn, now)
         loop.boundaries += 1
+        if loop.boundaries == 2 and not any(each.given for each in self._records.running):
+            readers.name_unscanned(self._session, loop)
         if self._budget.is_whole:
             self.conditions.now = now
             return
         was_reading, rates = loop.is_reading, distance.reading_rates(self._records, loop)
         loop.is_reading = bool(rates)
-        if loop.boundaries == 2:
-            readers.name_unscanned(self._session, loop)
         self._is_watching |= bool(loop.given) or self._budget.max_steps - now <= _WATCHED_STEPS
         if not self.is_on or self.obstacle or not self._is_watching:
             return
@@ -446,6 +446,8 @@ class Jumps:
         position = self._budget.position
         for own in passes:
             own.repeat(True)
+        for probes in self.following.probes:  # the iterator's own tests are those of skipped steps
+            probes.watched[:] = bytes(len(probes.watched))
         try:
             loop.iterator, done, is_slow = iterators.read_past(loop.iterator, cycles, turns)
         except Exception as error:

@@ -120,7 +120,7 @@ class Reach:
         awaiting = jumps.votes.ask("restart", self._checkpoints.awaiting_restart())
         if not any(awaiting):
             if self._restart_with is not None and session.budget.steps:
-                self._reasons.append("the job saved nothing to restart from")
+                self._reasons.append(coverage.NOTHING_SAVED)
             return
         session.conclude()
         self._first_run = coverage.of(session, jumps)
@@ -320,7 +320,7 @@ class Reach:
         covered = self._first_run or coverage.of(session, jumps)
         has_resumed = self._first_run is not None and self._checkpoints.was_read
         if self._restart_with is not None and self._first_run is not None and not has_resumed:
-            self._reasons.append("the restart read none of the files that the job had saved")
+            self._reasons.append(coverage.NOTHING_READ)
         notes = [*self._notes, *filter(None, [jumps.obstacle if budget.steps else None])]
         report.details["coverage"] = coverage.data_of(covered._replace(has_restarted=has_resumed))
         report.sections["late code"] = notes

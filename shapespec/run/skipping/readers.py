@@ -48,12 +48,7 @@ def unfollowed(running: Iterable[Loop]) -> set[Location]:
 def name_unscanned(session: Session, loop: Loop) -> None:
     """Say so where a loop trains on a stream that is no loader of ours."""
     sources = iterators.sources(loop.iterator)
-    if (
-        loop.is_outer
-        or loop.given
-        or not is_user_file(loop.file)
-        or not any(map(_is_stream, sources))
-    ):
+    if loop.is_outer or not is_user_file(loop.file) or not any(map(_is_stream, sources)):
         return
     assert isinstance(loop.source, ast.For)
     session.assume(

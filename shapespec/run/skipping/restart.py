@@ -121,7 +121,9 @@ class Checkpoints:
         if self.is_starting or self.picked_up or len(self._sought) >= _MAX_PATHS:
             return
         folder = os.path.dirname(os.path.abspath(path))
-        if not _older_entries(folder, self._first_step) and folder != os.getcwd():
+        if is_inside(folder, self._files.policy.folder):  # one of our own copies
+            return
+        if folder not in (*self._sought, os.getcwd()) and not _is_older(folder, self._first_step):
             folder = os.path.dirname(folder)
         if folder not in self._sought:
             self._sought[folder] = _older_entries(folder, self._first_step)
@@ -244,15 +246,16 @@ def _entries(path: str) -> frozenset[str] | None:
 
 
 def _older_entries(folder: str, moment: float) -> frozenset[str]:
+    names = _entries(folder) or ()
+    return frozenset(name for name in names if _is_older(os.path.join(folder, name), moment))
+
+
+def _is_older(path: str, moment: float) -> bool:
     """A folder counts as old if anything in it is."""
-
-    def is_old(path: str) -> bool:
-        with suppress(OSError):
-            if os.lstat(path).st_mtime < moment:
-                return True
-        return not os.path.islink(path) and bool(_older_entries(path, moment))
-
-    return frozenset(name for name in _entries(folder) or () if is_old(os.path.join(folder, name)))
+    with suppress(OSError):
+        if os.lstat(path).st_mtime < moment:
+            return True
+    return not os.path.islink(path) and bool(_older_entries(path, moment))
 
 
 def _size(path: str) -> int:

@@ -1,12 +1,12 @@
 """A loop that a library owns is followed without an integration, and a job resumes by a flag."""
 
 import os
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from shapespec.cli.main import main
 from shapespec.run.driver.scripts import run_script
 
 LIBRARY = {
@@ -146,8 +146,8 @@ def test_a_job_that_resumes_by_a_flag():
     assert not os.path.exists("out")
 
 
-def test_a_flag_that_the_job_ignores_leaves_the_run_incomplete():
+def test_a_flag_that_the_job_ignores_leaves_the_run_incomplete(capsys):
     Path("job.py").write_text(MODEL + RESUMING)
-    command = [sys.executable, "-m", "shapespec", "run", "job.py", "--restart-with", "--go-on"]
-    output = subprocess.run(command, capture_output=True, text=True).stdout
+    assert main(["run", "job.py", "--restart-with", "--go-on"]) == 0
+    output = capsys.readouterr().out
     assert "ok: incomplete, as the restart read none of the files" in output
