@@ -37,7 +37,8 @@ def _watch_batches(session: Session) -> None:
     from shapespec.report.locations import is_user_file
     from shapespec.run.isolation.guard import files_of
     from shapespec.run.job.frames import outside_frames
-    from shapespec.run.loaders.readers import IndexReader, StreamReader
+    from shapespec.run.loaders.readers import StreamReader
+    from shapespec.run.loaders.rows import RowReader
     from shapespec.run.loaders.watch import LoaderWatch
 
     if (loaders := session.find(LoaderWatch)) is None:
@@ -50,9 +51,7 @@ def _watch_batches(session: Session) -> None:
             own = original(dataset, batch_size, drop_last_batch)
             if not iterates_by_index(dataset):
                 return StreamReader(own, None)
-            reader = IndexReader(_Batches(dataset, batch_size, drop_last_batch))
-            reader.iterator, reader.batch_size, reader.samples = own, batch_size, len(dataset)
-            return reader
+            return RowReader(dataset, batch_size, drop_last_batch, own)
 
         is_users = is_user_file(next(outside_frames()).f_code.co_filename)
         has_model = files_of(session).has_abstract_arrays
@@ -64,18 +63,6 @@ def _watch_batches(session: Session) -> None:
 
     session.patches.when_imported("datasets.arrow_dataset", partial(watch, "Dataset"))
     session.patches.when_imported("datasets.iterable_dataset", partial(watch, "IterableDataset"))
-
-
-class _Batches:
-    def __init__(self, dataset: Any, size: int, drops_last: bool) -> None:
-        self._dataset, self._size = dataset, size
-        self._starts = range(0, len(dataset) - (size - 1) * drops_last, size)
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def __getitem__(self, position: int) -> Any:
-        return self._dataset[self._starts[position] : self._starts[position] + self._size]
 
 
 def spec_of(value: Any) -> object:

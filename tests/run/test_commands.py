@@ -138,7 +138,7 @@ def test_an_array_runs_its_ends_and_a_job_that_submits_itself_ends():
         ("rm precious", None),
         ("cp final.pt release.pt", "exception"),
         ("no-such-program final.pt", "unsupported"),
-        ("cp precious /no-such-mount/runs/", "unsupported"),
+        ("cp precious /no-such-mount/runs/", "missing-data"),
     ],
 )
 def test_the_shell_s_ending_is_judged_on_its_line(last, code):

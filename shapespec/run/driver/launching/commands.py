@@ -23,7 +23,7 @@ from shapespec.run.kernel.session import current_session
 _KEY = "command"  # in a report's details, from the job's start to `judge`
 _NOT_STARTED = (126, 127)  # the shell's statuses for a program that it can't run or find
 _LAST_LINES, _LAST_BYTES = 3, 4096
-_TOP_FOLDER = re.compile(r"(?<![\w./:~-])(/[\w.-]+)/")
+_TOP_FOLDER = re.compile(r"(?<![\w./:~-])(/(?:(?:home|mnt)/)?[\w.-]+)/")
 
 
 def run_command(words: Sequence[str]) -> None:
@@ -72,7 +72,8 @@ def judge(report: Report, *, was_held_back: bool) -> None:
         return
     elif status in _NOT_STARTED or absent:
         message = f"{ending}, for want of a program or a folder on this machine"
-        found = Finding("warning", "unsupported", message, where.file, where.line, notes, help)
+        code = "missing-data" if absent else "unsupported"
+        found = Finding("warning", code, message, where.file, where.line, notes, help)
     else:
         found = Finding("error", "exception", ending, where.file, where.line, notes)
     report.findings.append(found)
