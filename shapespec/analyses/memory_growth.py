@@ -16,13 +16,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from itertools import pairwise
 
+from shapespec.core.objects import has_array_class
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import format_bytes
 from shapespec.run.isolation.trials import Trials
 from shapespec.run.keeping import bounds, holders, weights
 from shapespec.run.keeping.holders import GrowthTrace, Holder
-from shapespec.run.keeping.weights import COPIES, FILES, GPU, GRAPHS, HOST, is_array, size_of
+from shapespec.run.keeping.weights import COPIES, FILES, GPU, GRAPHS, HOST, size_of
 from shapespec.run.kernel.events import Allocation, Batch, Conclude, Release, Step
 from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.records import Records
@@ -155,7 +156,9 @@ class _Growth:
         self.tracing.close()
         for holder, pile in list(loop.piles.items()):
             gain = size_of(value := holder.reader()()) - pile.size
-            follows_the_step = is_array(value) and gain > 4 * pile.gain  # as a batch's length may
+            follows_the_step = (
+                has_array_class(value) and gain > 4 * pile.gain
+            )  # as a batch's length may
             if gain <= 0 or follows_the_step or bounds.may_be_bounded(value):
                 del loop.piles[holder]
             pile.size, pile.doubts = pile.size + gain, max(pile.doubts - 1, 0)
@@ -183,7 +186,9 @@ class _Growth:
                 rates = defaultdict(float, {kind: n / _SPAN for kind, n in weight.items()})
                 rates[GPU] *= loop.live[-1][GPU] > loop.live[0][GPU]  # or they existed before
                 turns = min(size / gain * _SPAN, loop.turn)
-                piles[holder] = _Pile(rates, gain / _SPAN, size, turns, _PROOF * is_array(value))
+                piles[holder] = _Pile(
+                    rates, gain / _SPAN, size, turns, _PROOF * has_array_class(value)
+                )
                 unseen = {kind: n - rates[kind] for kind, n in unseen.items()}
         for holder, pile in piles.items():
             while pile.rates[GRAPHS] and unseen:  # what no variable holds is saved in the graphs

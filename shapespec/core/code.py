@@ -1,8 +1,22 @@
-"""Telling which function a frame runs while NumPy's `eval_shape` has rewritten its code."""
+"""Looking into code objects, also while NumPy's `eval_shape` has rewritten them."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from types import CodeType
+
+
+def codes_in(code: CodeType) -> Iterator[CodeType]:
+    """The code itself, and that of each function, class or comprehension inside it."""
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from codes_in(constant)
+
+
+def names_in(code: CodeType) -> frozenset[str]:
+    """The globals and attributes that it names, at any depth."""
+    return frozenset(name for each in codes_in(code) for name in each.co_names)
 
 
 class OriginalCode:

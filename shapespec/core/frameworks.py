@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from shapespec.core.dtypes import canonical_dtype, is_float
+from shapespec.core.objects import is_instance_of
 from shapespec.core.struct import ShapeDtypeStruct
 
 
@@ -138,9 +139,9 @@ FRAMEWORKS = {"numpy": NUMPY, "jax": JAX, "torch": TORCH}
 def framework_of(array: object) -> NumPy:
     if isinstance(array, np.ndarray):
         return NUMPY
-    if isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ())):
+    if is_instance_of(array, "torch", "Tensor"):
         return TORCH
-    return JAX if isinstance(array, getattr(sys.modules.get("jax"), "Array", ())) else NUMPY
+    return JAX if is_instance_of(array, "jax", "Array") else NUMPY
 
 
 def is_real(array: object) -> bool:
@@ -160,4 +161,4 @@ def default_dtype(kind: type, spec: object) -> np.dtype[Any]:
 
 
 def _is_jax_spec(value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get("jax"), "ShapeDtypeStruct", ()))
+    return is_instance_of(value, "jax", "ShapeDtypeStruct")

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shapespec.core.errors import SpecValueError
+from shapespec.core.objects import is_instance_of
 from shapespec.integrations._arrow_types import columns_of
 
 if TYPE_CHECKING:
@@ -89,6 +90,5 @@ def spec_of(value: Any) -> object:
 
 
 def iterates_by_index(loader: object) -> bool | None:
-    from shapespec.run.loaders.readers import is_instance_of
 
     return is_instance_of(loader, "datasets", "Dataset") or None

@@ -10,6 +10,8 @@ from functools import partial
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from shapespec.core.objects import is_instance_of
+
 if TYPE_CHECKING:
     from shapespec.run.jax.saving import Saves
     from shapespec.run.kernel.session import Session
@@ -84,7 +86,7 @@ def bound_method(module: Any, method: Callable[..., object]) -> Callable[..., ob
 
 
 def _is_module(api: str, value: object) -> bool:
-    return isinstance(value, getattr(sys.modules.get(f"flax.{api}"), "Module", ()))
+    return is_instance_of(value, f"flax.{api}", "Module")
 
 
 def _watch_modes(session: Session, nnx: ModuleType) -> None:

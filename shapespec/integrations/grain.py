@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shapespec.core.objects import is_instance_of
 from shapespec.run.job.frames import outside_frames
 from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.readers import (
@@ -14,7 +15,6 @@ from shapespec.run.loaders.readers import (
     StreamReader,
     batches_of,
     is_indexed,
-    is_instance_of,
 )
 from shapespec.run.loaders.watch import LoaderWatch
 

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
-from shapespec.run.loaders.readers import is_instance_of
+from shapespec.core.objects import is_instance_of
 
 
 def unwrap_batch(batch: dict[str, object]) -> object:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import sys
 import warnings
 from collections.abc import Callable
 from types import FunctionType
@@ -12,6 +11,7 @@ from typing import Any
 from shapespec import integrations
 from shapespec.core.dims import Dim, deciding, pool_bounds
 from shapespec.core.errors import SpecTypeError
+from shapespec.core.objects import is_instance_of
 from shapespec.core.struct import ShapeDtypeStruct, jax_attributes
 from shapespec.core.trees import leaves_with_paths, map_leaves
 from shapespec.run.kernel.releases import naming_unsupported_releases
@@ -70,7 +70,7 @@ def default_backend(fn: Callable[..., object]) -> str:
     while isinstance(fn, functools.partial):
         fn = fn.func
     owner = getattr(fn, "__self__", fn)
-    if isinstance(owner, getattr(sys.modules.get("torch.nn"), "Module", ())):
+    if is_instance_of(owner, "torch.nn", "Module"):
         return "torch"
     if type(fn).__name__ == "PjitFunction":
         return "jax"

@@ -7,9 +7,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from shapespec.core.code import names_in
+from shapespec.core.walking import breadth_first
 from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
 
@@ -80,29 +82,26 @@ def _write(holder: Holder, name: str, value: object) -> None:
         holder[name] = value
 
 
-def _places(fn: Callable[..., object]) -> Iterator[Place]:
+def _places(fn: Callable[..., object]) -> list[Place]:
     """The globals, closure variables, module attributes and methods that the user's code names."""
     while isinstance(fn, functools.partial):
         fn = fn.func
     home = str(getattr(fn, "__module__", None)).partition(".")[0]
     home = "" if home in _NOT_USER_CODE else home
-    pending, seen = [fn], set[int]()
-    while pending and len(seen) < _MAX_VISITED:
-        value = pending.pop()
-        if id(value) in seen:
-            continue
-        seen.add(id(value))
+    places: list[Place] = []
+
+    def further(value: object) -> list[object]:
         if type(value) is not FunctionType:
             classes = _own_classes(value, home)
-            pending += _members(value, classes)
-            for kind in classes:
-                yield from ((kind, name) for name, m in vars(kind).items() if is_method(m))
-            continue
+            places.extend((k, name) for k in classes for name, m in vars(k).items() if is_method(m))
+            return _members(value, classes)
         own = is_user_file(value.__code__.co_filename) or _is_from(value.__globals__, home)
-        places = _named_by(value) if own else []
-        yield from places
-        reached = [_read(*place) for place in places] + [getattr(value, "__wrapped__", None)]
-        pending += filter(callable, reached)
+        places.extend(named := _named_by(value) if own else [])
+        reached = [_read(*place) for place in named] + [getattr(value, "__wrapped__", None)]
+        return [each for each in reached if callable(each)]
+
+    list(breadth_first([fn], further, limit=_MAX_VISITED))
+    return places
 
 
 def _is_from(namespace: Any, package: str) -> bool:
@@ -135,7 +134,7 @@ def _members(value: object, classes: list[type]) -> list[Any]:
 
 
 def _named_by(function: FunctionType) -> list[Place]:
-    names = _names_in(function.__code__)
+    names = names_in(function.__code__)
     places: list[Place] = [(function.__globals__, name) for name in names]
     places += [(cell, "") for cell in function.__closure__ or ()]
     modules: set[int] = set()
@@ -146,8 +145,3 @@ def _named_by(function: FunctionType) -> list[Place]:
             if not any(_is_from(vars(module), package) for package in ("numpy", "jax", "torch")):
                 places += [(vars(module), name) for name in names if name in vars(module)]
     return places
-
-
-def _names_in(code: CodeType) -> set[str]:
-    nested = [_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)]
-    return set(code.co_names).union(*nested)

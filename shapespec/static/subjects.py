@@ -23,6 +23,7 @@ from shapespec.contracts.errors import ContractError
 from shapespec.contracts.scopes import Scope
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError
+from shapespec.core.objects import is_instance_of
 from shapespec.report.locations import Location
 from shapespec.static.failures import finding_for
 from shapespec.static.given import Entry, Factories, GivenError, Table, is_factory, record_class
@@ -186,7 +187,7 @@ def widths_for(factories: list[Any], dims: list[str], given: Mapping[str, Any]) 
 
 
 def is_torch_module(subject: object) -> bool:
-    return isinstance(subject, getattr(sys.modules.get("torch.nn"), "Module", ()))
+    return is_instance_of(subject, "torch.nn", "Module")
 
 
 def parameters_of(factory: Callable[..., object]) -> dict[str, _Parameter]:

@@ -20,6 +20,7 @@ from shapespec.contracts.nodes import array_nodes
 from shapespec.contracts.scopes import Scope, type_names
 from shapespec.contracts.signature import Contract
 from shapespec.core.errors import ShapeSpecError
+from shapespec.core.objects import closure_of
 from shapespec.integrations import catalog
 from shapespec.report.locations import Location
 from shapespec.static import sources
@@ -82,10 +83,7 @@ def _forwarded_to(wrapper: object) -> FunctionType | None:
     """The one function that a `wrapper(*args)` holds, if its decorator left out `wraps`."""
     if not isinstance(wrapper, FunctionType) or not wrapper.__code__.co_flags & inspect.CO_VARARGS:
         return None
-    held = []
-    for cell in wrapper.__closure__ or ():
-        with contextlib.suppress(ValueError):  # an empty cell
-            held.append(cell.cell_contents)
+    held = closure_of(wrapper).values()
     functions = [value for value in held if type(value) is FunctionType and value is not wrapper]
     return functions[0] if len(functions) == 1 and not wrapper.__annotations__ else None
 

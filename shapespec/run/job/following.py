@@ -13,18 +13,17 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from itertools import islice
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from shapespec import integrations
-from shapespec.core.objects import own_attributes
+from shapespec.core.code import codes_in
 from shapespec.report.locations import (
-    PACKAGE_ROOT,
     Location,
     counting_as_library_code,
     counting_as_user_code,
@@ -36,16 +35,15 @@ from shapespec.run.job.rewriting import (
     Function,
     Listener,
     Probes,
-    codes_in,
     compile_tree,
     probes_in,
     rewrite,
 )
+from shapespec.run.job.user_code import is_user_function, within_reach
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.real_paths import is_inside
 
 _MAX_SOURCE = 1 << 20
-_MAX_OBJECTS = 5000
 _UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
@@ -106,7 +104,7 @@ class Following:
         """Follow a job: the functions that it holds, and the modules that it goes on to import."""
         self._patches.wrap(SourceFileLoader, "get_code", self._import)
         self._patches.wrap(runpy, "_run_code", self._run_path)
-        for function in _user_functions(start):
+        for function in filter(is_user_function, within_reach(start)):
             self._swap(function)
 
     def reads(self, names: set[str], but: set[tuple[str, int]]) -> bool:
@@ -257,58 +255,3 @@ def _pruned(tree: Any, only: Any) -> Any:
         elif node is only or not isinstance(node, Function | ast.ClassDef):
             new.body.append(node)
     return new
-
-
-def _user_functions(start: object) -> Iterator[FunctionType]:
-    """The user's functions that a callable names, holds or inherits, and theirs in turn."""
-    pending: list[tuple[object, frozenset[str]]] = [(start, frozenset())]
-    seen: dict[object, object] = {}
-    while pending and len(seen) < _MAX_OBJECTS:
-        value, names = pending.pop()
-        kind = type(value)
-        key = (id(value), names) if kind is ModuleType else id(value)
-        if key in seen or kind in (int, float, str, bool, bytes, type(None)):
-            continue
-        seen[key] = value
-        held: list[object] = []
-        if isinstance(value, FunctionType) and kind is FunctionType:
-            code = value.__code__
-            held += [getattr(value, "__wrapped__", None), *(value.__defaults__ or ())]
-            for cell in value.__closure__ or ():
-                with suppress(ValueError):
-                    held.append(cell.cell_contents)
-            if is_user_file(code.co_filename):
-                yield value
-                names = frozenset(name for each in codes_in(code) for name in each.co_names)
-                held += map(value.__globals__.get, sorted(names))
-            elif not code.co_filename.startswith(PACKAGE_ROOT):
-                held = held[:1]
-        elif kind is ModuleType:
-            if is_user_file(vars(value).get("__file__") or "<"):
-                held += map(vars(value).get, sorted(names))
-        else:
-            held += _members(value)
-        pending += ((each, names) for each in held)
-
-
-def _members(value: Any) -> list[object]:
-    kind = type(value)
-    if kind is functools.partial:
-        return [value.func, *value.args, *value.keywords.values()]
-    if kind is MethodType:
-        return [value.__func__, value.__self__]
-    if kind in (staticmethod, classmethod, property):
-        return [value.fget if kind is property else value.__func__]
-    if kind in (list, tuple, dict):
-        return list(value.values() if kind is dict else value) if len(value) <= 32 else []
-    if issubclass(kind, type):
-        return [*vars(value).values(), *value.__bases__] if is_user_class(value) else []
-    attributes = own_attributes(value)
-    return [kind, *attributes.values()] if is_user_class(kind) else [attributes.get("__wrapped__")]
-
-
-def is_user_class(cls: type) -> bool:
-    module = sys.modules.get(name := str(getattr(cls, "__module__", "")))
-    if module is None or name == "__main__":  # as for a file that was loaded by its path
-        return name.partition(".")[0] not in sys.modules or name == "__main__"
-    return is_user_file(own_attributes(module).get("__file__") or "<")

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import copy
 import mmap
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, repeat
@@ -132,13 +132,6 @@ def compile_tree(tree: ast.Module, file: str) -> CodeType:
 
 def probes_in(code: CodeType) -> Probes | None:
     return next((each for each in code.co_consts if type(each) is Probes), None)
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
 
 
 def _with_probes(code: CodeType, probes: Probes) -> CodeType:

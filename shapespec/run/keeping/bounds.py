@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from shapespec.core.objects import has_array_class
 from shapespec.run.isolation.trials import Trials
 from shapespec.run.keeping.holders import Holder
-from shapespec.run.keeping.weights import is_array, size_of
+from shapespec.run.keeping.weights import size_of
 from shapespec.run.kernel.session import Session
 from shapespec.run.skipping.conditions import Conditions, Test
 
@@ -20,7 +21,7 @@ _MAX_LENGTH, _MAX_TURNS, _RECENT = 1 << 17, 1 << 18, 4
 
 def may_be_bounded(value: Any) -> bool:
     """An array that is cut from another may be a window. Keys that don't rise may come again."""
-    if is_array(value):
+    if has_array_class(value):
         return any(getattr(value, name, None) is not None for name in ("base", "_base"))
     keys = map(repr, islice(reversed(value), _RECENT)) if isinstance(value, dict) else ()
     order = [(len(key), key) for key in keys]

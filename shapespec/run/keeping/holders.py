@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import sys
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import reduce
-from itertools import islice
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from shapespec.core.objects import own_attributes
+from shapespec.core.objects import has_array_class, members_of
+from shapespec.core.walking import breadth_first
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.job import frames
-from shapespec.run.job.following import is_user_class
 from shapespec.run.job.rewriting import probes_in
-from shapespec.run.keeping.weights import is_array, size_of
+from shapespec.run.job.user_code import is_user_class
+from shapespec.run.keeping.weights import size_of
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 5, 256
 _DICTS = dict, OrderedDict  # a module has a dozen empty ones for its hooks
@@ -32,10 +32,13 @@ class Holder(NamedTuple):
         """It reads from the frame that runs the code now, and gives None if the way is gone."""
         running = [frame for frame in frames.outside_frames() if frame.f_code is self.code]
         return lambda: reduce(
-            lambda owner, key: _parts(owner).get(key),
+            lambda owner, key: _member(owner, key),
             self.keys,
             frames.variables(running[-1]) if running else None,
         )
+
+
+_Step = tuple[Holder, Any, bool]  # with its value, and whether a size there counts
 
 
 def sizes() -> dict[Holder, int]:
@@ -44,36 +47,36 @@ def sizes() -> dict[Holder, int]:
     A library's own are left out, as it may bound them unseen, but not those in a loop of its that
     we follow, nor those of a module such as a metric.
     """
-    pending: deque[tuple[Holder, Any, bool]] = deque()
+    roots: list[_Step] = []
     running = [(is_user_file(f.f_code.co_filename), f) for f in frames.outside_frames()][::-1]
     for is_users, frame in sorted(running, key=lambda pair: not pair[0]):
         is_followed = is_users or probes_in(frame.f_code) is not None
         for name, value in (frames.variables if is_users else frames.locals_of)(frame).items():
             if (is_followed or name == "self") and not name.startswith("__"):
-                pending.append((Holder(frame.f_code, (name,)), value, is_followed))
-    found: dict[Holder, int] = {}
-    seen: set[int] = set()
-    while pending and len(seen) < _MAX_OBJECTS:
-        holder, value, counts = pending.popleft()
-        if issubclass(kind := type(value), _OPAQUE) or id(value) in seen:
-            continue
-        seen.add(id(value))
-        if counts and ((size := size_of(value)) or kind in (list, deque, dict)):
-            found[holder] = size
-        if len(holder.keys) <= _MAX_DEPTH and not is_array(value):
-            if not issubclass(kind, (dict, list, tuple)):
-                is_local = len(holder.keys) == 1 and not is_user_file(holder.code.co_filename)
-                counts = (counts and is_local) or _is_open(kind)
-            for key, part in list(islice(_parts(value).items(), _MAX_ITEMS)):
-                if type(key) in (str, int) and not (type(part) in _DICTS and not part):
-                    pending.append((Holder(holder.code, (*holder.keys, key)), part, counts))
-    return found
+                roots.append((Holder(frame.f_code, (name,)), value, is_followed))
+    steps = breadth_first(roots, _further, key=lambda step: id(step[1]), limit=_MAX_OBJECTS)
+    return {
+        holder: size
+        for holder, value, counts in steps
+        if counts and ((size := size_of(value)) or type(value) in (list, deque, dict))
+    }
 
 
-def _parts(value: Any) -> dict[Any, Any]:
-    if issubclass(type(value), (list, tuple)):
-        return dict(enumerate(islice(value, _MAX_ITEMS)))
-    return value if issubclass(type(value), dict) else own_attributes(value)
+def _further(step: _Step) -> Iterator[_Step]:
+    holder, value, counts = step
+    kind = type(value)
+    if len(holder.keys) > _MAX_DEPTH or issubclass(kind, _OPAQUE) or has_array_class(value):
+        return
+    if not issubclass(kind, (dict, list, tuple)):
+        is_local = len(holder.keys) == 1 and not is_user_file(holder.code.co_filename)
+        counts = (counts and is_local) or _is_open(kind)
+    for key, part in members_of(value, _MAX_ITEMS).items():
+        if type(key) in (str, int) and not (type(part) in _DICTS and not part):
+            yield Holder(holder.code, (*holder.keys, key)), part, counts
+
+
+def _member(owner: Any, key: str | int) -> object:
+    return (owner if issubclass(type(owner), dict) else members_of(owner, _MAX_ITEMS)).get(key)
 
 
 def _is_open(cls: type) -> bool:

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from shapespec.core.objects import own_attributes
+from shapespec.core.objects import has_array_class, members_of
+from shapespec.core.walking import autograd_nodes
 
 GPU, HOST, FILES = "GPU memory", "host memory", "the number of open files"
 GRAPHS, COPIES = "graphs", "copies"  # these take more, and say why
@@ -20,29 +21,20 @@ _MAX_DEPTH, _MAX_ITEMS, _POINTER = 5, 20_000, 8
 _PLAIN = float, int, str, bytes, np.generic
 
 
-def is_array(value: object) -> bool:
-    return hasattr(type(value), "shape") and hasattr(type(value), "nbytes")
-
-
 def size_of(value: Any) -> int:
     """A container's items, or else an array's bytes and the nodes of the graph behind it."""
     with suppress(Exception):  # a sparse, lazy or donated array, or the job's own `__len__`
         if issubclass(type(value), (list, deque, dict, tuple)):
             return len(value)
-        if is_array(value):
-            nodes = [node] if (node := getattr(value, "grad_fn", None)) else []
-            seen = set(nodes)
-            while nodes:
-                nodes += (fresh := {n for n, _ in nodes.pop().next_functions if n} - seen)
-                seen |= fresh
-            return int(value.nbytes) + len(seen)
+        if has_array_class(value):
+            return int(value.nbytes) + sum(1 for _ in autograd_nodes([value]))
     return 0
 
 
 def of_newest(value: Any, gain: int) -> Counter[str]:
     """The weight of what has made the size of a value rise by `gain`."""
     with suppress(Exception):
-        if is_array(value):  # it exists twice while the next piece is joined to it
+        if has_array_class(value):  # it exists twice while the next piece is joined to it
             newest = {kind: 2 * min(gain, n) for kind, n in _weight(value, set()).items()}
             return Counter(newest | {COPIES: not newest[GRAPHS]})
         items = reversed(value.values() if isinstance(value, dict) else value)
@@ -55,7 +47,7 @@ def of_newest(value: Any, gain: int) -> Counter[str]:
 def _weight(value: Any, seen: set[int], depth: int = 0) -> Counter[str]:
     if isinstance(value, _PLAIN):
         return Counter({HOST: sys.getsizeof(value)})
-    if is_array(value):
+    if has_array_class(value) and hasattr(type(value), "nbytes"):  # or its parts are arrays
         return _weight_of_array(value, seen)
     if depth == _MAX_DEPTH or id(value) in seen:
         return Counter()
@@ -63,8 +55,7 @@ def _weight(value: Any, seen: set[int], depth: int = 0) -> Counter[str]:
     if isinstance(value, list) and value and {*map(type, value[:64])} <= {float, int}:
         is_shared = type(value[0]) is int and max(value[:64]) <= 256  # Python has each just once
         return Counter({HOST: len(value) * (_POINTER + sys.getsizeof(0.0) * (not is_shared))})
-    fields = value if isinstance(value, dict) else own_attributes(value)
-    parts = islice(value if isinstance(value, (list, tuple)) else fields.values(), _MAX_ITEMS)
+    parts = members_of(value, _MAX_ITEMS).values()
     return sum((_weight(part, seen, depth + 1) for part in parts), Counter[str]())
 
 
@@ -72,7 +63,7 @@ def _weight_of_array(array: Any, seen: set[int]) -> Counter[str]:
     """A view keeps all of its base, and a tensor from a loader's worker keeps a file open."""
     array = array.to_local() if hasattr(array, "to_local") else array
     nbytes, files = int(array.nbytes), 0
-    while isinstance(array, np.ndarray) and is_array(array.base):
+    while isinstance(array, np.ndarray) and has_array_class(array.base):
         array = array.base
     key, place = id(array), HOST if str(getattr(array, "device", "cpu")) == "cpu" else GPU
     if hasattr(array, "untyped_storage"):

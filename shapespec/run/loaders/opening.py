@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from shapespec.core.objects import is_instance_of
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.reading import reading
 from shapespec.run.kernel.session import diagnosis_of
@@ -18,7 +19,6 @@ from shapespec.run.loaders.readers import (
     StreamReader,
     batches_of,
     is_indexed,
-    is_instance_of,
     length_of,
     take,
 )

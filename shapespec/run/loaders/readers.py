@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any, NamedTuple, Protocol
 
@@ -74,12 +73,6 @@ def length_of(loader: Any) -> int | None:
     except (TypeError, NotImplementedError, OverflowError, AttributeError):
         return None
     return length if length < _ENDLESS_LENGTH else None
-
-
-def is_instance_of(value: object, module: str, name: str) -> bool:
-    """`isinstance` that imports nothing."""
-    cls = getattr(sys.modules.get(module), name, None)
-    return isinstance(cls, type) and isinstance(value, cls)
 
 
 def is_indexed(loader: object) -> bool:

@@ -10,14 +10,17 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from types import CodeType, FunctionType, MethodType, ModuleType
-from typing import Any
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shapespec import integrations
-from shapespec.report.locations import is_user_file
-from shapespec.run.loaders.readers import is_instance_of
+from shapespec.core.code import names_in
+from shapespec.core.objects import cells_of, closure_of, has_array_class, is_instance_of, wrapped_by
+from shapespec.core.walking import breadth_first
+from shapespec.run.job.user_code import is_user_function
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 5000, 10, 64
 _MAX_JOB_DEPTH = 5
@@ -37,66 +40,81 @@ def seed_globals(undo: ExitStack[Any]) -> None:
         torch.default_generator.manual_seed(0)
 
 
+class _Step(NamedTuple):
+    value: Any
+    name: str = ""
+    depth: int = 0
+    is_state: bool = True  # whether it is a part of the first object's position
+
+
+def _visit(start: _Step, look: Callable[[_Step], bool], limit: int = _MAX_OBJECTS) -> None:
+    """Show `look` the objects within reach. It answers whether to go on into each."""
+
+    def further(step: _Step) -> Iterator[_Step]:
+        if look(step) and step.depth < _MAX_DEPTH:
+            has_state = step.is_state and not _is_indexed_dataset(step.value)
+            for key, child, is_state in _children(step.value):
+                if not isinstance(child, _ATOMS):
+                    yield _Step(child, f"`{key}`", step.depth + 1, has_state and is_state)
+
+    list(islice(breadth_first([start], further, key=lambda step: id(step.value)), limit))
+
+
 def save_state(loader: object, undo: ExitStack[Any]) -> list[str]:
     """Have `undo` restore all that a pass changes. Returns the iterators that can't be rewound."""
     one_shot: list[str] = []
-    pending, seen = deque([(loader, "the loader", 0, True)]), {id(loader)}
-    while pending and len(seen) < _MAX_OBJECTS:
-        value, name, depth, rewind = pending.popleft()
+
+    def look(step: _Step) -> bool:
+        value, name, _, is_state = step
         if restore := _random_state(value) or _position(value):
             undo.callback(restore)
-            continue
+            return False
         if _is_iterator(value) and not _is_own_iterator(value):
-            if not hasattr(value, "fileno") and not integrations.first_answer(
-                "is_rebuilt_each_pass", name
-            ):
+            is_file = hasattr(value, "fileno")
+            if not is_file and not integrations.first_answer("is_rebuilt_each_pass", name):
                 one_shot.append(name)
-            continue
+            return False
         # What an indexed dataset keeps, such as a cache, has no bearing on the order.
-        rewind = rewind and not _is_indexed_dataset(value)
-        if rewind and (restore := _contents(value)):
+        if is_state and not _is_indexed_dataset(value) and (restore := _contents(value)):
             undo.callback(restore)
             integrations.first_answer("before_trial_pass", value)
-        for key, child, is_state in _children(value) if depth < _MAX_DEPTH else ():
-            if id(child) not in seen and not isinstance(child, _ATOMS):
-                seen.add(id(child))
-                pending.append((child, f"`{key}`", depth + 1, rewind and is_state))
+        return True
+
+    _visit(_Step(loader, "the loader"), look)
     return one_shot
 
 
 def remember_job(job: object) -> Callable[[], None] | None:
     """What puts the objects that a function holds back, or None if it holds a one-shot iterator."""
     restores: list[Callable[[], object]] = []
-    pending, seen = deque([(job, 0)]), {id(job)}
-    while pending and len(seen) < _MAX_OBJECTS:
-        value, depth = pending.popleft()
-        if isinstance(value, FunctionType) and is_user_file(value.__code__.co_filename):
-            restores += _bindings(value)
+    one_shot: list[object] = []
+
+    def look(step: _Step) -> bool:
+        if is_user_function(value := step.value):
+            restores.extend(_bindings(value))
         elif _is_iterator(value) and not (_is_own_iterator(value) or hasattr(value, "fileno")):
-            return None
+            one_shot.append(value)
         elif type(value).__module__.startswith("torch.optim"):
             restores.append(functools.partial(vars(value).update, dict(vars(value))))
-            continue
+            return False
         elif restore := _random_state(value) or _contents(value):
             restores.append(restore)
         elif not isinstance(value, tuple | functools.partial | MethodType):
-            continue
-        for _, child, _ in _children(value) if depth < _MAX_JOB_DEPTH else ():
-            if id(child) not in seen and not isinstance(child, _ATOMS):
-                seen.add(id(child))
-                pending.append((child, depth + 1))
+            return False
+        return step.depth < _MAX_JOB_DEPTH and not one_shot
 
     def put_back() -> None:
         for restore in restores:
             restore()
 
-    return put_back
+    _visit(_Step(job), look)
+    return None if one_shot else put_back
 
 
 def _bindings(function: FunctionType) -> Iterator[Callable[[], object]]:
     """Of the counters and flags that it may set with `nonlocal` or `global`."""
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
-    for name, value, _ in _variables_of(function):
+    cells = cells_of(function)
+    for name, value in _variables_of(function).items():
         if isinstance(value, int | float | str | None):
             if name in cells:
                 yield functools.partial(setattr, cells[name], "cell_contents", value)
@@ -104,35 +122,27 @@ def _bindings(function: FunctionType) -> Iterator[Callable[[], object]]:
                 yield functools.partial(function.__globals__.__setitem__, name, value)
 
 
-def generators_of(dataset: Any) -> Iterator[tuple[str, Callable[[], int]]]:
+def generators_of(dataset: Any) -> list[tuple[str, Callable[[], int]]]:
     """The global generators and those within a dataset's reach, each with a hash of its state."""
-    yield "Python's generator", lambda: _hash_of(random.getstate())
-    yield "NumPy's global generator", lambda: _hash_of(np.random.get_state())
-    yield (
-        "torch's generator",
-        functools.partial(_hash_of_state, sys.modules["torch"].default_generator),
-    )
-    pending, seen = deque([(dataset, "the dataset", 0)]), {id(dataset)}
-    while pending and len(seen) < _MAX_OBJECTS // 10:
-        value, name, depth = pending.popleft()
-        if _random_state(value):
-            yield name, functools.partial(_hash_of_state, value)
-            continue
-        for key, child, _ in _children(value) if depth < _MAX_DEPTH else ():
-            if id(child) not in seen and not isinstance(child, _ATOMS):
-                seen.add(id(child))
-                pending.append((child, f"`{key}`", depth + 1))
+    found: list[tuple[str, Any]] = [("Python's generator", random)]
+    found += [("NumPy's global generator", np.random)]
+    found += [("torch's generator", sys.modules["torch"].default_generator)]
+
+    def look(step: _Step) -> bool:
+        if is_generator := _random_state(step.value) is not None:
+            found.append((step.name, step.value))
+        return not is_generator
+
+    _visit(_Step(dataset, "the dataset"), look, _MAX_OBJECTS // 10)
+    return [(name, functools.partial(_hash_of_state, generator)) for name, generator in found]
 
 
 def _hash_of_state(generator: Any) -> int:
     if isinstance(generator, np.random.Generator):
-        return _hash_of(generator.bit_generator.state)
-    state = generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
-    return _hash_of(state.numpy() if hasattr(state, "numpy") else state)
-
-
-def _hash_of(state: object) -> int:
-    return zlib.crc32(pickle.dumps(state))
+        state: Any = generator.bit_generator.state
+    else:
+        state = generator.getstate() if hasattr(generator, "getstate") else generator.get_state()
+    return zlib.crc32(pickle.dumps(state.numpy() if hasattr(state, "numpy") else state))
 
 
 def _random_state(value: Any) -> Callable[[], object] | None:
@@ -154,10 +164,6 @@ def _position(value: object) -> Callable[[], object] | None:
     return None
 
 
-def _is_array(value: object) -> bool:
-    return hasattr(type(value), "shape") and hasattr(type(value), "dtype")
-
-
 def _is_iterator(value: object) -> bool:
     """A dataset may have a `__next__`, but it starts afresh in `__iter__`."""
     is_dataset = is_instance_of(value, "torch.utils.data", "IterableDataset")
@@ -170,7 +176,7 @@ def _is_own_iterator(value: object) -> bool:
 
 
 def _is_indexed_dataset(value: object) -> bool:
-    if isinstance(value, (list, dict, deque)) or _is_array(value):
+    if isinstance(value, (list, dict, deque)) or has_array_class(value):
         return False
     if is_instance_of(value, "torch.utils.data", "IterableDataset"):
         return False
@@ -202,10 +208,7 @@ def _is_stateful(cls: type) -> bool:
 
 
 def _user_functions(cls: type) -> Iterator[FunctionType]:
-    for base in cls.__mro__:
-        for member in vars(base).values():
-            if isinstance(member, FunctionType) and is_user_file(member.__code__.co_filename):
-                yield member
+    return filter(is_user_function, (each for base in cls.__mro__ for each in vars(base).values()))
 
 
 def _children(value: object) -> Iterator[tuple[str, Any, bool]]:
@@ -213,30 +216,21 @@ def _children(value: object) -> Iterator[tuple[str, Any, bool]]:
     if isinstance(value, (list, tuple, dict)):
         if len(value) <= _MAX_ITEMS:
             items = value.values() if isinstance(value, dict) else value
-            yield from (("an item", item, True) for item in items if not _is_array(item))
+            yield from (("an item", item, True) for item in items if not has_array_class(item))
     elif isinstance(value, functools.partial):
-        parts = (value.func, *value.args, *value.keywords.values())
-        yield from (("an argument", part, False) for part in parts)
+        yield from (("an argument", part, False) for part in wrapped_by(value))
     elif isinstance(value, MethodType):
         yield "self", value.__self__, True
+    elif is_user_function(value):
+        yield from ((name, each, False) for name, each in _variables_of(value).items())
     elif isinstance(value, FunctionType):
-        yield from _variables_of(value)
-    elif not _is_array(value) and isinstance(getattr(value, "__dict__", None), dict):
+        return
+    elif not has_array_class(value) and isinstance(getattr(value, "__dict__", None), dict):
         # A `DataLoader`'s own iterator is never touched.
         yield from ((k, v, True) for k, v in list(vars(value).items()) if k != "_iterator")
         yield from (("a method", method, False) for method in _user_functions(type(value)))
 
 
-def _variables_of(function: FunctionType) -> Iterator[tuple[str, Any, bool]]:
-    if not is_user_file(function.__code__.co_filename):
-        return
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:
-            yield name, cell.cell_contents, False
-        except ValueError:  # not assigned yet
-            continue
-    codes = [function.__code__]
-    for code in codes:
-        codes += [constant for constant in code.co_consts if isinstance(constant, CodeType)]
-        names = (name for name in code.co_names if name in function.__globals__)
-        yield from ((name, function.__globals__[name], False) for name in names)
+def _variables_of(function: FunctionType) -> dict[str, Any]:
+    named = sorted(names_in(function.__code__) & function.__globals__.keys())
+    return {name: function.__globals__[name] for name in named} | closure_of(function)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import ast
-import functools
-import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import PathFinder
-from types import CodeType, FunctionType, ModuleType
+from types import ModuleType
+from typing import Any
 
+from shapespec.core.code import names_in
 from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
 from shapespec.report.notebooks import is_notebook
 from shapespec.run.job.loops import parse_file
+from shapespec.run.job.user_code import is_user_function, within_reach
 
 _JAX = {"jax", *catalog.BUILT_ON_JAX}
 _TORCH_RANKS = ("torch.distributed", "torch.nn.parallel", *catalog.START_TORCH_RANKS)
@@ -45,20 +46,14 @@ def imports_of_script(path: str) -> set[str]:
 
 def imports_of_function(fn: Callable[..., object]) -> set[str]:
     """The modules behind the names that a function uses, through the user's other functions."""
-    names: set[str] = set()
-    pending: list[object] = [fn]
-    seen: dict[int, object] = {}
-    while pending and len(seen) < 20 * _MAX_FILES:
-        value = pending.pop()
-        if seen.setdefault(id(value), value) is not value or not callable(value):
-            continue
-        for used in _used_by(value):
-            if isinstance(used, ModuleType):
-                names.add(used.__name__)
-            elif id(used) not in seen and callable(used):
-                names.add(str(getattr(used, "__module__", "")))
-                pending.append(used)
-    return names
+    reached: list[Any] = list(within_reach(fn))
+    for function in filter(is_user_function, list(reached)):
+        named = names_in(function.__code__)
+        reached += map(sys.modules.get, named - function.__globals__.keys())  # imported inside it
+        if {"torch", "distributed"} <= named:
+            reached.append(sys.modules.get("torch.distributed"))
+    modules = {each.__name__ for each in reached if issubclass(type(each), ModuleType)}
+    return modules | {str(getattr(each, "__module__", "")) for each in reached if callable(each)}
 
 
 def is_jax_job(imports: Collection[str]) -> bool:
@@ -106,27 +101,3 @@ def _user_files(name: str) -> Iterator[str]:
         if spec.origin and spec.origin.endswith(".py"):
             yield spec.origin
         search = list(spec.submodule_search_locations or ())
-
-
-def _used_by(value: object) -> Iterator[object]:
-    if isinstance(value, functools.partial):
-        yield from (value.func, *value.args, *value.keywords.values())
-    elif inspect.ismethod(value):
-        yield from (value.__func__, type(value.__self__))
-    elif isinstance(value, type):
-        yield from (member for member in vars(value).values() if isinstance(member, FunctionType))
-    elif isinstance(value, FunctionType) and is_user_file(value.__code__.co_filename):
-        names = set(_names_in(value.__code__))
-        yield from (value.__globals__.get(name, sys.modules.get(name)) for name in names)
-        if {"torch", "distributed"} <= names:
-            yield sys.modules.get("torch.distributed")
-        for cell in value.__closure__ or ():
-            with suppress(ValueError):  # not assigned yet
-                yield cell.cell_contents
-
-
-def _names_in(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _names_in(constant)

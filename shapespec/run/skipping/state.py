@@ -13,23 +13,23 @@ import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
-from types import (
-    FrameType,
-    FunctionType,
-    GeneratorType,
-    MemberDescriptorType,
-    MethodType,
-    ModuleType,
-    SimpleNamespace,
-)
+from itertools import islice
+from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from shapespec.core.objects import own_attributes
+from shapespec.core.objects import (
+    attributes_of,
+    cells_of,
+    has_array_class,
+    own_attributes,
+    wrapped_by,
+)
+from shapespec.core.walking import breadth_first
 from shapespec.report.locations import is_user_file
-from shapespec.run.job.following import is_user_class
 from shapespec.run.job.frames import locals_of
+from shapespec.run.job.user_code import is_user_class, is_user_module
 from shapespec.run.skipping import iterators
 
 Path = tuple[Any, ...]  # a scope, a variable, then attributes and keys
@@ -89,34 +89,37 @@ class State:
 
     def slots(self, frames: list[FrameType], others: Iterable[object]) -> dict[Path, Slot]:
         """All that can be found from some frames, outermost first, and some more objects."""
-        pending = deque(place for frame in frames for place in _variables(frame))
-        pending += (_Place((type(x).__name__, id(x)), x, None) for x in others)
-        found: dict[Path, Slot] = {}
-        seen: set[int] = set()
-        while pending:
-            path, value, store = place = pending.popleft()
-            kind = type(value)
-            if kind is int or kind is float:
-                found[path] = Slot("number", value, value, store)
-            elif kind is bool or kind is str or value is None:
-                found[path] = Slot("token", hash(value) % (1 << 40), None, None)
-            elif hasattr(kind, "shape") and hasattr(kind, "dtype") and not self._is_box(kind):
-                found[path] = self._array(value, store)
-            elif id(value) not in seen and len(seen) < _MAX_OBJECTS:
-                if kind is list or kind is deque:
-                    found[path] = Slot("list", len(value), value, store)
-                elif kind in _DICTS or kind is set:
-                    found[path] = Slot("size", len(value), None, None)
-                elif kind in (io.StringIO, io.BytesIO) and not value.closed:
-                    found[path] = Slot("size", value.tell(), None, None)
-                elif store and (position := iterators.position_of(value)) is not None:
-                    found[path] = Slot("count", position, value, store)
-                if len(path) <= _MAX_DEPTH and (inside := list(self._inside(place))):
-                    seen.add(id(value))
-                    pending += inside
-                elif path in found:
-                    seen.add(id(value))
-        return found
+        roots = [place for frame in frames for place in _variables(frame)]
+        roots += (_Place((type(x).__name__, id(x)), x, None) for x in others)
+        places = breadth_first(roots, self._inside, key=self._identity, limit=_MAX_OBJECTS)
+        return {place.path: slot for place in places if (slot := self._slot(place))}
+
+    def _identity(self, place: _Place) -> int | None:
+        """Two variables that hold one number are two counters, unlike two that hold one list."""
+        return None if self._is_value(place.value) else id(place.value)
+
+    def _is_value(self, value: object) -> bool:
+        """A box, as around a weight in a JAX module, only looks like the array that it holds."""
+        kind = type(value)
+        return kind in _PLAIN or (has_array_class(value) and not issubclass(kind, self.movable))
+
+    def _slot(self, place: _Place) -> Slot | None:
+        _, value, store = place
+        kind = type(value)
+        if kind is int or kind is float:
+            return Slot("number", value, value, store)
+        if kind in _PLAIN:
+            return Slot("token", hash(value) % (1 << 40), None, None)
+        if self._is_value(value):
+            return self._array(value, store)
+        if kind is list or kind is deque:
+            return Slot("list", len(value), value, store)
+        if kind in _DICTS or kind is set:
+            return Slot("size", len(value), None, None)
+        if kind in (io.StringIO, io.BytesIO) and not value.closed:
+            return Slot("size", value.tell(), None, None)
+        position = iterators.position_of(value) if store else None
+        return None if position is None else Slot("count", position, value, store)
 
     def _array(self, value: Any, store: Callable[[Any], None] | None) -> Slot:
         with suppress(Exception):  # a lazy or a deleted array
@@ -128,6 +131,8 @@ class State:
     def _inside(self, place: _Place) -> Iterator[_Place]:
         path, value, store = place
         kind: Any = type(value)
+        if len(path) > _MAX_DEPTH or self._is_value(value):
+            return
         if kind in _DICTS:
             if len(value) <= _MAX_ITEMS:
                 for key, item in list(value.items()):
@@ -145,15 +150,15 @@ class State:
             if value.gi_frame is not None and is_user_file(value.gi_code.co_filename):
                 yield from _locals(value.gi_frame)
         elif kind is functools.partial:
-            for index, item in enumerate((value.func, *value.args, *value.keywords.values())):
+            for index, item in enumerate(wrapped_by(value)):
                 yield _Place((*path, index), item, lambda _: None)
         elif kind is MethodType:
             yield _Place(path, value.__self__, store)
         elif kind is FunctionType:
             if is_user_file(value.__code__.co_filename):
                 yield from _function_state(path, value)
-        elif kind is ModuleType or issubclass(kind, ModuleType):
-            if is_user_file(own_attributes(value).get("__file__") or "<"):
+        elif issubclass(kind, ModuleType):
+            if is_user_module(value):
                 yield from _globals(vars(value))
         elif issubclass(kind, type):
             for name, item in vars(value).items() if self._belongs_to_user(value) else ():
@@ -162,7 +167,7 @@ class State:
                     yield _Place((*path, key), item, _attribute_setter(value, name, setattr))
         elif not str(kind.__module__).startswith("shapespec."):
             is_open, family = self._is_open(kind), family_of(value)
-            for name, item in _attributes(value):
+            for name, item in islice(attributes_of(value).items(), _MAX_ITEMS):
                 if type(item) in _DICTS and not item:
                     continue  # a module has a dozen for its hooks
                 if is_open:
@@ -179,10 +184,6 @@ class State:
             first = next(iter(item.values() if kind in _DICTS else item), None)
             return type(first) not in _PLAIN and not hasattr(type(first), "shape")
         return self._is_open(kind)
-
-    def _is_box(self, cls: type) -> bool:
-        """It only looks like the array that it holds."""
-        return issubclass(cls, self.movable)
 
     def _is_open(self, cls: type) -> bool:
         """Whether the numbers in such an object may be moved. A library's may count resources."""
@@ -204,7 +205,7 @@ def number_in(readers: Iterable[Callable[[object], Any]], value: Any) -> Number 
         return int(value) if issubclass(kind, np.integer) else float(value)
     if kind is datetime.timedelta or kind is datetime.datetime:
         return float(value.total_seconds() if kind is datetime.timedelta else value.timestamp())
-    if hasattr(kind, "shape") and hasattr(kind, "dtype") and "int" in str(value.dtype):
+    if has_array_class(value) and "int" in str(value.dtype):
         for read in readers if value.shape in ((), (1,)) else ():
             if (data := value if kind is np.ndarray else read(value)) is not None:
                 return int(data.item())
@@ -280,10 +281,9 @@ def _locals(frame: FrameType) -> Iterator[_Place]:
 
 def _function_state(path: Path, function: FunctionType) -> Iterator[_Place]:
     scope = function.__code__.co_qualname
-    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):
-            setter = _attribute_setter(cell, "cell_contents")
-            yield _Place((f"{scope}.<{id(cell)}>", name), cell.cell_contents, setter)
+    for name, cell in cells_of(function).items():
+        setter = _attribute_setter(cell, "cell_contents")
+        yield _Place((f"{scope}.<{id(cell)}>", name), cell.cell_contents, setter)
     for name, item in vars(function).items():
         yield _Place((*path, _member(FunctionType, name)), item, _setter(vars(function), name))
     yield _Place(path, sys.modules.get(function.__module__), None)
@@ -326,18 +326,3 @@ def _element_setter(
 def _fields(value: Any) -> Iterable[str | int]:
     names: Iterable[str | int] = getattr(type(value), "_fields", None) or range(len(value))
     return names
-
-
-@functools.lru_cache(maxsize=1024)
-def _slots_of(cls: type) -> list[str]:
-    members = (item for each in cls.__mro__[:-1] for item in vars(each).items())
-    return [name for name, member in members if type(member) is MemberDescriptorType]
-
-
-def _attributes(value: object) -> list[tuple[str, Any]]:
-    found = list(own_attributes(value).items())
-    kind: type = type(value)
-    for name in _slots_of(kind):
-        with suppress(AttributeError):
-            found += [] if name.startswith("__") else [(name, object.__getattribute__(value, name))]
-    return found[:_MAX_ITEMS]

@@ -30,6 +30,7 @@ import numpy as np
 from numpy import ndarray
 
 from shapespec.core.dims import Dim
+from shapespec.core.objects import closure_of, members_of, own_attributes, wrapped_by
 from shapespec.report.locations import is_user_file
 from shapespec.shapes.numpy import bytecode
 from shapespec.shapes.numpy.array import CALLS, NDARRAY, AbstractArray
@@ -123,10 +124,7 @@ def _follow_function(function: FunctionType, always: bool = False) -> None:
                 given = function.__code__ = _rewritten(own, own.co_filename, own.co_qualname)
         _functions[key] = weakref.ref(function, lambda _: _functions.pop(key, None)), own, given
     if not followed:  # such as a decorator's wrapper
-        for cell in function.__closure__ or ():
-            with suppress(ValueError):  # the variable has no value yet
-                _follow_callables([cell.cell_contents])
-        _follow_callables(vars(function).values())
+        _follow_callables([*closure_of(function).values(), *vars(function).values()])
 
 
 @functools.lru_cache(maxsize=4096)
@@ -155,15 +153,8 @@ def _follow_methods(kind: type) -> None:
         if type(member) is FunctionType and name in _INDEXING and issubclass(kind, ndarray):
             _follow_function(member, always=True)  # np.memmap's, which calls ndarray's
         elif followed and (own or name.startswith("__") or type(member) is property):
-            form = type(member)
-            if issubclass(form, property):
-                _follow_callables([member.fget, member.fset])
-            elif form in (staticmethod, classmethod):
-                follow(member.__func__)
-            elif form in (functools.cached_property, functools.partialmethod):
-                follow(member.func)
-            elif not issubclass(form, type):
-                _follow_callables([member])
+            if not issubclass(type(member), type):
+                _follow_callables(wrapped_by(member) or [member])
 
 
 def _file_of(kind: type) -> str:
@@ -176,13 +167,10 @@ def _follow_held(holder: object) -> None:
     if id(holder) in _holders:
         return
     _holders[id(holder)] = holder
-    if type(holder) is functools.partial:
-        _follow_callables([holder.func, *holder.args, *holder.keywords.values()])
-    with suppress(AttributeError, TypeError):
-        for member in list(object.__getattribute__(holder, "__dict__").values()):
-            items = dict.values(member) if issubclass(type(member), dict) else member
-            many = issubclass(type(member), (dict, list, tuple)) and len(member) <= _MAX_HELD
-            _follow_callables(items if many else [member])
+    _follow_callables(wrapped_by(holder))
+    for member in list(own_attributes(holder).values()):
+        many = issubclass(type(member), (dict, list, tuple)) and len(member) <= _MAX_HELD
+        _follow_callables(members_of(member, _MAX_HELD).values() if many else [member])
 
 
 def _follow_callables(values: Iterable[object]) -> None:

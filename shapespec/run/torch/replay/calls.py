@@ -26,7 +26,7 @@ from shapespec.run.torch.engine.module_calls import ModuleCalls
 from shapespec.run.torch.engine.operators import Args, Kwargs
 from shapespec.run.torch.engine.runtime import DeviceMemory, NewWeight, current, thread
 from shapespec.run.torch.engine.tensor import AbstractTensor, is_dense, state_of
-from shapespec.run.torch.replay.costs import Costs
+from shapespec.run.torch.replay.costs import SAME_PEAK, Costs
 from shapespec.run.torch.replay.effects import Effects
 from shapespec.run.torch.replay.guards import Guard, NotReplayable
 from shapespec.run.torch.replay.watching import Watcher
@@ -36,7 +36,6 @@ _MEASURED_STEPS = 5
 _TRACED_FIRST = 4
 _TRACED_EVERY = 256  # in case the call reads state that no guard has found
 _MAX_KINDS = 64  # of arguments, for one module
-_GROWTH = 1.001
 _VALUES = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.Size}
 
 
@@ -97,7 +96,7 @@ class Calls:
             if (state := self._state_for_replay(kind, inputs)) is not None and kind.effects:
                 return kind.effects.repeat(inputs, state)
         for memory in current.run.memories.values():
-            kind.in_use[memory] = max(kind.in_use.get(memory, 0), memory.live * _GROWTH)
+            kind.in_use[memory] = max(kind.in_use.get(memory, 0), memory.live * SAME_PEAK)
         traced, ops = partial(forward, module, *args, **kwargs), self._budget.ops
         if kind.wait < 0 and kind.effects is None and sys.getprofile() is None:
             return self._watch(kind, traced, module, inputs)

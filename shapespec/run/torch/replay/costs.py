@@ -9,7 +9,7 @@ from typing import Self
 from shapespec.run.kernel.events import Replay, Work
 from shapespec.run.torch.engine.runtime import DeviceMemory, current
 
-_SAME_PEAK = 1.001  # many jobs keep a few bytes of each step
+SAME_PEAK = 1.001  # many jobs keep a few bytes of each step
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Costs:
     def would_peak(self) -> bool:
         """Such work is traced, so that the report can say what its memory is for."""
         needs = self.extra_bytes.items()
-        return any(memory.live + extra > memory.peak * _SAME_PEAK for memory, extra in needs)
+        return any(memory.live + extra > memory.peak * SAME_PEAK for memory, extra in needs)
 
     def repeat(self, ops_done: int = 0, effort: int = 1) -> None:
         session = current.run.session

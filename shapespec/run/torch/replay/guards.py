@@ -22,7 +22,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from shapespec.core.objects import own_attributes
+from shapespec.core.objects import own_attributes, slots_of
+from shapespec.core.walking import breadth_first
 from shapespec.report.locations import is_user_file
 
 Scopes = dict[CodeType, dict[str, Any]]  # each function that ran, with its globals
@@ -54,13 +55,9 @@ class Guard:
         found: list[object] = [module]
         for code, names in scopes.items():
             found += self._entries(names, code.co_names)
-        seen: set[int] = set()
-        for value in found:  # which grows
-            if type(value) not in _ATOMS and id(value) not in seen:
-                seen.add(id(value))
-                found += self._look_into(value)
-                if len(seen) > _MAX_OBJECTS:
-                    raise NotReplayable
+        for count, _ in enumerate(breadth_first(_objects(found), self._objects_in)):
+            if count > _MAX_OBJECTS:
+                raise NotReplayable
         self._sizes, self._ids = list(map(len, self._sized)), list(map(id, self._values()))
         # While a value is alive no other can get its id.
         self._kept = [x for x in self._values() if not isinstance(x, nn.Module | torch.Tensor)]
@@ -75,6 +72,9 @@ class Guard:
 
     def _values(self) -> Iterator[object]:
         return chain(*self._contents, map(operator.call, self._getters, self._keys))
+
+    def _objects_in(self, value: object) -> list[object]:
+        return _objects(self._look_into(value))
 
     def _look_into(self, value: Any) -> Iterable[object]:
         kind = type(value)
@@ -109,9 +109,8 @@ class Guard:
         if issubclass(kind, nn.Module):  # whose code may compute a name, as for its layers
             self._items(own)
             return [own[name] for name in own.keys() & self._names]
-        slots = (name for each in kind.__mro__ for name in vars(each).get("__slots__", ()))
         read = partial(_attribute, value)
-        found = [self._read(read, name) for name in self._names.intersection(slots)]
+        found = [self._read(read, name) for name in self._names.intersection(slots_of(kind))]
         return [*found, *(self._entries(own, self._names) if own else ())]
 
     def _of_function(self, function: FunctionType) -> Iterable[object]:
@@ -129,6 +128,10 @@ class Guard:
         self._getters.append(getter)
         self._keys.append(key)
         return getter(key)
+
+
+def _objects(values: Iterable[object]) -> list[object]:
+    return [value for value in values if type(value) not in _ATOMS]
 
 
 def _attribute(owner: object, name: str) -> object:
