@@ -156,9 +156,8 @@ class _Growth:
         self.tracing.close()
         for holder, pile in list(loop.piles.items()):
             gain = size_of(value := holder.reader()()) - pile.size
-            follows_the_step = (
-                has_array_class(value) and gain > 4 * pile.gain
-            )  # as a batch's length may
+            # An array may follow the step, as a batch's length does.
+            follows_the_step = has_array_class(value) and gain > 4 * pile.gain
             if gain <= 0 or follows_the_step or bounds.may_be_bounded(value):
                 del loop.piles[holder]
             pile.size, pile.doubts = pile.size + gain, max(pile.doubts - 1, 0)
@@ -186,9 +185,8 @@ class _Growth:
                 rates = defaultdict(float, {kind: n / _SPAN for kind, n in weight.items()})
                 rates[GPU] *= loop.live[-1][GPU] > loop.live[0][GPU]  # or they existed before
                 turns = min(size / gain * _SPAN, loop.turn)
-                piles[holder] = _Pile(
-                    rates, gain / _SPAN, size, turns, _PROOF * has_array_class(value)
-                )
+                doubts = _PROOF * has_array_class(value)
+                piles[holder] = _Pile(rates, gain / _SPAN, size, turns, doubts)
                 unseen = {kind: n - rates[kind] for kind, n in unseen.items()}
         for holder, pile in piles.items():
             while pile.rates[GRAPHS] and unseen:  # what no variable holds is saved in the graphs

@@ -29,9 +29,14 @@ def own_attributes(value: object) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
+def slots_of(value: object) -> list[str]:
+    """The attributes that it keeps outside its `__dict__`."""
+    kind: Any = type(value)
+    return _slots(kind) if type(kind).__hash__ is not None else []  # a metaclass may drop that
+
+
 @functools.lru_cache(maxsize=1024)
-def slots_of(cls: type) -> list[str]:
-    """The attributes that an instance keeps outside its `__dict__`."""
+def _slots(cls: type) -> list[str]:
     members = (item for each in cls.__mro__[:-1] for item in vars(each).items())
     slots = (name for name, member in members if type(member) is MemberDescriptorType)
     return [name for name in slots if not name.startswith("__")]
@@ -39,8 +44,8 @@ def slots_of(cls: type) -> list[str]:
 
 def attributes_of(value: object) -> dict[str, Any]:
     """Those in its `__dict__`, and those of its slots that have a value."""
-    found, kind = dict(own_attributes(value)), type(value)
-    for name in slots_of(kind):
+    found = dict(own_attributes(value))
+    for name in slots_of(value):
         with suppress(AttributeError):
             found[name] = object.__getattribute__(value, name)
     return found
@@ -55,7 +60,7 @@ def members_of(value: Any, limit: int) -> dict[Any, Any]:
 
 
 def wrapped_by(value: Any) -> list[Any]:
-    """The function that a partial, a method or a property calls, and any arguments that it binds."""
+    """The function that a partial, a method or a property calls, and its bound arguments."""
     kind = type(value)
     if issubclass(kind, functools.partial):
         return [value.func, *value.args, *value.keywords.values()]

@@ -104,6 +104,14 @@ def _listed(path: str, paths: list[str]) -> Iterator[None]:
         is_user_file.cache_clear()
 
 
+def calling_frame(passing_on: str | tuple[str, ...] = PACKAGE_ROOT) -> FrameType:
+    """The innermost running frame whose file is outside shapespec, or outside the given folders."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(passing_on):
+        frame = frame.f_back
+    return frame
+
+
 def user_frame() -> FrameType | None:
     """The innermost running frame of the user's code."""
     frame: FrameType | None = sys._getframe(1)
@@ -112,9 +120,12 @@ def user_frame() -> FrameType | None:
     return frame
 
 
-def user_location() -> Location:
-    frame = user_frame()
+def location_of(frame: FrameType | None) -> Location:
     return Location() if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_location() -> Location:
+    return location_of(user_frame())
 
 
 def user_frames_of(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -90,7 +90,7 @@ def _places(fn: Callable[..., object]) -> list[Place]:
     home = "" if home in _NOT_USER_CODE else home
     places: list[Place] = []
 
-    def further(value: object) -> list[object]:
+    def further(value: Any) -> list[Any]:
         if type(value) is not FunctionType:
             classes = _own_classes(value, home)
             places.extend((k, name) for k in classes for name, m in vars(k).items() if is_method(m))

@@ -11,7 +11,6 @@ import contextlib
 import copy
 import dis
 import inspect
-import sys
 import time
 from collections.abc import Iterator, Mapping
 from types import CodeType, FrameType, FunctionType
@@ -28,6 +27,7 @@ from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.trees import is_array
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.job.statements import Progress
+from shapespec.run.kernel.tracing import trace_user_code
 from shapespec.static.locals import Locals
 from shapespec.static.targets import contract_in, layers_of
 
@@ -55,25 +55,21 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self, streamed: Sizes) -> Iterator[None]:
         """`streamed` are the sizes in the iterators that the function is about to be given."""
-        self.failure, self.matcher, before = None, None, sys.gettrace()
+        self.failure = self.matcher = None
         self.is_called, self.has_returned, self.lines = False, False, 0
         self._streamed, self._deadline = streamed, time.monotonic() + MAX_SECONDS
-        sys.settrace(self._on_call)
-        try:
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._fitted.clear)
+            trace_user_code(undo, self._on_call)
             yield
-        finally:
-            sys.settrace(before)
-            self._fitted.clear()
 
-    def _on_call(self, frame: FrameType, event: str, arg: object) -> Any:
-        code = frame.f_code
-        if time.monotonic() > self._deadline and _is_called_by_user(frame):
+    def count_line(self) -> None:
+        self.lines += 1
+        if time.monotonic() > self._deadline:
             raise InconclusiveError(f"it ran for more than {MAX_SECONDS} s")
-        if not is_user_file(code.co_filename):
-            return None
-        if frame.f_trace is not None:  # a generator goes on
-            return frame.f_trace
-        code = original_code(code)
+
+    def _on_call(self, frame: FrameType) -> _Call:
+        code = original_code(frame.f_code)
         if code not in self._contracts:
             self._contracts[code] = _contract_of(frame)
         contract = self._contracts[code]
@@ -136,7 +132,7 @@ class Watcher:
 
 
 class _Call:
-    """The trace function of one call."""
+    """Listens to the events of one call."""
 
     def __init__(
         self, watcher: Watcher, frame: FrameType, contract: Contract | None, matcher: Matcher | None
@@ -146,9 +142,10 @@ class _Call:
         self._result = _Result(contract, matcher) if contract and matcher else None
         self._raised_at: int | None = None
 
-    def __call__(self, frame: FrameType, event: str, value: object) -> _Call:
+    def __call__(self, frame: FrameType, event: str, value: object) -> None:
         watcher, code = self._watcher, frame.f_code
-        watcher.lines += event == "line"
+        if event == "line":
+            watcher.count_line()
         if isinstance(statement := self._progress.ended(frame, event), ast.AnnAssign):
             with watcher.recording_failure(Location(code.co_filename, statement.lineno)):
                 self._locals.check(statement, frame)
@@ -161,7 +158,6 @@ class _Call:
             if self._result is not None:
                 with watcher.on_exit(frame):
                     self._result.check(frame, value)
-        return self
 
 
 class _Result:
@@ -190,11 +186,6 @@ def _fits_alone(contract: Contract, arguments: Mapping[str, Any]) -> bool:
     except ContractError:
         return False
     return True
-
-
-def _is_called_by_user(frame: FrameType) -> bool:
-    """Whether the user's code made this call, so that raising here interrupts no library."""
-    return frame.f_back is not None and is_user_file(frame.f_back.f_code.co_filename)
 
 
 def _contract_of(frame: FrameType) -> Contract | None:

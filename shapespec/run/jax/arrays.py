@@ -15,7 +15,7 @@ from shapespec.run.jax import private
 from shapespec.run.jax.drawing import draw
 from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.records import ArrayNode, Made, node_of
-from shapespec.run.jax.sites import calling_frame
+from shapespec.run.jax.sites import frame_outside_numpy
 from shapespec.run.jax.values import Data, Span, Value, data_of, is_whole, span_of
 from shapespec.run.kernel.learning import Carried
 from shapespec.run.kernel.session import current_session
@@ -171,7 +171,8 @@ class AbstractArray(_Base):  # type: ignore[misc]
 
     def __bool__(self) -> bool:
         private.check_bool(self)
-        if self._data() is None and calling_frame().f_code.co_filename == private.CHECKIFY_FILE:
+        is_unknown = self._data() is None
+        if is_unknown and frame_outside_numpy().f_code.co_filename == private.CHECKIFY_FILE:
             return False
         return bool(self._values("a branch"))
 
@@ -244,7 +245,7 @@ class AbstractArray(_Base):  # type: ignore[misc]
 
 
 def _jax_is_asking() -> bool:
-    code = calling_frame().f_code
+    code = frame_outside_numpy().f_code
     inside = code.co_filename.startswith(private.INTERNALS)
     return inside and code.co_name not in private.PLAIN_READERS
 

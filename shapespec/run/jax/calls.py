@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from shapespec import integrations
 from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_location
 from shapespec.run.jax import private
-from shapespec.run.kernel.events import Events, JitCall, Kind, Operand, Operation, Pending, Shape
+from shapespec.run.kernel.bus import Events
+from shapespec.run.kernel.events import JitCall, Kind, Operand, Operation, Pending, Shape
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ import jax
 from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
 from shapespec.run.jax import private
-from shapespec.run.jax.sites import calling_frame
+from shapespec.run.jax.sites import frame_outside_numpy
 from shapespec.run.kernel.session import Session
 
 
@@ -26,7 +26,7 @@ def install(session: Session) -> None:
         session.assume(f"CPU devices stand in for the {platform} devices")
 
     def default_backend(original: Callable[..., Any]) -> str:
-        if _learns_the_truth(calling_frame()):
+        if _learns_the_truth(frame_outside_numpy()):
             return str(original())
         session.assume('jax.default_backend() was answered with "gpu"')
         return "gpu"

@@ -13,7 +13,8 @@ import jax
 
 from shapespec.report.locations import user_location
 from shapespec.run.jax.arrays import AbstractArray
-from shapespec.run.kernel.events import Allocation, Events, Release, Role, Site
+from shapespec.run.kernel.bus import Events
+from shapespec.run.kernel.events import Allocation, Release, Role, Site
 
 _MAX_SHARDINGS = 1024
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
+from shapespec.report.locations import PACKAGE_ROOT, Location, calling_frame, is_user_file
 from shapespec.run.jax import private
 
 _PASSING_ON = PACKAGE_ROOT, os.path.dirname(np.__file__) + os.sep
@@ -67,15 +68,10 @@ def _frames(path: Sequence[Any], only_inside: bool) -> Iterator[tuple[CodeType, 
             if code.co_name.startswith(private.TRACING_ENTRY):
                 break
             yield code, line
-    frame: FrameType | None = None if only_inside else sys._getframe(1)
-    while frame is not None:
-        yield frame.f_code, frame.f_lineno
-        frame = frame.f_back
+    if not only_inside:
+        yield from ((frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe(1)))
 
 
-def calling_frame() -> FrameType:
+def frame_outside_numpy() -> FrameType:
     """The innermost frame outside shapespec and NumPy."""
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(_PASSING_ON):
-        frame = frame.f_back
-    return frame
+    return calling_frame(_PASSING_ON)

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
 from shapespec.contracts.dtype_sets import name_of_dtype
 from shapespec.core.trees import format_path, is_array, split_node
-from shapespec.report.locations import is_user_file
 from shapespec.run.job.statements import Progress, assigned
 from shapespec.run.kernel.events import Finish
 from shapespec.run.kernel.session import Session
+from shapespec.run.kernel.tracing import Listener, trace_user_code
 
 _MAX_ITEMS, _MAX_DEPTH = 8, 2  # of a container
 _MAX_SHAPES = 64  # of one name on one line
@@ -33,19 +32,18 @@ def install(session: Session) -> None:
             if len(shapes) < _MAX_SHAPES:
                 shapes[tuple(array.shape)] = None
 
-    def on_call(frame: FrameType, event: str, value: object) -> Any:
-        if not is_user_file(frame.f_code.co_filename) or frame.f_code.co_name.endswith("comp>"):
+    def begin(frame: FrameType) -> Listener | None:
+        if frame.f_code.co_name.endswith("comp>"):
             return None
         progress = Progress(frame)
 
-        def on_event(frame: FrameType, event: str, value: object) -> Any:
+        def on_event(frame: FrameType, event: str, value: object) -> None:
             if (statement := progress.ended(frame, event)) is not None:
                 for name, each in assigned(statement, frame):
                     note(frame, statement.lineno, name, each)
             is_result = event == "return" and type(value) not in _SCALARS
             if is_result and frame.f_code.co_name not in ("<lambda>", "<genexpr>"):
                 note(frame, _first_line(frame), "return", value)
-            return on_event
 
         return on_event
 
@@ -55,8 +53,7 @@ def install(session: Session) -> None:
             for (file, line, name), forms in sorted(seen.items(), key=lambda item: item[0][:2])
         ]
 
-    session.patches.callback(sys.settrace, sys.gettrace())
-    sys.settrace(on_call)
+    trace_user_code(session.patches, begin)
     session.events.at(Finish, report)
 
 

@@ -26,6 +26,7 @@ from shapespec.report.locations import is_user_file
 from shapespec.run.kernel.events import Finish
 from shapespec.run.kernel.identities import token_of
 from shapespec.run.kernel.session import Session
+from shapespec.run.kernel.tracing import trace_user_code
 
 KEY = "recipes"  # in a report's details
 
@@ -61,8 +62,7 @@ class _Opaque(Exception):
 
 def install(session: Session) -> None:
     recorder = _Recorder()
-    session.patches.callback(sys.settrace, sys.gettrace())
-    sys.settrace(recorder.on_call)
+    trace_user_code(session.patches, recorder.on_call)
     session.events.at(Finish, lambda: session.report.details.update({KEY: recorder.recipes}))
 
 
@@ -79,12 +79,10 @@ class _Recorder:
         self._seen: set[tuple[CodeType, type | None]] = set()
         self._built: dict[int, Recipe | None] = {}  # by an object's token
 
-    def on_call(self, frame: FrameType, event: str, value: object) -> None:
-        code = frame.f_code
-        if not code.co_argcount + code.co_kwonlyargcount or not is_user_file(code.co_filename):
-            return
-        with suppress(Exception):  # the job's objects may raise when they are only looked at
-            self._note_call(frame, code)
+    def on_call(self, frame: FrameType) -> None:
+        if frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount:
+            with suppress(Exception):  # the job's objects may raise when they are only looked at
+                self._note_call(frame, frame.f_code)
 
     def _note_call(self, frame: FrameType, code: CodeType) -> None:
         first = frame.f_locals.get(code.co_varnames[0])

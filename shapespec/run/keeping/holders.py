@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import reduce
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from shapespec.run.job import frames
 from shapespec.run.job.rewriting import probes_in
 from shapespec.run.job.user_code import is_user_class
 from shapespec.run.keeping.weights import size_of
+from shapespec.run.kernel.tracing import trace_user_code
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 20_000, 5, 256
 _DICTS = dict, OrderedDict  # a module has a dozen empty ones for its hooks
@@ -31,11 +32,7 @@ class Holder(NamedTuple):
     def reader(self) -> Callable[[], Any]:
         """It reads from the frame that runs the code now, and gives None if the way is gone."""
         running = [frame for frame in frames.outside_frames() if frame.f_code is self.code]
-        return lambda: reduce(
-            lambda owner, key: _member(owner, key),
-            self.keys,
-            frames.variables(running[-1]) if running else None,
-        )
+        return lambda: reduce(_member, self.keys, frames.variables(running[-1]) if running else {})
 
 
 _Step = tuple[Holder, Any, bool]  # with its value, and whether a size there counts
@@ -75,7 +72,7 @@ def _further(step: _Step) -> Iterator[_Step]:
             yield Holder(holder.code, (*holder.keys, key)), part, counts
 
 
-def _member(owner: Any, key: str | int) -> object:
+def _member(owner: Any, key: str | int) -> Any:
     return (owner if issubclass(type(owner), dict) else members_of(owner, _MAX_ITEMS)).get(key)
 
 
@@ -90,25 +87,15 @@ class GrowthTrace:
     def __init__(self, holders: list[Holder], lines: dict[Holder, Location]) -> None:
         self._readers, self._found = {holder: holder.reader() for holder in holders}, lines
         self._sizes = {holder: size_of(read()) for holder, read in self._readers.items()}
-        self._outer = sys.gettrace()
-        self._traced = [(frame, frame.f_trace) for frame in frames.user_frames()]
-        self._lines = {frame: frame.f_lineno for frame, _ in self._traced}
-        for frame, _ in self._traced:
-            frame.f_trace = self._on_line
-        sys.settrace(self._on_call)
+        self._lines = {frame: frame.f_lineno for frame in frames.user_frames()}
+        self._tracing = ExitStack()
+        trace_user_code(self._tracing, lambda _: self._on_line, self._lines)
 
     def close(self) -> None:
-        if sys.gettrace() == self._on_call:
-            sys.settrace(self._outer)
-        for frame, trace in self._traced:
-            if frame.f_trace == self._on_line:
-                frame.f_trace = trace
-        self._traced, self._lines, self._readers = [], {}, {}
+        self._tracing.close()
+        self._lines, self._readers = {}, {}
 
-    def _on_call(self, frame: FrameType, event: str, _: object) -> Any:
-        return self._on_line if is_user_file(frame.f_code.co_filename) else None
-
-    def _on_line(self, frame: FrameType, event: str, _: object) -> Any:
+    def _on_line(self, frame: FrameType, event: str, _: object) -> None:
         for holder, read in list(self._readers.items()):
             before, self._sizes[holder] = self._sizes[holder], size_of(read())
             if self._sizes[holder] > before and frame in self._lines:
@@ -116,8 +103,7 @@ class GrowthTrace:
                 del self._readers[holder]
         if not self._readers:
             self.close()
-            return frame.f_trace
-        self._lines[frame] = frame.f_lineno
-        if event == "return":
-            del self._lines[frame]
-        return self._on_line
+        elif event == "return":
+            self._lines.pop(frame, None)
+        else:
+            self._lines[frame] = frame.f_lineno

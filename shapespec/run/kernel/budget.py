@@ -9,7 +9,8 @@ from weakref import WeakSet
 
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import plural
-from shapespec.run.kernel.events import Backward, Events, GoesOn, IsLate, Jump, Step
+from shapespec.run.kernel.bus import Events
+from shapespec.run.kernel.events import Backward, GoesOn, IsLate, Jump, Step
 
 # Bounds on loops that never step an optimizer, for each step of the budget.
 BACKWARDS_PER_STEP = 64

@@ -5,21 +5,25 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import InitVar, dataclass, field, replace
+from itertools import takewhile
 from types import FrameType
 from typing import Any, NoReturn, TypeVar, cast
 
 from shapespec.core.errors import InconclusiveError, UnsupportedError
 from shapespec.report.findings import Finding, Report, Severity
 from shapespec.report.gpus import DEFAULT_GPU, Gpu
-from shapespec.report.locations import Location, is_user_file, user_location
+from shapespec.report.locations import Location, user_location
 from shapespec.run.kernel.budget import Budget
-from shapespec.run.kernel.events import Collective, Conclude, Events, Finish, Found, Question
+from shapespec.run.kernel.bus import Events
+from shapespec.run.kernel.events import Collective, Conclude, Finish, Found, Question
 from shapespec.run.kernel.mailbox import Mailbox
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.releases import UnsupportedReleaseError, reaching_into
+from shapespec.run.kernel.tracing import trace_user_code
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
@@ -209,18 +213,14 @@ class Session:
     def _raise_on_next_line(self, reason: str) -> None:
         """A bare `except:` swallows the stop, so raise it again from inside that handler."""
 
-        def trace(frame: FrameType, event: str, argument: Any) -> Any:
+        def listener(frame: FrameType, event: str, _: object) -> None:
             if event == "line":
                 raise StopRun(reason)
-            return trace
 
-        frame: FrameType | None = sys._getframe()
-        while frame is not None and frame is not self.entry_frame:
-            if is_user_file(frame.f_code.co_filename):
-                frame.f_trace = trace
-            frame = frame.f_back
-        self.patches.callback(sys.settrace, sys.gettrace())
-        sys.settrace(lambda *_: None)
+        stack = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        running = set(takewhile(lambda frame: frame is not self.entry_frame, stack))
+        trace_user_code(self.patches, lambda frame: listener if frame in running else None, running)
+        running.clear()  # or their variables would stay alive
 
 
 _running: list[Session] = []

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import builtins
-import io
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from weakref import WeakKeyDictionary
 from shapespec.report.locations import Location, user_location
 from shapespec.run.job import frames
 from shapespec.run.job.formulas import Formula
-from shapespec.run.kernel.patches import Patches
+from shapespec.run.job.open_files import Opened
 from shapespec.run.loaders.records import Cut
 from shapespec.run.skipping.state import Path, Slot
 
@@ -73,24 +71,17 @@ class Logs:
         self._short: set[str] = set()
         self._training: set[Location] = set()  # as `trainer.fit()`, whose logger reads its file
 
-    def install(self, patches: Patches) -> None:
-        for module in (builtins, io):
-            patches.wrap(module, "open", self._open)
-
     def note_jump(self) -> None:
         still_open = {path for file, path in list(self._written.items()) if not file.closed}
         self._short |= self._appended | still_open
         self._training |= {Location(code.co_filename, line) for code, line in frames.user_stack()}
 
-    def _open(
-        self, original: Callable[..., Any], file: Any, mode: Any = "r", *args: Any, **kwargs: Any
-    ) -> Any:
-        opened = original(file, mode, *args, **kwargs)
-        if isinstance(file, str | os.PathLike):
+    def note_open(self, opened: Opened) -> None:
+        file, mode, stream = opened
+        if stream is not None and isinstance(file, str | os.PathLike):
             if "a" in mode:
                 self._appended.add(os.path.abspath(file))
             elif "r" not in mode:
-                self._written[opened] = os.path.abspath(file)
+                self._written[stream] = os.path.abspath(file)
             elif self._short and os.path.abspath(file) in self._short:
                 self._doubts.short_lines |= {user_location()} - self._training
-        return opened

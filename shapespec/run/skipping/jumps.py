@@ -26,6 +26,7 @@ from shapespec.run.job import frames
 from shapespec.run.job.following import Following
 from shapespec.run.job.formulas import Formula
 from shapespec.run.job.loops import loops_around
+from shapespec.run.job.open_files import on_open
 from shapespec.run.job.rewriting import LoopNode, Probes, probes_in
 from shapespec.run.kernel.events import Fetch, Step
 from shapespec.run.kernel.session import Session
@@ -129,7 +130,7 @@ class Jumps:
             self.obstacle = f"late code is reached on up to {MAX_RANKS} ranks; see --only-ranks"
             return
         self.is_on = True
-        self._logs.install(session.patches)
+        on_open(session, self._logs.note_open)
         if session.mailbox is not None:
             self.clock.start()  # ranks take turns on the CPU, and must still agree on the time
 

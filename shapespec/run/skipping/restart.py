@@ -9,8 +9,6 @@ restart. A whole run takes the last save that a step followed, so that both ends
 from __future__ import annotations
 
 import ast
-import builtins
-import io
 import os
 import pathlib
 import re
@@ -26,6 +24,7 @@ from shapespec.report.locations import is_user_file, user_location
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.policy import Policy
 from shapespec.run.job import loops
+from shapespec.run.job.open_files import Opened, on_open
 from shapespec.run.kernel.real_paths import is_inside
 from shapespec.run.kernel.session import Session
 
@@ -81,8 +80,7 @@ class Checkpoints:
         patches.wrap(os, "stat", self._look)
         for owner, name in ((os, "listdir"), (os, "scandir"), (pathlib.Path, "glob")):
             patches.wrap(owner, name, self._list)
-        for module in (builtins, io):
-            patches.wrap(module, "open", self._open)
+        on_open(session, self._note_open)
 
     def note_step(self, *, may_copy: bool) -> None:
         if self.is_starting:
@@ -190,16 +188,18 @@ class Checkpoints:
             self._seek(args[0] if args else kwargs.get("path", "."))
         return original(*args, **kwargs)
 
-    def _open(self, original: Original, file: Any, mode: Any = "r", *args: Any, **kw: Any) -> Any:
-        opened = self._look(original, file, mode, *args, **kw)
-        if "r" not in mode:  # by name or, as after `mkstemp`, by number; a pipe can't seek
+    def _note_open(self, event: Opened) -> None:
+        file, mode, opened = event
+        if opened is None:
+            if self.is_starting:
+                self._seek(file)
+        elif "r" not in mode:  # by name or, as after `mkstemp`, by number; a pipe can't seek
             self._writes += "b" in mode and not self.is_starting and opened.seekable()
             if "b" in mode and isinstance(file, str | os.PathLike):
                 self._files.note_save(file)
         elif self.picked_up and isinstance(file, str | os.PathLike):
             full = os.path.abspath(file)
             self._was_read |= any(path in full for path in self.picked_up)  # or its stand-in
-        return opened
 
 
 def _is_among(path: str, copies: dict[str, str]) -> bool:

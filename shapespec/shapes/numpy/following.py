@@ -153,8 +153,8 @@ def _follow_methods(kind: type) -> None:
         if type(member) is FunctionType and name in _INDEXING and issubclass(kind, ndarray):
             _follow_function(member, always=True)  # np.memmap's, which calls ndarray's
         elif followed and (own or name.startswith("__") or type(member) is property):
-            if not issubclass(type(member), type):
-                _follow_callables(wrapped_by(member) or [member])
+            is_class = issubclass(type(member), type)
+            _follow_callables(() if is_class else wrapped_by(member) or [member])
 
 
 def _file_of(kind: type) -> str:

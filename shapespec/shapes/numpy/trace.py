@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import sys
 import traceback
 from collections import deque
 from contextvars import ContextVar
-from types import CodeType, FrameType
+from types import CodeType
 
 from shapespec.core.dims import Dim
 from shapespec.core.errors import InconclusiveError
-from shapespec.report.locations import PACKAGE_ROOT
+from shapespec.report.locations import PACKAGE_ROOT, calling_frame
 from shapespec.shapes.evaluation import current_evaluation
 from shapespec.shapes.numpy.array import AbstractNumber, scalar_of
 
@@ -31,10 +30,8 @@ class Trace:
     def gave_up(self, error: InconclusiveError) -> None:
         if self.swallowed() is None:
             self._errors.append(error)
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
-            frame = frame.f_back
-        self._latest = None if frame is None else (error, frame.f_code, frame.f_lasti)
+        frame = calling_frame()
+        self._latest = error, frame.f_code, frame.f_lasti
 
     def reworded_as(self, failure: BaseException) -> InconclusiveError | None:
         """Compiled code may drop our error and raise one of its own from the same operation."""

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import linecache
-import sys
 import traceback
 from collections import Counter
 from collections.abc import Callable
@@ -11,7 +9,8 @@ from typing import Any
 
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.trees import leaves_with_paths
-from shapespec.report.locations import PACKAGE_ROOT, Location
+from shapespec.report.locations import PACKAGE_ROOT, Location, calling_frame, location_of
+from shapespec.run.job.attribution import is_raise
 from shapespec.run.torch.engine.runtime import current
 
 _MAX_PATHS = 16
@@ -30,7 +29,7 @@ def on_every_path(call: Callable[[], Any]) -> Any:
         sides, visits = pending.pop(), Counter[Location]()
 
         def decide(sides: Any = sides, visits: Counter[Location] = visits) -> bool:
-            where = _branching_line()
+            where = location_of(calling_frame())
             visits[where] += 1
             if visits[where] > _MAX_VISITS or len(results) + len(refusals) >= _MAX_PATHS:
                 raise InconclusiveError(f"the branch at {where} needs an abstract tensor's values")
@@ -64,17 +63,8 @@ def _comparable(result: object) -> str:
     return repr([(path, type(x) if " at 0x" in repr(x) else x) for path, x in leaves])
 
 
-def _branching_line() -> Location:
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
-        frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
-
-
 def _is_deliberate(error: Exception) -> bool:
     """The code checks its input's values, and no shape comes of that."""
-    *_, (frame, line) = traceback.walk_tb(error.__traceback__)
-    file = frame.f_code.co_filename
-    source = linecache.getline(file, line).strip()
-    is_raised = isinstance(error, AssertionError) or source.startswith("raise ") or not source
-    return is_raised and not file.startswith(PACKAGE_ROOT)
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_raised = isinstance(error, AssertionError) or is_raise(error)
+    return is_raised and not frame.f_code.co_filename.startswith(PACKAGE_ROOT)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shapespec.run.job.frames import outside_frames
 from shapespec.run.kernel.events import Group, Traffic
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.torch.distributed import nccl, private
@@ -275,12 +275,8 @@ def _member(group: Group, position: int) -> int:
 
 def _is_within(*functions: str) -> bool:
     """C++ does not show us that `send` is `isend` with a wait, or that transfers are batched."""
-    frame: Any = sys._getframe()
-    while frame is not None:
-        if frame.f_globals is vars(private.c10d) and frame.f_code.co_name in functions:
-            return True
-        frame = frame.f_back
-    return False
+    inside = (frame for frame in outside_frames() if frame.f_globals is vars(private.c10d))
+    return any(frame.f_code.co_name in functions for frame in inside)
 
 
 def _sizes(tensors: Tensors, *, with_shape: bool = False) -> tuple[Any, ...]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from shapespec.run.kernel.events import Kind, Operand, Operation, OperationListener, Pending, Shape
+from shapespec.run.kernel.bus import OperationListener
+from shapespec.run.kernel.events import Kind, Operand, Operation, Pending, Shape
 from shapespec.run.torch import private
 from shapespec.run.torch.engine.operands import describe_operands
 from shapespec.run.torch.engine.operators import Operator, declare

@@ -10,14 +10,8 @@ from weakref import WeakSet, WeakValueDictionary
 
 import torch
 
-from shapespec.run.kernel.events import (
-    NOWHERE,
-    Allocation,
-    Events,
-    OperationListener,
-    Release,
-    Site,
-)
+from shapespec.run.kernel.bus import Events, OperationListener
+from shapespec.run.kernel.events import NOWHERE, Allocation, Release, Site
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.session import Session
 from shapespec.run.torch.engine.layouts import CPU

@@ -8,9 +8,7 @@ the loss, and not if it is only a target. What is computed under `no_grad` is fr
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import FrameType
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -18,6 +16,7 @@ import torch
 import torch.utils.checkpoint
 
 from shapespec.report.locations import Location, user_location
+from shapespec.run.job.frames import outside_frames
 from shapespec.run.torch.engine.blocks import Block
 from shapespec.run.torch.engine.operators import Args, Kwargs, Operator
 from shapespec.run.torch.engine.planning import Plan
@@ -112,9 +111,5 @@ def _cut_here(trace: _Trace) -> _Trace:
 
 def _in_checkpoint() -> bool:
     """Reentrant checkpointing gives no gradients if none of its inputs asks for one."""
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        if frame.f_code is torch.utils.checkpoint.CheckpointFunction.forward.__code__:
-            return True
-        frame = frame.f_back
-    return False
+    code = torch.utils.checkpoint.CheckpointFunction.forward.__code__
+    return any(frame.f_code is code for frame in outside_frames())

@@ -6,14 +6,13 @@ operators since the last seeding stands in for that, and for all of a GPU's gene
 
 from __future__ import annotations
 
-import sys
 import zlib
 from collections.abc import Callable
 from functools import partial
 
 import torch
 
-from shapespec.report.locations import PACKAGE_ROOT, is_user_file, user_location
+from shapespec.report.locations import calling_frame, is_user_file, user_location
 from shapespec.run.kernel.learning import Draw, Shuffle
 from shapespec.run.kernel.reading import is_reading
 from shapespec.run.kernel.session import Session
@@ -73,7 +72,8 @@ class Generators:
         elif not is_known(first):
             with private.plain_torch():
                 torch.empty((), device="cpu").random_(generator=own)
-        if operator.base is aten.randperm and is_known(first) and _is_called_by_user():
+        is_shuffle = operator.base is aten.randperm and is_known(first)
+        if is_shuffle and is_user_file(calling_frame().f_code.co_filename):
             with private.plain_torch():
                 order = tuple(values_of(first)[:_COMPARED].tolist())
             session.events.emit(Shuffle(user_location(), order, len(first)))
@@ -98,13 +98,6 @@ class Generators:
         self._since_seeding = dict.fromkeys((True, False), self._total + (1 << 40))
         self._set_at = self._session.budget.steps
         return original(*args, **kwargs)
-
-
-def _is_called_by_user() -> bool:
-    frame = sys._getframe(1)
-    while frame.f_back is not None and frame.f_code.co_filename.startswith(PACKAGE_ROOT):
-        frame = frame.f_back
-    return is_user_file(frame.f_code.co_filename)
 
 
 def install_draws(session: Session) -> None:

@@ -110,7 +110,7 @@ class Guard:
             self._items(own)
             return [own[name] for name in own.keys() & self._names]
         read = partial(_attribute, value)
-        found = [self._read(read, name) for name in self._names.intersection(slots_of(kind))]
+        found = [self._read(read, name) for name in self._names.intersection(slots_of(value))]
         return [*found, *(self._entries(own, self._names) if own else ())]
 
     def _of_function(self, function: FunctionType) -> Iterable[object]:
