@@ -11,7 +11,7 @@ import numpy as np
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location
-from shapespec.run.kernel.events import Backward, Batch, Conclude, Group, Source
+from shapespec.run.kernel.events import Backward, Batch, BatchSource, Conclude, Group
 from shapespec.run.kernel.learning import Inputs, Update
 from shapespec.run.kernel.rank_lists import name_ranks
 from shapespec.run.kernel.session import Session
@@ -42,7 +42,7 @@ class _Notes:
 
 
 def listen(session: Session) -> None:
-    notes, workers = _Notes(), dict[str, Source]()
+    notes, workers = _Notes(), dict[str, BatchSource]()
     latest: list[_Loader] = []
     if session.world_size > 1:
         session.notes[__name__] = notes

@@ -12,7 +12,7 @@ from typing import Any
 
 from shapespec.contracts.building import CannotBuildError
 from shapespec.contracts.examples import example
-from shapespec.run.job.recipes import Name, Recipe, Recipes, name_of
+from shapespec.run.job.recipes import BuildRecipe, Name, Recipes, name_of
 from shapespec.static.subjects import Subjects
 
 
@@ -43,7 +43,7 @@ class Observed:
         return lambda subjects: self._made(recipe, subjects)
 
     def _made(self, recipe: object, subjects: Subjects) -> Any:
-        if not isinstance(recipe, Recipe):
+        if not isinstance(recipe, BuildRecipe):
             return recipe
         if recipe.kind == "pickle":
             return pickle.loads(recipe.parts)  # our own bytes, of this very command

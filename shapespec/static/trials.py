@@ -53,7 +53,7 @@ def check_target(target: Target, supplies: Supplies) -> Outcome:
         return replace(outcome, status="failed", detail="bad annotation", findings=[finding])
     if target.skip is None and target.contract is not None:
         try:
-            _Trials(target, target.contract, supplies, outcome).run()
+            _Checker(target, target.contract, supplies, outcome).run()
         except CannotBuildError as error:
             outcome.detail = str(error)
             outcome.missing = (
@@ -71,7 +71,7 @@ def check_target(target: Target, supplies: Supplies) -> Outcome:
     return outcome
 
 
-class _Trials:
+class _Checker:
     def __init__(
         self, target: Target, contract: Contract, supplies: Supplies, outcome: Outcome
     ) -> None:

@@ -107,7 +107,7 @@ class _Judge:
         self._files = program_files.ProgramFiles(policy, self._roster)
         self._refused: set[object] = set()
 
-    def __call__(self, call: seccomp.Call) -> int | None:
+    def __call__(self, call: seccomp.SystemCall) -> int | None:
         if call.is_vouched_for:
             return None
         if call.name in program_files.CALLS:
@@ -121,7 +121,7 @@ class _Judge:
             self._check(call, host)
         return None
 
-    def _signal(self, call: seccomp.Call) -> int | None:
+    def _signal(self, call: seccomp.SystemCall) -> int | None:
         """A negative number is a process group, which its leader stands for."""
         target = call.signed(0)
         is_outside = target in (0, -1) or (
@@ -132,7 +132,7 @@ class _Judge:
         self._note(call, None)
         return 0
 
-    def _check(self, call: seccomp.Call, host: Host) -> None:
+    def _check(self, call: seccomp.SystemCall, host: Host) -> None:
         roster, allowed = self._roster, self._policy.allowed
         is_python, may_reach_out = (
             roster.is_guarded(call.process),
@@ -155,7 +155,7 @@ class _Judge:
             self._note(call, _as_named(host, call.process))
         raise ConnectionRefusedError(errno.ECONNREFUSED, "held back")
 
-    def _note(self, call: seccomp.Call, host: Host | None) -> None:
+    def _note(self, call: seccomp.SystemCall, host: Host | None) -> None:
         if (call.process, host) not in self._refused or self._roster.is_guarded(call.process):
             self._refused.add((call.process, host))
             self._journal.add(
@@ -171,7 +171,7 @@ def _as_named(host: Host, pid: int) -> Host | None:
     return read_host(url[0]) if url else Host("HOST")
 
 
-def _destinations(call: seccomp.Call) -> Iterator[Host]:
+def _destinations(call: seccomp.SystemCall) -> Iterator[Host]:
     if call.name in ("connect", "sendto"):
         places = [call.arguments[1:3] if call.name == "connect" else call.arguments[4:6]]
     else:

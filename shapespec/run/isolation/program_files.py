@@ -14,7 +14,7 @@ from shapespec.run.isolation.diversion import Diversion
 from shapespec.run.isolation.file_hooks import FileHooks
 from shapespec.run.isolation.policy import Policy
 from shapespec.run.isolation.roster import Roster
-from shapespec.run.isolation.seccomp import Call
+from shapespec.run.isolation.seccomp import SystemCall
 from shapespec.run.kernel import real_paths
 
 # The positions of each call's paths. In the calls named `...at`, a folder comes before each.
@@ -38,7 +38,7 @@ class ProgramFiles:
         self._files, self._roster = Diversion(policy), roster
         self._hooks = FileHooks(self._files)
 
-    def answer(self, call: Call) -> int | None:
+    def answer(self, call: SystemCall) -> int | None:
         files, hooks = self._files, self._hooks
         files.protects = files.protects or self._roster.is_late
         paths = [_path(call, position) for position in _PATHS[call.name]]
@@ -67,7 +67,7 @@ class ProgramFiles:
         changes[kind]()
         return 0
 
-    def _open(self, call: Call, path: str, flags: int) -> int | None:
+    def _open(self, call: SystemCall, path: str, flags: int) -> int | None:
         flags &= 0xFFFFFFFF
         place = self._hooks.os_open(lambda place, _: place, path, flags)
         if real_paths.resolve(place, follow=True) == real_paths.resolve(path, follow=True):
@@ -79,7 +79,7 @@ class ProgramFiles:
             os.close(descriptor)
 
 
-def _path(call: Call, position: int) -> str:
+def _path(call: SystemCall, position: int) -> str:
     has_folder = call.name != "creat" and call.name.removesuffix("2").endswith("at")
     folder = call.signed(position - 1) if has_folder else _WORKING_FOLDER
     if os.path.isabs(path := call.text(call.arguments[position])):

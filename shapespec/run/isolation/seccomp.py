@@ -58,7 +58,7 @@ _os_open = os.open  # bound before any patch
 
 
 @dataclass(frozen=True)
-class Call:
+class SystemCall:
     name: str
     arguments: tuple[int, ...]
     thread: int
@@ -87,7 +87,7 @@ class Call:
 
 
 # None lets the call go ahead. A number is its result in place of that, and an `OSError` its error.
-Judge = Callable[[Call], int | None]
+Judge = Callable[[SystemCall], int | None]
 
 
 @cache
@@ -130,7 +130,9 @@ def serve(listener: int, judge: Judge) -> None:
             try:
                 status = processes.status_of(thread)
                 who = thread, int(status["Tgid"]), status["Name"] == _VOUCHING
-                result = judge(Call(names[number], tuple(arguments), *who, listener, identifier))
+                result = judge(
+                    SystemCall(names[number], tuple(arguments), *who, listener, identifier)
+                )
                 reply = (0, 0, _GO_ON) if result is None else (result, 0, 0)
             except Exception as error:  # what can't be judged does not happen
                 reply = 0, -(getattr(error, "errno", None) or errno.EPERM), 0

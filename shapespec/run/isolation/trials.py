@@ -47,7 +47,7 @@ _ARTEFACTS = ("EOFError", "BrokenPipeError", "OSError", "PermissionError", "Conn
 _exit, _open, _listdir = os._exit, os.open, os.listdir
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     errors: Sequence[Finding] = ()
     collectives: Sequence[Collective] = ()  # up to the first whose result the copy went by
     ended: bool = False  # the job ran to its end
@@ -78,7 +78,7 @@ class Trials:
         if self.is_copy and self._collectives_end is None:
             self._collectives_end = len(self._session.collectives)
 
-    def start(self, cpu_seconds: float | None = None) -> Outcome | None:
+    def start(self, cpu_seconds: float | None = None) -> TrialOutcome | None:
         """Returns None in the copy, and in the run what became of the copy."""
         receiver, sender = os.pipe()
         pid = processes.fork_unseen()
@@ -99,9 +99,9 @@ class Trials:
                 processes.send(pid, signal.SIGKILL)
                 os.waitpid(pid, 0)
         try:
-            outcome: Outcome = pickle.loads(data)  # the copy pickled it a moment ago
+            outcome: TrialOutcome = pickle.loads(data)  # the copy pickled it a moment ago
         except (EOFError, pickle.UnpicklingError):
-            return Outcome()
+            return TrialOutcome()
         return outcome
 
     def _become_copy(self, sender: int) -> None:
@@ -126,7 +126,9 @@ class Trials:
                 is_whole = ended and self._collectives_end is None
                 chose = any(map(is_chosen, endings))
                 asserted = any(isinstance(error, AssertionError) for error in endings)
-                data = pickle.dumps(Outcome(errors, made, is_whole, chose, asserted, self.answer()))
+                data = pickle.dumps(
+                    TrialOutcome(errors, made, is_whole, chose, asserted, self.answer())
+                )
                 while data:
                     data = data[os.write(sender, data) :]
             finally:

@@ -49,7 +49,7 @@ class _TracedOperand:
         return ()
 
 
-class Calls:
+class JitCalls:
     def __init__(self, events: Events) -> None:
         self._events = events
         # A jaxpr is traced once and run often, so the interpreter finds these again by their line.

@@ -27,7 +27,7 @@ def argument(position: int) -> int:
 
 
 @dataclass
-class Flow:
+class JaxprFlow:
     arguments: int
     draws: list[tuple[list[Any], int]] = field(default_factory=list)  # the path and the key
     results: list[int] = field(default_factory=list)
@@ -44,13 +44,13 @@ class Flow:
         return [n for n in range(self.arguments) if sources & argument(n)]
 
 
-_flows: WeakKeyDictionary[Any, Flow] = WeakKeyDictionary()
+_flows: WeakKeyDictionary[Any, JaxprFlow] = WeakKeyDictionary()
 
 
-def flow_of(closed: Any) -> Flow:
+def flow_of(closed: Any) -> JaxprFlow:
     jaxpr = closed.jaxpr
     if jaxpr not in _flows:
-        flow = _flows[jaxpr] = Flow(len(jaxpr.invars))
+        flow = _flows[jaxpr] = JaxprFlow(len(jaxpr.invars))
         flow.results = _trace(closed, [*map(argument, range(flow.arguments))], [], flow, GRADIENT)
     return _flows[jaxpr]
 
@@ -60,7 +60,7 @@ def _of_constant(value: object) -> int:
 
 
 def _trace(
-    closed: Any, args: Sequence[int], path: list[Any], flow: Flow, gradient: int
+    closed: Any, args: Sequence[int], path: list[Any], flow: JaxprFlow, gradient: int
 ) -> list[int]:
     jaxpr = getattr(closed, "jaxpr", closed)
     sources: dict[Any, int] = dict(zip(jaxpr.invars, args, strict=True))
@@ -76,7 +76,9 @@ def _trace(
     return [*map(read, jaxpr.outvars)]
 
 
-def _step(eqn: Any, operands: list[int], path: list[Any], flow: Flow, gradient: int) -> list[int]:
+def _step(
+    eqn: Any, operands: list[int], path: list[Any], flow: JaxprFlow, gradient: int
+) -> list[int]:
     name, scopes = eqn.primitive.name, eqn.source_info.name_stack.stack
     whole: int = reduce(or_, operands, 0)
     nested = [*map(survey_of, private.jaxprs_in(eqn.params))] if name in NESTING else []

@@ -19,7 +19,7 @@ from shapespec.run.jax.flow import (
     LOCAL_GRADIENT,
     STATE_IN,
     STATE_OUT,
-    Flow,
+    JaxprFlow,
     argument,
     flow_of,
 )
@@ -34,7 +34,7 @@ _KEY_WORDS = 2
 class Lineage:
     def __init__(self, session: Session) -> None:
         self._events, self._stand_ins = session.events, session.extension(StandIns)
-        self._last_flow: Flow | None = None
+        self._last_flow: JaxprFlow | None = None
         self._copies: dict[Location, set[int]] = {}  # the arguments of a step that began as such
 
     def note_call(self, closed: Any, args: Sequence[object], results: Sequence[object]) -> None:
@@ -71,7 +71,7 @@ class Lineage:
                 result.is_learnt = is_backward or bool(sources & (learnt | GRADIENT))
                 result.is_local = is_local and bool(sources & LOCAL_GRADIENT)
 
-    def _note_weights(self, flow: Flow, closed: Any) -> None:
+    def _note_weights(self, flow: JaxprFlow, closed: Any) -> None:
         """They go into a gradient, and unlike data they come out again in the same shape."""
         self._last_flow, made = flow, {aval.shape for aval in closed.out_avals}
         read = (closed.jaxpr.invars[n].aval.shape for n in flow.positions(flow.differentiated))
@@ -79,7 +79,7 @@ class Lineage:
         if sum(map(math.prod, shapes)) > LARGE_MODEL:
             self._stand_ins.weight_shapes.update(shapes)
 
-    def _note_local_step(self, flow: Flow, args: Sequence[Any]) -> None:
+    def _note_local_step(self, flow: JaxprFlow, args: Sequence[Any]) -> None:
         read = {position: args[position] for position in flow.positions(flow.differentiated)}
         copies = {position for position, arg in read.items() if _holds_copies(arg)}
         copies = self._copies.setdefault(user_location(), copies)

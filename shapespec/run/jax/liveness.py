@@ -38,12 +38,12 @@ class Buffer:
 
 
 @dataclass
-class Schedule:
+class BufferUse:
     at_peak: list[Buffer]
     traffic: dict[Instruction, int] = field(default_factory=dict)  # bytes read and written
 
 
-def schedule(program: Program, donated: Collection[int] = ()) -> Schedule:
+def schedule(program: Program, donated: Collection[int] = ()) -> BufferUse:
     """`donated` are the positions of the arguments whose memory a result may take."""
     stored = _stored(program)
     holders: dict[Array, list[Buffer]] = {
@@ -80,7 +80,7 @@ def schedule(program: Program, donated: Collection[int] = ()) -> Schedule:
     traffic = {each: total([*reads[each], *made[each]]) for each in made}
     for each, (first, *_) in made.items():
         _overwrite_an_operand(each, first, reads[each])
-    return Schedule(_at_peak(buffers), traffic)
+    return BufferUse(_at_peak(buffers), traffic)
 
 
 def total(buffers: Collection[Buffer]) -> int:

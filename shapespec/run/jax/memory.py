@@ -48,7 +48,7 @@ class Shards:
             self.events.emit(Release(allocation))
 
 
-class DeviceMemory:
+class ShardedMemory:
     """Devices of a set hold the same, so only the first of each set that occurs is reported."""
 
     def __init__(self, events: Events) -> None:

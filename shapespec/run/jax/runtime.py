@@ -19,7 +19,7 @@ from shapespec.report.locations import is_user_file
 from shapespec.run.jax import devices, diagnoses, private, saving, steps, threefry
 from shapespec.run.jax.ahead_of_time import Uncompiled
 from shapespec.run.jax.arrays import AbstractArray
-from shapespec.run.jax.calls import Calls
+from shapespec.run.jax.calls import JitCalls
 from shapespec.run.jax.drawing import PickedIndices
 from shapespec.run.jax.footprint import Footprints
 from shapespec.run.jax.intake import Intake
@@ -28,7 +28,7 @@ from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.keys import Keys
 from shapespec.run.jax.lineage import Lineage, assign_roles
 from shapespec.run.jax.losses import Losses
-from shapespec.run.jax.memory import DeviceMemory
+from shapespec.run.jax.memory import ShardedMemory
 from shapespec.run.jax.pending import PendingFindings
 from shapespec.run.jax.placement import Placement, result_placements
 from shapespec.run.jax.plans import survey_of
@@ -44,8 +44,8 @@ from shapespec.run.values.draws import Draws
 class Runtime:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._intake, self._memory = Intake(session), DeviceMemory(session.events)
-        self._findings, self._calls = PendingFindings(), Calls(session.events)
+        self._intake, self._memory = Intake(session), ShardedMemory(session.events)
+        self._findings, self._calls = PendingFindings(), JitCalls(session.events)
         self._picked, self._keys = PickedIndices(session), Keys(session)
         self._lineage, self._footprints = Lineage(session), Footprints()
 

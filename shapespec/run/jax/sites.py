@@ -17,7 +17,7 @@ from shapespec.run.jax import private
 _PASSING_ON = PACKAGE_ROOT, os.path.dirname(np.__file__) + os.sep
 
 
-class Site(NamedTuple):
+class EquationSite(NamedTuple):
     location: Location
     # Indexing as the caller wrote it: no part of `interp`, say, and with no `mode=` chosen.
     is_plain_indexing: bool
@@ -35,7 +35,7 @@ def module_of(path: Sequence[Any]) -> str:
     return ".".join(dict.fromkeys(name for name in names if not name.startswith("shapespec_")))
 
 
-def site_of(path: Sequence[Any], *, only_inside: bool = False) -> Site:
+def site_of(path: Sequence[Any], *, only_inside: bool = False) -> EquationSite:
     """`path` is an equation after those that enclose it, all being run by the current call."""
     indexing, plain, in_jax = False, True, True
     # Only a dynamic slice under vmap clips without having been asked to.
@@ -44,7 +44,7 @@ def site_of(path: Sequence[Any], *, only_inside: bool = False) -> Site:
     for code, line in _frames(path, only_inside):
         file = code.co_filename
         if is_user_file(file):
-            return Site(Location(file, line), indexing and plain and not clips)
+            return EquationSite(Location(file, line), indexing and plain and not clips)
         if code is with_chosen_mode.__code__:
             plain = False
         elif in_jax and file.startswith(private.INTERNALS):
@@ -58,7 +58,7 @@ def site_of(path: Sequence[Any], *, only_inside: bool = False) -> Site:
             plain = False
         elif not file.startswith(PACKAGE_ROOT) and code.co_name != "inner":  # contextlib's
             in_jax = False
-    return Site(Location(), indexing and plain and not clips)
+    return EquationSite(Location(), indexing and plain and not clips)
 
 
 def _frames(path: Sequence[Any], only_inside: bool) -> Iterator[tuple[CodeType, int]]:

@@ -13,7 +13,7 @@ from jax.sharding import Sharding, SingleDeviceSharding
 from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray
 from shapespec.run.jax.intake import Intake
-from shapespec.run.jax.memory import DeviceMemory
+from shapespec.run.jax.memory import ShardedMemory
 from shapespec.run.jax.placement import Placement, default_placement, placement_of
 from shapespec.run.jax.values import Value, data_of, may_be_known
 from shapespec.run.kernel.patches import Patches
@@ -23,7 +23,7 @@ class Transfers:
     def __init__(
         self,
         intake: Intake,
-        memory: DeviceMemory,
+        memory: ShardedMemory,
         make: Callable[[Any, Placement, Value | None], Any],
     ) -> None:
         self._intake, self._memory, self._make = intake, memory, make

@@ -20,7 +20,7 @@ _PASS_THROUGH = {"enumerate", "iter", *catalog.PROGRESS_BARS}
 _ARITHMETIC = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul}
 
 
-class Site(NamedTuple):
+class ReadingLoop(NamedTuple):
     """A loop of the user's that reads batches, in its header or by calling `next`."""
 
     code: CodeType
@@ -110,7 +110,7 @@ def value_of(node: ast.AST, known: dict[str, Any]) -> Any:
     return None
 
 
-def reading_site() -> Site | None:
+def reading_site() -> ReadingLoop | None:
     """The user's loop that gets a batch with each turn, if one is asking for a batch now."""
     frame = frames.asking_frame()
     around = loops_around(frame.f_code.co_filename, frame.f_lineno) if frame else []
@@ -119,8 +119,8 @@ def reading_site() -> Site | None:
     last_header_line = max(around[0].lineno, around[0].body[0].lineno - 1)
     in_header = frames.is_in_for(frame) and frame.f_lineno <= last_header_line
     if frames.is_calling_next(frame):
-        return Site(frame.f_code, around[0], by_next=True)
-    return Site(frame.f_code, around[0], by_next=False) if in_header else None
+        return ReadingLoop(frame.f_code, around[0], by_next=True)
+    return ReadingLoop(frame.f_code, around[0], by_next=False) if in_header else None
 
 
 def runs_through(loop: Loop) -> bool:

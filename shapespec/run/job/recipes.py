@@ -43,7 +43,7 @@ class Name(NamedTuple):
 
 
 @dataclasses.dataclass
-class Recipe:
+class BuildRecipe:
     kind: str  # how `static.recipes` makes it
     subject: Any = None
     parts: Any = None
@@ -51,7 +51,8 @@ class Recipe:
 
 @dataclasses.dataclass
 class Recipes:
-    objects: dict[Name, Recipe] = dataclasses.field(default_factory=dict)  # also by each base class
+    # An object is also found by each of its base classes.
+    objects: dict[Name, BuildRecipe] = dataclasses.field(default_factory=dict)
     arguments: dict[Name, dict[str, Any]] = dataclasses.field(default_factory=dict)
     shapes: dict[Name, dict[str, tuple[int, ...]]] = dataclasses.field(default_factory=dict)
 
@@ -77,7 +78,7 @@ class _Recorder:
     def __init__(self) -> None:
         self.recipes = Recipes()
         self._seen: set[tuple[CodeType, type | None]] = set()
-        self._built: dict[int, Recipe | None] = {}  # by an object's token
+        self._built: dict[int, BuildRecipe | None] = {}  # by an object's token
 
     def on_call(self, frame: FrameType) -> None:
         if frame.f_code.co_argcount + frame.f_code.co_kwonlyargcount:
@@ -102,22 +103,22 @@ class _Recorder:
             plain = {name: value for name, value in given.items() if not is_array(value)}
             for name, recipe in self._possible(plain.items()).items():
                 known.setdefault(name, recipe)
-                if isinstance(recipe, Recipe) and (value := given[name]) is not None:
+                if isinstance(recipe, BuildRecipe) and (value := given[name]) is not None:
                     is_unfinished = code.co_name in ("__init__", "__post_init__") and value is first
                     self._offer(type(value), None if is_unfinished else recipe)
 
-    def _offer(self, cls: type, recipe: Recipe | None) -> None:
+    def _offer(self, cls: type, recipe: BuildRecipe | None) -> None:
         objects = self.recipes.objects
         for name in filter(None, map(name_of, cls.__mro__)) if recipe else ():
             if name not in objects or (objects[name].subject != name == recipe.subject):  # type: ignore[union-attr]
                 objects[name] = recipe  # type: ignore[assignment]
 
-    def _construction(self, owner: type, frame: FrameType) -> Recipe | None:
+    def _construction(self, owner: type, frame: FrameType) -> BuildRecipe | None:
         """What can't be made again is left to its default, or to the settings."""
         _, *given = _arguments(frame).items()
         if getattr(inspect.unwrap(owner.__init__), "__qualname__", "") != frame.f_code.co_qualname:  # type: ignore[misc]
             return None
-        return Recipe("call", name_of(owner), self._possible(given))
+        return BuildRecipe("call", name_of(owner), self._possible(given))
 
     def _possible(self, items: Iterable[tuple[str, object]], depth: int = 0) -> dict[str, Any]:
         found = {}
@@ -135,32 +136,32 @@ class _Recorder:
         if depth > _MAX_DEPTH or (cls in (list, tuple, dict) and len(value) > _MAX_ITEMS):
             raise _Opaque
         if cls in (list, tuple):
-            return Recipe("items", cls, [self._recipe(item, depth + 1) for item in value])
+            return BuildRecipe("items", cls, [self._recipe(item, depth + 1) for item in value])
         if cls is dict and all(type(key) in _ATOMS for key in value):
-            return Recipe("table", None, self._all(value, depth))
+            return BuildRecipe("table", None, self._all(value, depth))
         if is_array(value):
             facts = framework_of(cls), tuple(map(int, value.shape)), name_of_dtype(value.dtype)
-            return Recipe("array", None, facts)
+            return BuildRecipe("array", None, facts)
         if isinstance(value, type | FunctionType) and (name := name_of(value)):
             if "<" in name.qualname:
                 raise _Opaque
-            return Recipe("name", name)
+            return BuildRecipe("name", name)
         if (name := name_of(cls)) is None:
             return _of_a_library(value)
         if isinstance(value, enum.Enum):
-            return Recipe("name", name._replace(qualname=f"{name.qualname}.{value.name}"))
+            return BuildRecipe("name", name._replace(qualname=f"{name.qualname}.{value.name}"))
         if "<" in name.qualname:
             raise _Opaque
         return self._of_the_users(value, name, depth)
 
-    def _of_the_users(self, value: Any, name: Name, depth: int) -> Recipe:
+    def _of_the_users(self, value: Any, name: Name, depth: int) -> BuildRecipe:
         """Settings may have changed since they were built, and a model's weights are made anew."""
         built = self._built.get(token_of(value))
         if not callable(value) and hasattr(value, "__dict__") and not isinstance(value, Mapping):
             try:
                 state = self._all(vars(value), depth)
                 if built is None or not _holds_arrays(state):
-                    return Recipe("state", name, state)
+                    return BuildRecipe("state", name, state)
             except _Opaque:
                 pass
         if built is not None:
@@ -169,7 +170,7 @@ class _Recorder:
         if fields is None:
             raise _Opaque
         own = [each for each in fields if each not in integrations.catalog.FIELDS_OF_A_CALL]
-        return Recipe(
+        return BuildRecipe(
             "call", name, self._possible(((n, getattr(value, n, None)) for n in own), depth + 1)
         )
 
@@ -185,7 +186,7 @@ def _arguments(frame: FrameType) -> dict[str, object]:
 
 def _holds_arrays(parts: Any) -> bool:
     items = parts.values() if isinstance(parts, dict) else parts if isinstance(parts, list) else ()
-    recipes = (item for item in items if isinstance(item, Recipe))
+    recipes = (item for item in items if isinstance(item, BuildRecipe))
     return any(each.kind == "array" or _holds_arrays(each.parts) for each in recipes)
 
 
@@ -204,10 +205,10 @@ class _Bounded(bytearray):
             raise _Opaque
 
 
-def _of_a_library(value: object) -> Recipe:
+def _of_a_library(value: object) -> BuildRecipe:
     """Such as a dtype, a path or a namespace of flags."""
     try:
         _Refusing(data := _Bounded()).dump(value)
     except Exception:
         raise _Opaque from None
-    return Recipe("pickle", None, bytes(data))
+    return BuildRecipe("pickle", None, bytes(data))

@@ -33,7 +33,7 @@ _FOREVER = repeat(None)
 _NOT_RUN = ("annotation", "returns", "type_params", "pattern")
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     """The statements from a probe to the end of their list."""
 
     statements: list[ast.stmt]
@@ -57,7 +57,7 @@ class Probes:
 
     def __init__(self, file: str = "", blocks: int = 0, tests: int = 0) -> None:
         self.file = file
-        self.blocks: list[Block] = []
+        self.blocks: list[CodeBlock] = []
         self.formulas: list[Formula] = []
         self.loops: list[LoopNode] = []
         self.tree = ast.Module([], [])
@@ -316,7 +316,7 @@ class _Rewriter:
                 new.append(_placed(ast.Assign([flag], ast.Constant(1)), statement))
                 decider = statements[index - 1] if index > skipped else owner
                 guard = decider.test if isinstance(decider, ast.If) else None
-                blocks.append(Block(statements[index:], self._in_handler, guard, self._block))
+                blocks.append(CodeBlock(statements[index:], self._in_handler, guard, self._block))
                 self._block = len(blocks) - 1
             new.append(self.visit(statement))
             lines = range(statement.lineno, (statement.end_lineno or 0) + 1)

@@ -10,11 +10,11 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
-from shapespec.run.kernel.events import Kind, Operation, Pending, Question, Shape
+from shapespec.run.kernel.events import Kind, Operation, Pending, Query, Shape
 
 A = TypeVar("A")
 E = TypeVar("E")
-Q = TypeVar("Q", bound=Question[Any])
+Q = TypeVar("Q", bound=Query[Any])
 OperationListener = Callable[[Operation], Pending | None]
 ShapeFilter = Callable[[Sequence[Shape]], bool]
 
@@ -33,12 +33,12 @@ class Events:
         """For a listener that has no use for the event itself."""
         self._listeners[event].append(lambda _: action())
 
-    def answer(self, question: type[Q], listener: Callable[[Q], object]) -> None:
-        self._listeners[question].append(listener)
+    def answer(self, query: type[Q], listener: Callable[[Q], object]) -> None:
+        self._listeners[query].append(listener)
 
-    def ask(self, question: Question[A]) -> list[A]:
+    def ask(self, query: Query[A]) -> list[A]:
         """The answers that are not None, in the order in which their listeners came."""
-        answers = (listener(question) for listener in self._listeners.get(type(question), ()))
+        answers = (listener(query) for listener in self._listeners.get(type(query), ()))
         return [answer for answer in answers if answer is not None]
 
     def off(self, listener: Callable[[Any], Pending | None]) -> None:

@@ -219,7 +219,7 @@ class Fetch(NamedTuple):
     is_first: bool = False  # of its pass
 
 
-class Source(NamedTuple):
+class BatchSource(NamedTuple):
     """How a loader came by a batch."""
 
     dataset: int  # the same number for the same object
@@ -238,7 +238,7 @@ class Batch(NamedTuple):
     batch: object
     origin: BatchOrigin
     length: int | None = None  # of a whole pass, in batches
-    source: Source | None = None
+    source: BatchSource | None = None
 
 
 class Backward(NamedTuple):
@@ -275,20 +275,20 @@ class Finish(NamedTuple):
     """Any restart is over too, and the patches are still on."""
 
 
-class Question(Generic[A]):
+class Query(Generic[A]):
     """An event that gets answers; see `Events.ask`."""
 
 
-class GoesOn(Question[bool]):
+class GoesOn(Query[bool]):
     """The traced steps are spent. Is there reason to make more?"""
 
 
-class IsLate(Question[bool]):
+class IsLate(Query[bool]):
     """Is the coming step one that only late code makes?"""
 
 
 @dataclass
-class SetsAside(Question[bool]):
+class SetsAside(Query[bool]):
     """Is this error no fault of the job's, so that it only ends what we can follow?"""
 
     error: BaseException

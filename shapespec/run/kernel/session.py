@@ -19,7 +19,7 @@ from shapespec.report.gpus import DEFAULT_GPU, Gpu
 from shapespec.report.locations import Location, user_location
 from shapespec.run.kernel.budget import Budget
 from shapespec.run.kernel.bus import Events
-from shapespec.run.kernel.events import Collective, Conclude, Finish, Found, Question
+from shapespec.run.kernel.events import Collective, Conclude, Finish, Found, Query
 from shapespec.run.kernel.mailbox import Mailbox
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.releases import UnsupportedReleaseError, reaching_into
@@ -63,14 +63,14 @@ def diagnosis_of(error: BaseException) -> Diagnosis | None:
 
 
 @dataclass
-class Explain(Question[Diagnosis]):
+class Explain(Query[Diagnosis]):
     """What is known about this error?"""
 
     error: BaseException
 
 
 @dataclass
-class IsHeldBack(Question[Diagnosis]):
+class IsHeldBack(Query[Diagnosis]):
     """Does this error come from something that the run has kept from going out?"""
 
     error: BaseException
@@ -157,7 +157,7 @@ class Session:
             self.report.findings += filter(None, [found.finding])
 
     def explain_with(self, explain: Callable[[BaseException], Diagnosis | None]) -> None:
-        self.events.answer(Explain, lambda question: explain(question.error))
+        self.events.answer(Explain, lambda query: explain(query.error))
 
     def note_guess(self) -> None:
         if self.first_guess is None:

@@ -43,7 +43,7 @@ class _End:
     count: int = 1
 
 
-class Extremes:
+class SampleExtremes:
     """The samples at both ends of each measure."""
 
     def __init__(self, as_array: AsArray) -> None:
@@ -129,7 +129,7 @@ class Extremes:
 
 
 def scan(
-    fetch: Callable[[list[int]], Sequence[object]], indices: Sequence[int], extremes: Extremes
+    fetch: Callable[[list[int]], Sequence[object]], indices: Sequence[int], extremes: SampleExtremes
 ) -> None:
     """Measure as many samples as the time allows, in stretches from all parts of the data."""
     began, wall = time.thread_time(), time.monotonic()
@@ -153,7 +153,7 @@ def scan(
 
 
 def _add_singly(
-    fetch: Callable[[list[int]], Sequence[object]], chunk: list[int], extremes: Extremes
+    fetch: Callable[[list[int]], Sequence[object]], chunk: list[int], extremes: SampleExtremes
 ) -> bool:
     """A sample that can't be read is odd too. False if most are so: then they aren't for us."""
     for index in chunk:

@@ -26,7 +26,12 @@ from shapespec.run.loaders import batch_checks
 from shapespec.run.loaders.readers import Item, Reader, take
 from shapespec.run.loaders.records import Cut, GoesWhole, Record, Records, Shortened
 from shapespec.run.loaders.scan import Scan
-from shapespec.run.loaders.selection import RANK_PERIOD, Selection, longest_whole_pass, rank_count
+from shapespec.run.loaders.selection import (
+    RANK_PERIOD,
+    BatchSelection,
+    longest_whole_pass,
+    rank_count,
+)
 from shapespec.run.loaders.summary import Novelty, batch_leaves
 
 _SCAN_SECONDS = 8.0
@@ -57,7 +62,7 @@ class Pass:
         self._cut: Cut | None = None
         self._given = self._rows = self._read = self._first_position = self._first_work = 0
         self._stack: frames.Stack = ()
-        self._site: loops.Site | None = None
+        self._site: loops.ReadingLoop | None = None
         self._limit: int | None = None  # of the batches that the loop would really take
         self._location = user_location()
         self._start = self._latest = (session.budget.steps, session.budget.backwards)
@@ -306,7 +311,7 @@ class Pass:
         odd = self._record.odd_samples.indices if self._first and self._record.odd_samples else ()
         self._scan = Scan(reader, full=full, count=count, stop=stop, seconds=seconds, hurry=alone)
         spares = self._whole - self._given if reader.length is None or not alone else 0
-        self._selection = Selection(spares, full and alone and not partners, odd)
+        self._selection = BatchSelection(spares, full and alone and not partners, odd)
         self._record.scanned = True
         self._phase = Pass._next_scanned
 
@@ -338,7 +343,7 @@ class Pass:
         elif self._in_step:
             count = 1  # an unusual batch would put it out of step with the others
         self._queue.extend(selection.chosen(count))
-        self._selection = Selection(0, False)
+        self._selection = BatchSelection(0, False)
         if not ended or self._given + len(self._queue) != length:
             self._note_cut()
         self._endless = self._record.last_batch == "not reached" and not self._in_step

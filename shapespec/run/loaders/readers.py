@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from shapespec import integrations
 from shapespec.core.trees import Path
-from shapespec.run.kernel.events import Source
+from shapespec.run.kernel.events import BatchSource
 from shapespec.run.kernel.reading import reading
 from shapespec.run.kernel.session import Diagnosis
 from shapespec.run.loaders.odd_samples import OddSamples
@@ -30,7 +30,7 @@ class Reader(Protocol):
     inferred: bool
     remarks: list[tuple[Path, Diagnosis]]
     indices: Sequence[Any] | None  # of its samples in the dataset
-    source: Source | None
+    source: BatchSource | None
     repeats: int  # samples that stand in for ones that are slow to build
 
     def __next__(self) -> Any: ...
@@ -49,7 +49,7 @@ class Item(NamedTuple):
     remarks: list[tuple[Path, Diagnosis]]
     indices: Sequence[Any] | None = None
     repeats: int = 0
-    source: Source | None = None
+    source: BatchSource | None = None
 
 
 def take(reader: Reader) -> Item:
@@ -107,7 +107,7 @@ class StreamReader:
         self.remarks: list[tuple[Path, Diagnosis]] = []
         self.indices: Sequence[Any] | None = None
         self.repeats = 0
-        self.source: Source | None = None
+        self.source: BatchSource | None = None
 
     def seek_odd_samples(self, given: int) -> OddSamples | None:
         return None

@@ -9,8 +9,8 @@ from weakref import WeakSet
 
 from shapespec.report.locations import Location
 from shapespec.run.job.frames import Stack
-from shapespec.run.job.loops import Site
-from shapespec.run.kernel.events import Question
+from shapespec.run.job.loops import ReadingLoop
+from shapespec.run.kernel.events import Query
 from shapespec.run.kernel.session import Diagnosis, Session
 from shapespec.run.loaders.batch_checks import ValueSigns
 from shapespec.run.loaders.odd_samples import OddSamples
@@ -54,7 +54,7 @@ class Cut:
 
     record: Record
     stack: Stack  # of the user's frames, when the loop asked for a batch
-    site: Site | None
+    site: ReadingLoop | None
     samples: int | None
     given: int = 0
     rows: int = 0
@@ -69,7 +69,7 @@ class Shortened(NamedTuple):
 
 
 @dataclass
-class GoesWhole(Question[bool]):
+class GoesWhole(Query[bool]):
     """A shortened pass that trains nears its end. Is it to have its true length after all?"""
 
     own: Any

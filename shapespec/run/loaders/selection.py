@@ -28,7 +28,7 @@ def rank_count(length: int, whole: int) -> int:
     return whole - RANK_PERIOD + 1 + (length - whole - 1) % RANK_PERIOD
 
 
-class Selection:
+class BatchSelection:
     """Holds the batches with an odd sample, a new spec or a range's end, some spare, the last."""
 
     def __init__(self, spares: int, full: bool, odd_samples: Iterable[int] = ()) -> None:

@@ -12,7 +12,7 @@ from shapespec.report.findings import Finding
 from shapespec.report.text import plural
 from shapespec.run.kernel.events import Collective, Group
 from shapespec.run.kernel.rank_lists import format_ranks, name_ranks
-from shapespec.run.ranks.outcomes import Outcome
+from shapespec.run.ranks.outcomes import RankOutcome
 
 # Ranks may be cut off on either side of the same optimizer step, so one step apart proves nothing.
 _STEPS_APART = 2
@@ -29,7 +29,7 @@ class _Slot(NamedTuple):
     members: tuple[int, ...]
 
 
-def compare_communication(outcomes: Sequence[Outcome]) -> list[Finding]:
+def compare_communication(outcomes: Sequence[RankOutcome]) -> list[Finding]:
     findings = list(dict.fromkeys(_Replay(outcomes).findings()))
     if not any(outcome.guessed for outcome in outcomes):
         return findings
@@ -50,7 +50,7 @@ def compare_communication(outcomes: Sequence[Outcome]) -> list[Finding]:
 
 
 class _Replay:
-    def __init__(self, outcomes: Sequence[Outcome]) -> None:
+    def __init__(self, outcomes: Sequence[RankOutcome]) -> None:
         self._ranks = {outcome.rank: outcome for outcome in outcomes}
         self._open_inboxes = {
             (event.group, outcome.rank, event.tag)
@@ -108,7 +108,7 @@ class _Replay:
                     "unmatched-send",
                 )
 
-    def _slots(self, outcome: Outcome) -> Iterator[tuple[_Slot, Collective]]:
+    def _slots(self, outcome: RankOutcome) -> Iterator[tuple[_Slot, Collective]]:
         turns: dict[tuple[Any, ...], int] = defaultdict(int)
         for event in outcome.collectives:
             channel: tuple[Any, ...] = (event.group,)

@@ -16,14 +16,14 @@ from shapespec.report.text import plural
 from shapespec.run.job.verdict import traced
 from shapespec.run.kernel.rank_lists import format_ranks, name_ranks
 from shapespec.run.ranks.matching import compare_communication
-from shapespec.run.ranks.outcomes import Outcome
+from shapespec.run.ranks.outcomes import RankOutcome
 from shapespec.run.ranks.side_by_side import side_by_side
 from shapespec.run.skipping import coverage, library_loops, skips, unreached
 
 T = TypeVar("T")
 
 
-def merge(outcomes: Sequence[Outcome], world_size: int, seconds: float) -> Report:
+def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> Report:
     reports = [outcome.report for outcome in outcomes]
     fullest = max(reports, key=lambda report: report.peak_bytes)
     report = Report(peak_bytes=fullest.peak_bytes)
@@ -79,7 +79,9 @@ def never_met(count: int, what: str = "ranks") -> Finding:
     return Finding("warning", "nothing-checked", message, help=help)
 
 
-def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Outcome]) -> None:
+def add_children(
+    report: Report, children: Sequence[RankOutcome], first: Sequence[RankOutcome]
+) -> None:
     """Count what the job's own child processes did, and found, as the job's.
 
     `first` has the outcome of the job's first rank, which may have been in a world with them.
@@ -92,7 +94,7 @@ def add_children(report: Report, children: Sequence[Outcome], first: Sequence[Ou
     elif any(child.stopped for child in children):
         own = [_after_a_stop(found) if found.code == "exception" else found for found in own]
     theirs = [found for child in children for found in child.report.findings]
-    worlds: dict[str, list[Outcome]] = defaultdict(list)
+    worlds: dict[str, list[RankOutcome]] = defaultdict(list)
     for child in (*first, *children):
         if child.world is not None:
             worlds[child.world].append(child)
@@ -161,7 +163,7 @@ def _distinct(lists: Iterable[list[T]]) -> list[T]:
     return list({repr(item): item for each in lists for item in each}.values())
 
 
-def _compared(outcomes: Sequence[Outcome]) -> list[Finding]:
+def _compared(outcomes: Sequence[RankOutcome]) -> list[Finding]:
     """A rank that went by a guess may have done what no real one does."""
     return analyses.compare({each.rank: each.notes for each in outcomes if not each.guessed})
 
@@ -171,7 +173,7 @@ def _after_a_stop(found: Finding) -> Finding:
     return replace(found, severity="warning", code="cut-short", message=message)
 
 
-def _grouped(outcomes: Sequence[Outcome], world_size: int) -> Iterator[Finding]:
+def _grouped(outcomes: Sequence[RankOutcome], world_size: int) -> Iterator[Finding]:
     sharers: dict[tuple[Any, ...], dict[int, Finding]] = defaultdict(dict)
     for outcome in outcomes:
         for found in outcome.report.findings:
@@ -193,13 +195,13 @@ def _grouped(outcomes: Sequence[Outcome], world_size: int) -> Iterator[Finding]:
         yield replace(first, message=f"{first.message}\n{who} {verb}{where}", ranks=tuple(by_rank))
 
 
-def _loaders(outcome: Outcome) -> list[dict[str, Any]]:
+def _loaders(outcome: RankOutcome) -> list[dict[str, Any]]:
     loaders: list[dict[str, Any]] = outcome.report.details.get("loaders", [])
     return loaders
 
 
-def _alike(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:
-    groups: dict[str, list[Outcome]] = defaultdict(list)
+def _alike(outcomes: Sequence[RankOutcome]) -> list[list[RankOutcome]]:
+    groups: dict[str, list[RankOutcome]] = defaultdict(list)
     for outcome in outcomes:
         findings = [(found.code, found.file, found.line) for found in outcome.report.findings]
         specs = [(loader["name"], loader["spec"]) for loader in _loaders(outcome)]
@@ -207,12 +209,12 @@ def _alike(outcomes: Sequence[Outcome]) -> list[list[Outcome]]:
     return list(groups.values())
 
 
-def _status_of(outcome: Outcome) -> str:
+def _status_of(outcome: RankOutcome) -> str:
     was_cut_off = outcome.ended_early and outcome.report.status == "ok"
     return "inconclusive" if was_cut_off else outcome.report.status
 
 
-def _group_data(group: list[Outcome]) -> dict[str, Any]:
+def _group_data(group: list[RankOutcome]) -> dict[str, Any]:
     return {
         "ranks": [outcome.rank for outcome in group],
         "status": _status_of(group[0]),
@@ -222,7 +224,7 @@ def _group_data(group: list[Outcome]) -> dict[str, Any]:
     }
 
 
-def _group_lines(group: list[Outcome]) -> Iterator[str]:
+def _group_lines(group: list[RankOutcome]) -> Iterator[str]:
     first = group[0]
     who = name_ranks(outcome.rank for outcome in group)
     yield f"{who}: {_status_of(first)} alone, {plural(first.steps, 'optimizer step')}"
@@ -231,7 +233,7 @@ def _group_lines(group: list[Outcome]) -> Iterator[str]:
         yield "  " + re.sub(r", values -?\d+\.\.-?\d+", "", line)
 
 
-def _uneven_loaders(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+def _uneven_loaders(outcomes: Sequence[RankOutcome]) -> Iterator[Finding]:
     """Shortened epochs can be equally long where the real ones are not."""
     lengths: dict[tuple[Any, ...], dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
     for outcome in outcomes:
@@ -253,7 +255,7 @@ def _uneven_loaders(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
             yield Finding("error", "collective-mismatch", message, location[0], location[1], notes)
 
 
-def _key_disagreements(outcomes: Sequence[Outcome]) -> Iterator[Finding]:
+def _key_disagreements(outcomes: Sequence[RankOutcome]) -> Iterator[Finding]:
     holders: dict[str, dict[frozenset[str], list[int]]] = defaultdict(lambda: defaultdict(list))
     places: dict[str, tuple[Any, Any]] = {}
     for outcome in outcomes:

@@ -16,7 +16,7 @@ from shapespec.run.skipping import coverage
 
 
 @dataclass
-class Outcome:
+class RankOutcome:
     rank: int
     report: Report
     collectives: list[Collective] = field(default_factory=list)
@@ -35,9 +35,9 @@ class Outcome:
         return self.first_guess is not None
 
 
-def outcome_of(session: Session) -> Outcome:
+def outcome_of(session: Session) -> RankOutcome:
     ending = session.stopped is not None, session.raised, session.first_guess
-    outcome = Outcome(
+    outcome = RankOutcome(
         session.rank, session.report, session.collectives, session.budget.steps, *ending
     )
     outcome.position = session.budget.position
@@ -46,13 +46,13 @@ def outcome_of(session: Session) -> Outcome:
     return outcome
 
 
-def post_child_outcome(scratch: str, outcome: Outcome) -> None:
+def post_child_outcome(scratch: str, outcome: RankOutcome) -> None:
     journal.post(scratch, f"child-{os.getpid()}", outcome)
     if outcome.stopped or outcome.ended_early:  # its parent may wait in vain for its results
         journal.Journal(scratch).add("gone", os.getpid())
 
 
-def lost_outcome(scratch: str, pid: int, rank: int, status: int | None, who: str) -> Outcome:
+def lost_outcome(scratch: str, pid: int, rank: int, status: int | None, who: str) -> RankOutcome:
     """Of a process that died, with what it had found until then."""
     (last,) = journal.read(scratch, f"status-{pid}") or [progress.Status(pid, rank)]
     outcome = _so_far(last, rank)
@@ -67,22 +67,22 @@ def lost_outcome(scratch: str, pid: int, rank: int, status: int | None, who: str
     return outcome
 
 
-def of_ranks(folder: str, ranks: Sequence[int]) -> list[Outcome]:
+def of_ranks(folder: str, ranks: Sequence[int]) -> list[RankOutcome]:
     """A rank that was cut off has what its last status says."""
     last = {status.rank: status for status in progress.statuses(os.path.dirname(folder))}
     found = []
     for rank in ranks:
-        posted: list[Outcome] = journal.read(folder, f"rank-{rank}")
+        posted: list[RankOutcome] = journal.read(folder, f"rank-{rank}")
         found += posted or [_so_far(last.get(rank) or progress.Status(0, rank), rank)]
     return found
 
 
-def of_children(scratch: str) -> list[Outcome]:
-    found: list[Outcome] = []
+def of_children(scratch: str) -> list[RankOutcome]:
+    found: list[RankOutcome] = []
     ended_by_the_job = {pid for (pid,) in journal.entries_of(scratch, "signalled")}
     at_work = {pid for (pid,) in journal.entries_of(scratch, "abstract")}
     for pid in dict.fromkeys(pid for pid, _ in journal.entries_of(scratch, "child")):
-        posted: list[Outcome] = journal.read(scratch, f"child-{pid}")
+        posted: list[RankOutcome] = journal.read(scratch, f"child-{pid}")
         if posted:
             found += posted
         elif progress.line_of_crash(scratch, pid) or pid in at_work - ended_by_the_job:
@@ -94,14 +94,14 @@ def of_children(scratch: str) -> list[Outcome]:
         message = f"`{command}` could not be dry-run, and was ended: {reason}"
         help = "dry-run that command by itself"
         finding = Finding("warning", "unsupported", message, where[0], where[1], help=help)
-        found.append(Outcome(0, Report([finding]), ended_early=True))
+        found.append(RankOutcome(0, Report([finding]), ended_early=True))
     return found
 
 
-def _so_far(status: progress.Status, rank: int) -> Outcome:
+def _so_far(status: progress.Status, rank: int) -> RankOutcome:
     report = Report(list(status.findings), list(status.assumptions))
     report.details = {"steps": status.steps, "operations": status.ops}
     spans = coverage.spans_of(status.position, status.gaps)
     report.details["coverage"] = coverage.data_of(coverage.Coverage(spans, None))
     report.summary = f"ended early; {traced(status.steps, 0, status.ops)}"
-    return Outcome(rank, report, steps=status.steps, ended_early=True)
+    return RankOutcome(rank, report, steps=status.steps, ended_early=True)

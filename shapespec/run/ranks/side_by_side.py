@@ -8,13 +8,13 @@ from typing import Any
 
 from shapespec.report.findings import Finding
 from shapespec.run.kernel.rank_lists import name_ranks
-from shapespec.run.ranks.outcomes import Outcome
+from shapespec.run.ranks.outcomes import RankOutcome
 
 _BEFORE, _AFTER = 4, 8
 _MAX_COLUMNS = 16
 
 
-def side_by_side(outcomes: Sequence[Outcome], hang: Finding) -> list[dict[str, Any]]:
+def side_by_side(outcomes: Sequence[RankOutcome], hang: Finding) -> list[dict[str, Any]]:
     """A column for each set of ranks that make the same calls there."""
     first = max(_parting(outcomes, hang) - _BEFORE, 0)
     columns: dict[tuple[tuple[Any, ...], ...], list[int]] = {}
@@ -33,7 +33,7 @@ def side_by_side(outcomes: Sequence[Outcome], hang: Finding) -> list[dict[str, A
     ]
 
 
-def _parting(outcomes: Sequence[Outcome], hang: Finding) -> int:
+def _parting(outcomes: Sequence[RankOutcome], hang: Finding) -> int:
     """The stages of a pipeline differ from the start, so prefer a row with the finding's line."""
     differing = []
     for number, row in enumerate(zip_longest(*(each.collectives for each in outcomes))):

@@ -12,7 +12,7 @@ from shapespec.report.locations import Location
 from shapespec.report.text import plural
 from shapespec.run.job import frames, loops
 from shapespec.run.job.following import Following
-from shapespec.run.job.rewriting import Block, Function, Probes
+from shapespec.run.job.rewriting import CodeBlock, Function, Probes
 
 KEY = "blocks"  # in a report's details, from a session to `publish`
 
@@ -64,7 +64,7 @@ def find(
     """`given_up` has the lines at which the run could not go on, and `unforeseen` those of tests
     that a skipped step might have turned."""
     open_branches: set[ast.stmt] = set()
-    found: dict[str, list[Block]] = {}
+    found: dict[str, list[CodeBlock]] = {}
     reached: set[ast.stmt] = set()  # a function may have been given probes more than once
     for probes, extents in following.extents.items():
         blocks = found.setdefault(probes.file, [])
@@ -79,11 +79,11 @@ def find(
         blocks[:] = [each for each in blocks if each[0][0] not in reached]
     for name, at in given_up:
         if name in found and (path := loops.statements_around(name, at or 0)[1:]):
-            found[name].append(Block([path[-1]], False))  # type: ignore[list-item]
+            found[name].append(CodeBlock([path[-1]], False))  # type: ignore[list-item]
     return {file: list(_described(file, b, tensors, open_branches)) for file, b in found.items()}
 
 
-def _is_open(block: Block, probes: Probes, unforeseen: Collection[Location]) -> bool:
+def _is_open(block: CodeBlock, probes: Probes, unforeseen: Collection[Location]) -> bool:
     if block.guard is None or block.before is None or probes.ran[block.before] != 1:
         return False
     parts = [node for node in ast.walk(block.guard) if isinstance(node, ast.expr)]
@@ -100,7 +100,7 @@ def _begins_within(first: ast.stmt, lines: range) -> bool:
 
 
 def _described(
-    file: str, blocks: list[Block], tensors: set[str], open_branches: set[ast.stmt]
+    file: str, blocks: list[CodeBlock], tensors: set[str], open_branches: set[ast.stmt]
 ) -> Iterator[Unreached]:
     telling = tensors | _names_of_framework(loops.parse_file(file), tensors) if blocks else tensors
     end = 0

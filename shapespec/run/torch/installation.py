@@ -23,7 +23,7 @@ from shapespec.run.torch.cuda.api import install_cuda
 from shapespec.run.torch.cuda.attention import install_attention
 from shapespec.run.torch.cuda.autocast import install_autocast
 from shapespec.run.torch.cuda.graphs import install_graphs
-from shapespec.run.torch.cuda.runtime_kernels import Kernel
+from shapespec.run.torch.cuda.runtime_kernels import CompiledKernel
 from shapespec.run.torch.distributed import install_distributed
 from shapespec.run.torch.engine.blocks import drop_annotations
 from shapespec.run.torch.engine.caught import CaughtErrors
@@ -73,7 +73,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         run.extension(Passes).install(patches)
         install_attention(patches)
         install_graphs(patches)
-        private.replace_kernel_compiler(patches, Kernel)
+        private.replace_kernel_compiler(patches, CompiledKernel)
         private.on_deterministic_mode(patches, forget_plans)
         if session.gpu is not None or torch.are_deterministic_algorithms_enabled():
             forget_plans()

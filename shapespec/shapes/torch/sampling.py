@@ -39,7 +39,7 @@ def eval_at_sampled_sizes(
         with reaching_into("torch"):
             install_run(session, reads_values=False)
         integrations.install(session)
-        trials = _Trials(fn, args, kwargs, session)
+        trials = _Sampler(fn, args, kwargs, session)
         result = _generalise(trials, axes, sizes) if axes else trials.run({})
         findings = list(session.report.findings)  # not those of the degenerate sizes below
         result = _down_to_the_least_sizes(result, trials, axes, sizes)
@@ -51,7 +51,7 @@ def eval_at_sampled_sizes(
     return closed(result)
 
 
-class _Trials:
+class _Sampler:
     def __init__(
         self,
         fn: Callable[..., Any],
@@ -119,7 +119,7 @@ class _Trials:
 
 
 def _down_to_the_least_sizes(
-    result: object, trials: _Trials, axes: list[Axis], given: list[int | Dim]
+    result: object, trials: _Sampler, axes: list[Axis], given: list[int | Dim]
 ) -> object:
     """Slices are cut short there and `squeeze` drops axes."""
     base = next(small_points(axes))
@@ -151,7 +151,7 @@ def _needing_a_bound(axis: Axis) -> InconclusiveError:
     )
 
 
-def _generalise(trials: _Trials, axes: list[Axis], given: list[int | Dim]) -> object:
+def _generalise(trials: _Sampler, axes: list[Axis], given: list[int | Dim]) -> object:
     points = list(itertools.islice(small_points(axes), len(axes) + 3))
     results = [trials.run(point) for point in points]
     loops_over_a_size = len(trials.op_counts) > 1

@@ -33,7 +33,7 @@ from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.session import Session, StopRun, diagnosis_of
 from shapespec.run.ranks.imports import imports_of_script
 from shapespec.run.ranks.merging import never_met
-from shapespec.run.ranks.outcomes import Outcome, outcome_of, post_child_outcome
+from shapespec.run.ranks.outcomes import RankOutcome, outcome_of, post_child_outcome
 from shapespec.run.skipping.reach import with_probes
 
 
@@ -64,8 +64,8 @@ def run_child(words: Sequence[str]) -> NoReturn:
     processes.leave(status)
 
 
-def _refused(finding: Finding) -> Outcome:
-    return Outcome(0, Report([finding]), ended_early=True)
+def _refused(finding: Finding) -> RankOutcome:
+    return RankOutcome(0, Report([finding]), ended_early=True)
 
 
 def _launch_of(target: str, arguments: Sequence[str], gpus: int | None) -> Launch | None:
@@ -83,14 +83,14 @@ def _launch_of(target: str, arguments: Sequence[str], gpus: int | None) -> Launc
     return launch
 
 
-def _run_ranks(launch: Launch, options: RunOptions, policy: Policy) -> Outcome:
+def _run_ranks(launch: Launch, options: RunOptions, policy: Policy) -> RankOutcome:
     record, line = journal.Journal(policy.folder), [launch.target, *launch.arguments]
     node = launch.world.node if launch.world else 0
     with record.locked():
         earlier = journal.entries_of(policy.folder, "launched")
         record.add("launched", line, node)
     if any(each == line and other != node for each, other in earlier):
-        return Outcome(0, Report())  # another node's launcher has run this one's ranks too
+        return RankOutcome(0, Report())  # another node's launcher has run this one's ranks too
     with Patches() as patches:
         job = prepare_job(launch, options, patches)
         if job.world.size == 1:
@@ -100,12 +100,12 @@ def _run_ranks(launch: Launch, options: RunOptions, policy: Policy) -> Outcome:
         report = gather_ranks(job, options, folder, 0.0)
     stopped = any(each.stopped for each in journal.read_all(folder, "rank-"))
     steps, has_failed = report.details.get("steps", 0), report.status != "ok"
-    return Outcome(0, report, steps=steps, stopped=stopped, ended_early=has_failed)
+    return RankOutcome(0, report, steps=steps, stopped=stopped, ended_early=has_failed)
 
 
 def _run_alone(
     target: str, arguments: Sequence[str], options: RunOptions, policy: Policy
-) -> tuple[Outcome, int]:
+) -> tuple[RankOutcome, int]:
     """Its outcome, and its exit status."""
     world = with_all_devices(World(gpus=options.gpus), lambda: imports_of_script(target))
     session = options.new_session(0, world)

@@ -20,7 +20,7 @@ from torch.utils.data import (
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.trees import Path
 from shapespec.report.locations import error_location
-from shapespec.run.kernel.events import Source
+from shapespec.run.kernel.events import BatchSource
 from shapespec.run.kernel.identities import token_of
 from shapespec.run.kernel.session import Diagnosis, current_session, diagnosed, diagnosis_of
 from shapespec.run.loaders.odd_samples import OddSamples
@@ -135,7 +135,7 @@ class DataLoaderReader:
             collator.watched = 2 * bool(
                 session and (session.world_size > 1 or loader.num_workers > 1)
             )
-        self.source: Source | None = None
+        self.source: BatchSource | None = None
         self._facts = token_of(loader.dataset), *_intent_of(loader), loader.num_workers
         self.iterator = start(private.copy_of(loader, feed, collator))
 
@@ -155,7 +155,7 @@ class DataLoaderReader:
         self.position, self.inferred, self.rows = ticket.position, ticket.inferred, label.rows
         names = self._sample_names(ticket, label.rows or 0)
         self.indices, self.repeats = None if self._feed.is_stream else ticket.indices, label.repeats
-        self.source = Source(*self._facts, _plain(self.indices), label.draws)
+        self.source = BatchSource(*self._facts, _plain(self.indices), label.draws)
         if label.seconds and (session := current_session()):
             session.extension(BuildTime).seconds += label.seconds
         self.remarks = [(remark.path, remark.about(names)) for remark in label.remarks]

@@ -18,7 +18,7 @@ from torch.utils import data
 
 from shapespec.run.kernel.session import Session
 from shapespec.run.loaders import odd_samples
-from shapespec.run.loaders.odd_samples import Extremes, OddSamples
+from shapespec.run.loaders.odd_samples import OddSamples, SampleExtremes
 from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.state import seed_globals
 from shapespec.run.loaders.torch import private
@@ -56,13 +56,13 @@ def find_odd_samples(loader: data.DataLoader[Any], given: int) -> OddSamples | N
 
 
 def _search(dataset: Any, indices: Sequence[int], given: int) -> OddSamples:
-    extremes = Extremes(_as_array)
+    extremes = SampleExtremes(_as_array)
     if not _add_columns(dataset, indices, extremes):
         odd_samples.scan(partial(_fetch, dataset), indices, extremes)
     return extremes.result(len(indices), given)
 
 
-def _add_columns(dataset: Any, indices: Sequence[int], extremes: Extremes) -> bool:
+def _add_columns(dataset: Any, indices: Sequence[int], extremes: SampleExtremes) -> bool:
     """The rows of a `TensorDataset` have one shape, and its integers can be read all at once."""
     rows: Any = slice(None) if _is_all(indices, dataset) else np.asarray(indices)
     while type(dataset) is data.Subset:

@@ -18,7 +18,7 @@ _SHARED_BY_DEFAULT = 48 << 10  # bytes
 _MAX_THREADS = 1024  # of a block
 
 
-class Kernel:
+class CompiledKernel:
     def __init__(self, kernel_source: str, kernel_name: str, *_: object, **__: object) -> None:
         signature = rf"\b{re.escape(kernel_name)}\s*\(([^()]*)\)"
         found = re.search(signature, _COMMENTS.sub("", kernel_source))

@@ -16,7 +16,7 @@ from shapespec.run.torch.engine.blocks import Block, annotate, annotation_of, is
 from shapespec.run.torch.engine.layouts import CPU, layout_like
 from shapespec.run.torch.engine.operators import Operator, declare, describe
 from shapespec.run.torch.engine.parameters import notice_trainable
-from shapespec.run.torch.engine.planning import Plan, View, make_plan, unsupported
+from shapespec.run.torch.engine.planning import Plan, ViewPlan, make_plan, unsupported
 from shapespec.run.torch.engine.runtime import current, thread
 from shapespec.run.torch.engine.tensor import (
     AbstractParameter,
@@ -149,7 +149,7 @@ def run_planned(
     waiting = (
         [f(operator, plan, tensors, args, kwargs) for f in run.followers] if run.followers else ()
     )
-    if type(recipe) is View and isinstance(source := tensors[0], AbstractTensor):
+    if type(recipe) is ViewPlan and isinstance(source := tensors[0], AbstractTensor):
         _, block, offset = source.abstract_state
         start = 0 if operator.offset_matters else offset
         return view_of(source, recipe.layout, block, start + recipe.offset)

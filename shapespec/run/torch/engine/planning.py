@@ -35,7 +35,7 @@ class Fresh:
 
 
 @dataclass(frozen=True, slots=True)
-class View:
+class ViewPlan:
     """Of the first tensor argument."""
 
     layout: Layout
@@ -83,14 +83,14 @@ def make_plan(
     positions = {id(tensor): position for position, tensor in enumerate(tensors_in(inputs))}
     fresh: list[Layout] = []
 
-    def recipe(tensor: torch.Tensor) -> Fresh | View | Same:
+    def recipe(tensor: torch.Tensor) -> Fresh | ViewPlan | Same:
         if tensor.layout is not torch.strided:
             unsupported(f"{operator} returns a sparse tensor, which has no abstract form")
         if id(tensor) in positions and operator.written:
             return Same(positions[id(tensor)])
         geometry = layout_like(tensor, device)
         if operator.is_view and not (tensor.is_conj() or tensor.is_neg()):
-            return View(geometry, int(tensor.storage_offset()))
+            return ViewPlan(geometry, int(tensor.storage_offset()))
         fresh.append(geometry)
         return Fresh(geometry)
 

@@ -13,7 +13,7 @@ from shapespec.run.torch.engine import emitting, factories, probing
 from shapespec.run.torch.engine.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.engine.layouts import CPU, META, Layout, is_integral
 from shapespec.run.torch.engine.operators import Operator, declare
-from shapespec.run.torch.engine.planning import Fresh, Plan, Same, View
+from shapespec.run.torch.engine.planning import Fresh, Plan, Same, ViewPlan
 from shapespec.run.torch.engine.runtime import GradientWrite, current, thread
 from shapespec.run.torch.engine.tensor import (
     AbstractTensor,
@@ -298,7 +298,7 @@ def _build(
     if isinstance(recipe, Fresh):
         bounds = next(ranges, None)
         return _fresh(recipe.layout, bounds and fitted(bounds, recipe.layout.dtype))
-    if isinstance(recipe, View):
+    if isinstance(recipe, ViewPlan):
         _, block, offset = state_of(tensors[0])
         return view_of(tensors[0], recipe.layout, block, offset + recipe.offset)
     if isinstance(recipe, Same):

@@ -24,7 +24,7 @@ from shapespec.run.torch.engine.runtime import current, thread
 _MAX_MODELS = 64
 
 
-class Place(NamedTuple):
+class WeightPath(NamedTuple):
     name: str
     owner: weakref.ref[nn.Module]
     model: Model | None
@@ -35,11 +35,11 @@ class Models:
         self._events = session.events
         self._called: dict[int, tuple[weakref.ref[nn.Module], Model]] = {}
         self._built: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-        self._places: dict[int, Place] | None = None
+        self._places: dict[int, WeightPath] | None = None
         current.run.extension(ModuleCalls).before_outermost.append(self._tell)
         session.patches.wrap(nn.Module, "__init__", self._construct)
 
-    def place_of(self, weight: torch.Tensor) -> Place | None:
+    def place_of(self, weight: torch.Tensor) -> WeightPath | None:
         if self._places is None:
             self._places = self._find_places()
         return self._places.get(id(weight))
@@ -78,7 +78,7 @@ class Models:
         facts = module.training, torch.is_grad_enabled(), partial(_layers, module), _is_result_used
         self._events.emit(ModelCall(known[1], *facts))
 
-    def _find_places(self) -> dict[int, Place]:
+    def _find_places(self) -> dict[int, WeightPath]:
         """A weight is named from the largest module that has it, and is of the largest model."""
         models = {key: model for key, (held, model) in self._called.items() if held() is not None}
         modules = [*self._built.values(), *(held() for held, _ in self._called.values())]
@@ -86,7 +86,7 @@ class Models:
             module for module in modules if module is not None and private.is_initialised(module)
         ]
         inner = {id(child) for module in whole for child in module.children()}
-        places: dict[int, Place] = {}
+        places: dict[int, WeightPath] = {}
         seen: set[int] = set()
         roots = sorted(whole, key=lambda module: id(module) in models)
         pending: list[tuple[str, nn.Module, Model | None]]
@@ -99,7 +99,7 @@ class Models:
             seen.add(key)
             for name, weight in private.own_tensors(module)[0].items():
                 if id(weight) not in places or places[id(weight)].model is None:
-                    places[id(weight)] = Place(prefix + name, weakref.ref(module), model)
+                    places[id(weight)] = WeightPath(prefix + name, weakref.ref(module), model)
             pending += [(f"{prefix}{name}.", m, model) for name, m in module.named_children()]
         return places
 

@@ -19,7 +19,7 @@ from shapespec.run.kernel.learning import Gradient, Model, Replication
 from shapespec.run.torch import private
 from shapespec.run.torch.engine.blocks import Block
 from shapespec.run.torch.engine.tensor import AbstractTensor, ensure_block, is_plain
-from shapespec.run.torch.learning.models import Models, Place
+from shapespec.run.torch.learning.models import Models, WeightPath
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.sparse.tensor import is_sparse, parts_of
 
@@ -86,7 +86,7 @@ class TrackedWeight:
             return _mark(self.tensor(), unless_zero=False) != self._first
 
     @property
-    def _place(self) -> Place | None:
+    def _place(self) -> WeightPath | None:
         tensor = self.tensor()
         return None if tensor is None else self._models.place_of(tensor)
 
