@@ -100,6 +100,24 @@ def test_only_the_budget_counts_steps():
     assert counting == {"budget.py"}
 
 
+def test_a_public_class_of_the_dry_run_has_a_name_of_its_own():
+    nodes = (node for tree in sources("run").values() for node in tree.body)
+    names = [node.name for node in nodes if isinstance(node, ast.ClassDef) and node.name[0] != "_"]
+    assert {name for name in names if names.count(name) > 1} == set()
+
+
+@pytest.mark.parametrize(
+    ("mechanism", "files"),
+    [
+        (r"sys\.settrace", {"tracing.py", "tracebacks.py"}),  # the latter only makes a frame
+        (r'wrap\(\w+, "open"', {"open_files.py", "file_hooks.py"}),  # to watch, and to divert
+    ],
+)
+def test_the_job_is_observed_in_one_way(mechanism, files):
+    paths = PACKAGE.rglob("*.py")
+    assert {path.name for path in paths if re.search(mechanism, path.read_text())} == files
+
+
 def test_no_table_is_keyed_by_a_torch_operator_s_name():
     by_name = re.compile(r"operator\.(name|overload) (==|!=|in|not in) |[\[(]operator\.name[\])]")
     # The operators of c10d have no objects in a build without it.

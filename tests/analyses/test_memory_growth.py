@@ -35,6 +35,7 @@ for epoch in range({epochs}):
 {keep}
 """
 POOL = "pool = [model.weight.new_empty(1 << 23) for _ in range(50)]"
+SLOTTED = "class Box: __slots__ = ('rows',)\nbox = Box(); box.rows = []"
 TWO = "log = Log(); log.add = lambda out: log.rows['out'].append(out[:512].clone())"
 
 
@@ -64,6 +65,7 @@ def job(tmp_path, keep, before="", each_epoch="pass", epochs=1, steps=6000):
         {"keep": "kept[f'step {step}'] = out  # here", "before": "kept = {}"},
         {"keep": "kept.append(out)  # here", "steps": "10**9 // 3"},
         {"keep": "kept.append(out)  # here\nlog.add(out * 2)", "steps": 4000, "before": TWO},
+        {"keep": "box.rows.append(out)  # here", "before": SLOTTED},
     ],
     ids=lambda options: options["keep"][:24],
 )

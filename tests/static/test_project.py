@@ -281,10 +281,11 @@ def test_stubs_stand_in_for_modules_that_need_a_gpu(tmp_path):
     assert check_in(tmp_path).status == "ok"
 
 
-def test_an_endless_function_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr("shapespec.static.watching.MAX_SECONDS", 0)
-    report = check_rows(tmp_path, "def train(x: Rows):\n    while True: x = x + 1")
-    assert "ran for more than 0 s" in details(report)["train"]
+@pytest.mark.parametrize("body", ["x = x + 1", "y = x"], ids=["with a call", "without one"])
+def test_an_endless_function_is_given_up(tmp_path, monkeypatch, body):
+    monkeypatch.setattr("shapespec.static.watching.MAX_SECONDS", 0.1)
+    report = check_rows(tmp_path, f"def train(x: Rows):\n    while True: {body}")
+    assert "ran for more than 0.1 s" in details(report)["train"]
 
 
 def test_a_backends_warning_is_passed_on_and_can_be_ignored(tmp_path):

@@ -8,16 +8,14 @@ is one of work, so the machine's load has no say. What it finds is the verdict.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location
 from shapespec.run.driver.options import RunOptions
-from shapespec.run.isolation import guard
+from shapespec.run.isolation import guard, settling
 from shapespec.run.isolation.policy import Caches
 from shapespec.run.skipping import coverage, skips, unreached
 
@@ -183,10 +181,5 @@ def _remove_prepared(report: Report) -> bool:
     """A job may refuse to start on the files that it wrote before training, or add to them."""
     caches = Caches.here()
     paths = [path for path in report.details["files"]["kept"] if not caches.holds(path)]
-    for path in paths:
-        with suppress(OSError):
-            os.rmdir(path) if os.path.isdir(path) else os.remove(path)
-    for folder in report.details.get(guard.NEW_FOLDERS, ()):
-        with suppress(OSError):
-            os.rmdir(folder)
+    settling.remove_all([*paths, *report.details.get(guard.NEW_FOLDERS, ())])
     return bool(paths)

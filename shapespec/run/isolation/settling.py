@@ -13,7 +13,7 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import dropwhile
@@ -94,9 +94,7 @@ def settle(policy: Policy, *, was_cut_off: bool) -> Settled:
     for path in sorted(staying):
         if new[path] != path and not _bring_out(new[path], path):
             staying.discard(path)
-    for path in sorted((path for path in new.keys() - staying if new[path] == path), reverse=True):
-        with suppress(OSError):  # a folder stays if it holds anything, whoever wrote it
-            os.rmdir(path) if real_paths.is_folder(path) else os.remove(path)
+    remove_all(path for path in new.keys() - staying if new[path] == path)
     parents = {parent for path in new for parent in with_parents(os.path.dirname(path))}
     settled.folders = sorted(staying & parents, reverse=True)
     for path in sorted(new.keys() - parents):
@@ -104,6 +102,13 @@ def settle(policy: Policy, *, was_cut_off: bool) -> Settled:
             is_there = path in staying or (new[path] == path and real_paths.exists(path))
             (settled.kept if is_there else settled.discarded).append(path)
     return settled
+
+
+def remove_all(paths: Iterable[str]) -> None:
+    """A folder stays if it still holds anything, whoever wrote that."""
+    for path in sorted(paths, reverse=True):
+        with suppress(OSError):
+            os.rmdir(path) if real_paths.is_folder(path) else os.remove(path)
 
 
 class _Choice:

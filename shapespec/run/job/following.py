@@ -30,6 +30,7 @@ from shapespec.report.locations import (
     is_user_file,
 )
 from shapespec.run.job.frames import outside_frames
+from shapespec.run.job.loops import UNREADABLE, parse_file
 from shapespec.run.job.rewriting import (
     Finish,
     Function,
@@ -44,7 +45,6 @@ from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.real_paths import is_inside
 
 _MAX_SOURCE = 1 << 20
-_UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 
 
 @dataclass(eq=False)
@@ -55,8 +55,7 @@ class _Rewritten:
     @functools.cached_property
     def plain(self) -> dict[tuple[object, ...], CodeType]:
         """The same functions, compiled as they are."""
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
+        with warnings.catch_warnings(action="ignore"):
             module = compile_tree(self.probes.tree, self.probes.file)
         return {_identity(code): code for code in codes_in(module)}
 
@@ -78,7 +77,7 @@ class Following:
     def module(self, code: CodeType) -> CodeType:
         """The code to run in place of a module's."""
         linecache.checkcache(code.co_filename)
-        found = _rewritten(_source(code.co_filename), code.co_filename, None, None, self.passed)
+        found = _rewritten(code.co_filename, None, None, self.passed)
         if found is None:
             return code
         self._adopt(found, range(1 << 30))
@@ -159,7 +158,7 @@ class Following:
             return
         finish = integrations.source_rewriter(function.__globals__)
         line = None if are_many else code.co_firstlineno
-        found = _rewritten(_source(file), file, line, finish, self.passed)
+        found = _rewritten(file, line, finish, self.passed)
         if found is None:
             return
         for new in codes_in(found.code):
@@ -187,29 +186,20 @@ def _identity(code: CodeType) -> tuple[object, ...]:
     return code.co_qualname, code.co_firstlineno, code.co_freevars, code.co_argcount
 
 
-def _source(file: str) -> str:
-    return "".join(linecache.getlines(file))
-
-
-@functools.lru_cache(maxsize=64)  # the loops of the integrations alone are in nine files
-def _parsed(source: str) -> ast.Module:
-    return ast.parse(source)
-
-
 def _rewritten(
-    source: str, file: str, line: int | None, finish: Finish | None, passed: frozenset[Location]
+    file: str, line: int | None, finish: Finish | None, passed: frozenset[Location]
 ) -> _Rewritten | None:
     """With `line`, of only the outermost function around it."""
-    if not source or len(source) > _MAX_SOURCE:
+    source = "".join(linecache.getlines(file))
+    if len(source) > _MAX_SOURCE:
         return None
-    with suppress(*_UNREADABLE), warnings.catch_warnings(), Patches() as undo:
+    with suppress(*UNREADABLE), warnings.catch_warnings(action="ignore"), Patches() as undo:
         if gc.isenabled():  # it would search the growing trees again and again, in vain
             gc.disable()
             undo.callback(gc.enable)
-        warnings.simplefilter("ignore")  # the real compilation has shown them
-        tree = _parsed(source)
+        tree = parse_file(file)
         compilers = {name for name in integrations.catalog.COMPILE_BYTECODE if name in source}
-        if compilers and not compilers.isdisjoint(_imported(tree)):
+        if not tree.body or (compilers and not compilers.isdisjoint(_imported(tree))):
             return None
         own = frozenset(each.line for each in passed if each.file == file)
         return _compiled(tree, file, line and _outermost_function(tree, line), finish, own)

@@ -7,6 +7,8 @@ import copy
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from shapespec.run.job.loops import last_name
+
 _DIVISIONS = ("divmod", "mod", "fmod", "remainder")
 _SEARCHES = ("bisect", "bisect_left", "bisect_right", "searchsorted")
 
@@ -46,7 +48,7 @@ def _in_call(callee: ast.expr, args: list[ast.expr]) -> Hidden | None:
         return ast.Call(callee, list(given), [])
 
     match callee, args:
-        case _, [left, right] if _name_of(callee) in _DIVISIONS:
+        case _, [left, right] if last_name(callee) in _DIVISIONS:
             return Hidden(_remainder(left, right), lambda t: call(t.left, t.right))
         case ast.Name("min" | "max"), [left, right]:
             test = ast.Compare(left, [ast.Lt()], [right])
@@ -55,7 +57,7 @@ def _in_call(callee: ast.expr, args: list[ast.expr]) -> Hidden | None:
             return Hidden(number, call, is_rounded=True)
         case ast.Attribute(table, "get"), [key, *rest] if _are_plain(key, table, *rest):
             return _look_up(key, table, call(*args))
-        case _, [table, key] if _name_of(callee) in _SEARCHES and _are_plain(key, table, callee):
+        case _, [table, key] if last_name(callee) in _SEARCHES and _are_plain(key, table, callee):
             return _look_up(key, table, call(*args))
     return None
 
@@ -78,10 +80,6 @@ def _remainder(left: ast.expr, right: ast.expr) -> ast.expr:
 
 def _one_of(index: int, *parts: ast.expr) -> ast.expr:
     return ast.Subscript(ast.Tuple(list(parts), ast.Load()), ast.Constant(index), ast.Load())
-
-
-def _name_of(node: ast.expr) -> str | None:
-    return getattr(node, "attr", getattr(node, "id", None))
 
 
 def _are_plain(*nodes: ast.expr) -> bool:

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from shapespec.run.job.counted import first_items
 from shapespec.run.job.formulas import Formula
 from shapespec.run.job.hidden_tests import Hidden, hidden_test, matched_numbers
+from shapespec.run.job.loops import called, last_name
 
 T = TypeVar("T")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -161,16 +162,10 @@ def _call(name: str, *arguments: int | ast.expr) -> ast.Call:
     return ast.Call(_member(name), given, [])
 
 
-def _is_islice(node: ast.AST) -> bool:
-    callee = getattr(node, "func", None)
-    return getattr(callee, "attr", getattr(callee, "id", None)) == "islice"
-
-
 def _leaves_loop(node: ast.If) -> bool:
     last = [block[-1] for block in (node.body, node.orelse) if block]
     for statement in last:
-        callee = getattr(getattr(statement, "value", None), "func", None)
-        exits = getattr(callee, "attr", getattr(callee, "id", None)) in ("exit", "_exit", "quit")
+        exits = called(getattr(statement, "value", statement)) in ("exit", "_exit", "quit")
         if exits or isinstance(statement, ast.Break | ast.Raise):
             return True
         if isinstance(statement, ast.If) and _leaves_loop(statement):
@@ -237,7 +232,7 @@ class _Rewriter:
                 new.func = _placed(_call("slicer", new.func), node.func)
                 return new
             case ast.For() if self._calls(node.body):
-                self._slices.update(filter(_is_islice, ast.walk(node.iter)))
+                self._slices.update(x for x in ast.walk(node.iter) if called(x) == "islice")
                 new = self._copy(node)
                 new.iter = _placed(_call("loop", self._numbered(node), new.iter), node.target)
                 return new
@@ -388,8 +383,7 @@ class _Rewriter:
         return ast.copy_location(ast.BoolOp(ast.And(), tests), node)
 
     def _is_clock(self, callee: ast.expr) -> bool:
-        name = getattr(callee, "attr", getattr(callee, "id", ""))
-        return name.removesuffix("_ns") in self._clocks
+        return (last_name(callee) or "").removesuffix("_ns") in self._clocks
 
     @staticmethod
     def _calls(nodes: Iterable[ast.AST]) -> bool:

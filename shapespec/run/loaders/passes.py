@@ -18,11 +18,11 @@ from typing import Any
 
 from shapespec import integrations
 from shapespec.report.locations import is_user_file, user_location
-from shapespec.run.job import frames, loops
+from shapespec.run.job import frames
 from shapespec.run.kernel.budget import BACKWARDS_PER_STEP
 from shapespec.run.kernel.events import Batch, BatchOrigin, Fetch
 from shapespec.run.kernel.reading import reading
-from shapespec.run.loaders import batch_checks
+from shapespec.run.loaders import batch_checks, reading_loops
 from shapespec.run.loaders.readers import Item, Reader, take
 from shapespec.run.loaders.records import Cut, GoesWhole, Record, Records, Shortened
 from shapespec.run.loaders.scan import Scan
@@ -62,7 +62,7 @@ class Pass:
         self._cut: Cut | None = None
         self._given = self._rows = self._read = self._first_position = self._first_work = 0
         self._stack: frames.Stack = ()
-        self._site: loops.ReadingLoop | None = None
+        self._site: reading_loops.ReadingLoop | None = None
         self._limit: int | None = None  # of the batches that the loop would really take
         self._location = user_location()
         self._start = self._latest = (session.budget.steps, session.budget.backwards)
@@ -161,7 +161,7 @@ class Pass:
         if not self._stack:
             self._first_position, self._first_work = session.budget.position, session.budget.work
             self._stack, self._location, self._start = frames.current_stack(), user_location(), now
-            self._site = loops.reading_site()
+            self._site = reading_loops.reading_site()
             records.running.add(self)
             if self._record.trained or self._stack in records.trained_from:
                 session.budget.allowance = 0
@@ -210,8 +210,8 @@ class Pass:
 
     def _check_reuse(self) -> None:
         site = self._site
-        again = self._warn_if_read and site == loops.reading_site()
-        if again and site is not None and not site.by_next and loops.runs_through(site.loop):
+        again = self._warn_if_read and site == reading_loops.reading_site()
+        if again and site and not site.by_next and reading_loops.runs_through(site.loop):
             self._records.warn(
                 batch_checks.used_up(f"the iterator of {self._record.name}"), self._location
             )
@@ -227,7 +227,7 @@ class Pass:
             key = path[-1] if path else None
             if (remark.code, path) not in record.remarked:
                 record.remarked.add((remark.code, path))
-                handled = loops.is_turned_back(where.file or "", where.line or 0, key)
+                handled = reading_loops.is_turned_back(where.file or "", where.line or 0, key)
                 if remark.code != "transposed-list" or not handled:
                     self._records.warn(remark, where)
         if item.position + 1 == self.reader.length and record.last_batch != "read":
@@ -298,7 +298,7 @@ class Pass:
         alone, full = session.world_size == 1, session.full and self._first
         partners = self._partners()
         self._in_step = bool(partners)
-        limits = [loops.batch_limit(), *(other.reader.length for other in partners)]
+        limits = [reading_loops.batch_limit(), *(other.reader.length for other in partners)]
         reached = (n for n in limits if n is not None and n < (reader.length or math.inf))
         stop = self._limit = min(reached, default=None)
         if full and stop is None and (reader.length or math.inf) > _ENDLESS_BATCHES:

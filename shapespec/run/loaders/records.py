@@ -9,11 +9,11 @@ from weakref import WeakSet
 
 from shapespec.report.locations import Location
 from shapespec.run.job.frames import Stack
-from shapespec.run.job.loops import ReadingLoop
 from shapespec.run.kernel.events import Query
 from shapespec.run.kernel.session import Diagnosis, Session
 from shapespec.run.loaders.batch_checks import ValueSigns
 from shapespec.run.loaders.odd_samples import OddSamples
+from shapespec.run.loaders.reading_loops import ReadingLoop
 from shapespec.run.loaders.summary import Summary
 
 _MAX_CUTS = 32

@@ -14,6 +14,7 @@ from typing import Any
 
 from shapespec.report.locations import Location
 from shapespec.run.job import frames, loops
+from shapespec.run.loaders import reading_loops
 
 _MAX_WATCHED = 16
 
@@ -43,7 +44,7 @@ class ReuseWatch:
                 elif isinstance(node, ast.For):
                     if inner is not None:
                         self._note(*inner, frame, node)
-                    inner = (frame, node) if loops.runs_through(node) else None
+                    inner = (frame, node) if reading_loops.runs_through(node) else None
 
     def _note(self, frame: FrameType, loop: ast.For, outer: FrameType, epochs: ast.For) -> None:
         counting = loops.counters(epochs) & loops.names_in(epochs.target)
