@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from shapespec import integrations
-from shapespec.report.locations import Location, user_location
+from shapespec.report.locations import Location, location_of, user_location
 from shapespec.run.job import frames, reachable
 from shapespec.run.kernel.events import Conclude
 from shapespec.run.kernel.learning import Rate, Schedule, Update
@@ -36,8 +36,7 @@ def listen(session: Session) -> None:
         history.has_varied |= update.rates != history.rates
         history.schedules = update.schedules
         if history.updates <= _JUDGED_AT:
-            lines = (Location(f.f_code.co_filename, f.f_lineno) for f in frames.user_frames())
-            stepping.update(lines)
+            stepping.update(map(location_of, frames.user_frames()))
         if history.updates == _JUDGED_AT and _is_idle(history):
             is_dropped = all(schedule.is_dropped for schedule in update.schedules)
             history.may_step_later = not is_dropped and _may_step_later(stepping)

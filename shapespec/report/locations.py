@@ -112,9 +112,9 @@ def calling_frame(passing_on: str | tuple[str, ...] = PACKAGE_ROOT) -> FrameType
     return frame
 
 
-def user_frame() -> FrameType | None:
-    """The innermost running frame of the user's code."""
-    frame: FrameType | None = sys._getframe(1)
+def user_frame(start: FrameType | None = None) -> FrameType | None:
+    """The innermost running frame of the user's code, in this thread or from `start` outwards."""
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame

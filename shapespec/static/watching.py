@@ -25,7 +25,7 @@ from shapespec.core.code import original_code
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.trees import is_array
-from shapespec.report.locations import Location, is_user_file
+from shapespec.report.locations import Location, is_user_file, location_of
 from shapespec.run.job.statements import Progress
 from shapespec.run.kernel.tracing import trace_user_code
 from shapespec.static.locals import Locals
@@ -109,7 +109,7 @@ class Watcher:
         return matcher
 
     def on_exit(self, frame: FrameType) -> contextlib.AbstractContextManager[None]:
-        location = Location(frame.f_code.co_filename, frame.f_lineno)
+        location = location_of(frame)
         if original_code(frame.f_code) is self._code:
             self.last_exit, self.has_returned = location, True
         return self.recording_failure(location)
@@ -118,7 +118,7 @@ class Watcher:
         caller = frame.f_back
         while caller is not None and caller.f_globals.get("__package__") != __package__:
             if is_user_file(caller.f_code.co_filename):
-                return Location(caller.f_code.co_filename, caller.f_lineno)
+                return location_of(caller)
             caller = caller.f_back
         return self._definition
 

@@ -26,6 +26,7 @@ from shapespec.report.locations import (
     Location,
     error_location,
     is_user_file,
+    location_of,
     user_frames_of,
     user_location,
 )
@@ -301,7 +302,7 @@ def _help(host: str | None) -> str:
 
 
 def _lines() -> tuple[Location, ...]:
-    return tuple(Location(each.f_code.co_filename, each.f_lineno) for each in frames.user_frames())
+    return tuple(map(location_of, frames.user_frames()))
 
 
 def _text_of(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 from shapespec.report.findings import Finding, Report
-from shapespec.report.locations import Location, is_user_file
+from shapespec.report.locations import Location, location_of, user_frame
 from shapespec.run.kernel.session import Session, StopRun
 
 ENDING_SIGNALS = tuple(
@@ -177,6 +177,4 @@ class Interrupts:
 
 def line_of_thread(identifier: int) -> Location:
     frame = sys._current_frames().get(identifier)
-    while frame is not None and not is_user_file(frame.f_code.co_filename):
-        frame = frame.f_back
-    return Location() if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+    return location_of(frame and user_frame(frame))

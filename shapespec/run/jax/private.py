@@ -72,7 +72,6 @@ UNSPECIFIED: Any = _internal("sharding_impls").UNSPECIFIED
 Format: Any = _internal("layout").Format
 Shard: Any = _internal("array").Shard
 
-canonical_value: Callable[[Any], Any] = _dtypes.canonicalize_value
 check_bool: Callable[[Any], None] = _core.check_bool_conversion
 check_integer: Callable[[Any], None] = _core.check_integer_conversion
 check_scalar: Callable[[Any], None] = _core.check_scalar_conversion

@@ -10,7 +10,7 @@ import inspect
 from collections.abc import Iterable
 from types import GeneratorType
 
-from shapespec.report.locations import Location, is_user_file
+from shapespec.report.locations import Location, is_user_file, location_of
 from shapespec.run.job import frames
 from shapespec.run.job.counted import Numbered
 from shapespec.run.kernel.session import Session
@@ -40,7 +40,7 @@ def unfollowed(running: Iterable[Loop]) -> set[Location]:
     found, is_reading = set(), False
     for frame in frames.user_frames():
         if is_reading and frame not in followed:
-            found.add(Location(frame.f_code.co_filename, frame.f_lineno))
+            found.add(location_of(frame))
         is_reading = bool(frame.f_code.co_flags & inspect.CO_GENERATOR)
     return found
 

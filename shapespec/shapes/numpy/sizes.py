@@ -20,7 +20,6 @@ from shapespec.core.dims import (
 )
 from shapespec.core.struct import MAX_RANK
 from shapespec.shapes.numpy.array import AbstractScalar, Array, Shape, Size, is_abstract
-from shapespec.shapes.numpy.errors import needs_values
 
 
 def show(shape: Shape) -> str:
@@ -176,12 +175,6 @@ def as_shape(value: object) -> Shape:
     if any(type(size) is bool for size in sizes):
         raise TypeError("an integer is required")
     return tuple(map(as_count, sizes))
-
-
-def values_of(array: Array, what: str) -> Any:
-    if array.value is None:
-        needs_values(what)
-    return np.asarray(array.value)
 
 
 def identity(array: Array) -> Any:
