@@ -110,7 +110,8 @@ def test_a_public_class_of_the_dry_run_has_a_name_of_its_own():
     ("mechanism", "files"),
     [
         (r"sys\.settrace", {"tracing.py", "tracebacks.py"}),  # the latter only makes a frame
-        (r'wrap\(\w+, "open"', {"open_files.py", "file_hooks.py"}),  # to watch, and to divert
+        # One watches it. The others divert a file, and fill the holes of a made-up one.
+        (r'wrap\(\w+, "open"', {"open_files.py", "file_hooks.py", "spec_files.py"}),
     ],
 )
 def test_the_job_is_observed_in_one_way(mechanism, files):

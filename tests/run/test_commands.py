@@ -211,5 +211,5 @@ def test_uv_run_takes_the_project_s_environment(tmp_path):
     ],
 )
 def test_flags_give_the_allocation(words, tasks, gpus):
-    allocation = slurm.Allocation.of(slurm.read_flags(words.split(), "sbatch")[0])
+    allocation = slurm.SlurmJob.of(slurm.read_flags(words.split(), "sbatch")[0])
     assert (allocation.tasks, allocation.gpus) == (tasks, gpus)

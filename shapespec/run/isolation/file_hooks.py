@@ -21,7 +21,7 @@ from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from shapespec.run.isolation.diversion import Diversion
-from shapespec.run.isolation.listings import Entries, Entry
+from shapespec.run.isolation.listings import Entries, ListedFile
 from shapespec.run.kernel import real_paths
 from shapespec.run.kernel.patches import Patches
 
@@ -309,7 +309,7 @@ class FileHooks:
         with original(files.place_of(full)) as entries:
             names = {entry.name for entry in entries} | changed
         present = (n for n in names if real_paths.exists(files.place_of(os.path.join(full, n))))
-        return Entries([Entry(os.path.join(path, name)) for name in sorted(present)])
+        return Entries([ListedFile(os.path.join(path, name)) for name in sorted(present)])
 
 
 def _rebind_in_tempfile(patches: Patches) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 
 
-class Entry(os.PathLike[str]):
+class ListedFile(os.PathLike[str]):
     """Like `os.DirEntry`, and asking the patched `os` about the path that the script knows."""
 
     def __init__(self, path: str) -> None:
@@ -36,13 +36,13 @@ class Entry(os.PathLike[str]):
 class Entries:
     """A list that can be used as `os.scandir`'s result is."""
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[ListedFile]) -> None:
         self._entries = iter(entries)
 
     def __iter__(self) -> Entries:
         return self
 
-    def __next__(self) -> Entry:
+    def __next__(self) -> ListedFile:
         return next(self._entries)
 
     def __enter__(self) -> Entries:

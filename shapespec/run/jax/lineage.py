@@ -31,7 +31,7 @@ from shapespec.run.values.stand_ins import LARGE_MODEL, StandIns
 _KEY_WORDS = 2
 
 
-class Lineage:
+class StepLineage:
     def __init__(self, session: Session) -> None:
         self._events, self._stand_ins = session.events, session.extension(StandIns)
         self._last_flow: JaxprFlow | None = None

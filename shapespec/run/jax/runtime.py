@@ -26,7 +26,7 @@ from shapespec.run.jax.intake import Intake
 from shapespec.run.jax.interpreter import Interpreter, Values
 from shapespec.run.jax.jaxprs import Aval
 from shapespec.run.jax.keys import Keys
-from shapespec.run.jax.lineage import Lineage, assign_roles
+from shapespec.run.jax.lineage import StepLineage, assign_roles
 from shapespec.run.jax.losses import Losses
 from shapespec.run.jax.memory import ShardedMemory
 from shapespec.run.jax.pending import PendingFindings
@@ -47,7 +47,7 @@ class Runtime:
         self._intake, self._memory = Intake(session), ShardedMemory(session.events)
         self._findings, self._calls = PendingFindings(), JitCalls(session.events)
         self._picked, self._keys = PickedIndices(session), Keys(session)
-        self._lineage, self._footprints = Lineage(session), Footprints()
+        self._lineage, self._footprints = StepLineage(session), Footprints()
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches

@@ -43,7 +43,7 @@ def sbatch(session: Session, words: Sequence[str]) -> int:
     if not text.startswith("#!"):
         raise UsageError(f"sbatch: the first line of {name} must start with #! and an interpreter")
     flags = {"job-name": os.path.basename(name)} | slurm.directives_of(text) | given
-    allocation = slurm.Allocation.of(flags)
+    allocation = slurm.SlurmJob.of(flags)
     print(
         slurm.JOB_ID if "parsable" in flags else f"Submitted batch job {slurm.JOB_ID}", flush=True
     )
@@ -81,7 +81,7 @@ def srun(session: Session, words: Sequence[str]) -> int:
     flags, command = slurm.read_flags(words, "srun")
     if not command:
         raise UsageError("srun: there is no command after the flags")
-    step, folder = slurm.Allocation.of_step(flags), files_of(session).policy.folder
+    step, folder = slurm.SlurmJob.of_step(flags), files_of(session).policy.folder
     world, count = step.world, min(step.world.size, _MAX_TASKS)
     news = journal.Journal(folder)
     news.news()
@@ -170,7 +170,7 @@ def _read(path: str | None) -> bytes:
     return saved
 
 
-def _show_gpus(session: Session, allocation: slurm.Allocation) -> None:
+def _show_gpus(session: Session, allocation: slurm.SlurmJob) -> None:
     session.gpus = allocation.gpus or session.gpus
     install_nvidia_smi(session, files_of(session).policy.folder)
 

@@ -87,7 +87,7 @@ def _step(words: Sequence[str]) -> Launch | None:
     flags, command = slurm.read_flags(words, "srun")
     if not command:
         raise UsageError("srun: there is no command after the flags")
-    step = slurm.Allocation.of_step(flags)
+    step = slurm.SlurmJob.of_step(flags)
     first = slurm.exported(flags) | step.task_variables(step.world.place_of(0))
     launch = _within(first, command, None)
     if launch.is_program or launch.target.startswith("-c ") or "chdir" in flags:

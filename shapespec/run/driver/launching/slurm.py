@@ -78,13 +78,13 @@ def directives_of(script: str) -> Flags:
 
 
 @dataclass(frozen=True)
-class Allocation:
+class SlurmJob:
     flags: Flags
     tasks: tuple[int, ...]  # of each node
     gpus: int  # of each node; 0 if none were asked for
 
     @classmethod
-    def of(cls, flags: Flags, gpus: int = 0) -> Allocation:
+    def of(cls, flags: Flags, gpus: int = 0) -> SlurmJob:
         """`gpus` is for flags that don't say how many a node has."""
 
         def count(name: str, text: str | None = None) -> int:
@@ -110,7 +110,7 @@ class Allocation:
         return cls(flags, spread, gpus)
 
     @classmethod
-    def of_step(cls, flags: Flags) -> Allocation:
+    def of_step(cls, flags: Flags) -> SlurmJob:
         """Of an `srun`, within the job whose variables are set."""
         job = {name: os.environ[v] for name, v in _INHERITED.items() if v in os.environ}
         nodes = job.get("nodes")

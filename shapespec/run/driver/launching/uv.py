@@ -20,7 +20,7 @@ _TAKES_VALUE = re.compile(
 )
 
 
-class Run(NamedTuple):
+class UvRun(NamedTuple):
     command: list[str]
     variables: dict[str, str]
     folder: str  # empty for the current one
@@ -31,7 +31,7 @@ class Run(NamedTuple):
         return not self.folder and "VIRTUAL_ENV" not in self.variables
 
 
-def read(words: Sequence[str]) -> Run | None:
+def read(words: Sequence[str]) -> UvRun | None:
     """None for any other command of uv."""
     rest, flags, has_run = list(words), dict[str, str](), False
     while rest and (rest[0].startswith("-") or (rest[0] == "run" and not has_run)):
@@ -54,7 +54,7 @@ def read(words: Sequence[str]) -> Run | None:
     if found is not None and not found.samefile(sys.prefix):
         path = os.pathsep.join([str(found / "bin"), os.environ.get("PATH", os.defpath)])
         variables |= {"VIRTUAL_ENV": str(found), "PATH": path}
-    return Run(rest, variables, folder)
+    return UvRun(rest, variables, folder)
 
 
 def _environment_of(folder: Path) -> Path | None:
