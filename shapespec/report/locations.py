@@ -104,17 +104,28 @@ def _listed(path: str, paths: list[str]) -> Iterator[None]:
         is_user_file.cache_clear()
 
 
-def user_frame() -> FrameType | None:
-    """The innermost running frame of the user's code."""
-    frame: FrameType | None = sys._getframe(1)
+def calling_frame(passing_on: str | tuple[str, ...] = PACKAGE_ROOT) -> FrameType:
+    """The innermost running frame whose file is outside shapespec, or outside the given folders."""
+    frame = sys._getframe(1)
+    while frame.f_back is not None and frame.f_code.co_filename.startswith(passing_on):
+        frame = frame.f_back
+    return frame
+
+
+def user_frame(start: FrameType | None = None) -> FrameType | None:
+    """The innermost running frame of the user's code, in this thread or from `start` outwards."""
+    frame: FrameType | None = start or sys._getframe(1)
     while frame is not None and not is_user_file(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
-def user_location() -> Location:
-    frame = user_frame()
+def location_of(frame: FrameType | None) -> Location:
     return Location() if frame is None else Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+def user_location() -> Location:
+    return location_of(user_frame())
 
 
 def user_frames_of(error: BaseException) -> list[tuple[FrameType, int]]:

@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from shapespec import integrations
 from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_location
 from shapespec.run.jax import private
-from shapespec.run.kernel.events import Events, JitCall, Kind, Operand, Operation, Pending, Shape
+from shapespec.run.kernel.bus import Events
+from shapespec.run.kernel.events import JitCall, Kind, Operand, Operation, Pending, Shape
 
 T = TypeVar("T")
 
@@ -48,7 +49,7 @@ class _TracedOperand:
         return ()
 
 
-class Calls:
+class JitCalls:
     def __init__(self, events: Events) -> None:
         self._events = events
         # A jaxpr is traced once and run often, so the interpreter finds these again by their line.

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ast
 import copy
 import mmap
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
 from itertools import islice, repeat
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from shapespec.run.job.counted import first_items
 from shapespec.run.job.formulas import Formula
 from shapespec.run.job.hidden_tests import Hidden, hidden_test, matched_numbers
+from shapespec.run.job.loops import called, last_name
 
 T = TypeVar("T")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -33,7 +34,7 @@ _FOREVER = repeat(None)
 _NOT_RUN = ("annotation", "returns", "type_params", "pattern")
 
 
-class Block(NamedTuple):
+class CodeBlock(NamedTuple):
     """The statements from a probe to the end of their list."""
 
     statements: list[ast.stmt]
@@ -57,7 +58,7 @@ class Probes:
 
     def __init__(self, file: str = "", blocks: int = 0, tests: int = 0) -> None:
         self.file = file
-        self.blocks: list[Block] = []
+        self.blocks: list[CodeBlock] = []
         self.formulas: list[Formula] = []
         self.loops: list[LoopNode] = []
         self.tree = ast.Module([], [])
@@ -134,13 +135,6 @@ def probes_in(code: CodeType) -> Probes | None:
     return next((each for each in code.co_consts if type(each) is Probes), None)
 
 
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
-
-
 def _with_probes(code: CodeType, probes: Probes) -> CodeType:
     def replaced(constant: object) -> object:
         if isinstance(constant, CodeType):
@@ -168,16 +162,10 @@ def _call(name: str, *arguments: int | ast.expr) -> ast.Call:
     return ast.Call(_member(name), given, [])
 
 
-def _is_islice(node: ast.AST) -> bool:
-    callee = getattr(node, "func", None)
-    return getattr(callee, "attr", getattr(callee, "id", None)) == "islice"
-
-
 def _leaves_loop(node: ast.If) -> bool:
     last = [block[-1] for block in (node.body, node.orelse) if block]
     for statement in last:
-        callee = getattr(getattr(statement, "value", None), "func", None)
-        exits = getattr(callee, "attr", getattr(callee, "id", None)) in ("exit", "_exit", "quit")
+        exits = called(getattr(statement, "value", statement)) in ("exit", "_exit", "quit")
         if exits or isinstance(statement, ast.Break | ast.Raise):
             return True
         if isinstance(statement, ast.If) and _leaves_loop(statement):
@@ -244,7 +232,7 @@ class _Rewriter:
                 new.func = _placed(_call("slicer", new.func), node.func)
                 return new
             case ast.For() if self._calls(node.body):
-                self._slices.update(filter(_is_islice, ast.walk(node.iter)))
+                self._slices.update(x for x in ast.walk(node.iter) if called(x) == "islice")
                 new = self._copy(node)
                 new.iter = _placed(_call("loop", self._numbered(node), new.iter), node.target)
                 return new
@@ -323,7 +311,7 @@ class _Rewriter:
                 new.append(_placed(ast.Assign([flag], ast.Constant(1)), statement))
                 decider = statements[index - 1] if index > skipped else owner
                 guard = decider.test if isinstance(decider, ast.If) else None
-                blocks.append(Block(statements[index:], self._in_handler, guard, self._block))
+                blocks.append(CodeBlock(statements[index:], self._in_handler, guard, self._block))
                 self._block = len(blocks) - 1
             new.append(self.visit(statement))
             lines = range(statement.lineno, (statement.end_lineno or 0) + 1)
@@ -395,8 +383,7 @@ class _Rewriter:
         return ast.copy_location(ast.BoolOp(ast.And(), tests), node)
 
     def _is_clock(self, callee: ast.expr) -> bool:
-        name = getattr(callee, "attr", getattr(callee, "id", ""))
-        return name.removesuffix("_ns") in self._clocks
+        return (last_name(callee) or "").removesuffix("_ns") in self._clocks
 
     @staticmethod
     def _calls(nodes: Iterable[ast.AST]) -> bool:
