@@ -47,6 +47,7 @@ T = TypeVar("T")
 MAX_RANKS = 16  # they must all be alive at once to agree
 _MAX_STEPS = 600
 _MIN_WORK, _WORK_PER_TRACED = 400_000, 6
+_FEWEST_STEPS, _MAX_WORK = 50, 3_000_000  # where single steps are costly
 _MAX_VAIN_CYCLES = 12
 _WATCHED_STEPS = 32  # before the budget's end; earlier ones would only cost time
 _NO_LOOP = "the steps are made in a loop that can't be followed"
@@ -256,7 +257,8 @@ class Jumps:
         if self.has_begun and self._work_limit < math.inf:
             return
         work = self._budget.work
-        self._work_limit = work + max(_MIN_WORK, _WORK_PER_TRACED * work)
+        for_steps = min(_FEWEST_STEPS * work / max(self._budget.position, 1), _MAX_WORK)
+        self._work_limit = work + max(_MIN_WORK, _WORK_PER_TRACED * work, for_steps)
         if self.clock.readings and not self.clock.is_running:
             self._wait_until = self._late_steps + _CLOCK_STEPS
             self.conditions.visit_again(3)

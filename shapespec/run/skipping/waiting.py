@@ -36,14 +36,16 @@ def limit_time(
     """`started` is the CPU time at which the job did."""
     ended, used = threading.Event(), time.process_time()
     session.patches.callback(ended.set)
-    last = used + max(_MIN_SECONDS, _SECONDS_PER_TRACED * (used - started))
+    allowed = max(_MIN_SECONDS, _SECONDS_PER_TRACED * (used - started))
     patience = _IDLE_SECONDS if session.mailbox is None else _IDLE_SECONDS_OF_RANK
 
     def watch() -> None:
-        idle, before = 0, time.process_time()
+        idle, before, last, position = 0, time.process_time(), used + allowed, -1
         while not ended.wait(1) and not interrupts.is_over:
             now = time.process_time()
             idle, before = idle + 1 if now - before < 0.02 else 0, now
+            if position != session.budget.position:  # the steps have a budget of their own
+                last, position = now + allowed, session.budget.position
             if (idle >= patience or now > last) and is_late():
                 interrupts.stop("stopped in late code that did not end")
                 return
