@@ -57,6 +57,19 @@ class Test:
         ran, pairs = set(self.steps), zip(self.changes, self.changes[2:], strict=False)
         return math.gcd(*(b - a for a, b in pairs if {a - self._gap, b - self._gap} <= ran))
 
+    def repeats_every(self, cycle: int) -> bool:
+        """Whether the last so many steps went for it as those before them did."""
+        if self.period and not cycle % self.period:
+            return True
+        places = {step: place for place, step in enumerate(self.steps)}
+        latest = (step for step in places if step > self.steps[-1] - cycle)
+        pairs = [(places[step], places[step - cycle]) for step in latest if step - cycle in places]
+        return len(pairs) > 1 and all(
+            series.values[now] == series.values[before]
+            for series in self.operands
+            for now, before in pairs
+        )
+
     def add(self, step: int, values: list[Number]) -> None:
         if self._trends and self._judged == self.steps[-1] and step - self._judged > self._gap:
             for series, trend, value in zip(self.operands, self._trends, values, strict=True):
@@ -249,7 +262,7 @@ class Conditions:
                 if not test.formula.moduli([1.0] * len(test.operands)):
                     self.visit_again()
         wanted = (test for test in tests if len(test.changes) < test.allowed)
-        wanted = (test for test in wanted if cycle == 1 or not test.period or cycle % test.period)
+        wanted = (test for test in wanted if cycle == 1 or not test.repeats_every(cycle))
         wanted = (test for test in wanted if test.formula.ends_loop or not only_exits)
         return min((test.next_change(self.now, self._visited) for test in wanted), default=math.inf)
 
