@@ -47,7 +47,7 @@ from shapespec.run.kernel.session import Session, activate
 from shapespec.run.kernel.stack import call_with_room
 from shapespec.run.loaders import watch
 from shapespec.run.ranks import outcomes
-from shapespec.run.ranks.imports import import_shared, is_jax_job
+from shapespec.run.ranks.imports import freeze_imports, import_shared, is_jax_job
 from shapespec.run.ranks.launch import run_ranks
 from shapespec.run.ranks.merging import add_children, merge, never_met
 from shapespec.run.skipping import library_loops
@@ -154,6 +154,8 @@ def run_session(
         if is_own_process:
             _seed(session)
             hide_real_gpus(patches)
+        if is_own_process and (options.owns_process or is_child):
+            freeze_imports(session)
         install_nvidia_smi(session, policy.folder)
         guard.guard_files(session, policy, owns_process=is_own_process)
         reading.install(session)

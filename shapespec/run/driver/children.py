@@ -48,7 +48,7 @@ Original = Callable[..., Any]
 # These options make Python skip `sitecustomize`.
 _ISOLATED = re.compile(r"(?:^|[\s/;&|(])python[\d.]*['\"]?(?:\s+-[bBdiOPqsuv]+)*\s+-[a-zA-Z]*[IES]")
 _FRAMEWORK = re.compile(rb"/(libtorch_python|jaxlib/)")
-_WATCH_SECONDS = 0.1
+_WATCH_SECONDS, _REST = 0.1, 50
 _IDLE_SECONDS, _IDLE_SECONDS_AFTER_STOP, _BUSY_SECONDS = 5.0, 1.0, 60.0
 _POPEN_PARAMETERS = ("args", "bufsize", "executable", "stdin", "stdout", "stderr", "preexec_fn")
 _POPEN_PARAMETERS += ("close_fds", "shell", "cwd", "env")  # type: ignore[assignment]
@@ -346,8 +346,10 @@ class Children:
 
     def _watch(self) -> None:
         """Kill a child that would really train, and end a job that waits for a stopped one."""
-        idle = _Idleness()
-        while not self._ended.wait(_WATCH_SECONDS):
+        idle, used = _Idleness(), 0.0
+        # Where a look at all processes takes long, it is taken less often.
+        while not self._ended.wait(max(_WATCH_SECONDS, _REST * (time.thread_time() - used))):
+            used = time.thread_time()
             with suppress(OSError):
                 alive = self._alive()
                 known = {pid for pid, _ in journal.entries_of(self._folder, "child")}

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import ast
+import gc
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from importlib import import_module
-from importlib.machinery import PathFinder
+from importlib.machinery import PathFinder, SourceFileLoader
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +18,8 @@ from shapespec.report.locations import is_user_file
 from shapespec.report.notebooks import is_notebook
 from shapespec.run.job.loops import parse_file
 from shapespec.run.job.user_code import is_user_function, within_reach
+from shapespec.run.kernel.events import Allocation
+from shapespec.run.kernel.session import Session
 
 _JAX = {"jax", *catalog.BUILT_ON_JAX}
 _TORCH_RANKS = ("torch.distributed", "torch.nn.parallel", *catalog.START_TORCH_RANKS)
@@ -75,6 +78,32 @@ def import_shared(imports: Collection[str], *, only_torch: bool = False) -> None
             for name in _TORCH_EXTRAS:
                 import_module(name)
             sys.modules["shapespec.run.torch.private"].import_lazy_modules()
+
+
+def freeze_imports(session: Session) -> None:
+    """Keep the collector from searching all that libraries define, again and again.
+
+    That ends with the first abstract array, and the job's own `gc.collect()` still finds all.
+    """
+    freezes = True
+
+    def load(original: Callable[..., object], /, *args: object) -> object:
+        if freezes:
+            gc.freeze()
+        return original(*args)
+
+    def collect(original: Callable[..., int], /, *args: int, **kwargs: int) -> int:
+        gc.unfreeze()
+        return original(*args, **kwargs)
+
+    def stop(_: Allocation) -> None:
+        nonlocal freezes
+        freezes = False
+
+    session.patches.wrap(SourceFileLoader, "get_code", load)
+    session.patches.wrap(gc, "collect", collect)
+    session.events.on(Allocation, stop)
+    session.patches.callback(gc.unfreeze)  # the exit looks for the files that are still open
 
 
 def _imported_in(path: str) -> Iterator[str]:
