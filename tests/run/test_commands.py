@@ -213,3 +213,8 @@ def test_uv_run_takes_the_project_s_environment(tmp_path):
 def test_flags_give_the_allocation(words, tasks, gpus):
     allocation = slurm.SlurmJob.of(slurm.read_flags(words.split(), "sbatch")[0])
     assert (allocation.tasks, allocation.gpus) == (tasks, gpus)
+
+
+def test_srun_outside_a_job_gives_its_launcher_the_nodes_that_it_wants():
+    launch = launch_of("srun", "torchrun --nnodes 2 --nproc_per_node 4 show.py".split())
+    assert launch.world.variables(launch.world.place_of(5))["SLURM_PROCID"] == 1

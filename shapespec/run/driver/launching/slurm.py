@@ -17,6 +17,7 @@ Flags = dict[str, str]  # by their long names
 
 JOB_ID = 4242424  # a job may build a port from its last four digits
 
+_IS_OPEN = "SHAPESPEC_ANY_NODES"
 _SHORT = {"a": "array", "c": "cpus-per-task", "D": "chdir", "G": "gpus", "J": "job-name"}
 _SHORT |= {"n": "ntasks", "N": "nodes", "p": "partition"}
 _SHORT_SWITCHES = "EhHIkKlOQsuvVXZ"
@@ -82,6 +83,7 @@ class SlurmJob:
     flags: Flags
     tasks: tuple[int, ...]  # of each node
     gpus: int  # of each node; 0 if none were asked for
+    is_open: bool = False  # nothing says how many nodes its job has
 
     @classmethod
     def of(cls, flags: Flags, gpus: int = 0) -> SlurmJob:
@@ -120,6 +122,8 @@ class SlurmJob:
         if "ntasks" in flags:
             job.pop("ntasks-per-node", None)
         step = cls.of(job | flags, gpus_of_this_node() or 0)
+        if nodes is None and {"nodes", "ntasks"}.isdisjoint(flags):
+            step = replace(step, is_open=True)
         if nodes is not None and len(step.tasks) > int(nodes):
             raise LaunchFault(f"srun asks for {len(step.tasks)} nodes, and its job has {nodes}")
         return step
@@ -181,6 +185,8 @@ class SlurmJob:
                 ("SLURM_TASKS_PER_NODE", "SLURM_STEP_TASKS_PER_NODE"), self._tasks_per_node
             ),
         }
+        if self.is_open:
+            variables[_IS_OPEN] = 1
         if visible := self._gpus_of_a_task or self.gpus:
             variables["SLURM_GPUS_ON_NODE"] = visible
             variables["SLURM_STEP_GPUS"] = _numbers(self.gpus)
@@ -190,6 +196,8 @@ class SlurmJob:
 
     def on_nodes(self, world: World) -> World:
         """The world of a launcher that each task would start, with its task's variables."""
+        if self.is_open:
+            return Allocation.of(self.flags | {"nodes": str(len(world.nodes))}).on_nodes(world)
         require_nodes(world, int(os.environ.get("SLURM_JOB_NUM_NODES", len(self.tasks))))
         tasks, own = self.world, world.variables
         if tasks.size > len(world.nodes) > 1:
@@ -212,7 +220,8 @@ class SlurmJob:
 
 
 def require_nodes(world: World, available: int) -> None:
-    if (needed := world.fewest_nodes or len(world.nodes)) > available:
+    needed = world.fewest_nodes or len(world.nodes)
+    if needed > available and _IS_OPEN not in os.environ:
         raise LaunchFault(
             f"the launcher would wait for {needed} nodes, and Slurm gives the job {available}"
         )
