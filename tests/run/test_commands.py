@@ -216,5 +216,5 @@ def test_flags_give_the_allocation(words, tasks, gpus):
 
 
 def test_srun_outside_a_job_gives_its_launcher_the_nodes_that_it_wants():
-    launch = launch_of("srun", "torchrun --nnodes 2 --nproc_per_node 4 show.py".split())
+    launch = launch_of("srun", ["torchrun", "--nnodes", "2", "--nproc_per_node", "4", "show.py"])
     assert launch.world.variables(launch.world.place_of(5))["SLURM_PROCID"] == 1

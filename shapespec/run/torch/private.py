@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch.optim import optimizer as _optimizer
-from torch.utils import _foreach_utils, _python_dispatch
+from torch.utils import _foreach_utils, _python_dispatch, _pytree
 from torch.utils._device import DeviceContext, _device_constructors
 
 from shapespec.run.kernel.patches import Patches
@@ -634,3 +634,9 @@ def on_deterministic_mode(patches: Patches, action: Callable[[], None]) -> None:
 
 def is_overload(func: object) -> bool:
     return isinstance(func, torch._ops.OpOverload)
+
+
+def taken_apart(result: object) -> tuple[list[Any], Callable[[list[Any]], object]]:
+    """The leaves of a tree, also of a library's output class, and what builds one like it."""
+    leaves, form = _pytree.tree_flatten(result)
+    return leaves, lambda others: _pytree.tree_unflatten(others, form)

@@ -197,7 +197,7 @@ class SlurmJob:
     def on_nodes(self, world: World) -> World:
         """The world of a launcher that each task would start, with its task's variables."""
         if self.is_open:
-            return Allocation.of(self.flags | {"nodes": str(len(world.nodes))}).on_nodes(world)
+            return self.of(self.flags | {"nodes": str(len(world.nodes))}).on_nodes(world)
         require_nodes(world, int(os.environ.get("SLURM_JOB_NUM_NODES", len(self.tasks))))
         tasks, own = self.world, world.variables
         if tasks.size > len(world.nodes) > 1:

@@ -196,7 +196,7 @@ def _key_of_arguments(call: partial[object]) -> list[object]:
 
 def _is_data(result: object) -> bool:
     tensors: list[torch.Tensor] = []
-    return _add_to_key([result], [], tensors) and bool(tensors)
+    return _add_to_key(private.taken_apart(result)[0], [], tensors) and bool(tensors)
 
 
 def _facts_of(state: list[Any], effects: Effects, inputs: int) -> list[Hashable]:

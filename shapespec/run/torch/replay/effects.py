@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from shapespec.core.objects import own_attributes
 from shapespec.run.kernel.events import Bounds, Replay, Site
 from shapespec.run.torch import private
 from shapespec.run.torch.cuda.autocast import WeightCasts
@@ -67,10 +68,13 @@ class Effects:
         """Note what the traced call has done."""
         watcher, self._watcher, operands = self._watcher, None, [*inputs, *state]
         assert watcher is not None
-        self.costs, tensors = costs, list(tensors_in(result))
+        leaves, self._build = private.taken_apart(result)
+        if own_attributes(self._build(leaves)).keys() != own_attributes(result).keys():
+            raise NotReplayable
+        self.costs, tensors = costs, list(tensors_in(leaves))
         self._ranges = [(i, watcher.ranges.get(ensure_block(x))) for i, x in enumerate(inputs)]
         self._note_writes(watcher, operands, len(inputs))
-        self._form = map_tensors(lambda _: _HOLE, result)
+        self._form = map_tensors(lambda _: _HOLE, leaves)
         blocks = [ensure_block(x) for x in tensors]
         if len(set(blocks)) < len(blocks) or any(b in watcher.derived for b in blocks):
             raise NotReplayable
@@ -168,7 +172,7 @@ class Effects:
         else:
             made = self.make(operands)
         results = iter(made)
-        return map_tensors(lambda _: next(results), self._form, _Hole)
+        return self._build(map_tensors(lambda _: next(results), self._form, _Hole))
 
     def make(self, operands: Tensors) -> tuple[AbstractTensor, ...]:
         copies: dict[Any, Any] = {}
