@@ -118,6 +118,8 @@ class Pass:
 
     def repeat(self, is_on: bool) -> None:
         """While on, give one batch over and over, to wrappers that must count each."""
+        if is_on and self._phase is Pass._next_chosen and not self._went_whole:
+            self._needs_reopening = self._scan.reached_end  # the scan has left nothing to read
         self._latest_batch = cache(lambda: self._next_filler().batch) if is_on else None
 
     def hurry(self) -> None:

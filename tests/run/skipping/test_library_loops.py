@@ -151,3 +151,14 @@ def test_a_flag_that_the_job_ignores_leaves_the_run_incomplete(capsys):
     assert main(["run", "job.py", "--restart-with", "--go-on"]) == 0
     output = capsys.readouterr().out
     assert "ok: incomplete, as the restart read none of the files" in output
+
+
+@pytest.mark.parametrize("steps", range(15, 21))
+def test_no_epoch_is_lost_when_late_code_begins_inside_a_shortened_one(steps):
+    report = run(
+        "def ahead(loader):\n    yield from loader\n"
+        "for epoch in range(400):\n"
+        "    for _ in ahead(torch.utils.data.DataLoader(range(500))):\n        update()\n",
+        steps=steps,
+    )
+    assert report.details["coverage"]["total_steps"] == 200_000

@@ -412,3 +412,29 @@ def test_two_calls_under_autocast_share_the_casts_of_the_weights(first, monkeypa
     monkeypatch.setattr(Calls, "_is_allowed", lambda _: False)
     traced = run(lambda: train(stack(256), each_step))
     assert replayed.peak_bytes == pytest.approx(traced.peak_bytes, rel=0.001)
+
+
+def test_a_result_of_a_library_s_output_class_is_replayed(replays):
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    seen = []
+
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = stack(), stack()
+
+        def forward(self, x):
+            return outputs.BaseModelOutput(self.second(self.first(x)))
+
+    def job():
+        model = Encoder().cuda()
+        with torch.no_grad():
+            for _ in range(30):
+                result = model(torch.ones(2, 8).cuda())
+                seen.append(
+                    (type(result), result[0] is result.last_hidden_state, result.attentions)
+                )
+        seen.append(id(model))
+
+    assert run(job).status == "ok" and seen.pop() == replays[-1].module_id
+    assert set(seen) == {(outputs.BaseModelOutput, True, None)}
