@@ -180,7 +180,7 @@ def test_a_copy_of_a_model_has_the_same_weights():
 
 def written(device):
     layer = nn.Linear(16, 1, bias=False).requires_grad_(False)
-    layer.weight.data[:] = torch.arange(16.0)
+    layer.weight.data[:] = nn.Parameter(torch.arange(16.0)[None])
     return layer.to(device).weight
 
 
@@ -195,6 +195,7 @@ def averaged(device):
     for _ in range(60):
         average *= 0.9
         average += 0.1 * weight
+        torch._foreach_lerp_([average, torch.ones(2, device=device)], [weight, weight[0, :2]], 0.1)
     return average
 
 

@@ -30,7 +30,7 @@ from shapespec.run.torch.engine.tensor import (
 )
 from shapespec.run.torch.sparse.tensor import as_abstract, is_sparse
 from shapespec.run.torch.values import recording
-from shapespec.run.torch.values.records import TensorNode, copied_view, laid_out
+from shapespec.run.torch.values.records import copied_view
 
 _Parameter = torch.nn.Parameter
 
@@ -104,7 +104,7 @@ def set_requires_grad(
 ) -> object:
     result = func(*args, **kwargs)
     if isinstance(args[0], AbstractTensor) and not args[0].requires_grad:
-        _keep_initial_values(args[0])
+        recording.keep_initial_values(args[0])
     return result
 
 
@@ -113,18 +113,6 @@ def _small_copy(data: torch.Tensor) -> torch.Tensor | None:
         is_small = data.is_floating_point() and 0 < data.numel() <= recording.MAX_LOADED
         is_real = is_small and current.run.reads_values and is_known(data)
         return values_of(data).detach().clone() if is_real else None
-
-
-def _keep_initial_values(weight: AbstractTensor) -> None:
-    """A weight that is frozen as it was made is a constant, such as a filter or a table."""
-    geometry, block, _ = weight.abstract_state
-    if block.initial is None or block.written_by is not None or geometry.nbytes != block.nbytes:
-        return
-    with private.plain_torch():
-        node = TensorNode(geometry)
-        node.value = laid_out(block.initial.reshape(geometry.shape), geometry)
-    block.node, block.initial = node, None
-    node.is_weight = node.is_set = True
 
 
 def abstract_stand_in(value: torch.Tensor) -> Any:
@@ -153,7 +141,7 @@ def _new_parameter(
         weight = as_parameter(cls, data, requires_grad)
         weight.abstract_state[1].initial = initial
         if not requires_grad:
-            _keep_initial_values(weight)
+            recording.keep_initial_values(weight)
         if made is not None and (made.call.views if made.call else not made.is_exact):
             recording.attach_to_weight(weight.abstract_state[1], made)  # from other unknown values
         return _tracked(weight)

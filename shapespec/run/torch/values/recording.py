@@ -24,6 +24,7 @@ from shapespec.run.torch.values.records import (
     TensorNode,
     View,
     copied_view,
+    laid_out,
     on_storage,
 )
 from shapespec.run.torch.values.twins import Twins
@@ -66,6 +67,22 @@ def _first_node(tensor: torch.Tensor, geometry: Layout, block: Block) -> TensorN
     return node
 
 
+def keep_initial_values(weight: AbstractTensor) -> None:
+    """For a weight that is frozen or copied as it was made, such as a filter or a table."""
+    geometry, block, _ = weight.abstract_state
+    if (initial := block.initial) is None or block.written_by is not None:
+        return
+    with private.plain_torch():
+        if geometry.nbytes != block.nbytes or geometry.shape != initial.shape:
+            return
+        if geometry.strides != initial.stride():  # a transposed view of it
+            return
+        node = TensorNode(geometry)
+        node.value = laid_out(initial, geometry)
+    block.node, block.initial = node, None
+    node.is_weight = node.is_set = True
+
+
 def before_real_write(block: Block) -> None:
     """Records that have read exact values keep those, and not what is written over them."""
     node, block.node = block.node, None
@@ -81,6 +98,8 @@ def note_call(
     twins = current.run.session.extension(Twins)
     if operator.rules.is_heavy and not twins.is_on and not _has_set_weight(operator, args):
         return None
+    if operator.base is aten.copy and isinstance(args[1], AbstractTensor):
+        keep_initial_values(args[1])
     if operator.ignores_values:
         return Call(operator, (state_of(args[0])[0], *args[1:]), kwargs, views, (), 0)
     recorded = _with_views(args, views)
