@@ -30,7 +30,7 @@ from shapespec.report.locations import (
     is_user_file,
 )
 from shapespec.run.job.frames import outside_frames
-from shapespec.run.job.loops import UNREADABLE, parse_file
+from shapespec.run.job.loops import MAX_FILES, UNREADABLE, parse_file
 from shapespec.run.job.rewriting import (
     Finish,
     Function,
@@ -206,7 +206,7 @@ def _rewritten(
     return None
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=MAX_FILES)
 def _compiled(
     tree: ast.Module,
     file: str,

@@ -13,6 +13,9 @@ from typing import Any
 
 from shapespec.integrations import catalog
 
+# The trees that are kept. A project is read in cycles, so with one file more none is ever reused.
+MAX_FILES = 4096
+
 Loop = ast.For | ast.While
 UNREADABLE = (SyntaxError, ValueError, RecursionError, MemoryError)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Module)
@@ -110,7 +113,7 @@ def parse_file(file: str) -> ast.Module:
     return _parse("".join(linecache.getlines(file)))
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=MAX_FILES)
 def _parse(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):  # the real compilation shows them
