@@ -4,6 +4,7 @@ Each job runs on real torch first, which shows that its checks are true of any r
 """
 
 import copy
+import io
 
 import numpy as np
 import pytest
@@ -199,7 +200,14 @@ def averaged(device):
     return average
 
 
+def saved(device):
+    torch.save(written(device), file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file)
+
+
 BINS = {
+    "saved": saved,
     "written": written,
     "made frozen": lambda device: nn.Parameter(torch.arange(16.0, device=device)[None], False),
     "frozen later": frozen_later,

@@ -33,6 +33,7 @@ class AbstractTensor(torch.Tensor, metaclass=StandsIn):
     # Set by the modules that build on this one.
     run_op: ClassVar[Callable[..., Any]]
     rebuild: ClassVar[Callable[..., Any]]
+    set_values: ClassVar[Callable[..., torch.Tensor | None]]
 
     __torch_function__ = private.no_torch_function
 
@@ -136,7 +137,7 @@ class AbstractTensor(torch.Tensor, metaclass=StandsIn):
         if not thread.is_saving and isinstance(self, torch.nn.Parameter):
             current.run.session.assume("abstract weights were pickled, so the result holds none")
         with private.plain_torch():
-            values = values_of(self).clone() if block.known else None
+            values = values_of(self).clone() if block.known else self.set_values()
         facts = geometry.shape, geometry.dtype, str(geometry.device), self.requires_grad
         return AbstractTensor.rebuild, (*facts, isinstance(self, torch.nn.Parameter), values)
 

@@ -26,6 +26,7 @@ from shapespec.run.torch.engine.layouts import CPU, contiguous, layout_like
 from shapespec.run.torch.engine.moves import move
 from shapespec.run.torch.engine.runtime import as_device, current, thread
 from shapespec.run.torch.engine.tensor import AbstractTensor, holding, require_a_run, unknown
+from shapespec.run.torch.values.drawing import values_that_were_set
 from shapespec.run.values.stand_ins import restored
 
 _MAP_FROM_BYTES = 32 << 20
@@ -106,6 +107,7 @@ def rebuild_unread(shape: tuple[int, ...], dtype: str, values: list[int] | None)
 
 
 AbstractTensor.rebuild = staticmethod(rebuild_abstract)
+AbstractTensor.set_values = values_that_were_set
 
 
 def _save(

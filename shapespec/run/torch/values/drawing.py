@@ -64,6 +64,13 @@ def draw(tensor: torch.Tensor, how: str | None, *, is_size: bool = False) -> tor
         return value
 
 
+def values_that_were_set(tensor: AbstractTensor) -> torch.Tensor | None:
+    """Those of a small weight that the job has set. They go into a checkpoint, as constants do."""
+    node = tensor.abstract_state[1].node
+    is_small = node is not None and node.geometry.numel <= recording.MAX_LOADED
+    return draw(tensor, None).clone() if node and is_small and node.is_set else None
+
+
 def stand_in_for(tensor: torch.Tensor) -> Data | None:
     """For a weight of a large model or a copy of one, as NumPy's array. It takes no memory."""
     if tensor.numel() < MIN_STAND_IN or tensor.dtype not in _NUMPY_FLOATS:

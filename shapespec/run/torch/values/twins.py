@@ -14,7 +14,7 @@ from itertools import count
 
 import torch
 
-from shapespec.run.kernel.events import Step
+from shapespec.run.kernel.events import Conclude, Step
 from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private
 from shapespec.run.torch.engine.layouts import Layout
@@ -40,6 +40,10 @@ class Twins:
         self._first: dict[int, TensorNode] = {}
         self._draws, self._drawn = session.extension(Draws), 0
         session.events.at(Step, self._end)
+        session.events.at(Conclude, self._begin)  # a restart may follow, with its own self-test
+
+    def _begin(self) -> None:
+        self.is_on = True
 
     def _end(self) -> None:
         self.is_on = False
