@@ -1,6 +1,7 @@
 """A job compares two computations before it trains. Real torch says how each comparison ends."""
 
 import copy
+import io
 
 import numpy as np
 import pytest
@@ -54,6 +55,25 @@ def test_both_runs_select_the_same_detections():
         return found[0].shape == found[1].shape and torch.allclose(*found, atol=0.5)
 
     assert like_real_torch(job)
+
+
+def test_rounding_does_not_change_which_drawn_scores_are_the_best():
+    def job():
+        head, features, found = nn.Linear(8, 5).cuda(), torch.randn(4000, 8).cuda(), []
+        for enabled in (False, True):
+            with torch.no_grad(), torch.autocast("cuda", enabled=enabled):
+                boxes = head(features).sigmoid()
+                boxes = boxes[boxes[:, 4].topk(300).indices]
+            found.append(boxes[boxes[:, 0] > 0.25] * 1000)
+        print(
+            found[0].shape == found[1].shape
+            and torch.allclose(found[0], found[1].float(), atol=0.5),
+            file=out,
+        )
+
+    out = io.StringIO()
+    clean(job)
+    assert out.getvalue().split()[0] == "True"
 
 
 def test_a_fused_attention_agrees_with_one_that_is_written_out():

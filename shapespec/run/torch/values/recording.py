@@ -259,6 +259,9 @@ def attach(block: Block, node: TensorNode) -> None:
             block.start = POSITIVE_WEIGHT if isinstance(value, (int, float)) and value > 0 else None
         return attach_to_weight(block, node)
     block.node, node.bounds = node, block.bounds
+    if (twins := current.run.session.extension(Twins)).is_on:
+        with private.plain_torch():
+            twins.note(node)
     if node.call.depth >= MAX_DEPTH:
         is_buffer = node.call.operator.base in _STORING
         if node.geometry.numel > MAX_SCORED or (node.kind == "f" and not is_buffer):

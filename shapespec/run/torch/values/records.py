@@ -101,6 +101,7 @@ class Lineage(NamedTuple):
 
     key: int  # equal for the same operations on the same operands, in any precision
     data: int  # the key of the input that it started from
+    precision: int = 0  # a hash of the dtypes on its way
 
 
 class TensorNode(Node):

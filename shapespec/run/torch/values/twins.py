@@ -3,7 +3,8 @@
 The result of a convolution, an attention, a norm or a product with a weight is drawn afresh. So
 two calls of a model on one input, with and without autocast, would get unrelated numbers. Until
 the first step we note what each such result was computed from, and record one that was computed
-before as a copy of the first.
+before as a copy of the first. So we do for any other result that was computed before in another
+precision, since drawn scores lie so close that rounding would change their order.
 """
 
 from __future__ import annotations
@@ -25,7 +26,8 @@ from shapespec.run.torch.values.records import Call, Lineage, TensorNode, View, 
 from shapespec.run.values.draws import Draws
 from shapespec.run.values.graph import Question
 
-_MAX_RESULTS, _MAX_DRAWN_BYTES = 1 << 13, 1 << 28  # beyond these a job is past its start
+_MAX_RESULTS, _MAX_DRAWN_BYTES = 1 << 15, 1 << 28  # beyond these a job is past its start
+_MAX_DRAWS = 256
 _MAX_HASHED = 1 << 23
 _HALVES = torch.float16, torch.bfloat16
 _NO_DATA, _BY_CHANCE = 0, -1
@@ -38,12 +40,13 @@ class Twins:
     def __init__(self, session: Session) -> None:
         self.is_on = not session.budget.steps
         self._first: dict[int, TensorNode] = {}
-        self._draws, self._drawn = session.extension(Draws), 0
+        self._draws = session.extension(Draws)
+        self._drawn = self._drawn_before = 0
         session.events.at(Step, self._end)
         session.events.at(Conclude, self._begin)  # a restart may follow, with its own self-test
 
     def _begin(self) -> None:
-        self.is_on = True
+        self.is_on, self._drawn_before = True, self._draws.count
 
     def _end(self) -> None:
         self.is_on = False
@@ -54,19 +57,30 @@ class Twins:
         node = TensorNode(geometry)
         if thread.watcher is not None:  # its record will stand for calls with other inputs
             return node
-        node.lineage = _of_call(call, 0)
-        first = self._first.setdefault(node.lineage.key, node)
-        if first is not node:
-            view = View(first, first.geometry, 0)
-            node.call = Call(describe(aten.clone.default), [view], {}, [view], (), 1)
+        node.lineage = _of_call(call, 0, geometry.dtype)
+        if (first := self._first_like(node)) is not node:
+            _make_copy(node, first)
+        return node
+
+    def note(self, node: TensorNode) -> None:
+        """For a result that has a record."""
+        if thread.watcher is None and copied_view(node) is None:
+            first = self._first_like(node)
+            if _of(first).precision != _of(node).precision and first.shape == node.shape:
+                _make_copy(node, first)
+
+    def _first_like(self, node: TensorNode) -> TensorNode:
+        first = self._first.setdefault(_of(node).key, node)
         if len(self._first) > _MAX_RESULTS or self._holds_too_much():
             self._end()
-        return node
+        return first
 
     def _holds_too_much(self) -> bool:
         if self._drawn == self._draws.count:
             return False
         self._drawn = self._draws.count
+        if self._drawn - self._drawn_before > _MAX_DRAWS:
+            return True
         drawn = (node.geometry.nbytes for node in self._first.values() if node.value is not None)
         return sum(drawn) > _MAX_DRAWN_BYTES
 
@@ -89,18 +103,21 @@ class Twins:
             return _of_view(call.views[0]) == _of_view(call.views[1])
 
 
+def _make_copy(node: TensorNode, first: TensorNode) -> None:
+    view, depth = View(first, first.geometry, 0), first.call.depth if first.call else 1
+    node.call, node.index = Call(describe(aten.clone.default), [view], {}, [view], (), depth), 0
+
+
 def _of(node: TensorNode) -> Lineage:
     if node.lineage is None:
         if (copied := copied_view(node)) is not None:
-            node.lineage = _of(copied.node)
+            before = _of(copied.node)
+            node.lineage = before._replace(precision=hash((before.precision, node.geometry.dtype)))
         elif node.call is not None:
-            node.lineage = _of_call(node.call, node.index)
+            node.lineage = _of_call(node.call, node.index, node.geometry.dtype)
         else:
-            key = (
-                current.run.extension(_Inputs).key_for(node.value)
-                if node.is_exact
-                else next(_serials)
-            )
+            is_data = node.is_exact or (node.kind != "f" and node.value is not None)
+            key = current.run.extension(_Inputs).key_for(node.value) if is_data else next(_serials)
             node.lineage = Lineage(key, key)
         if node.is_weight:
             node.lineage = node.lineage._replace(data=_NO_DATA)
@@ -131,17 +148,18 @@ def _hash_of(values: torch.Tensor) -> int:
     return hash((values.dtype, zlib.crc32(raw.numpy().data)))
 
 
-def _of_call(call: Call, index: int) -> Lineage:
+def _of_call(call: Call, index: int, dtype: torch.dtype) -> Lineage:
     operator, args = call.operator, call.args
     found = [_of(view.node).data for view in call.views]
     if operator.is_random and operator.bind(args, call.kwargs).get("dropout_p") != 0:
         key = next(_serials)
         return Lineage(key, _BY_CHANCE if call.views and not operator.ignores_values else key)
-    if operator.rules.updates_statistics and args[5]:  # in training it does not read them
-        args = [*args[:3], *args[5:]]
-    key = hash((operator.base, index, _hashable(args), _hashable(list(call.kwargs.values()))))
+    is_unread = operator.rules.updates_statistics and args[5] and args[3] is not None
+    views = call.views[:-2] if is_unread else call.views  # the statistics, in training
+    options = _hashable([args, list(call.kwargs.values())])
+    key = hash((operator.base, index, options, *map(_of_view, views)))
     data = _BY_CHANCE if _BY_CHANCE in found else next(filter(None, found), _NO_DATA)
-    return Lineage(key, data)
+    return Lineage(key, data, hash((dtype, *(_of(view.node).precision for view in views))))
 
 
 def _of_view(view: View) -> Hashable:
@@ -157,7 +175,7 @@ def _of_view(view: View) -> Hashable:
 def _hashable(value: object) -> Hashable:
     """Of an argument, all but the precision."""
     if isinstance(value, View):
-        return _of_view(value)
+        return View
     if isinstance(value, (list, tuple)):
         return tuple(map(_hashable, value))
     if isinstance(value, Layout):
