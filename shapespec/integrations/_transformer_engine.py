@@ -53,7 +53,7 @@ class FusedAdam(torch.optim.Optimizer):
             self.state[param][name] = torch.zeros_like(param, dtype=torch.float32)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        loss, written = closure and closure(), []
+        loss, written = closure and closure(), list[Tensor]()
         for group in self.param_groups:
             group["step"] = group.get("step", 0) + 1
             for weight in (each for each in group["params"] if each.grad is not None):
@@ -113,7 +113,7 @@ def get_dummy_wgrad(shape: Sequence[int], dtype: torch.dtype, zero: bool = False
 
 
 def _split_along(x: Tensor, axis: int, sizes: int | list[int], squeeze: bool = False) -> Any:
-    parts = x.chunk(sizes, axis) if isinstance(sizes, int) else x.split(sizes, axis)  # type: ignore[no-untyped-call]
+    parts = x.chunk(sizes, axis) if isinstance(sizes, int) else x.split(sizes, axis)
     return [part.squeeze(axis) for part in parts] if squeeze else parts
 
 

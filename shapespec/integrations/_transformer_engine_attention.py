@@ -74,7 +74,7 @@ class DotProductAttention(Layer):
         refuse_others((), options)
         form, masking = qkv_format or self.qkv_format, attn_mask_type or self.attn_mask_type
         masking = masking.replace(",", "_").replace("causal_padding", "padding_causal")
-        tensors = [query_layer, key_layer, value_layer]
+        tensors = query_layer, key_layer, value_layer
         self._check(*tensors, form, masking)
         if form == "thd":
             _check_offsets(masking, cu_seqlens_q, cu_seqlens_kv)
@@ -355,7 +355,7 @@ class TransformerLayer(nn.Module):
             options = {"encoder_output": encoder_output, "attn_mask_type": enc_dec_attn_mask_type}
             x = self._added(x, self.inter_attention(x, enc_dec_attn_mask, **options))
         x = self._added(x, self.layernorm_mlp(x))
-        return self.layernorm(x) if self.output_layernorm else x  # type: ignore[no-any-return]
+        return self.layernorm(x) if self.output_layernorm else x
 
     def _added(self, residual: Tensor, out: Tensor) -> Tensor:
         return residual + F.dropout(out, self.hidden_dropout, self.training)
