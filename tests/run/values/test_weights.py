@@ -4,6 +4,7 @@ Each job runs on real torch first, which shows that its checks are true of any r
 """
 
 import copy
+import io
 
 import numpy as np
 import pytest
@@ -180,7 +181,7 @@ def test_a_copy_of_a_model_has_the_same_weights():
 
 def written(device):
     layer = nn.Linear(16, 1, bias=False).requires_grad_(False)
-    layer.weight.data[:] = torch.arange(16.0)
+    layer.weight.data[:] = nn.Parameter(torch.arange(16.0)[None])
     return layer.to(device).weight
 
 
@@ -195,10 +196,18 @@ def averaged(device):
     for _ in range(60):
         average *= 0.9
         average += 0.1 * weight
+        torch._foreach_lerp_([average, torch.ones(2, device=device)], [weight, weight[0, :2]], 0.1)
     return average
 
 
+def saved(device):
+    torch.save(written(device), file := io.BytesIO())
+    file.seek(0)
+    return torch.load(file)
+
+
 BINS = {
+    "saved": saved,
     "written": written,
     "made frozen": lambda device: nn.Parameter(torch.arange(16.0, device=device)[None], False),
     "frozen later": frozen_later,
