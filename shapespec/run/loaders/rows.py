@@ -20,7 +20,7 @@ class RowReader(StreamReader):
         self._wanted: list[int] = []  # the positions of the batches with odd samples
 
     def seek_odd_samples(self, given: int) -> odd_samples.OddSamples:
-        rows, extremes = range(len(self._table)), odd_samples.Extremes(np.asarray)
+        rows, extremes = range(len(self._table)), odd_samples.SampleExtremes(np.asarray)
         odd_samples.scan(lambda chunk: [self._table[row] for row in chunk], rows, extremes)
         found = extremes.result(len(rows), given)
         self._wanted = [row // self._starts.step for row in found.indices]
