@@ -23,6 +23,7 @@ from shapespec.run.skipping.series import Series, Trend
 
 _CHANGES = 5  # on, off, on, off and on
 _MAX_CHANGES = 24  # of a test that does something else each time
+_MAX_MISSES = 2
 _RUNS_PER_STEP = 128
 _CALLERS = 4
 _MAX_TESTS = 4000
@@ -43,6 +44,7 @@ class Test:
         self.allowed = _MAX_CHANGES if formula.is_membership else _CHANGES
         self.is_steady = True  # whether its operands can be foreseen
         self.was_surprising = False  # an operand did not follow a jump
+        self.misses = 0  # the times that it was due to change, and did not
         self._trends: list[Trend] = []
         self._gap = self._judged = 0
         self._next: float | None = None
@@ -88,6 +90,7 @@ class Test:
         self.is_steady = all(trend.is_steady or trend.change for trend in self._trends)
         seen = self.formula.outcomes(self.seen())
         self.changes = [self.steps[i + 1] for i in np.flatnonzero(seen[1:] != seen[:-1])]
+        self.misses += self._next == self.steps[-1] and self._next not in self.changes
         self._judged, self._next = self.steps[-1], None
 
     def next_change(self, now: int, visited: set[int]) -> float:
@@ -261,7 +264,11 @@ class Conditions:
                 self._phases.add(test)
                 if not test.formula.moduli([1.0] * len(test.operands)):
                     self.visit_again()
+        misses = Counter[Formula]()  # drawn values may follow a rule for a while, by chance
+        for test in tests:
+            misses[test.formula] += test.misses
         wanted = (test for test in tests if len(test.changes) < test.allowed)
+        wanted = (test for test in wanted if test.changes or misses[test.formula] < _MAX_MISSES)
         wanted = (test for test in wanted if cycle == 1 or not test.repeats_every(cycle))
         wanted = (test for test in wanted if test.formula.ends_loop or not only_exits)
         return min((test.next_change(self.now, self._visited) for test in wanted), default=math.inf)

@@ -47,7 +47,8 @@ T = TypeVar("T")
 MAX_RANKS = 16  # they must all be alive at once to agree
 _MAX_STEPS = 600
 _MIN_WORK, _WORK_PER_TRACED = 400_000, 6
-_FEWEST_STEPS, _MAX_WORK = 50, 3_000_000  # where single steps are costly
+# Where a step, or an evaluation between two steps, is costly, there is room for so many.
+_FEWEST_STEPS, _FEWEST_EVALUATIONS, _MAX_WORK = 50, 8, 5_000_000
 _MAX_VAIN_CYCLES = 12
 _WATCHED_STEPS = 32  # before the budget's end; earlier ones would only cost time
 _NO_LOOP = "the steps are made in a loop that can't be followed"
@@ -90,7 +91,7 @@ class Jumps:
         self._histories: dict[object, History] = defaultdict(History)
         self._whole: WeakSet[Pass] = WeakSet()
         self._cut_of: WeakKeyDictionary[Pass, int] = WeakKeyDictionary()  # its place in `cuts`
-        self._late_steps = self._wait_until = 0
+        self._late_steps = self._wait_until = self._work_at_step = self._longest_stretch = 0
         self._work_limit = math.inf
         self._skips_repeats = self._is_watching = False
         self.repeats = Repeats(session, self.following, self.conditions, self._slots)
@@ -277,6 +278,8 @@ class Jumps:
         return [loop for loop in self._running if loop.has_stepped or loop.boundaries]
 
     def _note_step(self, _: Step) -> None:
+        before, self._work_at_step = self._work_at_step, self._budget.work
+        self._longest_stretch = max(self._longest_stretch, self._work_at_step - before)
         stack = set(frames.outside_frames())
         loops = [loop for loop in self._running if loop.frame in stack]
         for reader in list(filter(readers.is_waiting, loops)):
@@ -405,7 +408,9 @@ class Jumps:
         self.conditions.begin_step(end, self.following.probes, was_run=False)
 
     def _own_obstacle(self, loop: Loop) -> str | None:
-        if self._late_steps > _MAX_STEPS or self._budget.work > self._work_limit:
+        for_evaluations = min(_FEWEST_EVALUATIONS * self._longest_stretch, _MAX_WORK)
+        is_used_up = self._budget.work > self._work_limit + for_evaluations
+        if self._late_steps > _MAX_STEPS or is_used_up:
             return "late code had used up its share of the run"
         if loop.vain_cycles > _MAX_VAIN_CYCLES:
             return "the loop's turns are too uneven to skip any"

@@ -6,10 +6,11 @@ A profile function sees the Python that runs, and the dispatcher shows us each o
 from __future__ import annotations
 
 import gc
+import inspect
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
-from types import FrameType, ModuleType
+from types import FrameType, MappingProxyType, ModuleType
 from typing import Any
 from weakref import WeakKeyDictionary, WeakSet
 
@@ -44,7 +45,8 @@ _HARMLESS_PATCHES = {
 }
 _PURE_PACKAGES = {"builtins", "math", "torch", "_operator", "_functools", "_abc", "_warnings"}
 _IMPURE_BUILTINS = {"print", "input", "exec", "eval", "globals", "id"}
-_PURE_OWNERS = torch.Tensor, str, int, float, tuple, list, dict, set, frozenset, deque, OrderedDict
+_CONTAINERS = tuple, list, dict, set, frozenset, deque, OrderedDict, MappingProxyType
+_PURE_OWNERS = torch.Tensor, str, int, float, *_CONTAINERS
 
 
 class Watcher:
@@ -89,7 +91,7 @@ class Watcher:
         self._stop()
 
     def _python(self, frame: FrameType, event: str, callee: Any) -> None:
-        if self._depth:
+        if self._depth or frame.f_globals is vars(inspect):  # it only looks at signatures
             return
         code = frame.f_code
         is_ours = code.co_filename.startswith(PACKAGE_ROOT)
