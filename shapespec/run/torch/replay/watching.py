@@ -8,6 +8,7 @@ from __future__ import annotations
 import gc
 import inspect
 import sys
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable
 from types import FrameType, MappingProxyType, ModuleType
@@ -94,6 +95,8 @@ class Watcher:
         if self._depth or frame.f_globals is vars(inspect):  # it only looks at signatures
             return
         code = frame.f_code
+        if frame.f_globals is vars(weakref) and code.co_name == "remove":  # a dead entry goes
+            return
         is_ours = code.co_filename.startswith(PACKAGE_ROOT)
         if event == "call" and not is_ours:
             home = str(frame.f_globals.get("__name__"))
