@@ -62,10 +62,10 @@ def may_get_further(report: Report, options: RunOptions) -> bool:
 
 def further_of(first: Report, attempt: Callable[[], Report]) -> Report:
     """A second attempt's report, unless that attempt did not get as far as the first."""
-    second = attempt()
-    if _steps_of(second) < _steps_of(first) and _remove_prepared(first):
+    second, steps = attempt(), first.details.get("steps", 0)
+    if _steps_of(second) < steps and _remove_prepared(first):
         second = attempt()
-    return first if _steps_of(second) < _steps_of(first) else second
+    return first if _steps_of(second) < steps else second
 
 
 def _past_unconfirmed(report: Report, options: RunOptions, attempt: Attempt) -> Report:

@@ -83,9 +83,13 @@ class Pass:
         return self._given
 
     @property
+    def length(self) -> int | None:
+        return self.reader.length or self._record.length
+
+    @property
     def left(self) -> int | None:
         """The batches that a real pass would still give."""
-        length = self.reader.length or self._record.length
+        length = self.length
         if self._in_step and self._limit is not None:
             length = self._limit
         return None if length is None else max(length - self._given, 0)

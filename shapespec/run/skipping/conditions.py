@@ -59,6 +59,19 @@ class Test:
         ran, pairs = set(self.steps), zip(self.changes, self.changes[2:], strict=False)
         return math.gcd(*(b - a for a, b in pairs if {a - self._gap, b - self._gap} <= ran))
 
+    @property
+    def counts_rarely(self) -> bool:
+        """Whether its numbers are whole, rest in most steps, and only ever go one way."""
+        moving = [
+            (s.values, t) for s, t in zip(self.operands, self._trends, strict=True) if s.moves
+        ]
+        return all(
+            type(values[-1]) is int
+            and not trend.change
+            and values in (sorted(values), sorted(values, reverse=True))
+            for values, trend in moving
+        )
+
     def repeats_every(self, cycle: int) -> bool:
         """Whether the last so many steps went for it as those before them did."""
         if self.period and not cycle % self.period:

@@ -44,7 +44,8 @@ def spans_of(
 
 def of(session: Session, jumps: Jumps) -> Coverage:
     last = session.budget.position
-    spans = spans_of(last, session.budget.gaps, jumps.cuts)
+    # A loop that we can't see may read a shortened epoch's loader again, until it has enough.
+    spans = spans_of(last, session.budget.gaps, [] if jumps.has_no_loop else jumps.cuts)
     if not (session.stopped or session.raised):
         return Coverage(spans, last + jumps.left_out)
     is_outrun = jumps.planned is not None and jumps.planned < last  # by a later loop

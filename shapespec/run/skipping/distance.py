@@ -16,6 +16,7 @@ from shapespec.run.skipping.progress import Cycle, History, Loop
 from shapespec.run.skipping.state import Path, Slot
 
 MIN_SKIP = 2
+_SEEN_OPENINGS = 3
 MAX_WAITS = 4  # cycles, after which a new pace is the usual one
 
 
@@ -33,7 +34,7 @@ def is_settling(
     return is_recent and history.has_just_bumped(slots)
 
 
-def reading_rates(records: Records, loop: Loop) -> dict[Pass, int]:
+def reading_rates(records: Records, loop: Loop, conditions: Conditions) -> dict[Pass, int]:
     """The batches that the last cycle took from each loader."""
     rates = {}
     before, loop.given = loop.given, WeakKeyDictionary()
@@ -41,10 +42,17 @@ def reading_rates(records: Records, loop: Loop) -> dict[Pass, int]:
         loop.given[each] = each.given
         if before is None or each not in before:
             loop.openings[each.name] = loop.openings.get(each.name, 0) + 1
-        # Once the loop has been seen to open a loader anew, its ends are nothing new.
-        elif each.given > before[each] and loop.openings[each.name] < 3:
+        # Once the loop has been seen to open a loader anew, its ends are nothing new, unless the
+        # loop may be counting them.
+        elif each.given > before[each] and (
+            loop.openings[each.name] < _SEEN_OPENINGS or _ends_by_rare_count(conditions)
+        ):
             rates[each] = each.given - before[each]
     return rates
+
+
+def _ends_by_rare_count(conditions: Conditions) -> bool:
+    return any(test.formula.ends_loop and test.counts_rarely for test in conditions.moving())
 
 
 def has_more(conditions: Conditions, clock: Clock, histories: dict[Loop, History]) -> bool:
@@ -79,6 +87,8 @@ def cycles_to_skip(
         limits.append((conditions.last_visit(int(end)) - 1 - now) / steps)
     if loop.is_outer and iterators.reads_few_items(loop.iterator):
         return 0
+    if len(rates) == 1 and (passes := _whole_passes(conditions, loop, rates, min(limits))):
+        return passes
     for own, rate in rates.items():
         if own.left is not None:
             limits.append(own.left / rate - 1)
@@ -92,3 +102,13 @@ def cycles_to_skip(
         # Only reading on would show the end of such an iterator.
         return 1 << 40 if iterators.turns_left(loop.iterator) is None else math.inf
     return int(min(*limits, iterators.farthest_seek(loop.iterator) / turns))
+
+
+def _whole_passes(conditions: Conditions, loop: Loop, rates: dict[Pass, int], most: float) -> int:
+    """The cycles in as many passes as fit, where a loop has been seen to count its passes."""
+    ((own, rate),) = rates.items()
+    is_foreseen = conditions.next_visit(only_exits=True) < math.inf
+    if not (is_foreseen and own.length and iterators.can_seek(loop.iterator)):
+        return 0
+    period = math.lcm(own.length, rate) // rate
+    return int(most // period) * period if loop.openings[own.name] > _SEEN_OPENINGS else 0

@@ -103,6 +103,10 @@ class Jumps:
     def left_out(self) -> int:
         return sum(count for _, count in self.cuts)
 
+    @property
+    def has_no_loop(self) -> bool:
+        return self.obstacle == _NO_LOOP
+
     def loops_around(self, lines: Iterable[tuple[CodeType, int]]) -> list[History]:
         """The training loops that hold some of these lines."""
         spans = {
@@ -331,7 +335,10 @@ class Jumps:
         if self._budget.is_whole:
             self.conditions.now = now
             return
-        was_reading, rates = loop.is_reading, distance.reading_rates(self._records, loop)
+        was_reading, rates = (
+            loop.is_reading,
+            distance.reading_rates(self._records, loop, self.conditions),
+        )
         loop.is_reading = bool(rates)
         self._is_watching |= bool(loop.given) or self._budget.max_steps - now <= _WATCHED_STEPS
         if not self.is_on or self.obstacle or not self._is_watching:
@@ -403,7 +410,7 @@ class Jumps:
         self._budget.skip(end - now)
         loop.turn, loop.waits = loop.turn + cycles * cycle[0], 0
         loop.last = loop.turn, end
-        distance.reading_rates(self._records, loop)
+        distance.reading_rates(self._records, loop, self.conditions)
         history.add(end, self._slots(loop), follows=False)
         self.conditions.begin_step(end, self.following.probes, was_run=False)
 
@@ -443,6 +450,8 @@ class Jumps:
         else:
             cycles = self._read_past(loop, cycles, turns, list(rates))
         for own, rate in rates.items():
+            if cycles * rate >= (own.length or math.inf):  # whole passes leave it where it was
+                continue
             own.skip(before[own] + cycles * rate - own.given)
             self._whole.add(own)
             if (place := self._cut_of.get(own)) is not None:  # made up for after all

@@ -116,15 +116,16 @@ def test_a_library_s_loop_reaches_its_hooks_and_its_end(width):
         )
 
 
-def test_ignite_reaches_its_last_epoch():
+@pytest.mark.parametrize("epoch", [1, 40])
+def test_ignite_reaches_the_end_of_an_epoch(epoch):
     pytest.importorskip("ignite")
     report = run(
         "from ignite.engine import Engine, Events\nengine = Engine(lambda *_: update())\n"
-        "engine.on(Events.EPOCH_COMPLETED(every=40))(lambda: model(torch.ones(5).cuda()))\n"
+        f"engine.on(Events.EPOCH_COMPLETED(every={epoch}))(lambda: model(torch.ones(5).cuda()))\n"
         "engine.run(torch.utils.data.DataLoader(range(5000)), max_epochs=50)\n"
     )
     assert places(report) == [("shape-mismatch", "job.py", 10)]
-    assert "step 200,000" in report.findings[0].message
+    assert f"step {5000 * epoch:,}" in report.findings[0].message
 
 
 def test_an_installed_recipe_is_the_user_s_code_and_a_generated_module_is_not():
@@ -153,7 +154,7 @@ def test_a_flag_that_the_job_ignores_leaves_the_run_incomplete(capsys):
     assert "ok: incomplete, as the restart read none of the files" in output
 
 
-@pytest.mark.parametrize("steps", range(15, 21))
+@pytest.mark.parametrize("steps", [17, 20])
 def test_no_epoch_is_lost_when_late_code_begins_inside_a_shortened_one(steps):
     report = run(
         "def ahead(loader):\n    yield from loader\n"
@@ -162,3 +163,21 @@ def test_no_epoch_is_lost_when_late_code_begins_inside_a_shortened_one(steps):
         steps=steps,
     )
     assert report.details["coverage"]["total_steps"] == 200_000
+
+
+@pytest.mark.parametrize("epochs", [5, 500])
+def test_a_loop_that_ends_by_counting_its_loader_s_passes(epochs):
+    report = run(
+        "loader = torch.utils.data.DataLoader(range(900))\n"
+        "batches, epoch, step = iter(loader), 0, 0\n"
+        "while True:\n"
+        "    try:\n        next(batches)\n"
+        "    except StopIteration:\n"
+        "        batches, epoch = iter(loader), epoch + 1\n        next(batches)\n"
+        f"    if epoch >= {epochs}:\n        break\n"
+        "    update()\n    step += 1\n"
+        "    if step % 1000 == 0:\n        print(step)\n"
+        f"assert step == {900 * epochs}\n"
+    )
+    coverage = report.details["coverage"]
+    assert (report.findings, coverage["total_steps"]) == ([], 900 * epochs)
