@@ -11,14 +11,21 @@ from typing import NoReturn
 
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.integrations._hardware import forget_hardware
-from shapespec.run.driver.launching.launch import Launch, World, count_of, gpus_of_a_node, target_of
+from shapespec.run.driver.launching.launch import (
+    Launch,
+    StartsNoJob,
+    World,
+    count_of,
+    gpus_of_a_node,
+    target_of,
+)
 from shapespec.run.driver.launching.torchrun import world_of
 from shapespec.run.kernel.patches import Patches
 
 
 def parse_command(words: Sequence[str], ranks: int | None) -> Launch:
     if list(words[:1]) != ["launch"]:
-        raise UsageError("of accelerate's commands, only `accelerate launch` can be dry-run")
+        raise StartsNoJob("of accelerate's commands, only `accelerate launch` can be dry-run")
     return parse(words[1:], ranks)
 
 

@@ -166,7 +166,8 @@ def test_bash_behaves_as_without_the_dry_run():
     script(
         'set -eu\nsource options.sh\nmkdir -p "a b" && echo "$_ ${seen[first]} $*" >"$OUT"\n'
         'false | true && echo "${PIPESTATUS[*]}" >>"$OUT"\nfalse || echo $? >>"$OUT"\n'
-        '. ./absent.sh 2>/dev/null && echo sourced >>"$OUT"\necho end >>"$OUT"'
+        '. ./absent.sh 2>/dev/null && echo sourced >>"$OUT"\necho end >>"$OUT"\n'
+        'a() { :; }; b() { trap "echo left >>$OUT" RETURN; a; }; b'
     )
     subprocess.run(["env", "OUT=real", "bash", "job.sh", "x", "y"])
     run_script("OUT=dry", ["bash", "job.sh", "x", "y"])
@@ -207,6 +208,7 @@ def test_uv_run_takes_the_project_s_environment(tmp_path):
         ("-n5 -N2", (3, 2), 0),
         ("--ntasks 16 --tasks-per-node 8 --gpus-per-task=1", (8, 8), 8),
         ("--nodes=2-4 -G h100:16 --exclusive", (1, 1, 1, 1), 4),
+        ("--gpus-per-node=0", (1,), 0),
         ("--gres=lscratch:10,gpu", (1,), 1),
     ],
 )
@@ -218,3 +220,49 @@ def test_flags_give_the_allocation(words, tasks, gpus):
 def test_srun_outside_a_job_gives_its_launcher_the_nodes_that_it_wants():
     launch = launch_of("srun", ["torchrun", "--nnodes", "2", "--nproc_per_node", "4", "show.py"])
     assert launch.world.variables(launch.world.place_of(5))["SLURM_PROCID"] == 1
+
+
+@pytest.mark.parametrize("first", ["#!/bin/bash -l", "#!/bin/sh", "#!/usr/bin/env -S bash -x", "#"])
+def test_a_script_as_people_write_it(first):
+    Path("a b").mkdir()
+    Path("a b/setup.sh").write_text("source /no/such/conda.sh\nexport PATH=/usr/bin:/bin:$PATH\n")
+    Path("a b/job.sh").write_text(
+        f"{first}\n#SBATCH --gpus=2 --ntasks-per-gpu=1\nset -eu\n"
+        'eval "$(conda shell.bash hook)"\nsrun --version\n'
+        "export FIRST=$(python3 -c 'import sys; print(sys.prefix)')\n"
+        "prepare() { . /no/such/activate; source 'a b/setup.sh'; pip install no-such-package; }\n"
+        f"main() {{ prepare; (exec srun '{sys.executable}' show.py \"$@\") 2>&1 | tee log; }}\n"
+        'main "$@"\n'
+    )
+    report = run_script("bash", ["-x", "a b/job.sh", "c d"])
+    assert [(view["argv"], view["FIRST"]) for view in views()] == [(["c d"], sys.prefix)] * 2
+    assert ("Slurm would refuse" in "".join(report.assumptions)) == (first == "#")
+
+
+def test_a_failure_is_on_its_line_in_a_function_and_under_an_exit_trap():
+    text = "clean() {\n  :\n}\ntrap clean EXIT\nmain() {\n  false\n  true\n}\nmain\n"
+    Path("job.sh").write_text(f"#!/bin/bash -e\n{text}")
+    assert found(run_script("job.sh")) == [("nothing-checked", "job.sh", 7)]
+
+
+@pytest.mark.parametrize(
+    "line", ["/no/such/env/bin/python hang.py | cat", "no-such-mpirun python", "python absent.py"]
+)
+def test_a_job_that_never_started_is_not_ok_for_the_check_before_it(line):
+    check = "python -c 'import jax.numpy as jnp; jnp.ones((4096, 4096)).sum()'"
+    report = run_script(script(f"{check}\n{line}\necho finished"))
+    assert found(report) == [("unsupported", "job.sh", 3)]
+
+
+def test_a_job_in_the_background_is_waited_for():
+    Path("bad.py").write_text("raise ValueError")
+    report = run_script(script("nohup python bad.py >log 2>&1 &"))
+    assert found(report) == [("exception", "bad.py", 1)]
+
+
+def test_nodes_with_one_number_never_meet(monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
+    with pytest.raises(UsageError, match="same --node_rank 0"):
+        launch_of("srun", ["torchrun", "--nnodes=2", "--node_rank=0", "show.py"])
+    for line in ("torchrun --rdzv_backend=c10d", "-N1 torchrun --node_rank=1"):
+        assert launch_of("srun", [*line.split(), "--nnodes=2", "show.py"]).world.size == 2

@@ -19,8 +19,8 @@ from shapespec.run.driver.attempt import gather_ranks, lead_ranks, run_session
 from shapespec.run.driver.children import RUN_VARIABLE, SETTINGS
 from shapespec.run.driver.launching import slurm
 from shapespec.run.driver.launching.cluster import stand_in_for
-from shapespec.run.driver.launching.commands import shell_line
-from shapespec.run.driver.launching.launch import Launch, LaunchFault, World
+from shapespec.run.driver.launching.commands import note_not_started, shell_line
+from shapespec.run.driver.launching.launch import Launch, LaunchFault, StartsNoJob, World
 from shapespec.run.driver.launching.lines import is_launcher, launch_of, program_of
 from shapespec.run.driver.launching.search_path import code_of, find_program, is_our_python
 from shapespec.run.driver.options import Job, RunOptions
@@ -75,7 +75,10 @@ def _launch_of(target: str, arguments: Sequence[str], gpus: int | None) -> Launc
         return None if launch.is_program else launch
     if not is_launcher(target):
         return None
-    launch = launch_of(target, arguments, None if slurm.gpus_of_this_node() else gpus)
+    try:
+        launch = launch_of(target, arguments, None if slurm.gpus_of_this_node() else gpus)
+    except StartsNoJob:
+        return None
     if launch.world is not None and "SLURM_JOB_NUM_NODES" in os.environ:
         slurm.require_nodes(launch.world, int(os.environ["SLURM_JOB_NUM_NODES"]))
         copies = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) // len(launch.world.nodes)
@@ -114,6 +117,8 @@ def _run_alone(
         program = _Program(session, lambda: sys.exit(stand_in(session, arguments)))
     else:
         program = _Program(session, _starter(target, arguments), is_inline=target.startswith("-c"))
+        if not target.startswith("-") and not os.path.exists(target):
+            note_not_started(policy.folder)
         program.is_installed = not is_user_file(os.path.abspath(target))
         for root in code_of(target) if os.path.isfile(target) else ():
             session.patches.enter_context(counting_as_user_code(root))

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from shapespec.core.errors import UsageError
 from shapespec.run.driver.launching import slurm, uv
-from shapespec.run.driver.launching.search_path import require_confinement
+from shapespec.run.driver.launching.search_path import require_confinement, starter_of
 from shapespec.run.isolation import journal
 from shapespec.run.isolation.guard import files_of
 from shapespec.run.isolation.machine import install_nvidia_smi
@@ -27,12 +27,15 @@ from shapespec.run.kernel.session import Session
 _MAX_TASKS = 16  # each is an interpreter of its own
 _MAX_SCRIPT_BYTES = 4 << 20  # Slurm's own limit
 _POLL_SECONDS = 0.05
+_QUESTIONS = {"help", "usage", "version", "V"}
 _CHAIN = "SHAPESPEC_BATCH_SCRIPTS"  # those that led to this process
 
 
 def sbatch(session: Session, words: Sequence[str]) -> int:
     """Unlike the real one, it waits for the job, and fails if the job does."""
     given, rest = slurm.read_flags(words, "sbatch")
+    if given.keys() & _QUESTIONS:
+        return 0
     folder = files_of(session).policy.folder
     if "wrap" in given:
         name, saved = "wrap", f"#!/bin/sh\n{given['wrap']}\n".encode()
@@ -40,8 +43,10 @@ def sbatch(session: Session, words: Sequence[str]) -> int:
         name, saved = rest[0] if rest else "sbatch", _read(rest[0] if rest else None)
     text = saved.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
     script = os.path.abspath(name)
+    if "\0" in text:
+        raise UsageError(f"sbatch: {name} is no script; if it is UTF-16, save it as UTF-8")
     if not text.startswith("#!"):
-        raise UsageError(f"sbatch: the first line of {name} must start with #! and an interpreter")
+        session.assume(f"{name} does not begin with #!, which Slurm would refuse; bash ran it")
     flags = {"job-name": os.path.basename(name)} | slurm.directives_of(text) | given
     allocation = slurm.SlurmJob.of(flags)
     print(
@@ -58,7 +63,7 @@ def sbatch(session: Session, words: Sequence[str]) -> int:
         Path(copy).write_bytes(os.fsencode(text))
     else:
         copy = script
-    command = [*text[2:].partition("\n")[0].split(None, 1), copy, *rest[1:]]
+    command = [*starter_of(text.partition("\n")[0]), copy, *rest[1:]]
     tasks = slurm.array_variables(flags["array"]) if "array" in flags else [{}]
     if len(tasks) > 1:
         session.assume(f"of the array in {name}, the first and the last task were run")
@@ -79,6 +84,8 @@ def srun(session: Session, words: Sequence[str]) -> int:
     A launcher in the first task runs the ranks of all nodes, so then the other tasks never start.
     """
     flags, command = slurm.read_flags(words, "srun")
+    if flags.keys() & _QUESTIONS:
+        return 0
     if not command:
         raise UsageError("srun: there is no command after the flags")
     step, folder = slurm.SlurmJob.of_step(flags), files_of(session).policy.folder

@@ -17,6 +17,10 @@ class LaunchFault(UsageError):
     """A line that would fail or hang on the cluster too."""
 
 
+class StartsNoJob(UsageError):
+    """Another command of a launcher's program, such as `accelerate env`."""
+
+
 @dataclass(frozen=True)
 class Place:
     """Where one rank is in its job."""
@@ -41,6 +45,7 @@ class World:
     gpus: int | None = None  # of each node, where that is not one for each rank
     fewest_nodes: int | None = None  # with which an elastic launcher would start
     node: int = 0  # the one that the launch line was written for
+    is_node_fixed: bool = False  # no rendezvous gives the nodes their numbers
     copies: int = 1  # how many tasks would each start this world by themselves
 
     @property

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from itertools import takewhile
 
 from shapespec.core.errors import UsageError
 from shapespec.integrations import catalog
@@ -19,6 +20,8 @@ from shapespec.run.driver.launching.search_path import (
     interpreter_of,
     is_our_python,
     is_python,
+    shell_for,
+    starter_of,
 )
 from shapespec.run.kernel.patches import Patches
 
@@ -28,6 +31,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _PYTHON_SWITCHES = re.compile(r"-[bBdEiIOPqsSuvx]*")
 _OPTIONS_WITH_VALUE = ("-W", "-X", "--check-hash-based-pycs")
 _SHELLS = ("bash", "sh", "dash", "zsh", "ksh")
+_SHELL_SWITCHES = re.compile(r"-[elvux]+|--login")
 _SHELL_FILES = (".sh", ".bash", ".slurm", ".sbatch")
 _TORCH: dict[str, Parser] = {
     "torchrun": torchrun.parse,
@@ -46,7 +50,7 @@ def launch_of(target: str, arguments: Sequence[str], ranks: int | None = None) -
     `ranks` stands for the machine's GPUs, where the launcher would count them.
     """
     assignment = None if os.path.isfile(target) else _ASSIGNMENT.fullmatch(target)
-    if assignment or target == "env":
+    if assignment or (target == "env" and not "".join(arguments[:1]).startswith("-")):
         if not arguments:
             raise UsageError(f"there is no command after {target}")
         return _within({assignment[1]: assignment[2]} if assignment else {}, arguments, ranks)
@@ -86,7 +90,7 @@ def _step(words: Sequence[str]) -> Launch | None:
     """Of an `srun` whose tasks are Python scripts or launchers. `cluster.srun` has the others."""
     flags, command = slurm.read_flags(words, "srun")
     if not command:
-        raise UsageError("srun: there is no command after the flags")
+        return None
     step = slurm.SlurmJob.of_step(flags)
     first = slurm.exported(flags) | step.task_variables(step.world.place_of(0))
     launch = _within(first, command, None)
@@ -103,6 +107,8 @@ def _command(word: str, arguments: Sequence[str]) -> Launch | None:
     if word.startswith("-") or re.search(r"\.(py|ipynb)(:\w+)?$", word, re.IGNORECASE):
         return None
     path = word if os.path.isfile(word) else find_program(word)
+    if path is None and word.replace("-", "_").isidentifier() and not os.path.exists(word):
+        raise UsageError(f"can't read {word}: there is no such file, and no such command here")
     if path is None:
         return None
     interpreter = interpreter_of(path)
@@ -113,25 +119,30 @@ def _command(word: str, arguments: Sequence[str]) -> Launch | None:
         with open(path, "rb") as file:
             if b"\0" not in file.read(1024):  # a Python script under any other name
                 return None
-    is_shell = os.path.basename(path) in _SHELLS
-    line = [*arguments] if is_shell else [path, *arguments]
-    if line and _is_batch_script(line[0]):
-        line = ["sbatch", *line]
-    elif is_shell or path != word:
-        line = [path, *arguments]
-    elif interpreter is not None or word.lower().endswith(_SHELL_FILES):
-        line = [os.path.basename(interpreter or "bash"), *line]  # it need not be executable
+    if os.path.basename(path) in _SHELLS:
+        starter = [shell_for(path), *takewhile(_SHELL_SWITCHES.fullmatch, arguments)]
+        line = list(arguments[len(starter) - 1 :])
+    elif path == word and (interpreter is not None or word.lower().endswith(_SHELL_FILES)):
+        starter, line = starter_of(_start_of(path).partition("\n")[0]), [path, *arguments]
     else:
-        line[0] = os.path.abspath(path)
+        starter, line = [], [os.path.abspath(path), *arguments]
+    line = ["sbatch", *line] if line and _is_batch_script(line[0]) else [*starter, *line]
     return Launch(line[0], line[1:], is_command=True, is_program=True)
 
 
 def _is_batch_script(path: str) -> bool:
     """Its `#SBATCH` lines count, unless the job that they ask for is running already."""
-    if "SLURM_JOB_ID" in os.environ or interpreter_of(path) is None:
+    if "SLURM_JOB_ID" in os.environ or not os.path.isfile(path):
         return False
-    with open(path, "rb") as file:
-        return b"\n#SBATCH" in file.read(1 << 16)
+    return any(line.startswith("#SBATCH") for line in slurm.header_of(_start_of(path)))
+
+
+def _start_of(path: str) -> str:
+    try:
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            return file.read(1 << 16)
+    except OSError as error:
+        raise UsageError(f"can't read {path}: {error.strerror}") from None
 
 
 def program_of(words: Sequence[str]) -> tuple[str, Sequence[str]]:

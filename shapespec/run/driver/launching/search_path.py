@@ -24,7 +24,7 @@ STAND_INS = ("sbatch", "srun", "scontrol", "uv", "conda", "mamba", "micromamba")
 _SILENT = ("module", "ml", "squeue", "sinfo", "sacct", "sstat", "scancel", "sattach")
 _SCRIPTS = sysconfig.get_path("scripts")
 # A script's first line, or the second one that pip writes where the path is too long for that.
-_SHEBANG = re.compile(rb"#!\s*(?:/bin/sh\n'''exec' ['\"]?|\S*/env\s+)?([^\s'\"]+)")
+_SHEBANG = re.compile(rb"#!\s*(?:/bin/sh\n'''exec' ['\"]?|\S*/env\s+(?:-S\s*)?)?([^\s'\"]+)")
 _PYTHON = re.compile(r"(python|pypy)[\d.]*t?(\.exe)?", re.IGNORECASE)
 
 
@@ -44,6 +44,7 @@ def with_stand_ins(variables: dict[str, str], scratch: str, *, is_command: bool)
             FOLDER_VARIABLE: folder,
             "SHAPESPEC_PYTHON": sys.executable,
             "SHAPESPEC_STARTUP": STARTUP,
+            "SHAPESPEC_SCRIPTS": _SCRIPTS * is_command,
             "SHAPESPEC_BASH_ENV": variables.get("BASH_ENV", ""),
             "BASH_ENV": os.path.join(STARTUP, "bash_env.sh"),
         }
@@ -58,7 +59,7 @@ def _fill(folder: str) -> None:
     for names, kind in (
         (_SILENT, "silent"),
         (STAND_INS, "stand-in"),
-        (("python", "python3", *launchers), "python"),
+        (("python", "python3", "pip", "pip3", *launchers), "python"),
     ):
         script = shlex.quote(os.path.join(STARTUP, "program.sh"))
         for name in names:
@@ -80,6 +81,20 @@ def interpreter_of(path: str) -> str | None:
         if found := _SHEBANG.match(file.read(1024).removeprefix(b"\xef\xbb\xbf")):
             return os.fsdecode(found[1])
     return None
+
+
+def starter_of(first_line: str) -> list[str]:
+    """The program that a script's `#!` line names, with its options. Without one it is bash."""
+    words = first_line[2:].split() if first_line.startswith("#!") else []
+    if words and os.path.basename(words[0]) == "env":
+        del words[: 1 + (words[1:2] == ["-S"])]
+    program, *options = words or ["bash"]
+    return [shell_for(program if os.path.exists(program) else os.path.basename(program)), *options]
+
+
+def shell_for(program: str) -> str:
+    """`sh` is bash on most clusters, and only bash reads `startup/bash_env.sh`."""
+    return "bash" if os.path.basename(program) == "sh" else program
 
 
 def is_our_python(program: str) -> bool:

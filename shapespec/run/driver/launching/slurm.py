@@ -8,6 +8,7 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from shapespec.core.errors import UsageError
 from shapespec.run.driver.launching.launch import LaunchFault, Place, World, count_of
@@ -27,6 +28,7 @@ _SWITCHES = re.compile(
     r"|no-.*|overcommit|overlap|oversubscribe|parsable|preserve-env|propagate|pty|quiet|reboot"
     r"|requeue|spread-job|test-only|unbuffered|use-min-nodes|verbose|wait|whole|x11|get-user-env"
     r"|container-(mount-home|remap-root|writable|readonly|entrypoint)|disable-status|ignore-pbs"
+    r"|help|usage|version"
 )
 # The flags that a step inherits from its job, and the variables that carry them.
 _INHERITED = {
@@ -61,12 +63,15 @@ def read_flags(words: Sequence[str], program: str) -> tuple[Flags, list[str]]:
     return flags, rest
 
 
+def header_of(script: str) -> list[str]:
+    """The lines before the first command. Only there does an `#SBATCH` line count."""
+    return list(takewhile(lambda line: line.lstrip()[:1] in ("", "#"), script.split("\n")))
+
+
 def directives_of(script: str) -> Flags:
-    """The flags in the `#SBATCH` lines, which count only before the first command."""
+    """The flags in the `#SBATCH` lines."""
     flags = Flags()
-    for number, line in enumerate(script.splitlines(), 1):
-        if line.strip() and not line.lstrip().startswith("#"):
-            break
+    for number, line in enumerate(header_of(script), 1):
         if line.startswith("#SBATCH"):
             try:
                 found, rest = read_flags(shlex.split(line[7:], comments=True), "sbatch")
@@ -89,26 +94,27 @@ class SlurmJob:
     def of(cls, flags: Flags, gpus: int = 0) -> SlurmJob:
         """`gpus` is for flags that don't say how many a node has."""
 
-        def count(name: str, text: str | None = None) -> int:
-            text = flags.get(name) if text is None else text
+        def count(name: str) -> int:
+            text = flags.get(name)
             # Of `a100:8` the number counts, and of `2-4` the greater.
-            return 0 if text is None else count_of(re.split("[:-]", text)[-1], f"--{name}")
+            number = None if text is None else re.split("[:-]", text)[-1]
+            is_none = number is None or (number == "0" and name.startswith("gpus"))
+            return 0 if is_none else count_of(number, f"--{name}")
 
         nodes, tasks, per_node = count("nodes"), count("ntasks"), count("ntasks-per-node")
         nodes = nodes or (math.ceil(tasks / per_node) if tasks and per_node else 1)
-        tasks = tasks or nodes * (per_node or 1)
+        asked = count("gpus-per-node") or math.ceil(count("gpus") / nodes)
+        for resource in flags.get("gres", "").split(","):
+            if re.fullmatch(r"(gres[:/])?gpu(:.*)?", resource):
+                asked = gpus = int(last) if (last := resource.rpartition(":")[2]).isdecimal() else 1
+                break
+        tasks = tasks or nodes * (per_node or count("ntasks-per-gpu") * asked or 1)
         chosen_ranks("0", tasks)  # it refuses an absurd size
         if per_node and tasks > nodes * per_node:
             raise LaunchFault(f"Slurm can't put {tasks} tasks on {nodes} nodes of {per_node} each")
         nodes = min(nodes, tasks)
         spread = tuple(tasks // nodes + (node < tasks % nodes) for node in range(nodes))
-        for resource in flags.get("gres", "").split(","):
-            if re.fullmatch(r"(gres[:/])?gpu(:.*)?", resource):
-                gpus = int(last) if (last := resource.rpartition(":")[2]).isdecimal() else 1
-                break
-        else:
-            asked = count("gpus-per-node") or math.ceil(count("gpus") / nodes)
-            gpus = asked or count("gpus-per-task") * spread[0] or gpus
+        gpus = asked or count("gpus-per-task") * spread[0] or gpus
         return cls(flags, spread, gpus)
 
     @classmethod
@@ -141,6 +147,7 @@ class SlurmJob:
 
     def job_variables(self) -> dict[str, object]:
         nodes, flags = len(self.tasks), self.flags
+        cpus = count_of(flags.get("cpus-per-task", 1), "--cpus-per-task") * self.tasks[0]
         # Names that need no name server, and that lead to no other machine.
         hosts = ",".join(f"127.0.{n // 250}.{n % 250 + 1}" for n in range(nodes))
         variables: dict[str, object] = {v: flags[n] for n, v in _INHERITED.items() if n in flags}
@@ -151,13 +158,16 @@ class SlurmJob:
             "SLURM_NODELIST": hosts,
             "SLURM_NNODES": nodes,
             "SLURM_TASKS_PER_NODE": self._tasks_per_node,
-            "SLURM_CPUS_ON_NODE": int(flags.get("cpus-per-task") or 1) * self.tasks[0],
+            "SLURM_CPUS_ON_NODE": cpus,
+            "SLURM_JOB_CPUS_PER_NODE": f"{cpus}(x{nodes})" if nodes > 1 else cpus,
+            "SLURM_JOB_PARTITION": flags.get("partition", "dry-run"),
             "SLURM_SUBMIT_DIR": os.getcwd(),
+            "SLURM_SUBMIT_HOST": "127.0.0.1",
             "SLURM_CLUSTER_NAME": "dry-run",
             "SLURMD_NODENAME": "127.0.0.1",
             **dict.fromkeys(("SLURM_PROCID", "SLURM_LOCALID", "SLURM_NODEID"), 0),
         }
-        if "ntasks" in flags or "ntasks-per-node" in flags:
+        if flags.keys() & {"ntasks", "ntasks-per-node", "ntasks-per-gpu"}:
             variables |= dict.fromkeys(("SLURM_NTASKS", "SLURM_NPROCS"), sum(self.tasks))
         if self.gpus:
             variables["SLURM_GPUS_ON_NODE"] = self.gpus
@@ -197,13 +207,19 @@ class SlurmJob:
     def on_nodes(self, world: World) -> World:
         """The world of a launcher that each task would start, with its task's variables."""
         if self.is_open:
-            return self.of(self.flags | {"nodes": str(len(world.nodes))}).on_nodes(world)
+            step = self.of(self.flags | {"nodes": str(len(world.nodes))})
+            return step.on_nodes(replace(world, is_node_fixed=False))
         require_nodes(world, int(os.environ.get("SLURM_JOB_NUM_NODES", len(self.tasks))))
         tasks, own = self.world, world.variables
         if tasks.size > len(world.nodes) > 1:
             raise LaunchFault(
                 f"srun starts the launcher {tasks.size} times, and its job has only "
                 f"{len(world.nodes)} nodes; give srun one task for each node"
+            )
+        if world.is_node_fixed and tasks.size > 1 and len(world.nodes) > 1:
+            raise LaunchFault(
+                f"srun gives the launcher of each node the same --node_rank {world.node}, so they "
+                "would never meet; use --rdzv_backend c10d, or let a shell in each task fill it in"
             )
 
         def variables(place: Place) -> Mapping[str, object]:

@@ -36,7 +36,8 @@ def parse(words: Sequence[str], ranks: int | None, *, is_legacy: bool = False) -
         per_node = (ranks and max(ranks // nodes, 1)) or os.cpu_count()
     world = world_of(nodes, count_of(per_node, "--nproc_per_node"), vars(flags))
     fewest = count_of(flags.nnodes.partition(":")[0], "--nnodes")
-    world = replace(world, fewest_nodes=fewest, node=flags.node_rank)
+    is_static = flags.rdzv_backend == "static" and not flags.standalone
+    world = replace(world, fewest_nodes=fewest, node=flags.node_rank, is_node_fixed=is_static)
     target = target_of(
         flags.training_script,
         is_module=flags.module and not flags.run_path,

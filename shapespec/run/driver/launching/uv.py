@@ -16,7 +16,8 @@ _TAKES_VALUE = re.compile(
     r"-[CfiPpw]|--(with(-editable|-requirements)?|(no-)?extra|(no-|only-)?group|package|python"
     r"|project|directory|env-file|(default-)?index|(extra-)?index-(url|strategy)|find-links|color"
     r"|cache-dir|config-(file|setting)|link-mode|resolution|prerelease|exclude-newer"
-    r"|python-(platform|preference)|(upgrade|reinstall|refresh|no-build-isolation)-package)"
+    r"|python-(platform|preference)|[a-z-]+-package|torch-backend|keyring-provider|fork-strategy"
+    r"|allow-insecure-host)"
 )
 
 
@@ -51,7 +52,8 @@ def read(words: Sequence[str]) -> UvRun | None:
     folder = flags.get("--directory", "")
     variables = _read_variables(flags["--env-file"]) if "--env-file" in flags else {}
     found = _environment_of(Path(folder, flags.get("--project", "")).absolute())
-    if found is not None and not found.samefile(sys.prefix):
+    is_of_project = {"--active", "--isolated"}.isdisjoint(flags)
+    if is_of_project and found is not None and not found.samefile(sys.prefix):
         path = os.pathsep.join([str(found / "bin"), os.environ.get("PATH", os.defpath)])
         variables |= {"VIRTUAL_ENV": str(found), "PATH": path}
     return UvRun(rest, variables, folder)

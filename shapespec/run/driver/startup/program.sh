@@ -8,6 +8,8 @@ case ":${PYTHONPATH-}:" in
 *) export PYTHONPATH="$SHAPESPEC_STARTUP${PYTHONPATH:+:$PYTHONPATH}" ;;
 esac
 
+case "$name $* " in pip*" install "* | pip*" uninstall "*) kind=stand-in ;; esac
+
 if [ "$kind" = python ]; then
     set -f
     IFS=:
@@ -16,6 +18,9 @@ if [ "$kind" = python ]; then
             exec "$folder/$name" "$@"
         fi
     done
-    case $name in python*) exec "$SHAPESPEC_PYTHON" "$@" ;; esac
+    case $name in
+    python*) exec "$SHAPESPEC_PYTHON" "$@" ;;
+    pip*) exec "$SHAPESPEC_PYTHON" -m pip "$@" ;;
+    esac
 fi
 exec "$SHAPESPEC_PYTHON" "$SHAPESPEC_STARTUP/child.py" "$name" "$@"
