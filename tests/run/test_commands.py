@@ -266,3 +266,23 @@ def test_nodes_with_one_number_never_meet(monkeypatch):
         launch_of("srun", ["torchrun", "--nnodes=2", "--node_rank=0", "show.py"])
     for line in ("torchrun --rdzv_backend=c10d", "-N1 torchrun --node_rank=1"):
         assert launch_of("srun", [*line.split(), "--nnodes=2", "show.py"]).world.size == 2
+
+
+@pytest.mark.parametrize("srun", ["srun", ""])
+def test_a_launcher_has_only_the_gpus_of_its_job(srun):
+    Path("pick.py").write_text(
+        "import os, torch\ntorch.cuda.set_device(int(os.getenv('LOCAL_RANK')))"
+    )
+    script(f"#SBATCH --gres=gpu:1\n{srun} torchrun --nproc_per_node 2 pick.py")
+    report = run_script("sbatch", ["job.sh"])
+    assert found(report) == [("device-mismatch", "pick.py", 2)]
+    assert "no more ranks" in report.findings[0].help
+
+
+def test_a_command_s_report_has_the_job_s_shapes_and_no_helper_s_code():
+    pytest.importorskip("accelerate")
+    Path("tiny.py").write_text("import jax.numpy as jnp\nx = jnp.ones((4096, 4096))")
+    name = script("set -e\naccelerate env --help\npython tiny.py")
+    report = run_script(name, notes_shapes=True)
+    assert [entry["name"] for entry in report.details["shapes"]] == ["x"]
+    assert report.status == "ok" and not report.sections.get("not reached")

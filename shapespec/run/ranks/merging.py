@@ -45,14 +45,11 @@ def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> R
         **_highest_cost(reports),
         unreached.KEY: unreached.common(reports),
         **_how_far(reports),
+        **_shapes(reports),
         "steps": max(outcome.steps for outcome in outcomes),
         "operations": sum(each.details.get("operations", 0) for each in reports),
         "ranks": {"world_size": world_size, "run": run, "groups": list(map(_group_data, groups))},
     }
-    if "shapes" in report.details:  # the stages of a pipeline run different lines
-        every = [entry for each in reversed(reports) for entry in each.details.get("shapes", [])]
-        by_place = {(entry["file"], entry["line"], entry["name"]): entry for entry in every}
-        report.details["shapes"] = sorted(by_place.values(), key=lambda x: (x["file"], x["line"]))
     hangs = [f for f in report.findings if f.code in ("collective-mismatch", "unmatched-send")]
     if hangs:
         report.details["ranks"]["collectives"] = side_by_side(outcomes, hangs[0])
@@ -109,7 +106,7 @@ def add_children(
     report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
     report.details[unreached.KEY] = unreached.common(reports)
     report.sections["late code"] = _distinct(each.sections.get("late code", []) for each in reports)
-    report.details |= _how_far(reports)
+    report.details |= _how_far(reports) | _shapes(reports)
     at_work = [child for child in children if child.report.details.get("operations")]
     if not at_work:
         return
@@ -139,6 +136,14 @@ def add_children(
     report.summary = (
         f"{summary}; {traced(steps, 0, ops)} in {plural(len(at_work), 'child', 'children')}"
     )
+
+
+def _shapes(reports: Sequence[Report]) -> dict[str, Any]:
+    """A parent and its children, or the stages of a pipeline, run different lines."""
+    lists = [each.details["shapes"] for each in reversed(reports) if "shapes" in each.details]
+    by_place = {(x["file"], x["line"], x["name"]): x for entries in lists for x in entries}
+    shapes = sorted(by_place.values(), key=lambda x: (x["file"], x["line"]))
+    return {"shapes": shapes} if lists else {}
 
 
 def _how_far(reports: Sequence[Report]) -> dict[str, Any]:

@@ -34,6 +34,7 @@ from shapespec.run.kernel.session import Session, StopRun, diagnosis_of
 from shapespec.run.ranks.imports import imports_of_script
 from shapespec.run.ranks.merging import never_met
 from shapespec.run.ranks.outcomes import RankOutcome, outcome_of, post_child_outcome
+from shapespec.run.skipping import unreached
 from shapespec.run.skipping.reach import with_probes
 
 
@@ -82,7 +83,8 @@ def _launch_of(target: str, arguments: Sequence[str], gpus: int | None) -> Launc
     if launch.world is not None and "SLURM_JOB_NUM_NODES" in os.environ:
         slurm.require_nodes(launch.world, int(os.environ["SLURM_JOB_NUM_NODES"]))
         copies = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) // len(launch.world.nodes)
-        launch = replace(launch, world=replace(launch.world, copies=copies or 1))
+        world = slurm.with_gpus(launch.world, slurm.gpus_of_this_node())
+        launch = replace(launch, world=replace(world, copies=copies or 1))
     return launch
 
 
@@ -124,6 +126,8 @@ def _run_alone(
             session.patches.enter_context(counting_as_user_code(root))
     job = Job(with_rules(program.run, options.rules))
     run_session(job, session, options, policy, is_own_process=True, is_child=True)
+    if program.is_installed and not session.budget.ops:  # a helper, such as `accelerate env`
+        session.report.details.pop(unreached.KEY, None)
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     is_apart = tasks > 1 and not session.has_joined and "jax" not in sys.modules
     if is_apart and session.budget.steps and session.report.status == "ok":

@@ -227,6 +227,7 @@ class SlurmJob:
             return {**task, **(own(place) if own else {})}
 
         copies = tasks.size // len(world.nodes) or 1
+        world = with_gpus(world, self._gpus_of_a_task or self.gpus)
         return replace(world, variables=variables, copies=copies)
 
     @property
@@ -241,6 +242,11 @@ def require_nodes(world: World, available: int) -> None:
         raise LaunchFault(
             f"the launcher would wait for {needed} nodes, and Slurm gives the job {available}"
         )
+
+
+def with_gpus(world: World, gpus: int | None) -> World:
+    """A launcher may start more ranks on a node than Slurm has given it GPUs."""
+    return replace(world, gpus=gpus) if gpus and gpus < max(world.nodes) else world
 
 
 def gpus_of_this_node() -> int | None:

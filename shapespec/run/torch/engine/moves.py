@@ -90,7 +90,9 @@ def require_ordinal(device: torch.device) -> None:
     if session.world_size > session.gpus <= device.index == session.rank:
         raise device_error(
             f"CUDA error: invalid device ordinal {device.index}, on a node of {session.gpus} GPUs",
-            "pick the GPU by the local rank (LOCAL_RANK), and not by the global one",
+            "start no more ranks on a node than it has GPUs"
+            if os.environ.get("LOCAL_RANK") == str(device.index)
+            else "pick the GPU by the local rank (LOCAL_RANK), and not by the global one",
         )
 
 
