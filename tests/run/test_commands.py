@@ -125,9 +125,10 @@ def test_a_launcher_that_does_not_fit_its_job_is_an_error(flags, cause):
     assert cause in report.findings[0].message
 
 
-def test_an_array_runs_its_ends_and_a_job_that_submits_itself_ends():
+@pytest.mark.parametrize("newline", ["\r\n", "\r"])
+def test_an_array_runs_its_ends_and_a_job_that_submits_itself_ends(newline):
     text = "\ufeff#!/bin/bash\n#SBATCH --array=2-9:3%2\npython show.py\nsbatch job.sh\n"
-    Path("job.sh").write_text(text, newline="\r\n")
+    Path("job.sh").write_text(text, newline=newline)
     run_script("job.sh")
     assert [view["SLURM_ARRAY_TASK_ID"] for view in views()] == ["2", "8"]
 
@@ -286,3 +287,14 @@ def test_a_command_s_report_has_the_job_s_shapes_and_no_helper_s_code():
     report = run_script(name, notes_shapes=True)
     assert [entry["name"] for entry in report.details["shapes"]] == ["x"]
     assert report.status == "ok" and not report.sections.get("not reached")
+
+
+def test_a_job_that_looks_for_its_checkpoint_through_fsspec_is_restarted():
+    pytest.importorskip("fsspec")
+    Path("resume.py").write_text(
+        "import contextlib, fsspec, torch\n"
+        'with contextlib.suppress(FileNotFoundError), fsspec.open("last.pt") as file:\n'
+        '    torch.load(file)["epoch"]\n'
+        f'{HANG}torch.save(model.state_dict(), "last.pt")\n'
+    )
+    assert found(run_script("resume.py")) == [("exception", "resume.py", 3)]

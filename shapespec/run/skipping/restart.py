@@ -34,7 +34,7 @@ _MAX_PATHS, _MAX_ENTRIES = 256, 2000
 _MAX_BYTES = 256 << 20
 _NOT_LOOKING = ("<module>", "makedirs", "mkdir", "realpath", "resolve", "rmtree")
 _NOT_FOR_THE_JOB = ("importlib", "linecache", "tempfile", "shapespec.report")
-_TRANSPARENT = ("shapespec", "numpy")
+_TRANSPARENT = ("shapespec", "numpy", "fsspec")  # they look for just the path that they are given
 _ABOUT_CHECKPOINTS = re.compile("checkpoint|ckpt|resum|restor|load_state|epath", re.IGNORECASE)
 
 

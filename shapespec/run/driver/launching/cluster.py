@@ -41,7 +41,7 @@ def sbatch(session: Session, words: Sequence[str]) -> int:
         name, saved = "wrap", f"#!/bin/sh\n{given['wrap']}\n".encode()
     else:
         name, saved = rest[0] if rest else "sbatch", _read(rest[0] if rest else None)
-    text = saved.decode("utf-8-sig", "surrogateescape").replace("\r\n", "\n")
+    text = re.sub(r"\r\n?", "\n", saved.decode("utf-8-sig", "surrogateescape"))
     script = os.path.abspath(name)
     if "\0" in text:
         raise UsageError(f"sbatch: {name} is no script; if it is UTF-16, save it as UTF-8")
