@@ -126,7 +126,7 @@ def _run_alone(
             session.patches.enter_context(counting_as_user_code(root))
     job = Job(with_rules(program.run, options.rules))
     run_session(job, session, options, policy, is_own_process=True, is_child=True)
-    if program.is_installed and not session.budget.ops:  # a helper, such as `accelerate env`
+    if program.is_installed and not session.budget.ops:  # it was a mere helper
         session.report.details.pop(unreached.KEY, None)
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     is_apart = tasks > 1 and not session.has_joined and "jax" not in sys.modules

@@ -18,7 +18,7 @@ class LaunchFault(UsageError):
 
 
 class StartsNoJob(UsageError):
-    """Another command of a launcher's program, such as `accelerate env`."""
+    """Another command of a launcher's program, such as one that prints its settings."""
 
 
 @dataclass(frozen=True)
