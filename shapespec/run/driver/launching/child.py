@@ -19,8 +19,8 @@ from shapespec.run.driver.attempt import gather_ranks, lead_ranks, run_session
 from shapespec.run.driver.children import RUN_VARIABLE, SETTINGS
 from shapespec.run.driver.launching import slurm
 from shapespec.run.driver.launching.cluster import stand_in_for
-from shapespec.run.driver.launching.commands import shell_line
-from shapespec.run.driver.launching.launch import Launch, LaunchFault, World
+from shapespec.run.driver.launching.commands import note_not_started, shell_line
+from shapespec.run.driver.launching.launch import Launch, LaunchFault, StartsNoJob, World
 from shapespec.run.driver.launching.lines import is_launcher, launch_of, program_of
 from shapespec.run.driver.launching.search_path import code_of, find_program, is_our_python
 from shapespec.run.driver.options import Job, RunOptions
@@ -34,6 +34,7 @@ from shapespec.run.kernel.session import Session, StopRun, diagnosis_of
 from shapespec.run.ranks.imports import imports_of_script
 from shapespec.run.ranks.merging import never_met
 from shapespec.run.ranks.outcomes import RankOutcome, outcome_of, post_child_outcome
+from shapespec.run.skipping import unreached
 from shapespec.run.skipping.reach import with_probes
 
 
@@ -75,11 +76,15 @@ def _launch_of(target: str, arguments: Sequence[str], gpus: int | None) -> Launc
         return None if launch.is_program else launch
     if not is_launcher(target):
         return None
-    launch = launch_of(target, arguments, None if slurm.gpus_of_this_node() else gpus)
+    try:
+        launch = launch_of(target, arguments, None if slurm.gpus_of_this_node() else gpus)
+    except StartsNoJob:
+        return None
     if launch.world is not None and "SLURM_JOB_NUM_NODES" in os.environ:
         slurm.require_nodes(launch.world, int(os.environ["SLURM_JOB_NUM_NODES"]))
         copies = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) // len(launch.world.nodes)
-        launch = replace(launch, world=replace(launch.world, copies=copies or 1))
+        world = slurm.with_gpus(launch.world, slurm.gpus_of_this_node())
+        launch = replace(launch, world=replace(world, copies=copies or 1))
     return launch
 
 
@@ -114,11 +119,15 @@ def _run_alone(
         program = _Program(session, lambda: sys.exit(stand_in(session, arguments)))
     else:
         program = _Program(session, _starter(target, arguments), is_inline=target.startswith("-c"))
+        if not target.startswith("-") and not os.path.exists(target):
+            note_not_started(policy.folder)
         program.is_installed = not is_user_file(os.path.abspath(target))
         for root in code_of(target) if os.path.isfile(target) else ():
             session.patches.enter_context(counting_as_user_code(root))
     job = Job(with_rules(program.run, options.rules))
     run_session(job, session, options, policy, is_own_process=True, is_child=True)
+    if program.is_installed and not session.budget.ops:  # it was a mere helper
+        session.report.details.pop(unreached.KEY, None)
     tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
     is_apart = tasks > 1 and not session.has_joined and "jax" not in sys.modules
     if is_apart and session.budget.steps and session.report.status == "ok":
