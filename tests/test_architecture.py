@@ -19,7 +19,7 @@ from shapespec.cli.main import build_parser
 PACKAGE = Path(shapespec.__file__).parent
 LAYERS = ["core", "report", "contracts", "run", "analyses", "shapes", "static", "tokens", "cli"]
 RUN_LAYERS = [
-    *("kernel", "job", "isolation", "values", "torch", "jax"),
+    *("kernel", "job", "isolation", "values", "axes", "torch", "jax"),
     *("loaders", "skipping", "keeping", "ranks", "driver"),
 ]
 # Any layer may use these registries, though not the modules that they find.

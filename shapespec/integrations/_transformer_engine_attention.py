@@ -20,6 +20,7 @@ from shapespec.integrations._transformer_engine_layers import (
     one_or_all,
     refuse_others,
 )
+from shapespec.run.torch.engine.runtime import unrecorded
 from shapespec.run.torch.rules.placement import device_error
 from shapespec.run.torch.rules.strictness import dtype_error, shape_error
 
@@ -89,15 +90,16 @@ class DotProductAttention(Layer):
             x.repeat_interleave(q.shape[1] // k.shape[1], 1) if _is_unfused(q, k, added) else x
             for x in (k, v)
         )
-        out = F.scaled_dot_product_attention(
-            q,
-            k,
-            v,
-            added,
-            dropout,
-            is_causal and added is None,
-            enable_gqa=q.shape[1] != k.shape[1],
-        )
+        with unrecorded():  # the lengths and the padding are left out
+            out = F.scaled_dot_product_attention(
+                q,
+                k,
+                v,
+                added,
+                dropout,
+                is_causal and added is None,
+                enable_gqa=q.shape[1] != k.shape[1],
+            )
         out = out.permute((2, 0, 1, 3) if form == "sbhd" else (0, 2, 1, 3)).contiguous().flatten(2)
         return out[0] if form == "thd" else out
 

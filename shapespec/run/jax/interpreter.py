@@ -109,7 +109,7 @@ class Interpreter:
         elif name in control_flow.RULES:
             results = control_flow.RULES[name](self, eqn, operands, wanted)
         else:
-            results = _evaluate(eqn, operands) if any(wanted) else [None] * len(wanted)
+            results = evaluate(eqn, operands) if any(wanted) else [None] * len(wanted)
             if self._thorough:
                 follow(eqn, operands, results)
         if raised is not None:
@@ -141,7 +141,7 @@ class Interpreter:
         return None, None
 
 
-def _evaluate(eqn: Any, operands: Values) -> Values:
+def evaluate(eqn: Any, operands: Values) -> Values:
     name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
     if name not in KERNELS or not all(map(may_be_known, avals)):
         return [None] * len(avals)

@@ -19,6 +19,7 @@ from shapespec.report.locations import is_user_file
 from shapespec.run.jax import devices, diagnoses, private, saving, steps, threefry
 from shapespec.run.jax.ahead_of_time import Uncompiled
 from shapespec.run.jax.arrays import AbstractArray
+from shapespec.run.jax.axes import Gradients
 from shapespec.run.jax.calls import JitCalls
 from shapespec.run.jax.drawing import PickedIndices
 from shapespec.run.jax.footprint import Footprints
@@ -48,6 +49,7 @@ class Runtime:
         self._findings, self._calls = PendingFindings(), JitCalls(session.events)
         self._picked, self._keys = PickedIndices(session), Keys(session)
         self._lineage, self._footprints = StepLineage(session), Footprints()
+        self._gradients = Gradients(session, self._intake.value_of)
 
     def install(self) -> None:
         session, patches = self._session, self._session.patches
@@ -129,6 +131,7 @@ class Runtime:
         known = Interpreter(session, self._findings, self._calls.pending, value_of).call(
             params, values
         )
+        self._gradients.note_call(closed, values)
         if placements:
             self._measure(params, args, placements[0].sharding)
         frame = Frame.of_call(closed, [*map(made_of, args, values)], made_of)  # before donation

@@ -15,6 +15,7 @@ from shapespec.report.locations import Location
 from shapespec.run.kernel.events import Batch, Finish
 from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private  # their rules
+from shapespec.run.torch.axes.recording import install_recording
 from shapespec.run.torch.cuda import (
     dtypes,  # noqa: F401  # their rules
     limits,  # noqa: F401  # their rules
@@ -82,6 +83,7 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_exports(patches)
         install_nested(patches)
         install_learning(session)
+        install_recording(session)
         install_sites(session)
         install_work(session)
         run.extension(Calls).install(patches)

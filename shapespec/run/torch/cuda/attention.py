@@ -28,7 +28,7 @@ from shapespec.run.torch.engine import factories
 from shapespec.run.torch.engine.calls import call
 from shapespec.run.torch.engine.emitting import emit_call
 from shapespec.run.torch.engine.layouts import dtype_text
-from shapespec.run.torch.engine.runtime import current
+from shapespec.run.torch.engine.runtime import current, unrecorded
 from shapespec.run.torch.engine.tensor import device_of
 from shapespec.run.torch.rules.placement import mixed_devices
 from shapespec.run.torch.rules.strictness import dtype_error, shape_error
@@ -118,7 +118,8 @@ def _flex_attention(
         message = f"block_mask was created for {tuple(block_mask.shape[-2:])} but got {lengths}"
         raise shape_error(message, "create the mask for these lengths", ValueError)
     key, value = (x.expand(len(query), -1, -1, -1) if len(x) == 1 else x for x in (key, value))
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+    with sdpa_kernel(kernels), unrecorded():
         result = F.scaled_dot_product_attention(
             query, key, value, scale=scale, enable_gqa=enable_gqa
         )

@@ -48,9 +48,12 @@ class AbstractDispatch(private.DispatchMode):
     def __torch_dispatch__(
         self, op: Overload, types: Sequence[type[torch.Tensor]], args: Any = (), kwargs: Any = None
     ) -> Any:
-        if thread.watcher is None:
-            return run_op(op, types, args, kwargs)
-        return thread.watcher(op, args, kwargs or {}, partial(run_op, op, types, args, kwargs))
+        if thread.watcher is not None:
+            return thread.watcher(op, args, kwargs or {}, partial(run_op, op, types, args, kwargs))
+        if (tape := current.run.tape) is not None and tape.is_on and not thread.is_unrecorded:
+            run = partial(run_op, op, types, args, kwargs)
+            return tape.run_operator(op, args, kwargs or {}, run)
+        return run_op(op, types, args, kwargs)
 
 
 def run_op(

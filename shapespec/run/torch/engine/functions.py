@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from types import FunctionType, MethodWrapperType
 from typing import Any
 
@@ -37,6 +38,9 @@ class AbstractFunctions(TorchFunctionMode):
         handler = _HANDLERS.get(func)
         if handler is not None:
             try:
+                if (tape := current.run.tape) and tape.is_on and not thread.is_unrecorded:
+                    run = partial(handler, func, args, kwargs)
+                    return tape.run_function(func, args, kwargs, run)
                 return handler(func, args, kwargs)
             except Exception as error:
                 note_operands(error, args, kwargs)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
@@ -17,6 +18,7 @@ from shapespec.run.kernel.session import Session
 from shapespec.run.torch.engine.layouts import CPU
 
 if TYPE_CHECKING:
+    from shapespec.run.torch.axes.recording import Tape
     from shapespec.run.torch.engine.blocks import Block
     from shapespec.run.torch.engine.module_calls import RunningModule
     from shapespec.run.torch.engine.operators import Args, Kwargs, Operator
@@ -111,6 +113,7 @@ class Run:
         # For `learning`, which the rest of the engine does not know.
         self.followers: list[Follower] = []
         self.around_backward: Callable[[object, Callable[[], object]], object] | None = None
+        self.tape: Tape | None = None  # see `axes.recording`
         self.around_draw: AroundDraw | None = None
         self.site: Callable[[], Site] = lambda: NOWHERE  # see `sites`
         self.is_cheap = True  # whether the running operator is no product or the like
@@ -142,6 +145,7 @@ class _ThreadState(threading.local):
     module: RunningModule | None = None  # the innermost
     watcher: Callable[..., Any] | None = None  # it runs each operator; see `replay.watching`
     is_saving = False
+    is_unrecorded = False
     cuda_index = 0
     compiled_calls = 0  # how many functions of `torch.compile` are running
     streams: tuple[int, ...] = (0,)  # each open `with torch.cuda.stream(...)`; 0 is the default
@@ -154,6 +158,16 @@ class _ThreadState(threading.local):
 
 current = _Current()
 thread = _ThreadState()
+
+
+@contextmanager
+def unrecorded() -> Iterator[None]:
+    """Around operators that give a kernel's shapes, but not what its results depend on."""
+    outer, thread.is_unrecorded = thread.is_unrecorded, True
+    try:
+        yield
+    finally:
+        thread.is_unrecorded = outer
 
 
 def as_device(value: Any) -> torch.device:

@@ -121,6 +121,8 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     if thread.backward_device is not None:
         return run()
     budget, around = current.run.session.budget, current.run.around_backward
+    if (tape := current.run.tape) is not None:
+        tape.end_pass(tensors_in(outputs))
     budget.begin_backward()
     current.run.extension(ManualUpdates).note_backward(tensors_in(outputs))
     ops = budget.ops

@@ -1,0 +1,1 @@
+"""Writing torch's forward passes down as the graph of `run/axes`."""
