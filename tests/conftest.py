@@ -61,6 +61,11 @@ def too_long_to_run_whole(monkeypatch):
 
 
 @pytest.fixture
+def faults_in_axes_raise(monkeypatch):
+    monkeypatch.setattr("shapespec.run.axes.safety.never_failing.raises", True)
+
+
+@pytest.fixture
 def few_files():
     """A process may open 1,024 files, as on most machines."""
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -66,7 +66,7 @@ def _check_labels(session: Session, trials: list[_Trial]) -> None:
         node, loss = trial.crossing(probe), trial.target.comparison.node
         session.add(
             "warning",
-            "future-leak",
+            "scrambled-axes" if node.op is Op.RESHAPE else "future-leak",
             f"{_name(node)} lets a position see the later input that is its label",
             notes=(
                 f"the prediction at position {probe.read} depends on the input at {probe.marked}",

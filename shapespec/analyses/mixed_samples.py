@@ -103,7 +103,7 @@ def _labelled(forward: ForwardPass) -> Iterator[tuple[Flow, Flow]]:
 
 
 def _is_labelled(forward: ForwardPass, first: Dimension, second: Dimension) -> bool:
-    """Without a loader: an input's first axis has the labels, and nothing reads along the second."""
+    """Without a loader: the first axis has the labels, and nothing reads along the second."""
     if first.place != 0 or any(f.dimension is second for _, a in forward.sequences for f in a):
         return False
     if any(node.op is Op.WINDOW for node in forward.nodes):

@@ -120,9 +120,10 @@ def _stands_in(axis: Axis, other: Axis) -> Recut | None:
         recut = factor.recut
         if recut is None or recut.twin is None or recut.axis[-1] != factor:
             continue
-        if recut.twin.is_data and recut.twin not in axis and set(recut.axis) <= set(axis):
-            if any(s == stride and _is_like(f, recut.twin) for f, s in with_strides(other)):
-                return recut
+        if not recut.twin.is_data or recut.twin in axis or not set(recut.axis) <= set(axis):
+            continue
+        if any(s == stride and _is_like(f, recut.twin) for f, s in with_strides(other)):
+            return recut
     return None
 
 
@@ -147,14 +148,14 @@ def _are_out_of_order(first: Axis, second: Axis) -> bool:
             }
             for axis in (first, second)
         ]
-        if len(scales[0]) == len(scales[1]) == 1 and scales[0] != scales[1]:
-            if not _are_all_pairs(first, second, factor):
-                return True
+        differs = len(scales[0]) == len(scales[1]) == 1 and scales[0] != scales[1]
+        if differs and not _are_all_pairs(first, second, factor):
+            return True
     return False
 
 
 def _are_all_pairs(first: Axis, second: Axis, factor: Factor) -> bool:
-    """One side repeats each element, the other the whole, and each as often as there are elements."""
+    """One side repeats each element and the other the whole, as often as there are elements."""
     return all(
         any(f.dimension.meaning is Meaning.COPY and f.size == factor.size for f in axis)
         for axis in (first, second)

@@ -1,4 +1,6 @@
-"""Attention's [batch, heads, tokens, size] is reshaped straight to [batch, tokens, width], so each token gets pieces of other tokens' results."""
+"""Attention's [batch, heads, tokens, size] is reshaped straight to [batch, tokens, width], so each
+token gets pieces of other tokens' results.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,6 @@
-"""Rewards are stacked agent by agent and world states are flattened game by game, so the critic learns each state against another game's reward."""
+"""Rewards are stacked agent by agent and world states are flattened game by game, so the critic
+learns each state against another game's reward.
+"""
 
 import flax.linen as nn
 import jax

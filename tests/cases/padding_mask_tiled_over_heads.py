@@ -1,4 +1,6 @@
-"""Per-clip masks are copied for the heads with `repeat`, but attention wants each clip's heads side by side. Most heads get another clip's padding."""
+"""Per-clip masks are copied for the heads with `repeat`, but attention wants each clip's heads
+side by side. Most heads get another clip's padding.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,6 @@
-"""Local layers multiply the additive causal mask by a band of 0s and 1s. That clears it, so each position sees the token it must predict."""
+"""Local layers multiply the additive causal mask by a band of 0s and 1s. That clears it, so each
+position sees the token it must predict.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -58,9 +60,7 @@ class Decoder(nn.Module):
 def train(multiply: bool) -> None:
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    text = (
-        torch.randint(1, 9, (3200, LENGTH + 1)).cumsum(1) % VOCAB
-    )  # an honest loss can't go below log(8), or 2.08
+    text = torch.randint(1, 9, (3200, LENGTH + 1)).cumsum(1) % VOCAB
     loader = DataLoader(TensorDataset(text), batch_size=16, shuffle=True)
     model = Decoder(multiply).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5e-3)

@@ -49,7 +49,7 @@ class Dependence:
     def follow(
         self, start: Mapping[Flow, Array], ends: Sequence[Flow], watch: Watch | None = None
     ) -> list[Array]:
-        """The marks of `ends`. `watch` sees each mark on the way, and returns whether to keep it."""
+        """The marks of `ends`. `watch` sees each mark on the way, and says whether to keep it."""
         marks, wanted = dict(start), set(ends)
         first, last = min(x.serial for x in start), max(x.serial for x in ends)
         for node in self._nodes:

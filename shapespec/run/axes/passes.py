@@ -13,7 +13,7 @@ _PASSING = POINTWISE | {Op.RESHAPE, Op.PERMUTE, Op.BROADCAST}
 
 
 class ForwardPass:
-    """The event for a pass that is about to be differentiated, with all that leads to its losses."""
+    """The event for a pass that is about to be differentiated, with all that its losses need."""
 
     def __init__(self, losses: Sequence[Flow]) -> None:
         self.losses, self.factors = losses, Factors()

@@ -103,14 +103,13 @@ def _comparisons(nodes: Sequence[Flow]) -> Iterator[Comparison]:
             continue
         guesses = [x for x in node.inputs if x.has_weights]
         given = [x for x in node.inputs if not x.has_weights and x.size >= _MIN_TARGETS]
-        if len(guesses) != 1 or not given:
+        if len(guesses) != 1 or not given or given[0].shape != node.shape:
             continue
         if node.op is Op.PICK or (node.op is Op.ADD and node.detail):
-            if given[0].shape == node.shape and (labels := exact_values(given[0])) is not None:
+            if (labels := exact_values(given[0])) is not None:
                 yield Comparison(node, guesses[0], labels)
-        elif node.op is not Op.ADD and given[0].shape == node.shape:
-            if (labels := _ids_behind(given[0])) is not None:
-                yield Comparison(node, guesses[0], labels, is_one_hot=True)
+        elif node.op is not Op.ADD and (labels := _ids_behind(given[0])) is not None:
+            yield Comparison(node, guesses[0], labels, is_one_hot=True)
 
 
 def _ids_behind(one_hot: Flow) -> Array | None:

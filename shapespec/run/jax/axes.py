@@ -279,9 +279,10 @@ def _subtract(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
     """Likewise `x - log(sum(exp(x)))`."""
     log = _unwrapped(given[1])
     total = _unwrapped(log.inputs[0]) if log.op is Op.LOG else log
-    if log.op is Op.LOG and total.op is Op.SUM and total.inputs[0].op is Op.EXP:
-        if total.inputs[0].inputs[0] is given[0]:
-            return b.along(Op.LOG_SOFTMAX, _unshifted(given[0]), total.detail)
+    is_total = log.op is Op.LOG and total.op is Op.SUM and total.inputs[0].op is Op.EXP
+    if is_total and total.inputs[0].inputs[0] is given[0]:
+        named = Builder(b.source._replace(name="log_softmax"))
+        return named.along(Op.LOG_SOFTMAX, _unshifted(given[0]), total.detail)
     return b.pointwise(Op.ADD, *given, detail=True)
 
 

@@ -187,7 +187,8 @@ class Tape:
         if block is None or not block.is_weight:
             return False
         is_mask = name in _MASKING and (len(tensors) > 1 or name != "mul")
-        if is_mask or (name in _CLEARING and tensors[0].nbytes < block.nbytes):
+        is_part = tensors[0].dim() > 1 and tensors[0].nbytes < block.nbytes  # not a row for padding
+        if is_mask or (name in _CLEARING and is_part):
             self._masked[block] = True
         return True
 
