@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from shapespec.report.findings import Finding
-from shapespec.run.axes.factors import Axis, Factor, Meaning, Recut, recut_of, with_strides
+from shapespec.run.axes.factors import Axis, Factor, Meaning, Recut, recut_of, size_of, with_strides
 from shapespec.run.axes.graph import Flow, Op
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.axes.safety import never_failing
@@ -34,10 +34,22 @@ def _misused(forward: ForwardPass) -> Iterator[tuple[Flow, Finding]]:
             yield node, _of_reshape(forward, recut, node, "positions")
     for node in forward.nodes:
         if (read := _read_as_features(node)) is not None:
-            recut = recut_of(forward.factors.of(read[0])[read[1]])
+            axis = forward.factors.of(read[0])[read[1]]
+            recut = recut_of(axis) or _tangled_part(axis)
             if recut and _are_no_features(forward, recut):
                 use = "classes" if node.op is Op.PICK else "features"
                 yield node, _of_reshape(forward, recut, node, use)
+        elif node.op in (Op.PRODUCT, Op.ATTENTION):
+            recut = recut_of(forward.factors.of(node.inputs[0])[-1])
+            if recut and recut.is_tangled and recut.twin and recut.twin.is_feature:
+                yield node, _of_reshape(forward, recut, node, "features")
+
+
+def _tangled_part(axis: Axis) -> Recut | None:
+    """A later reshape may have added the heads. One that flattens it all has done no harm."""
+    parts = [factor for factor in axis if factor.recut and factor.recut.is_tangled]
+    recut = parts[0].recut if parts else None
+    return recut if recut and size_of(parts) < size_of(recut.before) else None
 
 
 def _read_as_features(node: Flow) -> tuple[Flow, int] | None:
@@ -187,6 +199,6 @@ def _of_order(forward: ForwardPass, node: Flow, *axes: Axis) -> Finding:
 def _spelt(forward: ForwardPass, axis: Axis) -> str:
     def word(factor: Factor) -> str:
         is_copy = factor.dimension.meaning is Meaning.COPY
-        return f"{factor.size} copies" if is_copy else forward.text_of((factor,))
+        return f"{factor.size} copies" if is_copy else forward.names.text_of((factor,))
 
     return " by ".join(map(word, axis))

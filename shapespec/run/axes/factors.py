@@ -103,6 +103,10 @@ def _fresh(size: int, meaning: Meaning = Meaning.OTHER) -> Axis:
     return whole(Dimension(size, meaning))
 
 
+def _plain(node: Flow) -> Meaning:
+    return Meaning.FEATURE if node.is_weight else Meaning.OTHER
+
+
 def _meaning(axis: Axis) -> Meaning:
     return max((factor.dimension.meaning for factor in axis), default=Meaning.COPY)
 
@@ -123,7 +127,7 @@ class Factors:
             node = pending.pop()
             if node in self._axes:
                 continue
-            if not node.has_data or not node.size:
+            if node.op in (Op.WEIGHT, Op.CONSTANT) or not node.size:
                 meaning = Meaning.FEATURE if node.has_weights else Meaning.OTHER
                 self._axes[node] = tuple(_fresh(size, meaning) for size in node.shape)
             elif missing := [x for x in node.inputs if x not in self._axes]:
@@ -137,7 +141,7 @@ class Factors:
         if op is Op.INPUT:
             return [self._of_input(node, place) for place in range(len(shape))]
         if op is Op.UNKNOWN:
-            return map(_fresh, shape)
+            return [_fresh(size, _plain(node)) for size in shape]
         axes = list(given[0])
         if op is Op.RESHAPE:
             return _reshaped(node, given[0])
@@ -167,6 +171,8 @@ class Factors:
             return [*self._met(node, given, range(len(shape) - 2)), axes[-2], given[1][-1]]
         elif op is Op.ATTENTION:
             return [*self._met(node, given, range(len(shape) - 2)), axes[-2], given[2][-1]]
+        elif op is Op.WINDOW and not node.has_data:
+            return [_fresh(size, _plain(node)) for size in shape]
         elif op is Op.WINDOW:
             channels = _fresh(shape[1], Meaning.FEATURE) if given[1:] else axes[1]
             return [axes[0], channels, *map(_spatial, axes[2:], shape[2:])]
@@ -198,7 +204,8 @@ class Factors:
         first, inner = axis[0], size_of(axis[1:])
         is_aligned = part.step == 1 and not part.start % inner and not len(part) % inner
         if (inner > 1 and not is_aligned) or not first.is_whole or part.step < 0:
-            return _fresh(len(part))
+            are_features = all(factor.is_feature for factor in axis)
+            return _fresh(len(part), Meaning.FEATURE if are_features else Meaning.OTHER)
         made = first.dimension.resized(len(part) // inner)
         return whole(self._parts.setdefault((first.dimension, part), made)) + axis[1:]
 
@@ -226,8 +233,10 @@ def _joined(node: Flow, given: list[Axes]) -> Axis:
     along, parts = node.detail, [axes[node.detail] for axes in given]
     size = node.shape[along]
     if not any(parts):
-        is_data = not node.has_weights
-        return whole(Dimension(size, Meaning.DATA, along)) if is_data else _fresh(size)
+        is_data = node.has_data and not node.has_weights
+        return (
+            whole(Dimension(size, Meaning.DATA, along)) if is_data else _fresh(size, _plain(node))
+        )
     if all(part == parts[0] for part in parts) and _meaning(parts[0]) >= Meaning.DATA:
         factors = _fresh(len(parts), Meaning.COPY) + parts[0]
         return tuple(replace(factor, merged_by=node) for factor in factors)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapespec.report.locations import Location
-from shapespec.run.kernel.events import Shape
+from shapespec.run.kernel.events import Query, Shape
 
 Array = NDArray[Any]
 _serials = itertools.count()
@@ -122,6 +123,17 @@ class Source(NamedTuple):
 
     name: str
     locate: Callable[[], Location]
+
+
+@dataclass
+class FlowOf(Query[Flow]):
+    """Which node stands for this array? Only an engine that is recording knows."""
+
+    array: object
+
+
+class WantsFlows(Query[bool]):
+    """Should the first batches of each loader be recorded too, even if they train nothing?"""
 
 
 def leading_to(ends: Iterable[Flow]) -> list[Flow]:

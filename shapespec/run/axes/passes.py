@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from shapespec.run.axes.factors import Axis, Dimension, Factors, Meaning, size_of
+from shapespec.run.axes.factors import Axis, Dimension, Factors, Meaning
 from shapespec.run.axes.graph import POINTWISE, Flow, Op, leading_to
+from shapespec.run.axes.names import Names
 from shapespec.run.axes.targets import NextInputs, is_prediction, next_inputs
 
 _PASSING = POINTWISE | {Op.RESHAPE, Op.PERMUTE, Op.BROADCAST}
@@ -15,8 +16,8 @@ _PASSING = POINTWISE | {Op.RESHAPE, Op.PERMUTE, Op.BROADCAST}
 class ForwardPass:
     """The event for a pass that is about to be differentiated, with all that its losses need."""
 
-    def __init__(self, losses: Sequence[Flow]) -> None:
-        self.losses, self.factors = losses, Factors()
+    def __init__(self, losses: Sequence[Flow], factors: Factors | None = None) -> None:
+        self.losses, self.factors = losses, factors or Factors()
         self.nodes = nodes = leading_to(losses)
         self.users: dict[Flow, list[Flow]] = {node: [] for node in nodes}
         for node in nodes:
@@ -70,49 +71,35 @@ class ForwardPass:
         return self.factors.of(operand)[-1 if operand is user.inputs[0] else -2] == axis
 
     @cached_property
-    def names(self) -> dict[Dimension, str]:
-        """Of whole dimensions. The longest-lived form of each gets the plain name."""
-        times = [self.factors.of(each.entry)[each.time] for each in self.next_inputs]
-        batches = [*self.rows]
-        for node in self.nodes:
-            if node.op is Op.TAKE and node.inputs[0].is_weight and len(node.shape) == 3:
-                first, second = self.factors.of(node)[:2]
-                is_second = any(axis == first for _, axis in self.sequences)
-                times.append(first if is_second and not self._has_batch(first) else second)
+    def names(self) -> Names:
+        names = Names(self.factors)
+        self.add_names(names)
+        return names
+
+    def add_names(self, names: Names) -> None:
+        """Without a loader or labels to go by, the batch is the first axis of the first layer."""
+        of, guesses = self.factors.of, [node for node in self.nodes if is_prediction(node)]
+        times = [of(each.entry)[each.time] for each in self.next_inputs]
         times += [axis for _, axis in self.sequences]
-        found = [axis[0].dimension for axis in times if len(axis) == 1 and axis[0].is_whole]
-        found = [d for d in found if d.meaning is Meaning.DATA and not self.is_batch(d)]
-        names = dict.fromkeys(found[:1], "T")
-        first = next((node for node in self.nodes if is_prediction(node)), None)
-        for node in filter(is_prediction, self.nodes):
-            batches += [
-                factor.dimension
-                for axis in self.factors.of(node)
-                for factor in axis
-                if factor.dimension.meaning is Meaning.BATCH
-                or (node is first and factor.is_data and factor.dimension not in found)
-            ][:1]
-        batches.sort(key=lambda dimension: not self.is_batch(dimension))
-        return names | dict.fromkeys(batches[:1], "B")
-
-    def _has_batch(self, axis: Axis) -> bool:
-        return any(self.is_batch(factor.dimension) for factor in axis)
-
-    def name_of(self, dimension: Dimension) -> str | None:
-        for named, name in self.names.items():
-            is_batch = named.meaning is dimension.meaning is Meaning.BATCH
-            if dimension.root is named.root or (is_batch and dimension.parent is None):
-                more = 0 if is_batch and dimension.parent is None else dimension.size - named.size
-                return f"{name}{more:+}" if abs(more) in (1, 2) else None if more else name
-        return None
-
-    def text_of(self, axis: Axis) -> str:
-        """Such as `B*T`, `B*4`, or the size where no factor has a name."""
-        names = [self.name_of(f.dimension) if f.is_whole else None for f in axis]
-        if not any(names):
-            return str(size_of(axis))
-        parts = [name or str(factor.size) for name, factor in zip(names, axis, strict=True)]
-        return "*".join(p if p.isalnum() or len(parts) == 1 else f"({p})" for p in parts)
+        for node in guesses:
+            if node.op is Op.TAKE and node.inputs[0].is_weight and len(node.shape) == 3:
+                first, second = of(node)[:2]
+                times.append(first if first in times and second not in times else second)
+        wholes = [axis[0].dimension for axis in times if len(axis) == 1 and axis[0].is_whole]
+        found = [d for d in wholes if d.meaning is Meaning.DATA and not self.is_batch(d)]
+        every = [f.dimension for node in self.nodes for axis in of(node) for f in axis]
+        batches = [d for d in dict.fromkeys(every) if self.is_batch(d) and d.parent is None]
+        batches = batches or [*self.rows]
+        if not batches and guesses:
+            leading = [f for axis in of(guesses[0])[:-1] for f in axis if f.is_data]
+            roots = {dimension.root for dimension in found}
+            batches = [f.dimension for f in leading if f.dimension.root not in roots][:1]
+        for dimension in batches:
+            if dimension.size == batches[0].size:
+                names.give(dimension, "B")
+        unnamed = (dimension for dimension in found if not names.knows_kin_of(dimension))
+        for name, dimension in zip("TS", unnamed, strict=False):
+            names.give(dimension, name)
 
     def shape_of(self, node: Flow) -> str:
-        return f"[{', '.join(map(self.text_of, self.factors.of(node)))}]"
+        return f"[{', '.join(map(self.names.text_of, self.factors.of(node)))}]"

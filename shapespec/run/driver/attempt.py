@@ -22,6 +22,7 @@ import numpy as np
 from shapespec import analyses, integrations
 from shapespec.core.errors import ShapeSpecError, UsageError
 from shapespec.report.findings import Report
+from shapespec.run.axes.line_specs import LineSpecs
 from shapespec.run.driver.children import Children
 from shapespec.run.driver.launching import commands
 from shapespec.run.driver.launching.launch import World
@@ -37,7 +38,7 @@ from shapespec.run.isolation.outside import guard_network
 from shapespec.run.isolation.policy import Level, Policy
 from shapespec.run.isolation.progress import Heartbeat
 from shapespec.run.isolation.supervisor import Supervision, supervise
-from shapespec.run.job import line_specs, recipes, seeding
+from shapespec.run.job import recipes, seeding
 from shapespec.run.job.verdict import record_error, summary_of
 from shapespec.run.kernel import processes
 from shapespec.run.kernel.mailbox import ENDED, Mailbox
@@ -51,6 +52,7 @@ from shapespec.run.ranks.imports import freeze_imports, import_shared, is_jax_jo
 from shapespec.run.ranks.launch import run_ranks
 from shapespec.run.ranks.merging import add_children, merge, never_met
 from shapespec.run.skipping import library_loops
+from shapespec.run.skipping.jumps import Jumps
 from shapespec.run.skipping.reach import Reach
 from shapespec.run.values import retries
 
@@ -176,6 +178,8 @@ def run_session(
             passed=options.passed_errors,
             restart_with=options.restart_with,
         )
+        if options.notes_shapes:
+            session.extension(Jumps).following.arrays = session.extension(LineSpecs).note
         if options.late:
             library_loops.install(session, options.library_loops)
         session.entry_frame = sys._getframe()
@@ -186,8 +190,8 @@ def run_session(
                 patches.when_imported(name, partial(_install_engine, name, session))
             watch.install(session)
             integrations.install(session)
-            if options.notes_shapes or options.notes_recipes:
-                (line_specs if options.notes_shapes else recipes).install(session)
+            if options.notes_recipes:
+                recipes.install(session)
             interrupts.is_armed = True
             reach.start(job.start, is_child=is_child)
 

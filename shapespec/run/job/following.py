@@ -29,6 +29,7 @@ from shapespec.report.locations import (
     counting_as_user_code,
     is_user_file,
 )
+from shapespec.run.job.array_probes import add_array_probes
 from shapespec.run.job.frames import outside_frames
 from shapespec.run.job.loops import MAX_FILES, UNREADABLE, parse_file
 from shapespec.run.job.rewriting import (
@@ -69,6 +70,11 @@ class Following:
         self._patches, self._listener = patches, listener
         self._started = time.time()
         self.passed: frozenset[Location] = frozenset()  # statements whose errors the job goes past
+        self.arrays: Callable[[str, int, object], None] | None = None  # see `array_probes`
+
+    @property
+    def _finish(self) -> Finish | None:
+        return None if self.arrays is None else add_array_probes
 
     def without_probes(self, code: CodeType) -> CodeType:
         found = self._rewritten.get(probes_in(code))
@@ -77,7 +83,7 @@ class Following:
     def module(self, code: CodeType) -> CodeType:
         """The code to run in place of a module's."""
         linecache.checkcache(code.co_filename)
-        found = _rewritten(code.co_filename, None, None, self.passed)
+        found = _rewritten(code.co_filename, None, self._finish, self.passed)
         if found is None:
             return code
         self._adopt(found, range(1 << 30))
@@ -158,7 +164,7 @@ class Following:
             return
         finish = integrations.source_rewriter(function.__globals__)
         line = None if are_many else code.co_firstlineno
-        found = _rewritten(file, line, finish, self.passed)
+        found = _rewritten(file, line, finish or self._finish, self.passed)
         if found is None:
             return
         for new in codes_in(found.code):
@@ -177,6 +183,7 @@ class Following:
         if probes not in self.probes:
             self.probes.append(probes)
             probes.attach(self._listener)
+            probes.arrays = self.arrays if is_user_file(probes.file) else None
             self._patches.callback(probes.detach)
         if is_user_file(probes.file):
             self.extents.setdefault(probes, []).append(lines)

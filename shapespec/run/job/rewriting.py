@@ -63,6 +63,7 @@ class Probes:
         self.loops: list[LoopNode] = []
         self.tree = ast.Module([], [])
         self.listener: Listener | None = None
+        self.arrays: Callable[[str, int, object], None] | None = None  # see `array_probes`
         self.ran: bytearray | mmap.mmap = bytearray(blocks)
         self.watched = bytearray(tests)
         self.unused: object = None  # the variable of a `while` loop that became a `for`
@@ -86,7 +87,7 @@ class Probes:
         self.ran = mmap.mmap(-1, len(self.blocks) + 1)  # shared with a loader's forked workers
 
     def detach(self) -> None:
-        self.listener, self.ran = None, bytearray(self.ran[:])
+        self.listener, self.arrays, self.ran = None, None, bytearray(self.ran[:])
         self.watched[:] = bytes(len(self.watched))
 
     def loop(self, number: int, iterable: Iterable[Any] = _FOREVER) -> Iterable[Any]:
@@ -100,6 +101,11 @@ class Probes:
     def operand(self, test: int, index: int, value: T) -> T:
         if self.listener is not None:
             self.listener.operand(self, test, index, value)
+        return value
+
+    def seen(self, event: str, line: int, value: T) -> T:
+        if self.arrays is not None:
+            self.arrays(event, line, value)
         return value
 
     def slicer(self, function: Callable[..., object]) -> Callable[..., object]:
@@ -160,6 +166,10 @@ def _member(name: str, context: ast.expr_context | None = None) -> ast.Attribute
 def _call(name: str, *arguments: int | ast.expr) -> ast.Call:
     given = [ast.Constant(each) if isinstance(each, int) else each for each in arguments]
     return ast.Call(_member(name), given, [])
+
+
+def array_probe(event: str, line: int, value: ast.expr, at: ast.AST) -> ast.Call:
+    return _placed(_call("seen", ast.Constant(event), line, value), at)
 
 
 def _leaves_loop(node: ast.If) -> bool:

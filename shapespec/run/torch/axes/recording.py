@@ -15,7 +15,7 @@ import torch.nn.functional as F
 
 from shapespec.core.trees import leaves_with_paths
 from shapespec.report.locations import Location, user_location
-from shapespec.run.axes.graph import Builder, Flow, Op, Samples, Source
+from shapespec.run.axes.graph import Builder, Flow, FlowOf, Op, Samples, Source, WantsFlows
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.axes.safety import never_failing
 from shapespec.run.kernel.events import Batch, Fetch
@@ -84,8 +84,10 @@ class Tape:
         self._passes = Counter[Location]()
         self._total = self._operators = self._without_gradients = self._bytes = 0
         self._is_loading = False
+        self._is_extra = False  # on for one batch, to name its axes
         self.is_on = True
-        session.events.at(Fetch, self._begin_loading)
+        session.events.on(Fetch, self._begin_loading)
+        session.events.answer(FlowOf, self._answer)
         session.events.on(Batch, self._note_batch)
         session.events.at(NewWeight, self._start_over)
         session.patches.callback(self._memories.clear)
@@ -116,6 +118,7 @@ class Tape:
     def end_pass(self, losses: Iterable[torch.Tensor]) -> None:
         if self._total >= _MAX_PASSES:
             return
+        self._is_extra = False
         line = user_location()
         if self.is_on and self._passes[line] < _PASSES:
             self._total += 1
@@ -135,8 +138,19 @@ class Tape:
             self.is_on = True
         self._operators = 0
 
-    def _begin_loading(self) -> None:
+    def _begin_loading(self, event: Fetch) -> None:
         self._is_loading = True
+        if self._is_extra:
+            self.is_on = self._is_extra = False
+        elif event.is_first and not self.is_on and any(self._session.events.ask(WantsFlows())):
+            self.is_on = self._is_extra = True
+            self._without_gradients = self._operators = 0
+
+    def _answer(self, query: FlowOf) -> Flow | None:
+        if not self.is_on or not isinstance(query.array, torch.Tensor):
+            return None
+        with private.DisableTorchFunction():
+            return self.node_of(query.array) if is_dense(query.array) else None
 
     def _note_batch(self, event: Batch) -> None:
         self._is_loading, source = False, event.source

@@ -1,0 +1,203 @@
+"""The arrays that each of the user's functions takes and returns, for `shapes --annotate`."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain, count
+from types import CodeType
+from typing import Any
+
+from shapespec.contracts.nodes import array_nodes
+from shapespec.contracts.signature import Contract
+from shapespec.core.trees import is_array
+from shapespec.report.locations import is_user_file
+from shapespec.run.axes.sightings import AxisNames, Sighting, Sightings
+
+RESULT = "return"
+_MAX_CALLS = 48  # of one function
+_MAX_ITEMS = 8
+_OTHER = "other"  # stands for a value that is neither an array nor None
+_NAME = re.compile(r"[A-Za-z_]\w*")
+
+
+@dataclass(eq=False)
+class SeenCall:
+    # By parameter: a sighting, None or `_OTHER`. The result may be a tuple of those.
+    values: dict[str, Any]
+    sizes: dict[str, int]  # the whole numbers among its arguments and their settings
+
+    def arrays(self) -> Iterator[tuple[tuple[str, int], Sighting]]:
+        for name, value in self.values.items():
+            for place, item in enumerate(value if isinstance(value, tuple) else [value]):
+                if isinstance(item, Sighting):
+                    yield (name, place), item
+
+
+@dataclass(eq=False)
+class SeenFunction:
+    code: CodeType
+    line: int
+    declared: Mapping[str, AxisNames]
+    calls: list[SeenCall] = field(default_factory=list)
+    _counts: dict[object, int] = field(default_factory=dict)
+
+    def enter(self, variables: Mapping[str, object], sightings: Sightings) -> SeenCall | None:
+        """A few calls are kept for each set of shapes, since only some of them get names."""
+        names = self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]
+        given = {name: variables.get(name) for name in names}
+        key = tuple(tuple(x.shape) if is_array(x) else x is None for x in given.values())  # type: ignore[attr-defined]
+        if len(self.calls) >= _MAX_CALLS or self._counts.get(key, 0) >= _MAX_CALLS // 8:
+            for name in self.declared.keys() & given.keys():
+                self._seen(name, given[name], sightings)
+            return None
+        self._counts[key] = self._counts.get(key, 0) + 1
+        values = {name: self._seen(name, value, sightings) for name, value in given.items()}
+        self.calls.append(SeenCall(values, _sizes_in(given)))
+        return self.calls[-1]
+
+    def leave(self, call: SeenCall, result: object, sightings: Sightings) -> None:
+        if type(result) is tuple and len(result) <= _MAX_ITEMS:
+            call.values[RESULT] = tuple(self._seen("", item, sightings) for item in result)
+        else:
+            call.values[RESULT] = self._seen(RESULT, result, sightings)
+
+    def _seen(self, name: str, value: object, sightings: Sightings) -> object:
+        if not is_array(value):
+            return None if value is None else _OTHER
+        seen = sightings.of(value)
+        if len(declared := self.declared.get(name, ())) == len(seen.shape):
+            seen.declared = declared
+        return seen
+
+    def described(self) -> dict[str, Any] | None:
+        """Each array is a framework, a family of dtypes and dims; each value a list of choices."""
+        calls = self.calls
+        places = defaultdict[tuple[str, int], dict[int, Sighting]](dict)
+        for number, call in enumerate(calls):
+            for place, seen in call.arrays():
+                places[place][number] = seen
+        dims, specs = _Dims(calls), {}
+        for place, found in places.items():
+            forms = {(_family(x.dtype), len(x.shape)) for x in found.values()}
+            frameworks = {x.framework for x in found.values()}
+            if len(forms) == 1 and all(type(n) is int for x in found.values() for n in x.shape):
+                family, rank = forms.pop()
+                axes = [dims.name(found, n, is_result=place[0] == RESULT) for n in range(rank)]
+                framework = "jax" if frameworks == {"jax", "numpy"} else frameworks.pop()
+                if family and framework and (framework == "jax" or not frameworks):
+                    specs[place] = framework, family, axes
+        values = {name: _choices(name, calls, specs) for name, _ in specs}
+        if self.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
+            values.pop(RESULT, None)
+        seen_none = [n for call in calls for n, value in call.values.items() if value is None]
+        where = {"file": self.code.co_filename, "line": self.line, "name": self.code.co_name}
+        values = {name: value for name, value in values.items() if value}
+        return where | {"values": values, "seen_none": seen_none} if values else None
+
+
+def declared_names(code: CodeType, module: Mapping[str, Any]) -> dict[str, AxisNames]:
+    """The names in a function's specs, if it can be found from its module."""
+    first, *rest = code.co_qualname.split(".")
+    function = module.get(first)
+    for name in rest:
+        function = inspect.getattr_static(function, name, None)
+    function = getattr(function, "__func__", function)
+    if not inspect.isfunction(function) or not function.__annotations__:
+        return {}
+    contract, found = Contract(function, {}), {}
+    for name, node in (contract.parameters | {RESULT: contract.result}).items():
+        arrays = list(array_nodes(node))
+        if len(arrays) == 1 and not any(axis.variadic for axis in arrays[0].pattern.axes):
+            texts = (str(axis) for axis in arrays[0].pattern.axes)
+            found[name] = tuple(t if t.isidentifier() and t != "_" else None for t in texts)
+    return found
+
+
+def _sizes_in(arguments: Mapping[str, object]) -> dict[str, int]:
+    """Those of the arguments, then of their attributes, then of the settings that these hold."""
+    sizes: dict[str, int] = {}
+    level = list(arguments.items())
+    for _ in range(3):
+        for name, value in level:
+            if type(value) is int and value > 1 and not name.startswith("_"):
+                sizes.setdefault(name, value)
+        holders = (value for _, value in level if not is_array(value) and _has_settings(value))
+        level = [pair for holder in holders for pair in list(vars(holder).items())[:256]]
+    return sizes
+
+
+def _has_settings(value: object) -> bool:
+    is_own = any(
+        is_user_file(getattr(inspect.getmodule(cls), "__file__", None) or "<")
+        or cls.__module__ in ("__main__", "argparse", "types")
+        for cls in type(value).__mro__[:1]
+    )
+    return hasattr(value, "__dict__") and (is_own or hasattr(value, "__dataclass_fields__"))
+
+
+def _family(dtype: str) -> str | None:
+    return next((family for family in ("float", "int", "bool", "complex") if family in dtype), None)
+
+
+def _choices(name: str, calls: list[SeenCall], specs: Mapping[tuple[str, int], object]) -> Any:
+    def choices(place: int, values: list[object]) -> list[object] | None:
+        if _OTHER in values or (name, place) not in specs:
+            return None
+        return [specs[name, place], *[None] * (None in values)]
+
+    values = [call.values[name] for call in calls if name in call.values]
+    lengths = {len(value) if isinstance(value, tuple) else None for value in values}
+    if lengths == {None}:
+        return choices(0, values)
+    if len(lengths) > 1:
+        return None
+    return {"tuple": [choices(n, list(items)) for n, items in enumerate(zip(*values, strict=True))]}
+
+
+class _Dims:
+    """The names of one function's axes."""
+
+    def __init__(self, calls: list[SeenCall]) -> None:
+        self._calls = calls
+        self._sizes: dict[str, dict[int, int]] = {}  # of each name, by call
+        self._followed: set[str] = set()  # the names that a pass has given
+
+    def name(self, found: Mapping[int, Sighting], axis: int, *, is_result: bool) -> str:
+        sizes = {number: seen.shape[axis] for number, seen in found.items()}
+        told = {(x.declared or x.names)[axis] for x in found.values() if x.is_named or x.declared}
+        if len(told) == 1 and (text := told.pop()) and (name := self._followed_name(text, sizes)):
+            return name
+        if set(sizes.values()) == {1}:
+            return "1"
+        for name, known in self._sizes.items():
+            is_free = name not in self._followed or not any(x.is_named for x in found.values())
+            if is_free and sizes.items() <= known.items():
+                return name
+        name = self._setting(sizes) or self._new(is_first=not axis and not is_result)
+        self._sizes[name] = sizes
+        return name
+
+    def _followed_name(self, text: str, sizes: dict[int, int]) -> str | None:
+        if text.isidentifier():
+            known = self._sizes.setdefault(text, {})
+            if any(known.get(number, size) != size for number, size in sizes.items()):
+                return None
+            known |= sizes
+            self._followed.add(text)
+            return text
+        has_number = re.search(r"(^|\*)\d", text)  # which would tie the spec to today's settings
+        return None if has_number or not set(_NAME.findall(text)) <= self._followed else text
+
+    def _setting(self, sizes: dict[int, int]) -> str | None:
+        calls = [(self._calls[number].sizes, size) for number, size in sizes.items()]
+        fitting = (n for n in calls[0][0] if all(known.get(n) == size for known, size in calls))
+        return next((name for name in fitting if name not in self._sizes), None)
+
+    def _new(self, *, is_first: bool) -> str:
+        names = chain("N" * is_first, "DEFGKLM", (f"D{n}" for n in count(2)))
+        taken = {*self._sizes, *self._calls[0].values, *self._calls[0].sizes}
+        return next(name for name in names if name not in taken)
