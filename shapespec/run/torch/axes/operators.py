@@ -104,6 +104,11 @@ def _power(b: Builder, a: Kwargs, shape: Shape) -> Made:
     return b.pointwise(Op.KEEP, a["self"]) if is_plain else any_pointwise(b, a, shape)
 
 
+@_rule("maximum minimum")
+def _bounded(b: Builder, a: Kwargs, shape: Shape) -> Made:
+    return any_pointwise(b, a, shape) if a["other"].shape else b.pointwise(Op.CURVE, a["self"])
+
+
 @_rule("div")
 def _divide(b: Builder, a: Kwargs, shape: Shape) -> Made:
     return _pointwise(Op.STEP if a.get("rounding_mode") else Op.DIVIDE, "self other", b, a, shape)

@@ -213,8 +213,10 @@ class Tape:
         for x in exact:
             is_edge, node = len(exact) < len(tensors), nodes[id(x)]
             is_wanted = is_edge or not (x.is_floating_point() or x.dtype == torch.bool)
-            if is_wanted and node.known is None and self._bytes < _MAX_BYTES and not x.is_complex():
+            if is_wanted and node.known is None and not x.is_complex():
                 limit = _MAX_VALUES if is_edge else _MAX_IDS
+                if self._bytes > _MAX_BYTES:  # the labels come last
+                    limit = _MAX_IDS if is_edge and not x.is_floating_point() else 1
                 node.known = values = TensorOperand(x).values(repeats=False, limit=limit)
                 self._bytes += 0 if values is None else values.nbytes
         return nodes
