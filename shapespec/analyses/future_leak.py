@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shapespec.run.axes.factors import recut_of
-from shapespec.run.axes.graph import POINTWISE, REDUCTIONS, Array, Flow, Op
+from shapespec.run.axes.graph import POINTWISE, REDUCTIONS, Array, Op, Vertex
 from shapespec.run.axes.marks import MAX_ELEMENTS, Dependence
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.axes.safety import never_failing
@@ -44,7 +44,7 @@ def listen(session: Session) -> None:
 
 def _check(session: Session, forward: ForwardPass) -> None:
     with never_failing():
-        by_loss = defaultdict[Flow, list[_Trial]](list)
+        by_loss = defaultdict[Vertex, list[_Trial]](list)
         dependence = Dependence(forward.nodes)
         for target in forward.next_inputs:
             by_loss[target.comparison.node].append(_Trial(forward, dependence, target))
@@ -95,7 +95,7 @@ def _check_documents(session: Session, forward: ForwardPass, trial: _Trial) -> N
         )
 
 
-def _name(node: Flow) -> str:
+def _name(node: Vertex) -> str:
     return f"`{node.source.name.strip('_').removeprefix('native_')}`"
 
 
@@ -123,7 +123,7 @@ def _on_documents(forward: ForwardPass, target: NextInputs) -> Iterator[_Probe]:
     yield from dict.fromkeys(probes)
 
 
-def _embeds(user: Flow, ids: Flow) -> bool:
+def _embeds(user: Vertex, ids: Vertex) -> bool:
     return user.op is Op.TAKE and user.inputs[0].is_weight and user.inputs[1] is ids
 
 
@@ -152,7 +152,7 @@ class _Trial:
                     pending.append(user)
             if each.op is Op.MULTIPLY and each.size == labels.size:
                 zero = np.broadcast_to(self._dependence.gaps_of(each).zero, each.shape)
-                zero = self.target.by_position(zero).all(-1)
+                zero = np.asarray(self.target.by_position(zero).all(-1))
                 kept[:, : zero.shape[1]] &= ~zero
         return kept
 
@@ -167,7 +167,7 @@ class _Trial:
                     return probe
         return None
 
-    def _start(self, probes: list[_Probe], has_all_rows: bool) -> dict[Flow, Array]:
+    def _start(self, probes: list[_Probe], has_all_rows: bool) -> dict[Vertex, Array]:
         mark = np.zeros((1 if has_all_rows else self._rows, self._length), np.uint8)
         for bit, probe in enumerate(probes):
             mark[0 if has_all_rows else probe.row, probe.marked] |= 1 << bit
@@ -186,7 +186,7 @@ class _Trial:
         by_position = self.target.by_position(np.broadcast_to(mark, shape))
         return np.asarray(np.bitwise_or.reduce(by_position, -1))
 
-    def _is_no_summary(self, node: Flow, mark: Array) -> bool:
+    def _is_no_summary(self, node: Vertex, mark: Array) -> bool:
         """A layer that gets one vector for a whole sequence may be an autoencoder's."""
         is_layer = node.op is Op.PRODUCT and node.inputs[1].is_weight
         if not is_layer or node.size // node.shape[-1] > self._rows:
@@ -217,13 +217,13 @@ class _Trial:
         losses = [loss for loss in self.forward.losses if loss in later]
         return all(m.any() for m in self._dependence.follow({comparison.node: mark}, losses))
 
-    def crossing(self, probe: _Probe) -> Flow:
+    def crossing(self, probe: _Probe) -> Vertex:
         """The first node in which the mark stands on the far side of where it started."""
-        factors, found = self.forward.factors, list[Flow]()
+        factors, found = self.forward.factors, list[Vertex]()
         roots = {f.dimension.root for f in factors.of(self.target.entry)[self.target.time]}
         far = slice(probe.marked) if probe.read < probe.marked else slice(probe.marked + 1, None)
 
-        def watch(node: Flow, mark: Array) -> bool:
+        def watch(node: Vertex, mark: Array) -> bool:
             axes = factors.of(node)
             for recut in filter(None, map(recut_of, axes)):
                 if recut.twin is not None and recut.twin.dimension.root in roots:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from shapespec.run.axes.factors import Axes, Axis, Dimension, Factor, Meaning, recut_of
-from shapespec.run.axes.graph import Flow, Op
+from shapespec.run.axes.graph import Op, Vertex
 from shapespec.run.axes.marks import Dependence
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.axes.safety import never_failing
@@ -15,7 +15,7 @@ from shapespec.run.kernel.session import Session
 
 _LAYOUT = "pass batch_first=True, or transpose the batch and the time axis"
 _AXIS = "name the axis of the classes or features; -1 stays right when axes are added in front"
-_Found = tuple[Flow, int, str, str]  # the node, its axis, what it is, and the help
+_Found = tuple[Vertex, int, str, str]  # the node, its axis, what it is, and the help
 
 
 def listen(session: Session) -> None:
@@ -65,7 +65,7 @@ def _sequences(forward: ForwardPass) -> Iterator[_Found]:
             yield node, place, "a recurrence" if node.op is Op.RECUR else "attention", _LAYOUT
 
 
-def _is_plain_attention(forward: ForwardPass, node: Flow, axis: Axis) -> bool:
+def _is_plain_attention(forward: ForwardPass, node: Vertex, axis: Axis) -> bool:
     """The samples ask and answer, and no mask picks neighbours as in a graph."""
     axes = forward.factors.of(node)
     if axes[-2] != axis or (node.op is Op.SOFTMAX and axes[-1] != axis):
@@ -85,14 +85,14 @@ def _has_graph(forward: ForwardPass, along: Dimension) -> bool:
     return any(node.op is Op.INPUT and node.shape == (along.size,) * 2 for node in forward.nodes)
 
 
-def _survives(forward: ForwardPass, node: Flow, along: Dimension) -> bool:
+def _survives(forward: ForwardPass, node: Vertex, along: Dimension) -> bool:
     """A set that is pooled before the last layer is one sample."""
     layers = [x for x in forward.nodes if x.op is Op.PRODUCT and x.inputs[1].is_weight]
     last = max([node, *filter(is_prediction, layers)], key=lambda x: x.serial)
     return any(f.dimension.root is along.root for f in _data_in(forward.factors.of(last)))
 
 
-def _labelled(forward: ForwardPass) -> Iterator[tuple[Flow, Flow]]:
+def _labelled(forward: ForwardPass) -> Iterator[tuple[Vertex, Vertex]]:
     """Each prediction that meets data of its own size, with that data."""
     for node in forward.nodes:
         if node.op in (Op.PICK, Op.ADD, Op.MULTIPLY) and len(node.inputs) == 2:
@@ -142,12 +142,12 @@ def _is_pooled(forward: ForwardPass, along: Dimension) -> bool:
     return any(_only(forward.factors.of(node.inputs[0])[-1]) is along for node in products)
 
 
-def _divides_its_operand(forward: ForwardPass, node: Flow) -> bool:
+def _divides_its_operand(forward: ForwardPass, node: Vertex) -> bool:
     users = forward.users[node.inputs[0]]
     return any(user.op is Op.DIVIDE and user.serial > node.serial for user in users)
 
 
-def _is_scored(forward: ForwardPass, node: Flow, along: Dimension) -> bool:
+def _is_scored(forward: ForwardPass, node: Vertex, along: Dimension) -> bool:
     """Scores that are also normalised the other way are an assignment."""
     siblings = forward.users[node.inputs[0]]
     if any(x.op in (Op.SOFTMAX, Op.LOG_SOFTMAX) and x.detail != node.detail for x in siblings):

@@ -7,7 +7,7 @@ from functools import partial
 
 from shapespec.report.findings import Finding
 from shapespec.run.axes.factors import Axis, Factor, Meaning, Recut, recut_of, size_of, with_strides
-from shapespec.run.axes.graph import Flow, Op
+from shapespec.run.axes.graph import Op, Vertex
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.axes.safety import never_failing
 from shapespec.run.kernel.session import Session
@@ -28,7 +28,7 @@ def _check(session: Session, forward: ForwardPass) -> None:
             session.add_finding(min(found, key=lambda pair: pair[0].serial)[1])
 
 
-def _misused(forward: ForwardPass) -> Iterator[tuple[Flow, Finding]]:
+def _misused(forward: ForwardPass) -> Iterator[tuple[Vertex, Finding]]:
     for node, axis in forward.sequences:
         if (recut := recut_of(axis)) and _is_no_sequence(forward, recut):
             yield node, _of_reshape(forward, recut, node, "positions")
@@ -52,7 +52,7 @@ def _tangled_part(axis: Axis) -> Recut | None:
     return recut if recut and size_of(parts) < size_of(recut.before) else None
 
 
-def _read_as_features(node: Flow) -> tuple[Flow, int] | None:
+def _read_as_features(node: Vertex) -> tuple[Vertex, int] | None:
     if node.op is Op.PRODUCT and node.inputs[1].is_weight:
         return node.inputs[0], -1
     if node.op is Op.PRODUCT and node.inputs[0].is_weight:
@@ -90,7 +90,7 @@ def _are_no_features(forward: ForwardPass, recut: Recut) -> bool:
     return not recut.is_last or recut.before[-1] not in axis
 
 
-def _of_reshape(forward: ForwardPass, recut: Recut, user: Flow, use: str) -> Finding:
+def _of_reshape(forward: ForwardPass, recut: Recut, user: Vertex, use: str) -> Finding:
     node, first = recut.node, recut.before[0]
     if first.dimension.meaning is Meaning.COPY and first.merged_by is not None:
         message = "copies are laid one whole after the other, and are then read as side by side"
@@ -115,7 +115,7 @@ def _of_reshape(forward: ForwardPass, recut: Recut, user: Flow, use: str) -> Fin
     )
 
 
-def _misaligned(forward: ForwardPass) -> Iterator[tuple[Flow, Finding]]:
+def _misaligned(forward: ForwardPass) -> Iterator[tuple[Vertex, Finding]]:
     for node, first, second in forward.factors.meetings:
         for one, other in ((first, second), (second, first)):
             if recut := _stands_in(one, other):
@@ -174,7 +174,7 @@ def _are_all_pairs(first: Axis, second: Axis, factor: Factor) -> bool:
     )
 
 
-def _of_order(forward: ForwardPass, node: Flow, *axes: Axis) -> Finding:
+def _of_order(forward: ForwardPass, node: Vertex, *axes: Axis) -> Finding:
     merges = [next((f.merged_by for f in axis if f.merged_by), None) for axis in axes]
     # Copies are more often in the wrong order than what they are made to fit.
     ranks = [

@@ -132,3 +132,8 @@ SEARCH_FOLDERS = {"fsspec.implementations.local": ("LocalFileSystem", "glob")}
 COME_WITH_NOTEBOOKS = ("IPython", "ipywidgets", "google", "kaggle_secrets")
 # In a notebook no plot opens a window, and pip installs nothing, however it is started.
 NOTEBOOK_VARIABLES = {"MPLBACKEND": "agg", "PIP_DRY_RUN": "1"}
+
+# For `shapespec shapes --annotate`: the library whose annotations it writes where a project has
+# them, and those whose decorators read a function's annotations for their own ends.
+SHAPE_TYPES = "jaxtyping"
+READ_ANNOTATIONS = ("triton", "numba")

@@ -13,10 +13,11 @@ from libcst.codemod import CodemodContext
 from libcst.codemod.visitors import AddImportsVisitor
 from libcst.metadata import MetadataWrapper, PositionProvider
 
+from shapespec.integrations import catalog
 from shapespec.report.locations import display_path
 
 _CLASSES = {"torch": ("torch", "Tensor"), "jax": ("jax", "Array"), "numpy": ("numpy", "ndarray")}
-_READ_ANNOTATIONS = ("jit.script", "triton", "numba", "custom_op", "singledispatch")
+_READ_ANNOTATIONS = ("jit.script", "custom_op", "singledispatch", *catalog.READ_ANNOTATIONS)
 _Function = dict[str, Any]  # see `SeenFunction.described`
 
 
@@ -36,15 +37,15 @@ def changes_for(functions: list[_Function]) -> list[Change]:
     files = sorted({each["file"] for each in functions if each["file"].endswith(".py")})
     sources = {file: Path(file).read_bytes() for file in files if Path(file).is_file()}
     trees = {file: ast.parse(source) for file, source in sources.items()}
-    uses_jaxtyping = any(
-        origin.startswith("jaxtyping")
+    uses_library = any(
+        origin.startswith(catalog.SHAPE_TYPES)
         for tree in trees.values()
         for origin in _bound(tree).values()
     )
     changes = []
     for file, source in sources.items():
         own = {(f["line"], f["name"]): f for f in functions if f["file"] == file}
-        writer = _Writer(own, trees[file], uses_jaxtyping)
+        writer = _Writer(own, trees[file], uses_library)
         module = MetadataWrapper(cst.parse_module(source)).visit(writer)
         if writer.count:
             module = AddImportsVisitor(writer.context).transform_module(module)
@@ -54,7 +55,7 @@ def changes_for(functions: list[_Function]) -> list[Change]:
 
 def _bound(tree: ast.Module) -> dict[str, str]:
     """Each name in a file, with what an import at its top binds it to, and otherwise nothing."""
-    names = {}
+    names: dict[str, str] = {}
     for node in tree.body:
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             break
@@ -76,9 +77,9 @@ class _Writer(cst.CSTTransformer):
     METADATA_DEPENDENCIES = (PositionProvider,)
 
     def __init__(
-        self, functions: dict[tuple[int, str], _Function], tree: ast.Module, uses_jaxtyping: bool
+        self, functions: dict[tuple[int, str], _Function], tree: ast.Module, uses_library: bool
     ) -> None:
-        self._functions, self._uses_jaxtyping, self._bound = functions, uses_jaxtyping, _bound(tree)
+        self._functions, self._uses_library, self._bound = functions, uses_library, _bound(tree)
         calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
         self._is_scripted = any(ast.unparse(call).endswith("jit.script") for call in calls)
         self.context, self.count = CodemodContext(), 0
@@ -109,7 +110,10 @@ class _Writer(cst.CSTTransformer):
         choices = seen["values"].get(parameter.name.value)
         if parameter.annotation is not None or not choices:
             return parameter
-        choices = [choices[0], None] if _is_optional(parameter) else choices
+        if _is_optional(parameter) and isinstance(choices, list):
+            choices = [choices[0], None]
+        elif _is_optional(parameter):
+            return parameter
         annotation = self._annotation(choices)
         return parameter.with_changes(annotation=annotation, equal=cst.MaybeSentinel.DEFAULT)
 
@@ -119,15 +123,17 @@ class _Writer(cst.CSTTransformer):
     def _text(self, value: Any) -> str:
         if value is None:
             return self._member("typing", "Any")
+        if isinstance(value, str):  # a class of settings, which may be defined further down
+            return f'"{value}"'
         if isinstance(value, dict):
             return f"tuple[{', '.join(map(self._text, value['tuple']))}]"
         return " | ".join("None" if each is None else self._array(*each) for each in value)
 
     def _array(self, framework: str, family: str, dims: list[str]) -> str:
         cls = self._attribute(*_CLASSES[framework])
-        if self._uses_jaxtyping:
+        if self._uses_library:
             kind = "Integer" if family == "int" else family.title()
-            return f'{self._member("jaxtyping", kind)}[{cls}, "{" ".join(dims)}"]'
+            return f'{self._member(catalog.SHAPE_TYPES, kind)}[{cls}, "{" ".join(dims)}"]'
         spec = f'{self._member("shapespec", "Spec")}("{family}[{", ".join(dims)}]")'
         return f"{self._member('typing', 'Annotated')}[{cls}, {spec}]"
 

@@ -30,7 +30,7 @@ step(jnp.ones((4, 8)))
 
 
 @pytest.fixture
-def shapes(tmp_path, monkeypatch, capsys):
+def shapes(tmp_path, monkeypatch, capsys, faults_in_axes_raise):
     monkeypatch.chdir(tmp_path)
 
     def run(text, status=0):
@@ -44,15 +44,15 @@ def shapes(tmp_path, monkeypatch, capsys):
 
 def test_each_line_that_makes_an_array(shapes, capsys):
     assert shapes(TORCH) == {
-        (4, "self.last"): "float32[d0]",
-        (5, "first"): "float32[d0, 3]",
-        (5, "second"): "float32[d0, 3]",
-        (8, "return"): "float32[d0, 3]",
-        (10, 'batch["x"]'): "float32[d0, 8]",
-        (11, "out"): "float32[d0, 3]",
-        (12, "out"): "float32[d0, 3]",
+        (4, "self.last"): "float32[B]",
+        (5, "first"): "float32[B, 3]",
+        (5, "second"): "float32[B, 3]",
+        (8, "return"): "float32[B, 3]",
+        (10, 'batch["x"]'): "float32[B, 8]",
+        (11, "out"): "float32[B, 3]",
+        (12, "out"): "float32[B, 3]",
     }
-    assert "return first * second  # float32[d0, 3] (d0 is 2 or 4)" in capsys.readouterr().out
+    assert "return first * second  # float32[B, 3] (B is 2 or 4)" in capsys.readouterr().out
 
 
 def test_inside_jit(shapes):
@@ -62,3 +62,119 @@ def test_inside_jit(shapes):
 def test_up_to_a_failure(shapes):
     text = "import numpy as np\nx = np.ones((2, 3))\nx = x @ x\n"
     assert shapes(text, 1) == {(2, "x"): "float64[2, 3]"}
+
+
+MODEL = """\
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+
+
+@dataclass
+class Settings:
+    width: int = 8
+
+
+class Net(torch.nn.Module):
+    def __init__(self, settings):
+        super().__init__()
+        self.settings = settings
+        self.embed = torch.nn.Embedding(8, settings.width)
+
+    def forward(self, ids, scale: float = 1.0):  # café
+        "Has a docstring."
+        hidden = self.embed(ids) * scale
+        square = torch.ones(8, 8)
+        return (
+            hidden
+        )
+
+
+def flat(hidden, mask=None):
+    return hidden[:, :-1].flatten(0, 1)
+
+
+if __name__ == "__main__":
+    model = Net(Settings())
+    for ids in torch.utils.data.DataLoader(torch.randint(8, (16, 8)), 8):
+        rows = flat(model(ids))
+        F.cross_entropy(rows, ids[:, 1:].flatten()).backward()
+"""
+
+
+def test_names_follow_the_axes_and_not_their_sizes(shapes):
+    found = shapes(MODEL)
+    assert found[20, "hidden"] == found[22, "return"] == "float32[B, T, 8]"
+    assert found[21, "square"] == "float32[8, 8]"
+    assert found[34, "rows"] == "float32[B*(T-1), 8]"
+
+
+def test_a_name_in_a_spec_stays(shapes):
+    imports = "from dataclasses import dataclass; from typing import Annotated; import shapespec"
+    spec = 'hidden: Annotated[torch.Tensor, shapespec.Spec("float[rows, T, width]")],'
+    found = shapes(MODEL.replace("hidden,", spec).replace(imports.split(";")[0], imports))
+    assert found[20, "hidden"] == "float32[rows, T, width]"
+
+
+def test_names_in_a_jitted_gradient(shapes):
+    found = shapes(
+        "import jax, jax.numpy as jnp\n"
+        "def loss(w, x):\n"
+        "    hidden = x @ w\n"
+        "    return (hidden ** 2).mean()\n"
+        "jax.jit(jax.grad(loss))(jnp.ones((4, 5)), jnp.ones((4, 4)))\n"
+    )
+    assert found[3, "hidden"] == "float32[B, 5]"
+
+
+@pytest.mark.usefixtures("too_long_to_run_whole")
+def test_a_size_from_a_shortened_loop_is_marked(shapes, capsys):
+    found = shapes(
+        "import torch\n"
+        "model = torch.nn.Linear(8, 3)\n"
+        "optimizer, seen = torch.optim.SGD(model.parameters()), []\n"
+        "for x in torch.utils.data.DataLoader(torch.ones(40_000, 8), 4):\n"
+        "    model(x).sum().backward()\n"
+        "    optimizer.step(), optimizer.zero_grad(), seen.append(x)\n"
+        "every = torch.cat(seen)\n"
+    )
+    assert found[4, "x"] == "float32[B, 8]" and found[7, "every"] == "float32[d0, 8]"
+    assert "after a shortened loop" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("first", "expected"),
+    [
+        ("", 'ids: Annotated[torch.Tensor, Spec("int[B, T]")], scale: float = 1.0) -> Annotated['),
+        ("import jaxtyping\n", '1.0) -> Float[torch.Tensor, "B T width"]:  # café'),
+    ],
+)
+def test_annotations_pass_the_check_and_catch_a_fault(
+    first, expected, tmp_path, monkeypatch, capsys
+):
+    pytest.importorskip("libcst")
+    monkeypatch.chdir(tmp_path)
+    source = ("\ufeff" + first + MODEL).replace("\n", "\r\n").encode()
+    (job := tmp_path / "job.py").write_bytes(source)
+    assert main(["shapes", "job.py", "--annotate"]) == 0
+    assert expected in capsys.readouterr().out and job.read_bytes() == source
+
+    assert main(["shapes", "job.py", "--annotate", "--write"]) == 0
+    written = job.read_bytes()
+    lost = set(source.splitlines(keepends=True)) - set(written.splitlines(keepends=True))
+    assert len(lost) == 3 and all(b"def " in line for line in lost)
+    assert main(["shapes", "job.py", "--annotate", "--write"]) == 0 and job.read_bytes() == written
+    assert main(["check", "job.py"]) == 0
+
+    job.write_bytes(written.replace(b"(ids) * scale", b"(ids).transpose(0, 1)"))
+    assert main(["check", "job.py"]) == 1
+
+
+def test_nothing_is_written_after_a_failure_or_without_annotate(tmp_path, monkeypatch):
+    pytest.importorskip("libcst")
+    monkeypatch.chdir(tmp_path)
+    (job := tmp_path / "job.py").write_text(source := MODEL + "    rows @ rows\n")
+    assert main(["shapes", "job.py", "--write"]) == 2
+    assert main(["shapes", "job.py", "--annotate", "--write"]) == 1
+    assert job.read_text() == source

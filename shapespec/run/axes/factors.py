@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
-from shapespec.run.axes.graph import POINTWISE, REDUCTIONS, Flow, Op, Samples, reshape_groups
+from shapespec.run.axes.graph import POINTWISE, REDUCTIONS, Op, Samples, Vertex, reshape_groups
 
 
 class Meaning(IntEnum):
@@ -50,7 +50,7 @@ class Factor:
     dimension: Dimension
     size: int
     low: int = 1
-    merged_by: Flow | None = field(default=None, compare=False)
+    merged_by: Vertex | None = field(default=None, compare=False)
     recut: Recut | None = field(default=None, compare=False)
 
     @property
@@ -74,7 +74,7 @@ Axes = tuple[Axis, ...]
 class Recut:
     """An axis from a reshape that has the sizes of a transpose. Its use shows if one was meant."""
 
-    node: Flow
+    node: Vertex
     before: Axis  # all the factors that the reshape cut anew
     axis: Axis
     twin: Factor | None  # the factor whose size this axis has
@@ -103,7 +103,7 @@ def _fresh(size: int, meaning: Meaning = Meaning.OTHER) -> Axis:
     return whole(Dimension(size, meaning))
 
 
-def _plain(node: Flow) -> Meaning:
+def _plain(node: Vertex) -> Meaning:
     return Meaning.FEATURE if node.is_weight else Meaning.OTHER
 
 
@@ -115,13 +115,13 @@ class Factors:
     """The axes of any node, worked out when they are first asked for."""
 
     def __init__(self) -> None:
-        self._axes: dict[Flow, Axes] = {}
+        self._axes: dict[Vertex, Axes] = {}
         self._batches: dict[tuple[Samples, int], Dimension] = {}
         self._parts: dict[tuple[Dimension, range], Dimension] = {}
         # The axes that were lined up element by element, and the node that did it.
-        self.meetings: list[tuple[Flow, Axis, Axis]] = []
+        self.meetings: list[tuple[Vertex, Axis, Axis]] = []
 
-    def of(self, wanted: Flow) -> Axes:
+    def of(self, wanted: Vertex) -> Axes:
         pending = [wanted]
         while pending:
             node = pending.pop()
@@ -136,7 +136,7 @@ class Factors:
                 self._axes[node] = tuple(self._derive(node, [self._axes[x] for x in node.inputs]))
         return self._axes[wanted]
 
-    def _derive(self, node: Flow, given: list[Axes]) -> Iterable[Axis]:
+    def _derive(self, node: Vertex, given: list[Axes]) -> Iterable[Axis]:
         op, shape = node.op, node.shape
         if op is Op.INPUT:
             return [self._of_input(node, place) for place in range(len(shape))]
@@ -178,21 +178,21 @@ class Factors:
             return [axes[0], channels, *map(_spatial, axes[2:], shape[2:])]
         return axes
 
-    def _of_input(self, node: Flow, place: int) -> Axis:
+    def _of_input(self, node: Vertex, place: int) -> Axis:
         size, samples = node.shape[place], node.detail
         if place or samples is None:
             return whole(Dimension(size, Meaning.DATA, place))
         made = Dimension(size, Meaning.BATCH, 0, samples=samples)
         return whole(self._batches.setdefault((samples, size), made))
 
-    def _met(self, node: Flow, given: list[Axes], places: Iterable[int]) -> list[Axis]:
+    def _met(self, node: Vertex, given: list[Axes], places: Iterable[int]) -> list[Axis]:
         pairs = sorted(zip(node.inputs, given, strict=True), key=lambda pair: -_weight(*pair))
         return [
             self._meet(node, [axes[n] for x, axes in pairs if x.shape[n] == node.shape[n]])
             for n in places
         ]
 
-    def _meet(self, node: Flow, axes: list[Axis]) -> Axis:
+    def _meet(self, node: Vertex, axes: list[Axis]) -> Axis:
         best = max(axes, key=_meaning)
         if _meaning(best) >= Meaning.DATA:
             self.meetings += [(node, best, other) for other in axes if other and other != best]
@@ -210,7 +210,7 @@ class Factors:
         return whole(self._parts.setdefault((first.dimension, part), made)) + axis[1:]
 
 
-def _weight(node: Flow, axes: Axes) -> int:
+def _weight(node: Vertex, axes: Axes) -> int:
     """A model's activations know more about their axes than a mask or a table that meets them."""
     return (node.has_weights and node.has_data) * 100 + sum(map(_meaning, axes))
 
@@ -222,14 +222,14 @@ def _spatial(axis: Axis, size: int) -> Axis:
     return whole(axis[0].dimension.resized(size)) if is_one else _fresh(size, Meaning.DATA)
 
 
-def _taken(node: Flow, replaced: Axis, indices: Axes) -> Axes:
+def _taken(node: Vertex, replaced: Axis, indices: Axes) -> Axes:
     """Rows that are drawn from a data set are data, whatever made their numbers."""
     if node.has_weights or len(indices) != 1 or _meaning(replaced) is not Meaning.DATA:
         return indices
     return (whole(Dimension(size_of(indices[0]), Meaning.DATA, node.detail)),)
 
 
-def _joined(node: Flow, given: list[Axes]) -> Axis:
+def _joined(node: Vertex, given: list[Axes]) -> Axis:
     along, parts = node.detail, [axes[node.detail] for axes in given]
     size = node.shape[along]
     if not any(parts):
@@ -247,7 +247,7 @@ def _joined(node: Flow, given: list[Axes]) -> Axis:
     return _fresh(size, Meaning.FEATURE if are_features else Meaning.OTHER)
 
 
-def _reshaped(node: Flow, given: Axes) -> list[Axis]:
+def _reshaped(node: Vertex, given: Axes) -> list[Axis]:
     factors = [factor for axis in given for factor in axis]
     axes: list[Axis] = []
     for sources, targets in reshape_groups([factor.size for factor in factors], node.shape):
@@ -280,7 +280,7 @@ def _cut(factors: Axis, sizes: Sequence[int]) -> list[Axis] | None:
     return axes
 
 
-def _merged(axis: Axis, node: Flow) -> Axis:
+def _merged(axis: Axis, node: Vertex) -> Axis:
     """Neighbouring digits of one dimension become one again."""
     factors: list[Factor] = []
     for factor in axis:
@@ -294,7 +294,7 @@ def _merged(axis: Axis, node: Flow) -> Axis:
     return tuple(replace(factor, merged_by=node) for factor in factors)
 
 
-def _noted(node: Flow, before: Axis, axes: list[Axis], *, is_tangled: bool) -> list[Axis]:
+def _noted(node: Vertex, before: Axis, axes: list[Axis], *, is_tangled: bool) -> list[Axis]:
     twins = [next((f for f in before if f.size == size_of(axis)), None) for axis in axes]
     features = size_of(factor for factor in before if factor.is_feature)
     if not any(twins) and not any(size_of(axis) == features > 1 for axis in axes):

@@ -84,14 +84,23 @@ class Sliding(NamedTuple):
     groups: int
 
 
-class Flow:
+class Vertex:
     """An array and the operation that made it. It holds no array of the job's."""
 
-    __slots__ = ("detail", "has_data", "has_weights", "inputs", "known", "op", "serial", "shape")
-    __slots__ += ("source",)
+    __slots__ = (
+        "detail",
+        "has_data",
+        "has_weights",
+        "inputs",
+        "known",
+        "op",
+        "serial",
+        "shape",
+        "source",
+    )
 
     def __init__(
-        self, op: Op, shape: Shape, inputs: Sequence[Flow], detail: Any, source: Source
+        self, op: Op, shape: Shape, inputs: Sequence[Vertex], detail: Any, source: Provenance
     ) -> None:
         self.op, self.shape, self.inputs, self.detail = op, shape, inputs, detail
         self.source, self.serial = source, next(_serials)
@@ -118,7 +127,7 @@ class Flow:
         return self.known
 
 
-class Source(NamedTuple):
+class Provenance(NamedTuple):
     """The framework's name for an operation, and the way to the user's line."""
 
     name: str
@@ -126,18 +135,18 @@ class Source(NamedTuple):
 
 
 @dataclass
-class FlowOf(Query[Flow]):
+class VertexOf(Query[Vertex]):
     """Which node stands for this array? Only an engine that is recording knows."""
 
     array: object
 
 
-class WantsFlows(Query[bool]):
+class WantsVertices(Query[bool]):
     """Should the first batches of each loader be recorded too, even if they train nothing?"""
 
 
-def leading_to(ends: Iterable[Flow]) -> list[Flow]:
-    found, pending = set[Flow](), list(ends)
+def leading_to(ends: Iterable[Vertex]) -> list[Vertex]:
+    found, pending = set[Vertex](), list(ends)
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
@@ -148,19 +157,19 @@ def leading_to(ends: Iterable[Flow]) -> list[Flow]:
 class Builder:
     """Makes the nodes for one operation of a framework."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Provenance) -> None:
         self.source = source
 
-    def node(self, op: Op, shape: Sequence[int], *inputs: Flow, detail: object = None) -> Flow:
-        return Flow(op, tuple(shape), inputs, detail, self.source)
+    def node(self, op: Op, shape: Sequence[int], *inputs: Vertex, detail: object = None) -> Vertex:
+        return Vertex(op, tuple(shape), inputs, detail, self.source)
 
-    def constant(self, values: object) -> Flow:
+    def constant(self, values: object) -> Vertex:
         array = np.asarray(values)
         node = self.node(Op.CONSTANT, array.shape)
         node.known = array
         return node
 
-    def reshape(self, x: Flow, shape: Sequence[int]) -> Flow:
+    def reshape(self, x: Vertex, shape: Sequence[int]) -> Vertex:
         if x.shape == tuple(shape):
             return x
         node = self.node(Op.RESHAPE, shape, x)
@@ -168,24 +177,24 @@ class Builder:
             node.known = lambda: _reshaped_values(x, node.shape)
         return node
 
-    def permute(self, x: Flow, order: Sequence[int]) -> Flow:
+    def permute(self, x: Vertex, order: Sequence[int]) -> Vertex:
         if list(order) == sorted(order):
             return x
         return self.node(Op.PERMUTE, [x.shape[axis] for axis in order], x, detail=tuple(order))
 
-    def swap(self, x: Flow, first: int, second: int) -> Flow:
+    def swap(self, x: Vertex, first: int, second: int) -> Vertex:
         order = list(range(len(x.shape)))
         order[first], order[second] = order[second], order[first]
         return self.permute(x, order)
 
-    def with_rank(self, x: Flow, rank: int) -> Flow:
+    def with_rank(self, x: Vertex, rank: int) -> Vertex:
         return self.reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
 
-    def broadcast(self, x: Flow, shape: Sequence[int]) -> Flow:
+    def broadcast(self, x: Vertex, shape: Sequence[int]) -> Vertex:
         x = self.with_rank(x, len(shape))
         return x if x.shape == tuple(shape) else self.node(Op.BROADCAST, shape, x)
 
-    def tile(self, x: Flow, counts: Sequence[int], *, interleaves: bool = False) -> Flow:
+    def tile(self, x: Vertex, counts: Sequence[int], *, interleaves: bool = False) -> Vertex:
         x = self.with_rank(x, len(counts))
         pairs = list(zip(counts, x.shape, strict=True))
         order = -1 if interleaves else 1
@@ -193,48 +202,48 @@ class Builder:
         copies = self.broadcast(spaced, [n for pair in pairs for n in pair[::order]])
         return self.reshape(copies, [count * size for count, size in pairs])
 
-    def slice(self, x: Flow, axis: int, part: range) -> Flow:
+    def slice(self, x: Vertex, axis: int, part: range) -> Vertex:
         axis %= len(x.shape)
         if part == range(x.shape[axis]):
             return x
         return self.node(Op.SLICE, resized(x.shape, axis, len(part)), x, detail=(axis, part))
 
-    def split(self, x: Flow, axis: int, sizes: Sequence[int]) -> list[Flow]:
+    def split(self, x: Vertex, axis: int, sizes: Sequence[int]) -> list[Vertex]:
         ends = zip(sizes, itertools.accumulate(sizes), strict=True)
         return [self.slice(x, axis, range(end - size, end)) for size, end in ends]
 
-    def concat(self, parts: Sequence[Flow], axis: int) -> Flow:
+    def concat(self, parts: Sequence[Vertex], axis: int) -> Vertex:
         parts = [part for part in parts if part.size] or parts[:1]
         axis %= len(parts[0].shape)
         shape = resized(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return parts[0] if len(parts) == 1 else self.node(Op.CONCAT, shape, *parts, detail=axis)
 
-    def stack(self, parts: Sequence[Flow], axis: int) -> Flow:
+    def stack(self, parts: Sequence[Vertex], axis: int) -> Vertex:
         axis %= len(parts[0].shape) + 1
         shape = (*parts[0].shape[:axis], 1, *parts[0].shape[axis:])
         return self.concat([self.reshape(part, shape) for part in parts], axis)
 
-    def pad(self, x: Flow, axis: int, before: int, after: int, fill: Flow) -> Flow:
+    def pad(self, x: Vertex, axis: int, before: int, after: int, fill: Vertex) -> Vertex:
         x = self.slice(x, axis, range(max(-before, 0), x.shape[axis] + min(after, 0)))
         ends = [self.broadcast(fill, resized(x.shape, axis, max(n, 0))) for n in (before, after)]
         return self.concat([ends[0], x, ends[1]], axis)
 
-    def take(self, x: Flow, indices: Flow, axis: int) -> Flow:
+    def take(self, x: Vertex, indices: Vertex, axis: int) -> Vertex:
         shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
         return self.node(Op.TAKE, shape, x, indices, detail=axis)
 
-    def pointwise(self, op: Op, *inputs: Flow, detail: object = None) -> Flow:
+    def pointwise(self, op: Op, *inputs: Vertex, detail: object = None) -> Vertex:
         shape = inputs[0].shape
         if any(x.shape != shape for x in inputs):
             shape = np.broadcast_shapes(*(x.shape for x in inputs))
         return self.node(op, shape, *[self.with_rank(x, len(shape)) for x in inputs], detail=detail)
 
-    def along(self, op: Op, x: Flow, axes: Iterable[int]) -> Flow:
+    def along(self, op: Op, x: Vertex, axes: Iterable[int]) -> Vertex:
         chosen = tuple(sorted(axis % len(x.shape) for axis in axes)) if x.shape else ()
         shape = [1 if op in REDUCTIONS and n in chosen else size for n, size in enumerate(x.shape)]
         return self.node(op, shape, x, detail=chosen)
 
-    def product(self, left: Flow, right: Flow) -> Flow:
+    def product(self, left: Vertex, right: Vertex) -> Vertex:
         rank = max(len(left.shape), len(right.shape))
         left, right = self.with_rank(left, rank), self.with_rank(right, rank)
         shape = (*map(max, left.shape[:-2], right.shape[:-2]), left.shape[-2], right.shape[-1])
@@ -265,7 +274,7 @@ def reshape_groups(old: Sequence[int], new: Sequence[int]) -> list[tuple[range, 
     return groups
 
 
-def _reshaped_values(x: Flow, shape: Shape) -> Array | None:
+def _reshaped_values(x: Vertex, shape: Shape) -> Array | None:
     if (values := x.values) is None:
         return None
     if [n for n in x.shape if n != 1] == [n for n in shape if n != 1]:

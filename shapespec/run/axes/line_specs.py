@@ -11,7 +11,7 @@ from typing import Any
 
 from shapespec.core.trees import format_path, is_array, split_node
 from shapespec.report.locations import Location
-from shapespec.run.axes.graph import WantsFlows
+from shapespec.run.axes.graph import WantsVertices
 from shapespec.run.axes.safety import never_failing
 from shapespec.run.axes.sightings import Sighting, Sightings
 from shapespec.run.axes.signatures import RESULT, SeenCall, SeenFunction, declared_names
@@ -46,7 +46,7 @@ class LineSpecs:
         self._counts: dict[object, int] = {}
         self._sure_sizes: set[object] = {0, 1}
         self._loaders = 0
-        session.events.answer(WantsFlows, self._wants_flows)
+        session.events.answer(WantsVertices, self._wants_vertices)
         session.events.on(Batch, self._note_batch)
         session.events.at(Backward, self._name_again)
         session.events.at(Finish, self._report)
@@ -70,7 +70,7 @@ class LineSpecs:
         if (function := self._functions.get(code := frame.f_code)) is None:
             function = self._functions[code] = SeenFunction(code, line, {})
             function.declared = declared_names(code, frame.f_globals)
-        self._calls[id(frame)] = function.enter(locals_of(frame), self._sightings)
+        self._calls[id(frame)] = function.enter(locals_of(frame), frame.f_globals, self._sightings)
 
     def _leave(self, frame: FrameType, event: str, line: int, value: object) -> None:
         function = self._functions.get(frame.f_code)
@@ -110,7 +110,7 @@ class LineSpecs:
         if not self._session.budget.backwards:
             self._counts.clear()
 
-    def _wants_flows(self, _: object) -> bool:
+    def _wants_vertices(self, _: object) -> bool:
         self._loaders += 1
         return self._loaders < _MAX_LOADERS
 

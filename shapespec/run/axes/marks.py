@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapespec.run.axes.graph import Array, Flow, Op, Sliding, reshape_groups, resized
+from shapespec.run.axes.graph import Array, Op, Sliding, Vertex, reshape_groups, resized
 from shapespec.run.kernel.events import Shape
 
 MAX_ELEMENTS = 1 << 24  # of one mark
@@ -27,7 +27,7 @@ _LOOKUPS = frozenset({Op.TAKE, Op.PICK})
 _SUMS = frozenset({Op.SUM, Op.LENGTH})
 _NORMS = frozenset({Op.NORM, Op.BATCH_NORM})
 
-Watch = Callable[[Flow, Array], bool]
+Watch = Callable[[Vertex, Array], bool]
 
 
 class _Unsure(Exception):
@@ -40,14 +40,14 @@ class Gaps(NamedTuple):
 
 
 class Dependence:
-    def __init__(self, nodes: Sequence[Flow]) -> None:
+    def __init__(self, nodes: Sequence[Vertex]) -> None:
         self._nodes = nodes
-        self._gaps: dict[Flow, Gaps] = {}
+        self._gaps: dict[Vertex, Gaps] = {}
         self._room = _MAX_KEPT
         self._last_use = {x: node for node in nodes for x in node.inputs}
 
     def follow(
-        self, start: Mapping[Flow, Array], ends: Sequence[Flow], watch: Watch | None = None
+        self, start: Mapping[Vertex, Array], ends: Sequence[Vertex], watch: Watch | None = None
     ) -> list[Array]:
         """The marks of `ends`. `watch` sees each mark on the way, and says whether to keep it."""
         marks, wanted = dict(start), set(ends)
@@ -69,7 +69,7 @@ class Dependence:
                     marks.pop(x, None)
         return [marks.get(x, _nothing(x)) for x in ends]
 
-    def _mark(self, node: Flow, marks: list[Array]) -> Array:
+    def _mark(self, node: Vertex, marks: list[Array]) -> Array:
         op, inputs, mark = node.op, node.inputs, marks[0]
         if not node.size or op in (Op.UNKNOWN, Op.STEP, Op.EXTREME):
             raise _Unsure  # a maximum is often only subtracted for stability, and cancels out
@@ -84,7 +84,7 @@ class Dependence:
         if op in (Op.CUMULATE, Op.RECUR):
             axis, step = node.detail[0], -1 if node.detail[1] else 1
             turn = (slice(None),) * axis + (slice(None, None, step),)
-            return np.bitwise_or.accumulate(mark[turn], axis)[turn]
+            return np.asarray(np.bitwise_or.accumulate(mark[turn], axis)[turn])
         if op is Op.SELECT:
             return _selected(inputs[0], marks[1], marks[2], np.bitwise_and)
         gaps = [self.gaps_of(x) for x in inputs]
@@ -104,7 +104,7 @@ class Dependence:
             raise _Unsure
         return _slid(node, mark, gaps[1].zero if gaps[1:] else None)
 
-    def _attended(self, node: Flow, marks: list[Array]) -> Array:
+    def _attended(self, node: Vertex, marks: list[Array]) -> Array:
         queries, keys = node.shape[-2], node.inputs[1].shape[-2]
         offered = _either(_any(marks[1], (-1,)), marks[2])
         if len(node.inputs) == 3 and not node.detail:
@@ -122,9 +122,9 @@ class Dependence:
             _check((queries, keys))
             hidden = _either(hidden, ~np.tri(queries, keys, dtype=bool))
         seen = _turned(_through(_turned(offered), ~_turned(hidden)))
-        return _either(_unless(_any(marks[0], (-1,)), hidden.all(-1, keepdims=True)), seen)
+        return _either(_unless(_any(marks[0], (-1,)), _every(hidden, (-1,))), seen)
 
-    def gaps_of(self, wanted: Flow) -> Gaps:
+    def gaps_of(self, wanted: Vertex) -> Gaps:
         pending = [wanted]
         while pending:
             node = pending.pop()
@@ -144,7 +144,7 @@ class Dependence:
                 self._gaps[node] = Gaps(_all(node, True), _all(node, True))
         return self._gaps[wanted]
 
-    def _gaps_by_rule(self, node: Flow) -> tuple[Array, Array]:
+    def _gaps_by_rule(self, node: Vertex) -> tuple[Array, Array]:
         op, none = node.op, _all(node, False)
         zeros = [self._gaps[x].zero for x in node.inputs]
         huges = [self._gaps[x].huge for x in node.inputs]
@@ -175,9 +175,9 @@ class Dependence:
         if op in (Op.LOG, Op.LOG_SOFTMAX):
             return none, _either(zeros[0], huges[0]) if op is Op.LOG else huges[0]
         if op in _SUMS or op is Op.EXTREME:
-            every = huges[0].all(node.detail, keepdims=True)
+            every = _every(huges[0], node.detail)
             huge = every if op is Op.EXTREME else _any(huges[0], node.detail)
-            return zeros[0].all(node.detail, keepdims=True), huge
+            return _every(zeros[0], node.detail), huge
         if op is Op.PRODUCT:
             return ~_through(~zeros[0], ~zeros[1]), none
         if op in _NORMS or op in (Op.ATTENTION, Op.RECUR, Op.WINDOW):
@@ -185,7 +185,7 @@ class Dependence:
         raise _Unsure
 
     def _gaps_of_factors(
-        self, node: Flow, zeros: list[Array], huges: list[Array]
+        self, node: Vertex, zeros: list[Array], huges: list[Array]
     ) -> tuple[Array, Array]:
         if node.op is Op.DIVIDE:
             is_plain = node.inputs[1].values is not None
@@ -203,11 +203,11 @@ def _gaps_in(values: Array) -> tuple[Array, Array]:
     return values == 0, ~(np.abs(values) < _HIDING)
 
 
-def _all(node: Flow, value: bool) -> Array:
+def _all(node: Vertex, value: bool) -> Array:
     return np.full((1,) * len(node.shape), value)
 
 
-def _nothing(node: Flow) -> Array:
+def _nothing(node: Vertex) -> Array:
     return np.zeros((1,) * len(node.shape), np.uint8)
 
 
@@ -254,6 +254,10 @@ def _any(mark: Array, axes: Sequence[int]) -> Array:
     return np.asarray(np.bitwise_or.reduce(mark, tuple(axes), keepdims=True))
 
 
+def _every(flags: Array, axes: Sequence[int]) -> Array:
+    return ~_any(~flags, axes)
+
+
 def _turned(mark: Array) -> Array:
     return mark.swapaxes(-1, -2)
 
@@ -267,7 +271,7 @@ def _through(mark: Array, is_open: Array) -> Array:
     return _any(_unless(mark[..., None], ~is_open[..., None, :, :]), (-2,))[..., 0, :]
 
 
-def _selected(condition: Flow, yes: Array, no: Array, if_unknown: np.ufunc) -> Array:
+def _selected(condition: Vertex, yes: Array, no: Array, if_unknown: np.ufunc) -> Array:
     if (values := condition.values) is None:
         _check_pair(yes, no)
         return np.asarray(if_unknown(yes, no))
@@ -275,7 +279,7 @@ def _selected(condition: Flow, yes: Array, no: Array, if_unknown: np.ufunc) -> A
     return _either(_unless(yes, ~flags), _unless(no, flags))
 
 
-def _moved(node: Flow, marks: list[Array]) -> Array:
+def _moved(node: Vertex, marks: list[Array]) -> Array:
     op, mark = node.op, marks[0]
     if op is Op.BROADCAST:
         return mark
@@ -296,7 +300,7 @@ def _moved(node: Flow, marks: list[Array]) -> Array:
     if op is Op.CONCAT:
         return np.concatenate(parts, axis)
     whole = parts[0].copy()
-    whole[(*[slice(None)] * axis, list(node.detail[1]))] = parts[1]
+    whole.swapaxes(0, axis)[list(node.detail[1])] = parts[1].swapaxes(0, axis)
     return whole
 
 
@@ -321,7 +325,7 @@ def _reshaped(mark: Array, old: Shape, new: Shape) -> Array:
     return _widened(mark, tuple(before)).reshape(after)
 
 
-def _looked_up(node: Flow, mark: Array) -> Array:
+def _looked_up(node: Vertex, mark: Array) -> Array:
     (array, indices), axis = node.inputs, node.detail
     if node.op is Op.PICK:
         mark = mark[tuple(slice(None if n == axis else size) for n, size in enumerate(node.shape))]
@@ -338,7 +342,7 @@ def _looked_up(node: Flow, mark: Array) -> Array:
     return np.take_along_axis(mark, places, axis)
 
 
-def _slid(node: Flow, mark: Array, zero: Array | None) -> Array:
+def _slid(node: Vertex, mark: Array, zero: Array | None) -> Array:
     """A convolution or a pooling, one spatial axis at a time."""
     sliding: Sliding = node.detail
     if mark.shape[1] > 1:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from shapespec.run.axes.factors import Axis, Dimension, Factors, Meaning
-from shapespec.run.axes.graph import POINTWISE, Flow, Op, leading_to
+from shapespec.run.axes.graph import POINTWISE, Op, Vertex, leading_to
 from shapespec.run.axes.names import Names
 from shapespec.run.axes.targets import NextInputs, is_prediction, next_inputs
 
@@ -16,10 +16,10 @@ _PASSING = POINTWISE | {Op.RESHAPE, Op.PERMUTE, Op.BROADCAST}
 class ForwardPass:
     """The event for a pass that is about to be differentiated, with all that its losses need."""
 
-    def __init__(self, losses: Sequence[Flow], factors: Factors | None = None) -> None:
+    def __init__(self, losses: Sequence[Vertex], factors: Factors | None = None) -> None:
         self.losses, self.factors = losses, factors or Factors()
         self.nodes = nodes = leading_to(losses)
-        self.users: dict[Flow, list[Flow]] = {node: [] for node in nodes}
+        self.users: dict[Vertex, list[Vertex]] = {node: [] for node in nodes}
         for node in nodes:
             self.factors.of(node)
             for x in node.inputs:
@@ -39,7 +39,7 @@ class ForwardPass:
     def is_batch(self, dimension: Dimension) -> bool:
         return dimension.meaning is Meaning.BATCH or dimension in self.rows
 
-    def after(self, node: Flow) -> Iterator[tuple[Flow, Flow]]:
+    def after(self, node: Vertex) -> Iterator[tuple[Vertex, Vertex]]:
         """The first nodes that do more than rearrange or scale a result, each with its operand."""
         pending, seen = [node], {node}
         for each in pending:
@@ -51,7 +51,7 @@ class ForwardPass:
                     pending.append(user)
 
     @cached_property
-    def sequences(self) -> list[tuple[Flow, Axis]]:
+    def sequences(self) -> list[tuple[Vertex, Axis]]:
         """Each attention and recurrence, with the axis along which it runs."""
         found = []
         for node in filter(is_prediction, self.nodes):
@@ -65,7 +65,7 @@ class ForwardPass:
                     found.append((node, axis))
         return found
 
-    def _weighs(self, user: Flow, operand: Flow, axis: Axis) -> bool:
+    def _weighs(self, user: Vertex, operand: Vertex, axis: Axis) -> bool:
         if user.op is not Op.PRODUCT or not all(map(is_prediction, user.inputs)):
             return False
         return self.factors.of(operand)[-1 if operand is user.inputs[0] else -2] == axis
@@ -101,5 +101,5 @@ class ForwardPass:
         for name, dimension in zip("TS", unnamed, strict=False):
             names.give(dimension, name)
 
-    def shape_of(self, node: Flow) -> str:
+    def shape_of(self, node: Vertex) -> str:
         return f"[{', '.join(map(self.names.text_of, self.factors.of(node)))}]"

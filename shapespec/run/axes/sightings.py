@@ -11,7 +11,7 @@ from shapespec.contracts.arrays import framework_of
 from shapespec.contracts.dtype_sets import name_of_dtype
 from shapespec.report.locations import Location
 from shapespec.run.axes.factors import Axes, Factors
-from shapespec.run.axes.graph import Flow, FlowOf, Op
+from shapespec.run.axes.graph import Op, Vertex, VertexOf
 from shapespec.run.axes.names import Names
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.kernel.bus import Events
@@ -28,7 +28,7 @@ class Sighting:
     framework: str | None
     names: AxisNames = ()  # once a pass has told them
     declared: AxisNames = ()  # by a spec
-    node: Flow | None = None
+    node: Vertex | None = None
     line: Location | None = None  # which has made it
 
     @property
@@ -46,7 +46,7 @@ class Sightings:
         dtype, shape = name_of_dtype(array.dtype), tuple(array.shape)
         seen = Sighting(dtype, shape, framework_of(type(array)), line=line)
         if to_name and len(self._waiting) < _MAX_WAITING:
-            seen.node = next(iter(self._events.ask(FlowOf(array))), None)
+            seen.node = next(iter(self._events.ask(VertexOf(array))), None)
             if seen.node is not None or seen.framework == "jax":
                 self._waiting.append(seen)
         return seen
@@ -84,9 +84,9 @@ def _agreed(names: Names, candidates: Sequence[Axes]) -> AxisNames:
     return tuple(column.pop() if len(column) == 1 else None for column in columns)
 
 
-def _traced(forward: ForwardPass | None, waiting: list[Sighting]) -> dict[Sighting, list[Flow]]:
+def _traced(forward: ForwardPass | None, waiting: list[Sighting]) -> dict[Sighting, list[Vertex]]:
     """JAX has rewritten its program since we saw the tracers, so they go by shape and by line."""
-    by_shape = defaultdict[object, list[Flow]](list)
+    by_shape = defaultdict[object, list[Vertex]](list)
     for node in forward.nodes if forward and waiting else ():
         if (node.has_data and node.has_weights) or node.op in (Op.WEIGHT, Op.INPUT):
             by_shape[node.shape].append(node)

@@ -6,7 +6,7 @@ import inspect
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from itertools import chain, count
 from types import CodeType
 from typing import Any
@@ -26,7 +26,7 @@ _NAME = re.compile(r"[A-Za-z_]\w*")
 
 @dataclass(eq=False)
 class SeenCall:
-    # By parameter: a sighting, None or `_OTHER`. The result may be a tuple of those.
+    # By parameter: a sighting, None or `_OTHER`. Or a tuple of those.
     values: dict[str, Any]
     sizes: dict[str, int]  # the whole numbers among its arguments and their settings
 
@@ -43,9 +43,13 @@ class SeenFunction:
     line: int
     declared: Mapping[str, AxisNames]
     calls: list[SeenCall] = field(default_factory=list)
+    # The dataclasses that a constructor was given. With them, `shapespec check` can build it.
+    _settings: dict[str, set[str | None]] = field(default_factory=dict)
     _counts: dict[object, int] = field(default_factory=dict)
 
-    def enter(self, variables: Mapping[str, object], sightings: Sightings) -> SeenCall | None:
+    def enter(
+        self, variables: Mapping[str, object], module: Mapping[str, object], sightings: Sightings
+    ) -> SeenCall | None:
         """A few calls are kept for each set of shapes, since only some of them get names."""
         names = self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]
         given = {name: variables.get(name) for name in names}
@@ -56,16 +60,20 @@ class SeenFunction:
             return None
         self._counts[key] = self._counts.get(key, 0) + 1
         values = {name: self._seen(name, value, sightings) for name, value in given.items()}
+        if self.code.co_name == "__init__":
+            for name, value in list(given.items())[1:]:
+                cls = type(value)
+                is_beside = is_dataclass(cls) and module.get(cls.__qualname__) is cls
+                self._settings.setdefault(name, set()).add(cls.__name__ if is_beside else None)
         self.calls.append(SeenCall(values, _sizes_in(given)))
         return self.calls[-1]
 
     def leave(self, call: SeenCall, result: object, sightings: Sightings) -> None:
-        if type(result) is tuple and len(result) <= _MAX_ITEMS:
-            call.values[RESULT] = tuple(self._seen("", item, sightings) for item in result)
-        else:
-            call.values[RESULT] = self._seen(RESULT, result, sightings)
+        call.values[RESULT] = self._seen(RESULT, result, sightings)
 
     def _seen(self, name: str, value: object, sightings: Sightings) -> object:
+        if name and type(value) is tuple and 0 < len(value) <= _MAX_ITEMS:
+            return tuple(self._seen("", item, sightings) for item in value)
         if not is_array(value):
             return None if value is None else _OTHER
         seen = sightings.of(value)
@@ -91,6 +99,11 @@ class SeenFunction:
                 if family and framework and (framework == "jax" or not frameworks):
                     specs[place] = framework, family, axes
         values = {name: _choices(name, calls, specs) for name, _ in specs}
+        values |= {
+            name: next(iter(one))
+            for name, one in self._settings.items()
+            if len(one) == 1 and all(one)
+        }
         if self.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
             values.pop(RESULT, None)
         seen_none = [n for call in calls for n, value in call.values.items() if value is None]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shapespec.run.axes.graph import Array, Flow, Op
+from shapespec.run.axes.graph import Array, Op, Vertex
 
 _MIN_TARGETS, _MIN_DISTINCT = 8, 3  # fewer could agree by chance
 _MAX_SHIFT = 8
@@ -20,8 +20,8 @@ _MAX_STEPS_BACK = 12
 class Comparison(NamedTuple):
     """Its node has an element for each label, or a last axis of classes for each."""
 
-    node: Flow
-    prediction: Flow
+    node: Vertex
+    prediction: Vertex
     labels: Array
     is_one_hot: bool = False
 
@@ -30,7 +30,7 @@ class NextInputs(NamedTuple):
     """The label at each position is the input `shift` positions later."""
 
     comparison: Comparison
-    entry: Flow  # the first node to depend on the inputs; it begins with their axes
+    entry: Vertex  # the first node to depend on the inputs; it begins with their axes
     time: int  # the axis of `entry`
     shift: int
     inputs: Array  # [rows, positions, features]
@@ -46,16 +46,16 @@ class NextInputs(NamedTuple):
         return _by_position(flat, len(self.inputs), self.time, self.inputs.shape[2])
 
 
-def exact_values(node: Flow) -> Array | None:
+def exact_values(node: Vertex) -> Array | None:
     values = node.values if node.size <= _MAX_ELEMENTS else None
     return None if values is None else np.broadcast_to(values, node.shape)
 
 
-def is_prediction(node: Flow) -> bool:
+def is_prediction(node: Vertex) -> bool:
     return node.has_weights and node.has_data
 
 
-def next_inputs(nodes: Sequence[Flow]) -> list[NextInputs]:
+def next_inputs(nodes: Sequence[Vertex]) -> list[NextInputs]:
     entries = list(_entries(nodes))[:_MAX_COMPARED]
     comparisons = list(_comparisons(nodes))[-_MAX_COMPARED:] if entries else []
     found = (
@@ -68,9 +68,9 @@ def next_inputs(nodes: Sequence[Flow]) -> list[NextInputs]:
     return [each for each in found if each is not None]
 
 
-def _entries(nodes: Sequence[Flow]) -> Iterator[tuple[Flow, Array]]:
+def _entries(nodes: Sequence[Vertex]) -> Iterator[tuple[Vertex, Array]]:
     """Ids that are embedded, and series of numbers that meet weights."""
-    seen = set[Flow]()
+    seen = set[Vertex]()
     for node in nodes:
         if node.op is Op.TAKE and node.inputs[0].is_weight and node.detail == 0:
             ids = exact_values(node.inputs[1])
@@ -97,7 +97,7 @@ def _as_series(values: Array) -> Iterator[Array]:
         yield values
 
 
-def _comparisons(nodes: Sequence[Flow]) -> Iterator[Comparison]:
+def _comparisons(nodes: Sequence[Vertex]) -> Iterator[Comparison]:
     for node in nodes:
         if node.op not in (Op.PICK, Op.ADD, Op.MULTIPLY, Op.SELECT) or not is_prediction(node):
             continue
@@ -112,7 +112,7 @@ def _comparisons(nodes: Sequence[Flow]) -> Iterator[Comparison]:
             yield Comparison(node, guesses[0], labels, is_one_hot=True)
 
 
-def _ids_behind(one_hot: Flow) -> Array | None:
+def _ids_behind(one_hot: Vertex) -> Array | None:
     count, pending = math.prod(one_hot.shape[:-1]), [one_hot]
     for node in pending:
         if node.size == count and (ids := exact_values(node)) is not None:
@@ -128,7 +128,7 @@ def _by_position(flat: Array, rows: int, time: int, features: int) -> Array:
     return flat.reshape(-1, rows, features).swapaxes(0, 1)
 
 
-def _aligned(comparison: Comparison, entry: Flow, values: Array, time: int) -> NextInputs | None:
+def _aligned(comparison: Comparison, entry: Vertex, values: Array, time: int) -> NextInputs | None:
     labels = comparison.labels
     if (values.ndim == 2 and time) or (labels.dtype.kind == "f") != (values.dtype.kind == "f"):
         return None

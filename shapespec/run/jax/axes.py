@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from shapespec.core.trees import leaves_with_paths
-from shapespec.run.axes.graph import Array, Builder, Flow, Op, Samples, Sliding, Source
+from shapespec.run.axes.graph import Array, Builder, Op, Provenance, Samples, Sliding, Vertex
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.axes.safety import never_failing
 from shapespec.run.jax import private
@@ -75,10 +75,10 @@ class Gradients:
             if losses := reader.losses():
                 self._events.emit(ForwardPass(losses))
 
-    def _arguments(self, closed: Any, values: Values) -> list[Flow]:
+    def _arguments(self, closed: Any, values: Values) -> list[Vertex]:
         """A weight comes back, updated or as its gradient."""
         returned = Counter((aval.shape, aval.dtype) for aval in closed.out_avals)
-        b, nodes = Builder(Source("input", lambda: site_of([]).location)), []
+        b, nodes = Builder(Provenance("input", lambda: site_of([]).location)), []
         for aval, value in zip(closed.in_avals, values, strict=True):
             is_float = not is_key(aval.dtype) and jax.numpy.issubdtype(aval.dtype, np.floating)
             if is_float and aval.shape and returned[aval.shape, aval.dtype]:
@@ -93,21 +93,21 @@ class _Reader:
     def __init__(self, value_of: Callable[[Any], Value | None]) -> None:
         self._value_of = value_of
         self._room = _MAX_EQUATIONS
-        self._scalars: list[Flow] = []  # that are differentiated
+        self._scalars: list[Vertex] = []  # that are differentiated
 
-    def losses(self) -> list[Flow]:
+    def losses(self) -> list[Vertex]:
         return [node for node in self._scalars if node.has_weights and node.has_data]
 
     def run(
-        self, closed: Any, args: Sequence[Flow], path: list[Any], *, is_differentiated: bool
-    ) -> list[Flow]:
+        self, closed: Any, args: Sequence[Vertex], path: list[Any], *, is_differentiated: bool
+    ) -> list[Vertex]:
         jaxpr, outer = getattr(closed, "jaxpr", closed), _builder("constant", path)
         env = dict(zip(jaxpr.invars, args, strict=True))
         for var, constant in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
             env[var] = outer.node(Op.INPUT, var.aval.shape)
             env[var].known = data_of(self._value_of(constant))
 
-        def read(var: Any) -> Flow:
+        def read(var: Any) -> Vertex:
             if type(var) is not private.Literal:
                 return env.get(var) or outer.node(Op.UNKNOWN, getattr(var.aval, "shape", ()))
             if isinstance(var.val, int | float | np.generic | np.ndarray):
@@ -129,20 +129,20 @@ class _Reader:
             self._scalars += [node for node in results if inside and not node.shape]
         return [*map(read, jaxpr.outvars)]
 
-    def _step(self, eqn: Any, given: list[Flow], path: list[Any], inside: bool) -> list[Flow]:
+    def _step(self, eqn: Any, given: list[Vertex], path: list[Any], inside: bool) -> list[Vertex]:
         name, b = eqn.primitive.name, _builder(eqn.primitive.name, path)
         if name in IDENTITIES:
             return given
         if name in CALLS:
             return self.run(eqn.params[CALLS[name]], given, path, is_differentiated=inside)
         shapes = [getattr(var.aval, "shape", ()) for var in eqn.outvars]
-        made: Flow | Sequence[Flow] | None = None
+        made: Vertex | Sequence[Vertex] | None = None
         with never_failing():
             if name == "scan":
                 return self._scan(b, eqn, given, path, inside)
             if shapes and math.prod(shapes[0]):
                 made = _translated(b, eqn, given, shapes[0])
-        found = [made] if isinstance(made, Flow) else list(made or ())
+        found = [made] if isinstance(made, Vertex) else list(made or ())
         if [node.shape for node in found] != shapes:
             op = Op.UNKNOWN if given else Op.CONSTANT
             found = [b.node(op, shape, *given) for shape in shapes]
@@ -153,8 +153,8 @@ class _Reader:
         return found
 
     def _scan(
-        self, b: Builder, eqn: Any, given: list[Flow], path: list[Any], inside: bool
-    ) -> list[Flow]:
+        self, b: Builder, eqn: Any, given: list[Vertex], path: list[Any], inside: bool
+    ) -> list[Vertex]:
         constants, carried = private.scan_counts(eqn.params)
         body, length = eqn.params["jaxpr"], eqn.params["length"]
         carry, rows = given[constants : constants + carried], given[constants + carried :]
@@ -181,14 +181,14 @@ class _Reader:
 
 
 def _builder(name: str, path: list[Any]) -> Builder:
-    return Builder(Source(name, lambda: site_of(path).location))
+    return Builder(Provenance(name, lambda: site_of(path).location))
 
 
-def _row(x: Flow, index: int) -> Array | None:
+def _row(x: Vertex, index: int) -> Array | None:
     return None if x.values is None else np.asarray(np.broadcast_to(x.values, x.shape)[index])
 
 
-def _computed(eqn: Any, given: list[Flow], place: int) -> Array | None:
+def _computed(eqn: Any, given: list[Vertex], place: int) -> Array | None:
     waiting = [x for x in given if callable(x.known)]
     for node in waiting:  # the earliest first, since a long chain would overflow the stack
         waiting += [x for x in node.inputs if callable(x.known) and x not in waiting]
@@ -200,7 +200,9 @@ def _computed(eqn: Any, given: list[Flow], place: int) -> Array | None:
     return data_of(evaluate(eqn, operands)[place])
 
 
-def _translated(b: Builder, eqn: Any, given: list[Flow], shape: Shape) -> Flow | list[Flow] | None:
+def _translated(
+    b: Builder, eqn: Any, given: list[Vertex], shape: Shape
+) -> Vertex | list[Vertex] | None:
     name, p = eqn.primitive.name, eqn.params
     if name in _RULES:
         return _RULES[name](b, p, given, shape)
@@ -214,23 +216,23 @@ def _translated(b: Builder, eqn: Any, given: list[Flow], shape: Shape) -> Flow |
     return None
 
 
-def _reshape(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _reshape(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     return b.reshape(b.permute(given[0], p.get("dimensions") or ()), shape)
 
 
-def _broadcast(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _broadcast(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     sizes = dict(zip(p["broadcast_dimensions"], given[0].shape, strict=True))
     return b.broadcast(b.reshape(given[0], [sizes.get(n, 1) for n in range(len(shape))]), shape)
 
 
-def _slice(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _slice(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     x, strides = given[0], p["strides"] or [1] * len(shape)
     for axis, part in enumerate(map(range, p["start_indices"], p["limit_indices"], strides)):
         x = b.slice(x, axis, part)
     return x
 
 
-def _dynamic_slice(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow | None:
+def _dynamic_slice(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex | None:
     x = given[0]
     for axis, (index, size) in enumerate(zip(given[1:], shape, strict=True)):
         if size < x.shape[axis]:
@@ -241,31 +243,31 @@ def _dynamic_slice(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow 
     return x
 
 
-def _reverse(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _reverse(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     x = given[0]
     for axis in p["dimensions"]:
         x = b.slice(x, axis, range(shape[axis])[::-1])
     return x
 
 
-def _pad(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow | None:
+def _pad(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex | None:
     x = given[0]
     for axis, (before, after, _) in enumerate(p["padding_config"]):
         x = b.pad(x, axis, before, after, given[1])
     return x
 
 
-def _select(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow | None:
+def _select(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex | None:
     return b.pointwise(Op.SELECT, given[0], given[2], given[1]) if len(given) == 3 else None
 
 
-def _extreme(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _extreme(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     """Against one number it is an activation, or a guard."""
     arrays = [x for x in given if x.shape or x.has_data]
     return b.pointwise(Op.CURVE, *arrays) if len(arrays) == 1 else b.pointwise(Op.STEP, *given)
 
 
-def _divide(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _divide(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     """JAX spells a softmax out, as `exp(x) / sum(exp(x))`."""
     total = _unwrapped(given[1])
     if given[0].op is Op.EXP and total.op is Op.SUM and total.inputs[0] is given[0]:
@@ -275,7 +277,7 @@ def _divide(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
     return b.pointwise(Op.DIVIDE, *given)
 
 
-def _subtract(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _subtract(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     """Likewise `x - log(sum(exp(x)))`."""
     log = _unwrapped(given[1])
     total = _unwrapped(log.inputs[0]) if log.op is Op.LOG else log
@@ -286,19 +288,19 @@ def _subtract(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
     return b.pointwise(Op.ADD, *given, detail=True)
 
 
-def _unwrapped(x: Flow) -> Flow:
+def _unwrapped(x: Vertex) -> Vertex:
     while x.op in (Op.RESHAPE, Op.BROADCAST, Op.KEEP, Op.CURVE):
         x = x.inputs[0]
     return x
 
 
-def _unshifted(x: Flow) -> Flow:
+def _unshifted(x: Vertex) -> Vertex:
     return x.inputs[0] if x.op is Op.ADD and _unwrapped(x.inputs[1]).op is Op.EXTREME else x
 
 
-def _dot(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _dot(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     summed, shared = p["dimension_numbers"]
-    matrices = []
+    matrices: list[Vertex] = []
     for x, inner, batch in zip(given, summed, shared, strict=True):
         free = [axis for axis in range(len(x.shape)) if axis not in (*inner, *batch)]
         pair = [inner, free] if matrices else [free, inner]
@@ -307,7 +309,7 @@ def _dot(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
     return b.reshape(b.product(*matrices), shape)
 
 
-def _convolution(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow | None:
+def _convolution(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex | None:
     left, right, out = p["dimension_numbers"]
     x, kernel = b.permute(given[0], left), b.permute(given[1], right)
     padding, groups = [before for before, _ in p["padding"]], p["feature_group_count"]
@@ -318,7 +320,7 @@ def _convolution(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow | 
     return b.permute(result, [out.index(n) for n in range(len(out))]) if is_plain else None
 
 
-def _gather(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow | None:
+def _gather(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex | None:
     """As `take` and `take_along_axis` make it, with one index for each result."""
     (x, indices), numbers = given, p["dimension_numbers"]
     if len(numbers.start_index_map) != 1:
@@ -338,14 +340,14 @@ def _gather(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow | None:
     return None
 
 
-def _draw(b: Builder, p: Any, given: list[Flow], shape: Shape) -> Flow:
+def _draw(b: Builder, p: Any, given: list[Vertex], shape: Shape) -> Vertex:
     """Random numbers keep the axes of their keys, which `vmap` gives them."""
     keys = given[0].shape
     drawn = b.node(Op.INPUT, (1,) * len(keys) + shape[len(keys) :])
     return b.pointwise(Op.STEP, b.reshape(given[0], keys + (1,) * (len(shape) - len(keys))), drawn)
 
 
-_RULES: dict[str, Callable[[Builder, Any, list[Flow], Shape], Flow | list[Flow] | None]] = {
+_RULES: dict[str, Callable[[Builder, Any, list[Vertex], Shape], Vertex | list[Vertex] | None]] = {
     "reshape": _reshape,
     "squeeze": lambda b, p, given, shape: b.reshape(given[0], shape),
     "transpose": lambda b, p, given, shape: b.permute(given[0], p["permutation"]),

@@ -13,31 +13,30 @@ from typing import Any
 
 import numpy as np
 
-from shapespec.run.axes.graph import Builder, Flow, Op, Sliding, resized
+from shapespec.run.axes.graph import Builder, Op, Sliding, Vertex, resized
 from shapespec.run.kernel.events import Shape
-from shapespec.run.torch.engine.operators import Kwargs
+from shapespec.run.torch.engine.operators import Kwargs, declare
+from shapespec.run.torch.private import aten
 
-Made = Flow | Sequence[Flow] | None
+Made = Vertex | Sequence[Vertex] | None
 Rule = Callable[[Builder, Kwargs, Shape], Made]
-
-RULES: dict[str, Rule] = {}  # by the name of the operator that is not in place
 
 
 def _rule(names: str) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(), rule))
+        declare(*(getattr(aten, name) for name in names.split()), axes=rule)
         return rule
 
     return register
 
 
-def _first(a: Kwargs) -> Flow:
-    node: Flow = a["self"] if "self" in a else a["input"]
+def _first(a: Kwargs) -> Vertex:
+    node: Vertex = a["self"] if "self" in a else a["input"]
     return node
 
 
-def _node(b: Builder, value: Flow | float) -> Flow:
-    return value if isinstance(value, Flow) else b.constant(value)
+def _node(b: Builder, value: Vertex | float) -> Vertex:
+    return value if isinstance(value, Vertex) else b.constant(value)
 
 
 def _axis(a: Kwargs) -> int:
@@ -50,7 +49,7 @@ def _pointwise(op: Op, names: str, b: Builder, a: Kwargs, shape: Shape) -> Made:
 
 
 def any_pointwise(b: Builder, a: Kwargs, shape: Shape) -> Made:
-    given = [value for value in a.values() if isinstance(value, Flow)]
+    given = [value for value in a.values() if isinstance(value, Vertex)]
     return b.broadcast(b.pointwise(Op.STEP, *given), shape)
 
 
@@ -100,7 +99,9 @@ def _kept_at_random(b: Builder, a: Kwargs, shape: Shape) -> Made:
 
 @_rule("pow")
 def _power(b: Builder, a: Kwargs, shape: Shape) -> Made:
-    is_plain = isinstance(a["self"], Flow) and not isinstance(a["exponent"], Flow) and a["exponent"]
+    is_plain = (
+        isinstance(a["self"], Vertex) and not isinstance(a["exponent"], Vertex) and a["exponent"]
+    )
     return b.pointwise(Op.KEEP, a["self"]) if is_plain else any_pointwise(b, a, shape)
 
 
@@ -361,7 +362,7 @@ def _resample(b: Builder, a: Kwargs, shape: Shape) -> Made:
     return b.node(Op.WINDOW, shape, a["self"]) if a["self"].shape[:2] == shape[:2] else None
 
 
-def _total(b: Builder, losses: Flow, shape: Shape) -> Flow:
+def _total(b: Builder, losses: Vertex, shape: Shape) -> Vertex:
     is_reduced = losses.size != math.prod(shape)
     return b.reshape(b.along(Op.SUM, losses, range(len(losses.shape) * is_reduced)), shape)
 
@@ -403,5 +404,5 @@ def recurrence(b: Builder, a: dict[str, Any], shape: Shape) -> Made:
     return x, *(b.pointwise(Op.KEEP, _spread(b, last, state.shape)) for state in states)
 
 
-def _spread(b: Builder, x: Flow, shape: Shape) -> Flow:
+def _spread(b: Builder, x: Vertex, shape: Shape) -> Vertex:
     return b.pointwise(Op.ADD, x, b.node(Op.WEIGHT, (shape[0], 1, shape[2])))

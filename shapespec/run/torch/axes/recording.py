@@ -15,7 +15,15 @@ import torch.nn.functional as F
 
 from shapespec.core.trees import leaves_with_paths
 from shapespec.report.locations import Location, user_location
-from shapespec.run.axes.graph import Builder, Flow, FlowOf, Op, Samples, Source, WantsFlows
+from shapespec.run.axes.graph import (
+    Builder,
+    Op,
+    Provenance,
+    Samples,
+    Vertex,
+    VertexOf,
+    WantsVertices,
+)
 from shapespec.run.axes.passes import ForwardPass
 from shapespec.run.axes.safety import never_failing
 from shapespec.run.kernel.events import Batch, Fetch
@@ -33,6 +41,7 @@ from shapespec.run.torch.engine.tensor import (
     is_known,
     tensors_in,
 )
+from shapespec.run.torch.private import aten
 from shapespec.run.torch.rules.recurrent import RECURRENT
 
 _PASSES = 2  # for each line that calls `backward`
@@ -41,8 +50,8 @@ _MAX_OPERATORS = 100_000  # of one pass
 _MAX_WITHOUT_GRADIENTS = 2_000  # in a row; more are an evaluation
 _MAX_VALUES, _MAX_IDS, _MAX_BYTES = 1 << 23, 1 << 17, 1 << 27
 _MAX_VIEWS = 8  # of one block, that outlast a write
-_MASKING = frozenset({"mul", "masked_fill", "tril", "triu", "where"})
-_CLEARING = frozenset({"fill", "zero", "copy"})
+_MASKING = frozenset({aten.mul, aten.masked_fill, aten.tril, aten.triu})
+_CLEARING = frozenset({aten.fill, aten.zero, aten.copy})
 
 # Functions that the engine runs as one kernel: the rule, and the names of the arguments.
 _FUSED: dict[object, tuple[operators.Rule, str]] = {
@@ -66,8 +75,8 @@ class _Memory:
     """The nodes of the tensors that share one block."""
 
     writes: int
-    views: dict[object, Flow] = field(default_factory=dict)  # by their geometry
-    base: Flow | None = None  # of which the others are views
+    views: dict[object, Vertex] = field(default_factory=dict)  # by their geometry
+    base: Vertex | None = None  # of which the others are views
 
 
 def install_recording(session: Session) -> None:
@@ -87,7 +96,7 @@ class Tape:
         self._is_extra = False  # on for one batch, to name its axes
         self.is_on = True
         session.events.on(Fetch, self._begin_loading)
-        session.events.answer(FlowOf, self._answer)
+        session.events.answer(VertexOf, self._answer)
         session.events.on(Batch, self._note_batch)
         session.events.at(NewWeight, self._start_over)
         session.patches.callback(self._memories.clear)
@@ -98,14 +107,13 @@ class Tape:
             return run()
         if self._is_loading and not any(isinstance(x, AbstractTensor) for x in tensors_in(args)):
             result = run()
-            if operator.name == "stack" and not operator.bind(args, kwargs)["dim"]:
+            if operator.base is aten.stack and not operator.bind(args, kwargs)["dim"]:
                 with never_failing(), private.DisableTorchFunction():
                     self._stacked[_holder(result)] = len(result)
             return result
         self._is_loading = False
         name = operator.name.removesuffix("_")
-        rule = operators.RULES.get(name) if operator.is_aten else None
-        rule = rule or (operators.any_pointwise if operator.is_pointwise else None)
+        rule = operator.rules.axes or (operators.any_pointwise if operator.is_pointwise else None)
         return self._record(name, rule, operator.bind(args, kwargs), run, operator)
 
     def run_function(self, func: Any, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
@@ -142,11 +150,11 @@ class Tape:
         self._is_loading = True
         if self._is_extra:
             self.is_on = self._is_extra = False
-        elif event.is_first and not self.is_on and any(self._session.events.ask(WantsFlows())):
+        elif event.is_first and not self.is_on and any(self._session.events.ask(WantsVertices())):
             self.is_on = self._is_extra = True
             self._without_gradients = self._operators = 0
 
-    def _answer(self, query: FlowOf) -> Flow | None:
+    def _answer(self, query: VertexOf) -> Vertex | None:
         if not self.is_on or not isinstance(query.array, torch.Tensor):
             return None
         with private.DisableTorchFunction():
@@ -181,7 +189,7 @@ class Tape:
         with never_failing(), private.DisableTorchFunction():
             is_plain = all(map(is_dense, tensors))
             if is_plain and operator and operator.written:
-                is_plain = not self._writes_weight(name, tensors)
+                is_plain = not self._writes_weight(operator.base, tensors)
             if is_plain and self._without_gradients < _MAX_WITHOUT_GRADIENTS:
                 self._operators += 1
                 if self._operators < _MAX_OPERATORS:
@@ -196,17 +204,17 @@ class Tape:
                 self._note_results(_builder(name), rule, arguments, nodes, result, operator)
         return result
 
-    def _writes_weight(self, name: str, tensors: list[torch.Tensor]) -> bool:
+    def _writes_weight(self, base: object, tensors: list[torch.Tensor]) -> bool:
         block = block_of(tensors[0])
         if block is None or not block.is_weight:
             return False
-        is_mask = name in _MASKING and (len(tensors) > 1 or name != "mul")
+        is_mask = base in _MASKING and (len(tensors) > 1 or base is not aten.mul)
         is_part = tensors[0].dim() > 1 and tensors[0].nbytes < block.nbytes  # not a row for padding
-        if is_mask or (name in _CLEARING and is_part):
+        if is_mask or (base in _CLEARING and is_part):
             self._masked[block] = True
         return True
 
-    def _operands(self, tensors: list[torch.Tensor], *, is_view: bool) -> dict[int, Flow]:
+    def _operands(self, tensors: list[torch.Tensor], *, is_view: bool) -> dict[int, Vertex]:
         """Exact values are kept where they meet unknown ones, and so are ids."""
         nodes = {id(x): self.node_of(x) for x in tensors}
         exact = [] if is_view else [x for x in tensors if is_known(x)]
@@ -226,7 +234,7 @@ class Tape:
         b: Builder,
         rule: operators.Rule | None,
         arguments: Kwargs,
-        nodes: dict[int, Flow],
+        nodes: dict[int, Vertex],
         result: object,
         operator: Operator | None,
     ) -> None:
@@ -237,7 +245,7 @@ class Tape:
             with never_failing():
                 given = {key: _with_nodes(x, nodes) for key, x in arguments.items() if key != "out"}
                 made = rule(b, given, tuple(results[0].shape))
-        found = [made] if isinstance(made, Flow) else list(made or ())
+        found = [made] if isinstance(made, Vertex) else list(made or ())
         for tensor, node in zip(results, [*found, *[None] * len(results)], strict=False):
             if node is None or node.shape != tensor.shape:
                 op, inputs = Op.UNKNOWN, list(nodes.values())
@@ -254,7 +262,7 @@ class Tape:
                 memory.views[_geometry(tensor)] = node
                 memory.base = memory.base or node
 
-    def _write(self, b: Builder, tensor: torch.Tensor, old: Flow, new: Flow) -> None:
+    def _write(self, b: Builder, tensor: torch.Tensor, old: Vertex, new: Vertex) -> None:
         """Go back through the views that led to the tensor, and put the new values in each."""
         memory, block = self._memories[_holder(tensor)], block_of(tensor)
         memory.writes = 0 if block is None else block.writes
@@ -273,25 +281,25 @@ class Tape:
             memory = self._memories[holder] = _Memory(writes)
         return memory
 
-    def node_of(self, tensor: torch.Tensor) -> Flow:
+    def node_of(self, tensor: torch.Tensor) -> Vertex:
         """It expects torch functions to be off."""
         block = block_of(tensor)
         if block is not None and block.is_weight:
-            return Flow(Op.WEIGHT, tuple(tensor.shape), (), block in self._masked, _LEAF)
+            return Vertex(Op.WEIGHT, tuple(tensor.shape), (), block in self._masked, _LEAF)
         memory, key = self._memory_of(tensor), _geometry(tensor)
         if (node := memory.views.get(key)) is None:
             op = Op.INPUT if is_known(tensor) else Op.UNKNOWN  # such as a kernel's result
-            node = memory.views[key] = Flow(op, tuple(tensor.shape), (), None, _LEAF)
+            node = memory.views[key] = Vertex(op, tuple(tensor.shape), (), None, _LEAF)
             node.has_data, node.has_weights = True, tensor.requires_grad
         memory.base = memory.base or node
         return node
 
 
-_LEAF = Source("input", Location)
+_LEAF = Provenance("input", Location)
 
 
 def _builder(name: str) -> Builder:
-    return Builder(Source(name, partial(Location, *user_line(sys._getframe(2), thread.module))))
+    return Builder(Provenance(name, partial(Location, *user_line(sys._getframe(2), thread.module))))
 
 
 def _holder(tensor: torch.Tensor) -> object:
@@ -306,13 +314,13 @@ def _geometry(tensor: torch.Tensor) -> object:
     return tuple(tensor.shape), tensor.stride(), tensor.storage_offset()
 
 
-def _with_nodes(value: object, nodes: dict[int, Flow]) -> object:
+def _with_nodes(value: object, nodes: dict[int, Vertex]) -> object:
     if isinstance(value, list | tuple):
         return [_with_nodes(item, nodes) for item in value]
     return nodes[id(value)] if isinstance(value, torch.Tensor) else value
 
 
-def _undone(b: Builder, view: Flow, new: Flow) -> Flow:
+def _undone(b: Builder, view: Vertex, new: Vertex) -> Vertex:
     """What a view was taken of, once the view holds new values."""
     whole = view.inputs[0]
     if view.op is Op.RESHAPE:
@@ -324,11 +332,11 @@ def _undone(b: Builder, view: Flow, new: Flow) -> Flow:
     return new if view.op is Op.KEEP else b.node(Op.UNKNOWN, whole.shape, whole, new)
 
 
-def _redone(view: Flow, later: dict[Flow, Flow]) -> Flow | None:
+def _redone(view: Vertex, later: dict[Vertex, Vertex]) -> Vertex | None:
     """The same view of the new values."""
     if view not in later:
         is_view = view.op in (Op.RESHAPE, Op.PERMUTE, Op.SLICE, Op.BROADCAST, Op.KEEP)
         if not is_view or (whole := _redone(view.inputs[0], later)) is None:
             return None
-        later[view] = Flow(view.op, view.shape, (whole,), view.detail, view.source)
+        later[view] = Vertex(view.op, view.shape, (whole,), view.detail, view.source)
     return later[view]

@@ -43,6 +43,7 @@ class Rules:
     for_kernels: Callable[[Kwargs], Kwargs] | None = None  # what the meta kernel is to be given
     autocast: Callable[[Overload, Args, Kwargs], object] | None = None  # float32 if None
     work: Callable[[Kwargs, list[Any]], Work] | None = None  # given layouts, also of its results
+    axes: Callable[..., Any] | None = None  # what its results depend on; see `axes.operators`
     effect: Effect | None = None  # what it does with drawn numbers
     is_heavy: bool = False  # its result is drawn afresh, and not computed from its inputs
     is_product: bool = False  # heavy if an operand is a weight
