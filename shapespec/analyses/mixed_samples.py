@@ -54,7 +54,7 @@ def _sequences(forward: ForwardPass) -> Iterator[_Found]:
         others = {factor.dimension for factor in _data_in(axes)} - {along}
         if forward.is_batch(along) and others:
             is_wrong = True
-        elif along.samples is not None:
+        elif along.samples is not None and forward.is_batch(along):
             # Rows in their order may be a series, and a table's rows may attend to each other.
             is_alone = all(other == axis for _, other in forward.sequences)
             is_wrong = along.samples.is_shuffled and is_alone and not _has_graph(forward, along)
@@ -127,7 +127,7 @@ def _normalised(forward: ForwardPass) -> Iterator[_Found]:
             if node.op is Op.NORM:
                 if forward.is_batch(along):
                     yield node, place, "a layer norm", "normalise over the features only"
-            elif len(node.detail) > 1 or _is_pooled(forward, along):
+            elif len(node.detail) > 1 or _is_pooled(forward, node, along):
                 continue
             elif node.op is Op.LENGTH:
                 if forward.is_batch(along) and _divides_its_operand(forward, node):
@@ -136,8 +136,12 @@ def _normalised(forward: ForwardPass) -> Iterator[_Found]:
                 yield node, place, "a softmax", _AXIS
 
 
-def _is_pooled(forward: ForwardPass, along: Dimension) -> bool:
+def _is_pooled(forward: ForwardPass, scaled: Vertex, along: Dimension) -> bool:
     """A product that sums over the samples makes a statistic of them, which is then meant."""
+    for user, x in forward.after(scaled) if scaled.op is not Op.LOG_SOFTMAX else ():
+        summed = [_only(forward.factors.of(x)[n]) for n in user.detail] if user.op is Op.SUM else []
+        if summed == [along] and x.op is Op.MULTIPLY and all(y.has_data for y in x.inputs):
+            return True
     products = (node for node in forward.nodes if node.op is Op.PRODUCT)
     return any(_only(forward.factors.of(node.inputs[0])[-1]) is along for node in products)
 

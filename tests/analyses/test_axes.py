@@ -204,6 +204,15 @@ def split_by_view(x):
     return F.scaled_dot_product_attention(q, k, v).mean((1, 2))
 
 
+def from_state(x, state):
+    return nn.GRU(C, C, 2, batch_first=True).cuda()(x, state)[0][:, -1]
+
+
+def channels_by_reshape(x):
+    y = linear(x, 6).view(B, T, 2, 3).transpose(1, 2).reshape(B, 2, 3, T)  # channels
+    return nn.Conv1d(6, 8, 1).cuda()(y.flatten(1, 2)).mean(2)
+
+
 MIXED, SCRAMBLED = "mixed-samples", "scrambled-axes"
 FAULTS = {
     "recurrence": (classifier(lambda x: recur(x)[:, -1]), MIXED, "# recurrence"),
@@ -216,6 +225,12 @@ FAULTS = {
     "layer norm": (classifier(lambda x: F.layer_norm(linear(x), (B, C)), (C,)), MIXED, "layer_n"),
     "states": (classifier(lambda x: last_states(x).view(B, -1)), MIXED, "view"),
     "time first": (classifier(lambda x: recur(x.view(T, B, C))[-1]), MIXED, "view"),
+    "first state": (
+        classifier(lambda x: from_state(x, linear(x[:, 0], 2 * C).view(2, B, C))),
+        MIXED,
+        "view",
+    ),
+    "channels": (classifier(channels_by_reshape), SCRAMBLED, "# channels"),
     "heads": (classifier(split_by_view), SCRAMBLED, "# split"),
     "image": (classifier(lambda x: image(x.view(B, 3, 8, 8)), (8, 8, 3)), SCRAMBLED, "view"),
     "divisible": (classifier(lambda x: image(x.view(B, 3, 6, 6)), (6, 6, 3)), SCRAMBLED, "view"),
@@ -255,6 +270,9 @@ FINE = {
     "stacked frames": classifier(lambda x: linear(linear(x, 4).view(B, 4, T)).mean(1)),
     "pixel shuffle": classifier(lambda x: image(F.pixel_shuffle(x, 2)), (12, 4, 4)),
     "relative shift": classifier(relative_shift),
+    "correlation": classifier(
+        lambda x: linear(x) + F.cosine_similarity(linear(x), linear(x), dim=0), (C,)
+    ),
     "all pairs": classifier(all_pairs, (C,)),
     "there and back": classifier(lambda x: linear(x).view(B, C, T).relu().view(B, T, C).mean(1)),
 }
@@ -270,6 +288,25 @@ def test_a_wrong_axis_is_found_on_its_line(name):
 @pytest.mark.parametrize("name", FINE)
 def test_what_mixes_or_reshapes_on_purpose_is_quiet(name):
     clean(FINE[name])
+
+
+def test_a_loader_that_hands_out_steps_of_time():
+    def job():
+        text = torch.randint(V, (T + 1, B))
+        x, y = next(iter(DataLoader(TensorDataset(text[:-1], text[1:]), T)))
+        flat_loss(linear(recur(nn.Embedding(V, C).cuda()(x.cuda())), V), y.cuda()).backward()
+
+    clean(job)
+
+
+def test_a_mask_of_an_earlier_pass_is_no_input():
+    def job():
+        bias = torch.zeros(B, B).cuda()
+        for _ in range(2):
+            x = linear(torch.randn(B, T, C).cuda()).view(T, B, C)
+            linear((x @ x.mT + bias).softmax(-1) @ x).sum().backward()
+
+    clean(job)
 
 
 def test_findings_name_the_batch_and_the_time():

@@ -169,6 +169,9 @@ class Factors:
         elif op is Op.PRODUCT:
             self._meet(node, [axes[-1], given[1][-2]])
             return [*self._met(node, given, range(len(shape) - 2)), axes[-2], given[1][-1]]
+        elif op is Op.RECUR:
+            for state in given[1:]:
+                self._meet(node, [axes[1 - node.detail[0]], state[1]])
         elif op is Op.ATTENTION:
             return [*self._met(node, given, range(len(shape) - 2)), axes[-2], given[2][-1]]
         elif op is Op.WINDOW and not node.has_data:

@@ -37,7 +37,11 @@ class ForwardPass:
         return {axis[0].dimension for axis in axes if len(axis) == 1}
 
     def is_batch(self, dimension: Dimension) -> bool:
-        return dimension.meaning is Meaning.BATCH or dimension in self.rows
+        """A loader may also hand out steps of time, along which the labels are then shifted."""
+        if dimension.meaning is not Meaning.BATCH:
+            return dimension in self.rows
+        times = (self.factors.of(each.entry)[each.time] for each in self.next_inputs)
+        return not any(f.dimension.root is dimension.root for axis in times for f in axis)
 
     def after(self, node: Vertex) -> Iterator[tuple[Vertex, Vertex]]:
         """The first nodes that do more than rearrange or scale a result, each with its operand."""

@@ -139,6 +139,8 @@ def _aligned(comparison: Comparison, entry: Vertex, values: Array, time: int) ->
     labels = _by_position(labels, rows, time, features)
     for shift in range(1, min(_MAX_SHIFT + 1, length)):
         width = min(labels.shape[1], length - shift)
+        if labels.dtype.kind == "f" and width + shift < length:
+            continue  # cropped at both ends, as for an autoencoder without padding
         same = (labels[:, :width] == inputs[:, shift : shift + width]).all(-1)
         # A label that is left out is negative, or is one id for padding.
         others = labels[:, :width][~same]

@@ -89,6 +89,7 @@ class Tape:
         self._session = session
         self._memories: WeakKeyDictionary[object, _Memory] = WeakKeyDictionary()
         self._masked: WeakKeyDictionary[object, bool] = WeakKeyDictionary()  # weights
+        self._constants: WeakKeyDictionary[object, bool] = WeakKeyDictionary()  # of earlier passes
         self._stacked: WeakKeyDictionary[object, int] = WeakKeyDictionary()  # by a loader
         self._passes = Counter[Location]()
         self._total = self._operators = self._without_gradients = self._bytes = 0
@@ -138,6 +139,9 @@ class Tape:
         is_rare = sum(self._passes.values()) > _MAX_PASSES  # a line that was not reached again
         self.is_on = self._total < _MAX_PASSES and is_due and not is_rare
         self._operators = self._bytes = 0
+        for holder, memory in list(self._memories.items()):
+            if memory.base is not None and not (memory.base.has_data or memory.base.has_weights):
+                self._constants[holder] = True
         self._memories.clear()
 
     def _start_over(self) -> None:
@@ -289,8 +293,10 @@ class Tape:
         memory, key = self._memory_of(tensor), _geometry(tensor)
         if (node := memory.views.get(key)) is None:
             op = Op.INPUT if is_known(tensor) else Op.UNKNOWN  # such as a kernel's result
+            is_data = _holder(tensor) not in self._constants
+            op = op if is_data else Op.CONSTANT
             node = memory.views[key] = Vertex(op, tuple(tensor.shape), (), None, _LEAF)
-            node.has_data, node.has_weights = True, tensor.requires_grad
+            node.has_data, node.has_weights = is_data, tensor.requires_grad
         memory.base = memory.base or node
         return node
 
