@@ -10,6 +10,7 @@ from typing import Any
 
 from shapespec import integrations
 from shapespec.contracts.building import ANY_RUN
+from shapespec.contracts.containers import Items
 from shapespec.contracts.nodes import ANYTHING, Node, array_nodes
 from shapespec.contracts.patterns import Pattern
 from shapespec.contracts.sampling import SizeSpace
@@ -56,6 +57,8 @@ class Guesses:
 
     def learn_call(self, nodes: Mapping[str, Node], shapes: Mapping[str, tuple[int, ...]]) -> None:
         """The floats that a script has passed have sizes at which it works."""
+        tuples = ((name, node.items) for name, node in nodes.items() if isinstance(node, Items))
+        nodes = {**nodes, **{f"{name}[{n}]": x for name, xs in tuples for n, x in enumerate(xs)}}
         for name, shape in shapes.items():
             for pattern in (array.pattern for array in array_nodes(nodes.get(name, ANYTHING))):
                 if pattern.dtypes.allows("int64") or not pattern.fits_rank(len(shape)):

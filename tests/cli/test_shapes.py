@@ -178,3 +178,20 @@ def test_nothing_is_written_after_a_failure_or_without_annotate(tmp_path, monkey
     assert main(["shapes", "job.py", "--write"]) == 2
     assert main(["shapes", "job.py", "--annotate", "--write"]) == 1
     assert job.read_text() == source
+
+
+def test_a_jax_function_with_a_batch_and_opaque_weights(tmp_path, monkeypatch):
+    pytest.importorskip("libcst")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pyproject.toml").write_text('[tool.shapespec.scripts]\ntrain = "job.py"\n')
+    (job := tmp_path / "job.py").write_text(
+        "import jax, jax.numpy as jnp\n"
+        "def loss(weights, batch):\n"
+        "    return ((batch[0] @ weights[0] - batch[1]) ** 2).mean()\n"
+        "if __name__ == '__main__':\n"
+        "    batch = jnp.ones((4, 24)), jnp.ones((4, 10))\n"
+        "    jax.jit(jax.grad(loss))([jnp.ones((24, 10))], batch)\n"
+    )
+    assert main(["shapes", "job.py", "--annotate", "--write"]) == 0
+    assert 'batch: tuple[Annotated[jax.Array, Spec("float[B, D]")], ' in job.read_text()
+    assert main(["check", "--update"]) == 0

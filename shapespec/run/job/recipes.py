@@ -98,8 +98,10 @@ class _Recorder:
             known = self.recipes.arguments.setdefault(Name(code.co_filename, code.co_qualname), {})
             shapes = self.recipes.shapes.setdefault(Name(code.co_filename, code.co_qualname), {})
             for name, value in given.items():
-                if is_array(value):
-                    shapes.setdefault(name, tuple(map(int, value.shape)))  # type: ignore[attr-defined]
+                items = enumerate(value[:_MAX_ITEMS] if type(value) is tuple else ())
+                for path, each in [(name, value), *((f"{name}[{n}]", x) for n, x in items)]:
+                    if is_array(each):
+                        shapes.setdefault(path, tuple(map(int, each.shape)))  # type: ignore[attr-defined]
             plain = {name: value for name, value in given.items() if not is_array(value)}
             for name, recipe in self._possible(plain.items()).items():
                 known.setdefault(name, recipe)
