@@ -89,13 +89,15 @@ class SeenFunction:
             for place, seen in call.arrays():
                 places[place][number] = seen
         dims, specs = _Dims(calls), {}
+        # JAX converts the NumPy arrays that such a function gets.
+        is_jax = any(x.framework == "jax" for found in places.values() for x in found.values())
         for place, found in places.items():
             forms = {(_family(x.dtype), len(x.shape)) for x in found.values()}
             frameworks = {x.framework for x in found.values()}
             if len(forms) == 1 and all(type(n) is int for x in found.values() for n in x.shape):
                 family, rank = forms.pop()
                 axes = [dims.name(found, n, is_result=place[0] == RESULT) for n in range(rank)]
-                framework = "jax" if frameworks == {"jax", "numpy"} else frameworks.pop()
+                framework = "jax" if is_jax and frameworks <= {"jax", "numpy"} else frameworks.pop()
                 if family and framework and (framework == "jax" or not frameworks):
                     specs[place] = framework, family, axes
         values = {name: _choices(name, calls, specs) for name, _ in specs}
