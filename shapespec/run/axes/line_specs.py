@@ -24,6 +24,7 @@ from shapespec.run.kernel.session import Session
 _MAX_ITEMS, _MAX_DEPTH = 8, 2  # of a container
 _MAX_SHAPES = 64  # of one name on one line
 _MAX_NAMED = 3  # sightings of one shape, before the first backward pass and again after it
+_MAX_LOOKS = 128  # at one line; after that only one in as many, until a batch has new sizes
 _MAX_LISTED = 3
 _MAX_LOADERS = 32
 _SCALARS = (int, float, bool, str, type(None))
@@ -45,6 +46,8 @@ class LineSpecs:
         self._calls: dict[int, SeenCall | None] = {}  # by the id of a running frame
         self._counts: dict[object, int] = {}
         self._sure_sizes: set[object] = {0, 1}
+        self._looks: dict[object, int] = {}
+        self._batch_shapes: set[object] = set()
         self._loaders = 0
         session.events.answer(WantsVertices, self._wants_vertices)
         session.events.on(Batch, self._note_batch)
@@ -56,6 +59,12 @@ class LineSpecs:
         if threading.get_ident() != self._session.owner[1]:
             return
         frame = sys._getframe(2)
+        key = id(frame.f_code), line, event
+        looks = self._looks[key] = self._looks.get(key, 0) + 1
+        if looks > _MAX_LOOKS and looks % _MAX_LOOKS:
+            if event != ASSIGN:
+                self._calls.pop(id(frame), None)
+            return
         with never_failing():
             if event == CALL:
                 self._enter(frame, line)
@@ -104,11 +113,15 @@ class LineSpecs:
 
     def _note_batch(self, event: Batch) -> None:
         for _, array in _arrays(event.batch, "batch", 0):
-            self._sure_sizes.update(array.shape)
+            self._sure_sizes.update(shape := tuple(array.shape))
+            if shape not in self._batch_shapes and len(self._batch_shapes) < _MAX_SHAPES:
+                self._batch_shapes.add(shape)
+                self._looks.clear()
 
     def _name_again(self) -> None:
         if not self._session.budget.backwards:
             self._counts.clear()
+            self._looks.clear()
 
     def _wants_vertices(self, _: object) -> bool:
         self._loaders += 1
