@@ -149,7 +149,7 @@ class Following:
         return not any(is_user_file(frame.f_code.co_filename) for frame in islice(callers, 1))
 
     def _run_path(self, original: Callable[..., Any], code: CodeType, *args: Any, **kw: Any) -> Any:
-        if "__main__" in (*args[2:3], kw.get("mod_name")):  # as when a command starts a recipe
+        if args[2:4] == ("__main__", None):  # by its path, as when a command starts a recipe
             self._patches.enter_context(counting_as_user_code(code.co_filename))
         is_ours = is_user_file(code.co_filename) and probes_in(code) is None
         return original(self.module(code) if is_ours else code, *args, **kw)

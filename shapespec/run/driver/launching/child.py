@@ -9,6 +9,7 @@ import sys
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from importlib.machinery import PathFinder
 from types import ModuleType
 from typing import NoReturn
 
@@ -121,8 +122,9 @@ def _run_alone(
         program = _Program(session, _starter(target, arguments), is_inline=target.startswith("-c"))
         if not target.startswith("-") and not os.path.exists(target):
             note_not_started(policy.folder)
-        program.is_installed = not is_user_file(os.path.abspath(target))
-        for root in code_of(target) if os.path.isfile(target) else ():
+        path = _file_of(target)
+        program.is_installed = path is not None and not is_user_file(os.path.abspath(path))
+        for root in code_of(path) if path is not None else ():
             session.patches.enter_context(counting_as_user_code(root))
     job = Job(with_rules(program.run, options.rules))
     run_session(job, session, options, policy, is_own_process=True, is_child=True)
@@ -170,6 +172,16 @@ class _Program:
         is_own = bool(user_frames_of(error)) or (self._is_inline and not is_probe)
         is_own &= not self.is_installed or "torch" in sys.modules or "jax" in sys.modules
         return is_own or diagnosis_of(error) is not None
+
+
+def _file_of(target: str) -> str | None:
+    """A script, or a file of the package that `-m` names, unless that is a part of Python."""
+    if not target.startswith("-m "):
+        return target if os.path.isfile(target) else None
+    package = target[3:].partition(".")[0]
+    spec = PathFinder.find_spec(package, [os.getcwd(), *sys.path])
+    is_ours = package in ("torch", "jax", "numpy", "shapespec", *sys.stdlib_module_names)
+    return None if spec is None or is_ours else spec.origin
 
 
 def _starter(target: str, arguments: Sequence[str]) -> Callable[[], object]:
