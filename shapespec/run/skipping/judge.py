@@ -95,7 +95,8 @@ class Judge:
                 inner and frames.is_comprehension(inner.tb_frame.f_code)
             ):
                 parts = _failing_parts(statement, step)
-                if inner and isinstance(call := parts[0], ast.Call):  # which has given no result
+                # A call that is still running has given no result.
+                if isinstance(call := parts[0], ast.Call) and (inner or _is_in_method(call, step)):
                     parts = [*ast.iter_child_nodes(call.func), *call.args, *call.keywords]
                 around = (x for x in statement.nodes if isinstance(x, _COMPREHENSIONS))
                 inside = [x for x in around if x not in parts and set(parts) & set(ast.walk(x))]
@@ -194,6 +195,11 @@ def _steps(error: BaseException) -> Iterator[TracebackType]:
     while step is not None:
         yield step
         step = step.tb_next
+
+
+def _is_in_method(call: ast.Call, step: TracebackType) -> bool:
+    callee = step.tb_next and step.tb_next.tb_frame.f_code.co_name
+    return isinstance(call.func, ast.Attribute) and call.func.attr == callee
 
 
 def _failing_parts(statement: Statement, step: TracebackType) -> list[ast.AST]:
