@@ -30,7 +30,7 @@ from shapespec.report.locations import (
     is_user_file,
 )
 from shapespec.run.job.array_probes import add_array_probes
-from shapespec.run.job.frames import outside_frames
+from shapespec.run.job.frames import outside_frames, user_stack
 from shapespec.run.job.loops import MAX_FILES, UNREADABLE, parse_file
 from shapespec.run.job.rewriting import (
     Finish,
@@ -68,6 +68,7 @@ class Following:
         self.extents: dict[Probes, list[range]] = {}
         self._rewritten: dict[Probes | None, _Rewritten] = {}
         self._patches, self._listener = patches, listener
+        self._open: set[Location] = set()
         self._started = time.time()
         self.passed: frozenset[Location] = frozenset()  # statements whose errors the job goes past
         self.arrays: Callable[[str, int, object], None] | None = None  # see `array_probes`
@@ -120,6 +121,23 @@ class Following:
             if any(at in extent for at in lines for extent in extents):
                 return True
         return False
+
+    def begin_training(self, *, has_skipped: bool) -> None:
+        """From now on a probe tells whether its block has run again."""
+        earlier = self.run_since_skips() if has_skipped else set()
+        self._open = earlier | {Location(code.co_filename, line) for code, line in user_stack()}
+        for probes in self.extents:
+            for number in range(len(probes.blocks)):
+                probes.ran[number] = probes.ran[number] and _ONLY_IN_SETUP
+
+    def run_since_skips(self) -> set[Location]:
+        """A line of each block that may have run after something was skipped."""
+        return self._open | {
+            Location(probes.file, block.statements[0].lineno)
+            for probes in self.extents
+            for number, block in enumerate(probes.blocks)
+            if probes.ran[number] == 1
+        }
 
     def not_run(self, file: str) -> set[int]:
         """The lines of a file's blocks that have not run yet."""

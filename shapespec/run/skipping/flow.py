@@ -15,6 +15,7 @@ from types import FrameType, ModuleType
 from typing import Any
 
 from shapespec.core.objects import own_attributes
+from shapespec.report.locations import Location
 from shapespec.run.job import frames, loops
 from shapespec.run.job.rewriting import Function
 from shapespec.run.skipping.state import Member, Path, family_of
@@ -152,7 +153,7 @@ class Statement:
 class Flow:
     def __init__(self, files: Iterable[str], running: list[FrameType]) -> None:
         self._running = running
-        self.statements = [
+        self._active = self.statements = [
             statement
             for file in files
             for statement in self._within(
@@ -160,6 +161,18 @@ class Flow:
                 loops.parse_file(file),
             )
         ]
+
+    def leave_out_idle_functions(self, run: set[Location], followed: set[str]) -> None:
+        """No skip can reach a value through a function that has not run since training began."""
+        active = {
+            each.scope
+            for each in self.statements
+            if each.file not in followed
+            or not each.scope.name
+            or (each.file, each.node.lineno) in run
+            or any((each.file, getattr(node, "lineno", 0)) in run for node in each.nodes)
+        }
+        self._active = [each for each in self.statements if each.scope in active]
 
     def at(self, file: str, line: int) -> Statement | None:
         inside = (each for each in reversed(self.statements) if each.file == file)
@@ -171,7 +184,7 @@ class Flow:
         """With all that is computed from them, or, for some statements, under a test of them."""
         flows = [
             (s.scope.reads([*s.parts, *(s.guards if by_guards(s) else ())], sizes=sizes), s.targets)
-            for s in (self.statements if places else ())
+            for s in (self._active if places else ())
             if s.targets
         ]
         while more := {x for reads, targets in flows if reads & places for x in targets} - places:

@@ -50,9 +50,10 @@ class Judge:
     ) -> None:
         self._error, self._doubts, self._cuts = error, doubts, list(cuts)
         steps = [s for s in _steps(error) if is_user_file(s.tb_frame.f_code.co_filename)]
-        files = {each.file for each in following.extents}
-        files |= {step.tb_frame.f_code.co_filename for step in steps}
+        followed = {each.file for each in following.extents}
+        files = followed | {step.tb_frame.f_code.co_filename for step in steps}
         self._flow = Flow(sorted(files), [step.tb_frame for step in steps])
+        self._flow.leave_out_idle_functions(following.run_in_training(), followed)
         self._suspects = Suspects(self._flow, doubts, self._cuts, following)
         self._levels = list(self._levels_of(steps))
 

@@ -181,7 +181,7 @@ class Reach:
         session, jumps = self._session, self._jumps
         if not session.budget.position:
             self._tensors = unreached.names_of_tensors()
-            unreached.note_first_step(jumps.following)
+            jumps.following.begin_training(has_skipped=session.budget.first_skip is not None)
         if self._first_run is not None:
             if (
                 step.optimizer is not None

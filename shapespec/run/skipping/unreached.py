@@ -19,7 +19,6 @@ KEY = "blocks"  # in a report's details, from a session to `publish`
 _FRAMEWORKS = ("torch", "jax", "jaxlib")
 _MAX_SHOWN = 5
 _MAX_TEXT = 60
-_ONLY_IN_SETUP = 2  # in place of the 1 that a probe sets
 
 
 class Unreached(NamedTuple):
@@ -46,13 +45,6 @@ def names_of_tensors() -> set[str]:
             if is_array or holds or any(m.partition(".")[0] in _FRAMEWORKS for m in modules):
                 found.add(name)
     return found
-
-
-def note_first_step(following: Following) -> None:
-    """From now on a probe tells whether its block has run again."""
-    for probes in following.extents:
-        for number in range(len(probes.blocks)):
-            probes.ran[number] = probes.ran[number] and _ONLY_IN_SETUP
 
 
 def find(
