@@ -45,6 +45,7 @@ from shapespec.run.job.user_code import is_user_function, within_reach
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.real_paths import is_inside
 
+_ONLY_IN_SETUP = 2  # in place of the 1 that a probe sets
 _MAX_SOURCE = 1 << 20
 
 

@@ -163,7 +163,7 @@ class Flow:
         ]
 
     def leave_out_idle_functions(self, run: set[Location], followed: set[str]) -> None:
-        """No skip can reach a value through a function that has not run since training began."""
+        """No skip can reach a value through a function that has not run since."""
         active = {
             each.scope
             for each in self.statements

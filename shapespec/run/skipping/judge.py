@@ -53,7 +53,7 @@ class Judge:
         followed = {each.file for each in following.extents}
         files = followed | {step.tb_frame.f_code.co_filename for step in steps}
         self._flow = Flow(sorted(files), [step.tb_frame for step in steps])
-        self._flow.leave_out_idle_functions(following.run_in_training(), followed)
+        self._flow.leave_out_idle_functions(following.run_since_skips(), followed)
         self._suspects = Suspects(self._flow, doubts, self._cuts, following)
         self._levels = list(self._levels_of(steps))
 

@@ -181,3 +181,13 @@ def test_a_loop_that_ends_by_counting_its_loader_s_passes(epochs):
     )
     coverage = report.details["coverage"]
     assert (report.findings, coverage["total_steps"]) == ([], 900 * epochs)
+
+
+def test_code_that_never_runs_puts_no_doubt_on_an_error():
+    report = run(
+        "seen, options = {}, type('Options', (), {'saves': True})()\n"
+        "def unused(anything):\n    anything.saves = len(seen) > 0\n"
+        "for step in range(10**7):\n    update()\n    seen[step] = step\n"
+        "if options.saves:\n    torch.sav(model, 'last.pt')\n"
+    )
+    assert places(report) == [("exception", "job.py", 15)]
