@@ -30,6 +30,7 @@ QUICK = (
     "core/test_trees.py",
     "integrations/test_jax_checkpoints.py",
     "report/*.py",
+    "run/isolation/test_data.py",
     "run/isolation/test_patches.py",
     "run/jax/test_devices.py",
     "run/isolation/network/test_hosts.py",
@@ -50,6 +51,7 @@ QUICK = (
 )
 # Of these slow files, only the tests whose names start so.
 QUICK_PARTS = {"test_ranks.py": "test_ranks_that_fail", "test_draws.py": "test_a_scale"}
+QUICK_PARTS["test_data.py"] = "test_bad_entries"
 QUICK_FILES = {path for pattern in QUICK for path in Path(__file__).parent.glob(pattern)}
 
 

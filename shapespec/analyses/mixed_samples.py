@@ -25,6 +25,9 @@ def listen(session: Session) -> None:
 def _check(session: Session, forward: ForwardPass) -> None:
     with never_failing():
         for node, axis, what, help in [*_sequences(forward), *_normalised(forward)][:1]:
+            known = {(found.code, found.file, found.line) for found in session.report.findings}
+            if ("loss-input", *node.source.locate()) in known:  # which says the same
+                return
             session.add(
                 "warning",
                 "mixed-samples",

@@ -123,7 +123,7 @@ def test_a_custom_operator_is_inconclusive_until_it_has_a_rule():
 def test_a_fault_after_an_optional_import_has_failed_is_the_jobs_own():
     def job(then):
         try:
-            import transformer_engine  # noqa: F401
+            import mamba_ssm  # noqa: F401
         except ImportError:
             if then is None:
                 raise RuntimeError("please install the engine") from None

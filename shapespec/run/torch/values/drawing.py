@@ -67,7 +67,7 @@ def draw(tensor: torch.Tensor, how: str | None, *, is_size: bool = False) -> tor
 def values_that_were_set(tensor: AbstractTensor) -> torch.Tensor | None:
     """Those of a small weight that the job has set. They go into a checkpoint, as constants do."""
     node = tensor.abstract_state[1].node
-    is_small = node is not None and node.geometry.numel <= recording.MAX_LOADED
+    is_small = node is not None and 0 < node.geometry.numel <= recording.MAX_LOADED
     return draw(tensor, None).clone() if node and is_small and node.is_set else None
 
 

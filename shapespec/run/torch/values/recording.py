@@ -70,7 +70,7 @@ def _first_node(tensor: torch.Tensor, geometry: Layout, block: Block) -> TensorN
 def keep_initial_values(weight: AbstractTensor) -> None:
     """For a weight that is frozen or copied as it was made, such as a filter or a table."""
     geometry, block, _ = weight.abstract_state
-    if (initial := block.initial) is None or block.written_by is not None:
+    if (initial := block.initial) is None or initial.is_meta or block.written_by is not None:
         return
     with private.plain_torch():
         if geometry.nbytes != block.nbytes or geometry.shape != initial.shape:
