@@ -18,7 +18,7 @@ from shapespec.report.notebooks import place_of
 PACKAGE_ROOT = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _LAUNCHERS = sysconfig.get_path("scripts") + os.sep
-_INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
+INSTALL_FOLDERS = frozenset({"site-packages", "dist-packages"})
 _INTERACTIVE = ("<stdin>", "<ipython-input", "<python-input", "<doctest")
 
 _user_roots: list[str] = []
@@ -68,7 +68,7 @@ def is_user_file(file: str) -> bool:
         return file not in _generated
     if file.startswith((PACKAGE_ROOT, _STANDARD_LIBRARY, _LAUNCHERS)) or file.endswith(".pyx"):
         return False
-    if not _INSTALL_FOLDERS.isdisjoint(file.split(os.sep)):
+    if not INSTALL_FOLDERS.isdisjoint(file.split(os.sep)):
         return False
     return not any(
         file.startswith(root + os.sep) and _holds_installs(root) for root in sys.path[1:] if root

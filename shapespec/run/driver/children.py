@@ -390,7 +390,7 @@ class _Idleness:
 
 def _may_be_interpreter(pid: int) -> bool:
     """On Linux, a process has no command line while it is becoming another program."""
-    program = os.fsdecode(processes.proc_file(pid, "cmdline").partition(b"\0")[0])
+    program = processes.program_of(pid)
     return is_python(program) if program else sys.platform == "linux"
 
 

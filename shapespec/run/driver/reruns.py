@@ -56,8 +56,12 @@ def settled(first: Report, options: RunOptions, attempt: Attempt) -> Report:
 
 def may_get_further(report: Report, options: RunOptions) -> bool:
     """Whether it gave up on a part of a job that may run again, and whose whole is wanted."""
-    is_unwanted = options.allowed or options.repeats or options.notes_shapes
-    return report.status == "ok" and not _is_through(report) and not is_unwanted
+    return report.status == "ok" and not _is_through(report) and _wants_whole(options)
+
+
+def _wants_whole(options: RunOptions) -> bool:
+    """The other runs would really send twice, or want only the first steps."""
+    return not (options.allowed or options.repeats or options.notes_shapes)
 
 
 def further_of(first: Report, attempt: Callable[[], Report]) -> Report:
@@ -122,8 +126,7 @@ def _plan(first: Report, left_out: skips.Skips, options: RunOptions) -> _Plan | 
             return _Plan(LONG_JOB * _SLACK)
         is_open = first.status == "ok" and 0 < ranks * left_out.other_work <= LONG_JOB
         return _Plan(ranks * left_out.work + LONG_JOB * _SLACK, None, False) if is_open else None
-    # These would really send twice, or want only the first steps.
-    if first.status != "ok" or options.allowed or options.repeats or options.notes_shapes:
+    if first.status != "ok" or not _wants_whole(options):
         return None
     limit = LONG_JOB if gave_up or unreached.has_open_branch(first) else SHORT_JOB
     if total is not None and ranks * left_out.work_up_to(total) <= limit:

@@ -187,3 +187,8 @@ def proc_file(pid: int, name: str) -> bytes:
     with suppress(OSError), _open(f"/proc/{pid}/{name}", "rb") as file:
         return file.read()
     return b""
+
+
+def program_of(pid: int) -> str:
+    """The first word of a process's command line."""
+    return os.fsdecode(proc_file(pid, "cmdline").partition(b"\0")[0])

@@ -335,10 +335,8 @@ class Jumps:
         if self._budget.is_whole:
             self.conditions.now = now
             return
-        was_reading, rates = (
-            loop.is_reading,
-            distance.reading_rates(self._records, loop, self.conditions),
-        )
+        was_reading = loop.is_reading
+        rates = distance.reading_rates(self._records, loop, self.conditions)
         loop.is_reading = bool(rates)
         self._is_watching |= bool(loop.given) or self._budget.max_steps - now <= _WATCHED_STEPS
         if not self.is_on or self.obstacle or not self._is_watching:

@@ -63,7 +63,7 @@ def _let_background_start(scratch: str) -> None:
     def is_starting(pid: int) -> bool:
         if mark not in processes.proc_file(pid, "environ"):
             return False
-        program = os.fsdecode(processes.proc_file(pid, "cmdline").partition(b"\0")[0])
+        program = processes.program_of(pid)
         return time.monotonic() - ended < (_PYTHON_SECONDS if is_python(program) else 1)
 
     while True:

@@ -14,6 +14,7 @@ from importlib.util import find_spec
 
 from shapespec.core.errors import UsageError
 from shapespec.integrations import catalog
+from shapespec.report.locations import INSTALL_FOLDERS
 from shapespec.run.isolation.policy import Policy
 
 STARTUP = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "startup")
@@ -119,7 +120,7 @@ def code_of(script: str) -> list[str]:
     package = None
     while os.path.exists(os.path.join(folder, "__init__.py")) and folder != package:
         package, folder = folder, os.path.dirname(folder)
-    is_installed = os.path.basename(folder) in ("site-packages", "dist-packages")
+    is_installed = os.path.basename(folder) in INSTALL_FOLDERS
     is_job = package is not None and os.path.basename(package) not in ("torch", "jax", "numpy")
     return [f"{package}{os.sep}" if is_installed and is_job else script]
 
