@@ -10,7 +10,7 @@ import pkgutil
 from collections.abc import Mapping
 from importlib import import_module
 
-from shapespec.report.findings import Finding
+from shapespec.report.findings import Finding, Report, ReportPart
 from shapespec.run.kernel.session import Session
 
 
@@ -19,10 +19,17 @@ def install(session: Session) -> None:
         import_module(f"{__name__}.{module.name}").listen(session)
 
 
-def compare(notes: Mapping[int, Mapping[str, object]]) -> list[Finding]:
-    """An analysis may leave `session.notes[__name__]`; its `compare` gets those of all ranks."""
+def compare(notes: Mapping[int, Mapping[str, object]], report: Report) -> list[Finding]:
+    """An analysis may leave `session.notes[__name__]`; its `compare` gets those of all ranks.
+
+    It gives findings, which are returned, and parts for the report, which are added to it.
+    """
     findings: list[Finding] = []
     for name in sorted({name for left in notes.values() for name in left}):
         by_rank = {rank: left[name] for rank, left in notes.items() if name in left}
-        findings += import_module(name).compare(by_rank)
+        for found in import_module(name).compare(by_rank):
+            if isinstance(found, ReportPart):
+                found.add_to(report)
+            else:
+                findings.append(found)
     return findings

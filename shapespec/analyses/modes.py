@@ -1,14 +1,13 @@
-"""Training in evaluation mode, and validation in training mode."""
+"""Training in evaluation mode."""
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, user_location
-from shapespec.run.kernel.events import Backward, Batch, Conclude, Fetch
+from shapespec.run.kernel.events import Batch, Conclude, Fetch
 from shapespec.run.kernel.learning import (
     Gradient,
     IdleDropout,
@@ -16,11 +15,11 @@ from shapespec.run.kernel.learning import (
     ModelCall,
     TrainedLayers,
     Update,
+    name_layers,
 )
 from shapespec.run.kernel.session import Session
 
 _MIN_STEPS = 2
-_MIN_BATCHES = 2
 
 
 def listen(session: Session) -> None:
@@ -29,7 +28,6 @@ def listen(session: Session) -> None:
     session.events.on(Fetch, modes.fetch)
     session.events.on(ModelCall, modes.call)
     session.events.on(IdleDropout, modes.dropout)
-    session.events.on(Backward, modes.backward)
     session.events.on(Update, modes.update)
     session.events.on(TrainedLayers, modes.traced_step)
     session.events.at(Conclude, lambda: modes.report(session))
@@ -58,34 +56,21 @@ class _History:
 class _Modes:
     def __init__(self) -> None:
         self._models: dict[Model, _History] = {}
-        self._trained: set[Model] = set()
-        self._batch: Batch | None = None
+        self._has_batch = False
         self._evaluating: _Calls | None = None  # of a running model that has no such layers
-        self._trained_on: set[object] = set()  # loaders, and their datasets
-        self._unread: set[object] = set()  # those whose batch no model has seen, as in a `zip`
-        self._in_use: set[object] = set()
-        self._counts: Counter[tuple[Model, str]] = Counter()
-        self._updating: dict[tuple[Model, str], tuple[Finding, object]] = {}
 
     def fetch(self, _: Fetch) -> None:
-        self._batch, self._in_use = None, set()
+        self._has_batch = False
 
-    def batch(self, batch: Batch) -> None:
-        self._batch = batch._replace(batch=None)
-        self._unread |= {batch.origin.loader, batch.source and batch.source.dataset}
-
-    def backward(self, _: Backward) -> None:
-        self._trained_on |= self._in_use | self._unread
+    def batch(self, _: Batch) -> None:
+        self._has_batch = True
 
     def call(self, call: ModelCall) -> None:
         history = self._models.setdefault(call.model, _History())
         calls, self._evaluating = history.calls, None
-        if self._unread:
-            self._in_use, self._unread = self._unread, set()
         if call.is_training:
             history.idle_layers = None
             calls.in_training |= call.records_gradients
-            self._check_statistics(call)
         elif call.records_gradients:
             if history.idle_layers is None:
                 layers = call.layers()
@@ -93,35 +78,16 @@ class _Modes:
                 history.has_layers = bool(layers.training or layers.evaluating)
             self._evaluating = None if history.has_layers else calls
             calls.in_evaluation = user_location(), history.idle_layers
-        calls.without_gradients |= not call.records_gradients and self._batch is None
+        calls.without_gradients |= not call.records_gradients and not self._has_batch
 
     def dropout(self, _: IdleDropout) -> None:
         calls, self._evaluating = self._evaluating, None
         if calls is not None and calls.in_evaluation is not None:
             calls.in_evaluation = calls.in_evaluation[0], [f"the dropout at {user_location()}"]
 
-    def _check_statistics(self, call: ModelCall) -> None:
-        batch = self._batch
-        if batch is None or batch.origin.loader in self._trained_on:
-            return
-        key = call.model, batch.origin.loader
-        self._counts[key] += 1
-        if self._counts[key] == _MIN_BATCHES and (layers := call.layers().updating):
-            message = (
-                f"{call.model.name} is in training mode on the batches of {key[1]}, so their "
-                "statistics leak into it, and its results on them are wrong"
-            )
-            help = "call eval() before validation, and train() after it"
-            finding = Finding(
-                "warning", "train-mode-eval", message, *user_location(), _note(layers), help
-            )
-            if call.is_result_used():
-                self._updating[key] = finding, batch.source and batch.source.dataset
-
     def update(self, update: Update) -> None:
         stepped = {w.model for w, g in update.gradients.items() if g is not Gradient.NONE}
         for model in filter(None, stepped):
-            self._trained.add(model)
             history = self._models.setdefault(model, _History())
             calls, history.calls = history.calls, _Calls()
             if calls.in_training:
@@ -145,13 +111,6 @@ class _Modes:
             if history.finding is not None and history.steps_in_evaluation:
                 session.add_finding(history.finding)
                 break
-        for (model, loader), (finding, dataset) in self._updating.items():
-            is_held_out = loader not in self._trained_on and dataset not in self._trained_on - {
-                None
-            }
-            if model in self._trained and is_held_out:
-                session.add_finding(finding)
-                break
 
 
 def _judge(model: Model, history: _History, where: Location, layers: Sequence[str]) -> None:
@@ -167,8 +126,5 @@ def _judge(model: Model, history: _History, where: Location, layers: Sequence[st
         f"{model.name} is trained in evaluation mode, so its dropout is off and its batch norm "
         "learns no statistics"
     )
-    history.finding = Finding("warning", "eval-mode-training", message, *where, _note(layers), help)
-
-
-def _note(layers: Sequence[str]) -> tuple[str]:
-    return (f"{layers[0]}{f' and {len(layers) - 1:,} more' * (len(layers) > 1)}",)
+    notes = (name_layers(layers),)
+    history.finding = Finding("warning", "eval-mode-training", message, *where, notes, help)

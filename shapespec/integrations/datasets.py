@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,8 @@ from shapespec.integrations._arrow_types import columns_of
 
 if TYPE_CHECKING:
     from shapespec.run.kernel.session import Session
+
+_MAX_BYTES = 1 << 28
 
 
 def install(session: Session) -> None:
@@ -76,6 +79,22 @@ def spec_of(value: Any) -> object:
     return columns_of(features.arrow_schema, getattr(value, "num_rows", None))
 
 
-def iterates_by_index(loader: object) -> bool | None:
+def picked_rows(dataset: Any) -> tuple[object, Any] | None:
+    """A split, a shuffle or a selection keeps the whole table, and a list of its rows."""
+    if not iterates_by_index(dataset):
+        return None
+    picked = dataset._indices
+    return dataset.data, None if picked is None else picked.column(0).to_numpy().astype("int64")
 
+
+def columns_as_arrays(table: Any) -> list[Any] | None:
+    """Those of texts and of lists. A list becomes a view, and a text a new string."""
+    if not is_instance_of(table, "datasets.table", "Table") or table.nbytes > _MAX_BYTES:
+        return None
+    kinds = sys.modules["pyarrow"].types
+    tests = kinds.is_list, kinds.is_large_list, kinds.is_fixed_size_list, kinds.is_string
+    return [each.to_numpy() for each in table.columns if any(test(each.type) for test in tests)]
+
+
+def iterates_by_index(loader: object) -> bool | None:
     return is_instance_of(loader, "datasets", "Dataset") or None

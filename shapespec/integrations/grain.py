@@ -9,12 +9,14 @@ from typing import Any
 from shapespec.core.objects import is_instance_of
 from shapespec.run.job.frames import outside_frames
 from shapespec.run.kernel.session import Session
+from shapespec.run.loaders.account.orders import Order
 from shapespec.run.loaders.readers import (
     IndexReader,
     Reader,
     StreamReader,
     batches_of,
     is_indexed,
+    length_of,
 )
 from shapespec.run.loaders.watch import LoaderWatch
 
@@ -34,6 +36,16 @@ def indexed_source(loader: Any) -> object:
     return None
 
 
+def _order_of(batches: Any) -> Order | None:
+    """Of a pipeline that ends in batching: it takes all that it is given, but for a remainder."""
+    if type(batches).__name__ != "BatchMapDataset" or not length_of(batches.parents[0]):
+        return None
+    order = Order(len(batches.parents[0]), batches._batch_size)
+    order.add(range(order.size))
+    order.finish(drops_last=batches._drop_remainder)
+    return order
+
+
 def install(session: Session) -> None:
     grain, patches, loaders = sys.modules["grain"], session.patches, session.find(LoaderWatch)
     if loaders is None:
@@ -43,7 +55,7 @@ def install(session: Session) -> None:
         def open_reader() -> Reader:
             batches = batches_of(dataset)
             reader = IndexReader(batches) if is_indexed(batches) else StreamReader(iter(()), None)
-            reader.iterator = original(dataset)
+            reader.iterator, reader.order = original(dataset), _order_of(batches)
             return reader
 
         # The stages of a pipeline iterate each other, also from threads of their own.

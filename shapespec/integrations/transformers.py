@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 import tempfile
+from collections import deque
 from collections.abc import Callable
 from types import FrameType, ModuleType
 from typing import Any
@@ -19,6 +20,7 @@ from shapespec.integrations._config_only import (
 from shapespec.integrations._hardware import forget_hardware
 from shapespec.integrations._weight_files import write_blank
 from shapespec.run.isolation.guard import files_of
+from shapespec.run.kernel.learning import EndTokens
 from shapespec.run.kernel.session import Session
 from shapespec.run.skipping.jumps import Jumps
 
@@ -40,6 +42,21 @@ def install(session: Session) -> None:
         jumps.follow(callbacks.DefaultFlowCallback, "on_step_end", "on_epoch_end")
         jumps.allow_moving(callbacks.TrainerState)
 
+    tokenizers: deque[Any] = deque(maxlen=4)
+
+    def built(original: Callable[..., None], tokenizer: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(tokenizer, *args, **kwargs)
+        tokenizers.append(tokenizer)
+
+    def watch_tokenizers(base: ModuleType) -> None:
+        patches.wrap(base.PreTrainedTokenizerBase, "__init__", built)
+
+    def end_tokens(_: EndTokens) -> list[int]:
+        ids = (getattr(tokenizer, "eos_token_id", None) for tokenizer in tokenizers)
+        return [each for each in ids if isinstance(each, int)]
+
+    session.events.answer(EndTokens, end_tokens)
+    patches.when_imported("transformers.tokenization_utils_base", watch_tokenizers)
     patches.when_imported("transformers.trainer", follow_loop)
     patches.when_imported("transformers.trainer_callback", follow_schedule)
     forget_hardware(patches, "transformers.utils.import_utils")

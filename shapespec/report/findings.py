@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.notebooks import with_cells
@@ -31,6 +31,17 @@ class Finding:
         from shapespec.report.text import finding_lines
 
         return "\n".join(text for _, text in finding_lines(self))
+
+
+class ReportPart(NamedTuple):
+    """One key of a report's `details`, with its section."""
+
+    key: str
+    data: object
+    lines: list[str]
+
+    def add_to(self, report: Report) -> None:
+        report.details[self.key], report.sections[self.key] = self.data, self.lines
 
 
 @dataclass

@@ -23,6 +23,7 @@ from shapespec.run.jax.flow import (
     argument,
     flow_of,
 )
+from shapespec.run.jax.patterns import Patterns
 from shapespec.run.jax.plans import survey_of
 from shapespec.run.kernel.learning import Carried, Inference, LocalStep
 from shapespec.run.kernel.session import Session
@@ -34,6 +35,7 @@ _KEY_WORDS = 2
 class StepLineage:
     def __init__(self, session: Session) -> None:
         self._events, self._stand_ins = session.events, session.extension(StandIns)
+        self._patterns = session.extension(Patterns)
         self._last_flow: JaxprFlow | None = None
         self._copies: dict[Location, set[int]] = {}  # the arguments of a step that began as such
 
@@ -54,7 +56,8 @@ class StepLineage:
         if learnt == LEARNT and not (is_backward or survey.has_gradient or survey.has_update):
             return
         if survey.has_products and not (survey.has_gradient or survey.has_update or scopes):
-            self._events.emit(Inference())
+            gives_a_score = any(aval.shape == () for aval in closed.out_avals)
+            self._events.emit(Inference(self._patterns.dropout_in(closed), gives_a_score))
         flow = flow_of(closed)
         if survey.has_gradient and flow is not self._last_flow:
             self._note_weights(flow, closed)

@@ -56,6 +56,7 @@ class Survey:
     has_draws: bool = False
     has_collectives: bool = False
     has_products: bool = False
+    has_long_count: bool = False  # past what bfloat16 holds
     only_copies: bool = True
     producers: dict[Any, tuple[Any, int]] = field(default_factory=dict)  # see `records`
     mesh: Any = None  # a concrete one that it names
@@ -95,6 +96,7 @@ def _add(survey: Survey, eqn: Equation) -> None:
     survey.has_draws |= name == "random_bits"
     survey.has_collectives |= name in COLLECTIVES
     survey.has_products |= name in ("dot_general", "conv_general_dilated")
+    survey.has_long_count |= name == "iota" and max(eqn.params["shape"]) > 256
     survey.only_copies &= name in _COPYING or name == "convert_element_type"
     if name in NESTING:
         for inner in map(survey_of, private.jaxprs_in(eqn.params)):
@@ -106,6 +108,7 @@ def _add(survey: Survey, eqn: Equation) -> None:
             survey.has_draws |= inner.has_draws
             survey.has_collectives |= inner.has_collectives
             survey.has_products |= inner.has_products
+            survey.has_long_count |= inner.has_long_count
             survey.only_copies &= inner.only_copies
             survey.has_layouts |= inner.has_layouts
             survey.mesh = survey.mesh or inner.mesh

@@ -236,6 +236,13 @@ def shuffled_size(closed: Any, path: Sequence[Any]) -> int:
     return max(path[-1].outvars[0].aval.shape, default=0) if is_shuffle else 0
 
 
+def probability_of_draw(path: Sequence[Any]) -> float | None:
+    """Of a one, if the equation is part of a `jax.random.bernoulli` with a constant probability."""
+    draws = (eqn for eqn in path if eqn.params.get("name") == "_bernoulli")
+    given: Any = next((eqn.invars[-1] for eqn in draws), None)
+    return float(given.val) if type(given) is Literal else None
+
+
 def frames_of(eqn: Equation) -> Iterator[tuple[CodeType, int]]:
     """The code and line of each frame that was running when `eqn` was traced, innermost first."""
     traceback = eqn.source_info.traceback

@@ -30,6 +30,7 @@ from shapespec.run.jax.keys import Keys
 from shapespec.run.jax.lineage import StepLineage, assign_roles
 from shapespec.run.jax.losses import Losses
 from shapespec.run.jax.memory import ShardedMemory
+from shapespec.run.jax.patterns import Patterns
 from shapespec.run.jax.pending import PendingFindings
 from shapespec.run.jax.placement import Placement, result_placements
 from shapespec.run.jax.plans import survey_of
@@ -147,6 +148,7 @@ class Runtime:
         self._record(closed, frame, values, results)
         self._keys.note_call(closed, args, values, results, is_in_gradient=steps.is_eager())
         self._lineage.note_call(closed, args, results)
+        session.extension(Patterns).tell_of_narrowing(closed)
         return results, None, None, []
 
     def _measure(self, params: dict[str, Any], args: Sequence[object], sharding: Any) -> None:

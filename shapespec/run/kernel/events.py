@@ -29,6 +29,7 @@ class Kind(Enum):
     MULTIPLY = auto()
     DIVIDE = auto()
     COMPARE = auto()
+    MATCH = auto()  # a test for equality, which unlike `COMPARE` may be meant to make all pairs
     SUM = auto()  # or a mean
     SOFTMAX = auto()
     TRIANGLE = auto()  # `tril` and `triu`
@@ -228,6 +229,8 @@ class BatchSource(NamedTuple):
     workers: int
     indices: tuple[Hashable, ...] | None = None  # of its samples, unless they are a stream's
     draws: Mapping[str, int] = {}  # each generator that its samples drew on, with its states
+    worker: int = 0  # that made it
+    probe: int | None = None  # with several ranks: equal for datasets that give the same samples
     epoch: int = 0  # the number of the pass
     location: Location = Location()  # of the loop
 

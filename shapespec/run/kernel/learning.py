@@ -8,10 +8,12 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
+
+from numpy.typing import NDArray
 
 from shapespec.report.locations import Location
-from shapespec.run.kernel.events import Group, Operand, Shape
+from shapespec.run.kernel.events import Group, Operand, Query, Shape
 
 _MAX_NAMED = 4
 
@@ -99,7 +101,9 @@ class Update(NamedTuple):
     unheld: Sequence[Weight]  # they have gradients, and no optimizer
     backward_at: Location | None  # the latest pass that reached its weights
     schedules: Sequence[Schedule] = ()
-    first_input: int | None = None  # a fingerprint of the first part of a batch that met a weight
+    has_own_batch: bool = (
+        False  # it took all of a batch, and sent nothing made of it to another rank
+    )
     exchanges_activations: bool = False  # with other ranks, so the model may be split over them
     inputs: Inputs | None = None
 
@@ -147,6 +151,32 @@ class ModelCall(NamedTuple):
     records_gradients: bool
     layers: Callable[[], Layers]
     is_result_used: Callable[[], bool]
+    first_input: Callable[[], Operand | None]
+    reads_batch: Callable[[], bool]  # whether an argument was made of a loader's batch
+
+
+class ActiveDropout(NamedTuple):
+    """A running model drops elements at random."""
+
+    rate: float
+    location: Location | None = None  # if it is not the running line
+
+
+class Narrowed(NamedTuple):
+    """Whole numbers are cast to a dtype that does not hold them all.
+
+    A listener may return a `Pending`, unless they are known to be used.
+    """
+
+    before: NDArray[Any]
+    after: NDArray[Any]
+    dtype: str
+    is_used: bool = False
+    location: Location | None = None
+
+
+class EndTokens(Query[Sequence[int]]):
+    """Which ids end a text, in the job's vocabulary?"""
 
 
 class Form(Enum):
@@ -206,6 +236,9 @@ class Shuffle(NamedTuple):
 class Inference(NamedTuple):
     """In a functional framework: learnt weights are applied, and no gradient is taken."""
 
+    dropout: ActiveDropout | None = None
+    gives_a_score: bool = False  # one number
+
 
 class Carried(NamedTuple):
     """In a functional framework: whether a step has got what an earlier one has learnt."""
@@ -242,3 +275,7 @@ def name_weights(weights: Sequence[Weight]) -> str:
     rest = len(weights) - _MAX_NAMED
     names = ", ".join(weight.name for weight in weights[:_MAX_NAMED])
     return f"{names} and {rest:,} more" if rest > 0 else names
+
+
+def name_layers(layers: Sequence[str]) -> str:
+    return f"{layers[0]}{f' and {len(layers) - 1:,} more' * (len(layers) > 1)}"

@@ -14,17 +14,15 @@ from shapespec.core.token_width import wrong_width_sign
 from shapespec.core.trees import Path, format_path
 from shapespec.run.kernel.session import Diagnosis
 from shapespec.run.loaders.readers import Reader
-from shapespec.run.loaders.summary import Field, Summary, batch_leaves, known_range
+from shapespec.run.loaders.summary import Field, Summary, batch_leaves
 
 _JUDGED_BATCHES = 4
-_SCALE_GAP = 30  # 0..255 beside 0..1 or beside normalised pixels
 
 
 class ValueSigns:
     """Looks at the values of a loader's first few batches."""
 
     def __init__(self) -> None:
-        self.scales: dict[Path, float] = {}  # the largest magnitude in each field of images
         self._judged = 0
         self._signs: dict[Path, str] = {}
         self._votes: Counter[Path] = Counter()
@@ -34,12 +32,7 @@ class ValueSigns:
             return
         self._judged += 1
         for path, leaf in batch_leaves(batch):
-            known = summary.fields.get(path)
-            if known is None or not hasattr(leaf, "ndim"):
-                continue
-            if is_float(known.dtype) and leaf.ndim >= 4 and (ends := known_range(leaf)):
-                self.scales[path] = max(self.scales.get(path, 0.0), *map(abs, ends))
-            elif path in summary.ranges and (sign := _width_sign(leaf)):
+            if path in summary.ranges and hasattr(leaf, "ndim") and (sign := _width_sign(leaf)):
                 self._signs[path] = sign
                 self._votes[path] += 1
 
@@ -88,7 +81,6 @@ def used_up(name: str) -> Diagnosis:
 def disagreements(
     train: Summary,
     other: Summary,
-    scales: tuple[dict[Path, float], dict[Path, float]],
     batch_sizes: tuple[int | None, int | None],
 ) -> list[str] | None:
     """How evaluation batches differ from training ones. None if the two are hardly related."""
@@ -100,11 +92,6 @@ def disagreements(
         name, ours, theirs = format_path(path, "batch"), train.fields[path], other.fields[path]
         if _differ(ours, theirs, min(train.count, other.count), batch_sizes):
             found.append(f"{name} is {_first(ours)} in training and {_first(theirs)} in evaluation")
-        elif all(scale.get(path) for scale in scales):
-            low, high = sorted(scale[path] for scale in scales)
-            if high > _SCALE_GAP * low and high > 100:
-                ends = (f"{scale[path]:.3g}" for scale in scales)
-                found.append("{} reaches {} in training and {} in evaluation".format(name, *ends))
     lost, gained = _keys_only_in(train, other), _keys_only_in(other, train)
     # Evaluation may well lack labels or carry ids. A lost mask or a respelt key is another matter.
     for key in lost:

@@ -11,7 +11,7 @@ from typing import Any
 from shapespec.core.objects import is_instance_of
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.reading import reading
-from shapespec.run.kernel.session import diagnosis_of
+from shapespec.run.kernel.session import current_session, diagnosis_of
 from shapespec.run.loaders.readers import (
     IndexReader,
     Item,
@@ -55,9 +55,11 @@ class _OuterReader(StreamReader):
         self._fetched: deque[Item] = deque(maxlen=64)
         self._busy = False
         if "torch" in sys.modules:
-            from shapespec.run.loaders.torch.hooks import on_iteration
+            from shapespec.run.loaders.torch.hooks import on_iteration, watch_fetches
 
             on_iteration(undo, self._take_over)
+            if current_session() is None:
+                watch_fetches(undo)
 
     def __next__(self) -> Any:
         if self._steered is None and not self._fetched:
@@ -71,7 +73,8 @@ class _OuterReader(StreamReader):
                 self.position = self._steered.position if self._steered else self.position
                 raise
         if self._fetched:
-            self.position, _, self.rows, self.inferred, self.remarks, *_ = self._fetched.popleft()
+            item = self._fetched.popleft()
+            self.position, _, self.rows, self.inferred, self.remarks, *_, self.source = item
         else:
             self.position += 1
         return batch
@@ -91,6 +94,7 @@ class _OuterReader(StreamReader):
             self._steered, inner.choose = inner, lambda position: self.choose(position)
             self.seekable, self.can_infer_last = inner.seekable, inner.can_infer_last
             self.samples, self.batch_size = inner.samples, inner.batch_size
+            self.order = inner.order
         return self._batches_of(inner)
 
     def _batches_of(self, inner: Reader) -> Iterator[Any]:

@@ -23,6 +23,7 @@ from shapespec.run.kernel.budget import BACKWARDS_PER_STEP
 from shapespec.run.kernel.events import Batch, BatchOrigin, Fetch
 from shapespec.run.kernel.reading import reading
 from shapespec.run.loaders import batch_checks, reading_loops
+from shapespec.run.loaders.account.uses import Uses
 from shapespec.run.loaders.readers import Item, Reader, take
 from shapespec.run.loaders.records import Cut, GoesWhole, Record, Records, Shortened
 from shapespec.run.loaders.scan import Scan
@@ -73,6 +74,8 @@ class Pass:
         self._latest_batch: Callable[[], Any] | None = None  # while it only repeats one
         self._number = record.passes = record.passes + 1
         record.after_training |= self._start != (0, 0)
+        self._uses = session.extension(Uses)
+        self._use = self._uses.begin(record.name, reader.dataset, reader.order)
 
     @property
     def name(self) -> str:
@@ -155,6 +158,7 @@ class Pass:
             self._end()
             raise
         self._count(item)
+        self._uses.give(self._use, self._location, item.position + 1 == self.length)
         origin = BatchOrigin(self._record.name, item.position)
         source = item.source and item.source._replace(epoch=self._number, location=self._location)
         self._session.events.emit(Batch(_payload(item.batch), origin, self.reader.length, source))
@@ -229,13 +233,14 @@ class Pass:
         record.read = max(record.read, self._read)
         novelty = record.summary.observe(item.position, _payload(item.batch))
         record.signs.observe(_payload(item.batch), record.summary)
+        self._use.observe(item, _payload(item.batch))
         for path, remark in item.remarks:
             key = path[-1] if path else None
             if (remark.code, path) not in record.remarked:
                 record.remarked.add((remark.code, path))
                 handled = reading_loops.is_turned_back(where.file or "", where.line or 0, key)
                 if remark.code != "transposed-list" or not handled:
-                    self._records.warn(remark, where)
+                    self._records.warn(remark, remark.location or where)
         if item.position + 1 == self.reader.length and record.last_batch != "read":
             record.last_batch = "inferred" if item.inferred else "read"
         return novelty
@@ -252,6 +257,8 @@ class Pass:
     def _note_end(self) -> None:
         record, reader = self._record, self.reader
         record.scanned = True
+        if self._use.read is not None:
+            self._use.read.end(reader.position + 1)
         if reader.position >= 0 or not record.given:
             record.length = reader.position + 1
             if record.last_batch != "read":

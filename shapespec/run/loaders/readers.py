@@ -10,6 +10,7 @@ from shapespec.core.trees import Path
 from shapespec.run.kernel.events import BatchSource
 from shapespec.run.kernel.reading import reading
 from shapespec.run.kernel.session import Diagnosis
+from shapespec.run.loaders.account.orders import Order
 from shapespec.run.loaders.odd_samples import OddSamples
 
 _ENDLESS_LENGTH = 2**48  # a repeated dataset may have the length `sys.maxsize`, less batching
@@ -20,6 +21,8 @@ class Reader(Protocol):
     length: int | None  # in batches
     samples: int | None
     batch_size: int | None
+    dataset: object
+    order: Order | None  # of an indexed dataset; it fills as the sampler is walked
     seekable: bool
     can_infer_last: bool  # a batch of the last one's size can be made from earlier samples
     choose: Callable[[int], int]  # from the next position to the one that is to be read
@@ -99,6 +102,8 @@ class StreamReader:
         self.iterator = iterator
         self.length = length
         self.samples: int | None = None
+        self.dataset: object = None
+        self.order: Order | None = None
         self.batch_size: int | None = None
         self.seekable = self.can_infer_last = self.inferred = False
         self.choose: Callable[[int], int] = int

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from shapespec.run.loaders import odd_samples
+from shapespec.run.loaders.account.orders import Order
 from shapespec.run.loaders.readers import StreamReader
 
 
@@ -16,7 +17,10 @@ class RowReader(StreamReader):
         self._starts = range(0, len(table) - (size - 1) * drops_last, size)
         super().__init__(own, len(self._starts))
         self.seekable, self.samples, self.batch_size = True, len(table), size
-        self._table = table
+        self._table = self.dataset = table
+        self.order = Order(len(table), size)
+        self.order.add(range(len(table)))
+        self.order.finish(drops_last=drops_last)
         self._wanted: list[int] = []  # the positions of the batches with odd samples
 
     def seek_odd_samples(self, given: int) -> odd_samples.OddSamples:

@@ -60,6 +60,18 @@ def _visit(start: _Step, look: Callable[[_Step], bool], limit: int = _MAX_OBJECT
     list(islice(breadth_first([start], further, key=lambda step: id(step.value)), limit))
 
 
+def reachable(dataset: object) -> list[tuple[str, Any]]:
+    """The objects that a dataset and its methods refer to, each with a name."""
+    found: list[tuple[str, Any]] = []
+
+    def look(step: _Step) -> bool:
+        found.append((step.name, step.value))
+        return True
+
+    _visit(_Step(dataset, "the dataset"), look, _MAX_OBJECTS // 10)
+    return found
+
+
 def save_state(loader: object, undo: ExitStack[Any]) -> list[str]:
     """Have `undo` restore all that a pass changes. Returns the iterators that can't be rewound."""
     one_shot: list[str] = []
@@ -127,13 +139,7 @@ def generators_of(dataset: Any) -> list[tuple[str, Callable[[], int]]]:
     found: list[tuple[str, Any]] = [("Python's generator", random)]
     found += [("NumPy's global generator", np.random)]
     found += [("torch's generator", sys.modules["torch"].default_generator)]
-
-    def look(step: _Step) -> bool:
-        if is_generator := _random_state(step.value) is not None:
-            found.append((step.name, step.value))
-        return not is_generator
-
-    _visit(_Step(dataset, "the dataset"), look, _MAX_OBJECTS // 10)
+    found += [(name, each) for name, each in reachable(dataset) if _random_state(each)]
     return [(name, functools.partial(_hash_of_state, generator)) for name, generator in found]
 
 

@@ -16,6 +16,7 @@ from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.releases import unsupported_release
 from shapespec.run.kernel.session import Diagnosis, current_session, diagnosis_of
 from shapespec.run.loaders import batch_checks
+from shapespec.run.loaders.account.epochs import EpochSamples, figure_line
 from shapespec.run.loaders.describe import loader_data, loader_lines
 from shapespec.run.loaders.errors import worker_error
 from shapespec.run.loaders.opening import open_for_trace
@@ -42,6 +43,7 @@ class LoaderTrace:
     batches_read: int
     last_batch: Literal["read", "inferred", "not reached"]
     notes: list[str]
+    data: dict[str, int | None]  # `samples`, and the `repeated` and `skipped` ones of an epoch
     _data: dict[str, Any] = field(compare=False)
 
     @property
@@ -51,10 +53,13 @@ class LoaderTrace:
 
     def to_dict(self) -> dict[str, Any]:
         """The spec and the coverage as JSON data, as a dry run's report lists them."""
-        return copy.deepcopy({**self._data, "notes": self.notes})
+        return copy.deepcopy({**self._data, "data": self.data, "notes": self.notes})
 
     def __repr__(self) -> str:
-        lines = [*loader_lines(self._data), *(f"  note: {note}" for note in self.notes)]
+        lines = loader_lines(self._data)
+        if self.data["repeated"] or self.data["skipped"]:
+            lines.append(figure_line("  data", self.data))
+        lines += [f"  note: {note}" for note in self.notes]
         return "\n".join([*map(printable, lines), *map(str, self.findings)])
 
 
@@ -147,6 +152,7 @@ def _progress_bar(undo: Patches, total: int | None) -> Callable[[], None]:
 class _Tracer:
     def __init__(self) -> None:
         self.summary, self.signs = Summary(), batch_checks.ValueSigns()
+        self.samples = EpochSamples()
         self.notes: list[str] = []
         self.location = user_location()
         self.failures = 0
@@ -165,6 +171,8 @@ class _Tracer:
         for item in self._items(loader, undo, full, batches):
             self.summary.observe(item.position, item.batch)
             self.signs.observe(item.batch, self.summary)
+            self.samples.order = self.reader.order
+            self.samples.observe(item, item.batch)
             for path, remark in item.remarks:
                 self._add("warning", remark, key=(remark.code, path))
             if advance is not None:
@@ -233,6 +241,10 @@ class _Tracer:
         for found in self.signs.token_widths():
             self._add("warning", found, found.code)
         length = reader.position + 1 if self._ended else reader.length
+        if self._ended:
+            self.samples.end(reader.position + 1)
+        if overlap := self.samples.overlap_of_workers("the loader"):
+            self._add("warning", overlap, overlap.code)
         if self._ended and reader.length not in (None, length):
             self.notes.append(f"len() says {reader.length:,} batches, but there are {length:,}")
         last: Literal["read", "inferred", "not reached"] = "not reached"
@@ -249,6 +261,7 @@ class _Tracer:
             batches_read=summary.count,
             last_batch=last,
             notes=[*self.notes, *summary.irregularities()],
+            data=self.samples.figures(),
             _data=data,
         )
 

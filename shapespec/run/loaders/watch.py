@@ -73,7 +73,7 @@ class LoaderWatch:
 
         patches = self._session.patches
         hooks.on_iteration(patches, self.open)
-        hooks.reuse_slow_samples(patches)
+        hooks.watch_fetches(patches)
         hooks.on_loader_built(patches, self._remember)
         hooks.on_own_iteration(patches, self.open_stream)
 
@@ -158,10 +158,7 @@ class LoaderWatch:
     def _compare(self, other: Record, training: list[Record]) -> None:
         verdicts = {
             train.name: batch_checks.disagreements(
-                train.summary,
-                other.summary,
-                (train.signs.scales, other.signs.scales),
-                (train.batch_size, other.batch_size),
+                train.summary, other.summary, (train.batch_size, other.batch_size)
             )
             for train in training
         }

@@ -29,7 +29,7 @@ def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> R
     report = Report(peak_bytes=fullest.peak_bytes)
     report.findings = [*_grouped(outcomes, world_size), *compare_communication(outcomes)]
     report.findings += _key_disagreements(outcomes)
-    report.findings += _compared(outcomes)
+    report.findings += _compared(outcomes, report)
     if report.status == "ok":
         report.findings += _uneven_loaders(outcomes)
     report.assumptions = list(dict.fromkeys(text for each in reports for text in each.assumptions))
@@ -41,6 +41,7 @@ def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> R
     groups = _alike(outcomes)
     report.details = {
         **{key: value for each in reversed(reports) for key, value in each.details.items()},
+        **report.details,
         **{key: fullest.details[key] for key in ("memory",) if key in fullest.details},
         **_highest_cost(reports),
         unreached.KEY: unreached.common(reports),
@@ -56,6 +57,7 @@ def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> R
     report.sections = {
         "ranks": [line for group in groups for line in _group_lines(group)],
         "memory": fullest.sections.get("memory", []),
+        **report.sections,
         "late code": _distinct(each.sections.get("late code", []) for each in reports),
     }
     messages = plural(
@@ -96,7 +98,7 @@ def add_children(
         if child.world is not None:
             worlds[child.world].append(child)
     theirs += [found for ranks in worlds.values() for found in compare_communication(ranks)]
-    theirs += [found for ranks in worlds.values() for found in _compared(ranks)]
+    theirs += [found for ranks in worlds.values() for found in _compared(ranks, report)]
     places = {
         (found.code, found.file, found.line, found.file or found.message): found
         for found in (*theirs, *own)
@@ -119,8 +121,8 @@ def add_children(
     report.details |= _highest_cost(reports)
     if "ranks" in fullest.sections:
         report.sections.setdefault("ranks", fullest.sections["ranks"])
-    for key in ("memory", "loaders"):
-        source = report if key == "loaders" and report.details.get(key) else fullest
+    for key in ("memory", "loaders", "data"):
+        source = report if key != "memory" and report.details.get(key) else fullest
         if key in source.details:
             report.details[key], report.sections[key] = (
                 source.details[key],
@@ -168,9 +170,10 @@ def _distinct(lists: Iterable[list[T]]) -> list[T]:
     return list({repr(item): item for each in lists for item in each}.values())
 
 
-def _compared(outcomes: Sequence[RankOutcome]) -> list[Finding]:
+def _compared(outcomes: Sequence[RankOutcome], report: Report) -> list[Finding]:
     """A rank that went by a guess may have done what no real one does."""
-    return analyses.compare({each.rank: each.notes for each in outcomes if not each.guessed})
+    notes = {each.rank: each.notes for each in outcomes if not each.guessed}
+    return analyses.compare(notes, report)
 
 
 def _after_a_stop(found: Finding) -> Finding:

@@ -173,6 +173,7 @@ def test_a_running_pass_keeps_its_position_and_no_worker_is_left():
     assert trace_loader(loader).complete
     assert set(multiprocessing.active_children()) <= before
     assert next(running).tolist() == [4, 5, 6, 7]
+    running._shutdown_workers()  # or it lives until the collector comes, into other tests
 
 
 def test_one_shot_iterators_are_owned_up_to():

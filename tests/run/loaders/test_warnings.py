@@ -146,8 +146,8 @@ def test_iterators_that_are_used_as_meant(job):
     assert codes(job) == []
 
 
-def sample(size=8, dtype=torch.float32, scale=1, **fields):
-    return {"image": torch.ones(3, size, size, dtype=dtype) * scale, **fields}
+def sample(size=8, dtype=torch.float32, **fields):
+    return {"image": torch.ones(3, size, size, dtype=dtype), **fields}
 
 
 @pytest.mark.parametrize(
@@ -155,7 +155,6 @@ def sample(size=8, dtype=torch.float32, scale=1, **fields):
     [
         (sample(), sample(dtype=torch.uint8), "in training and uint8[2, 3, 8, 8] in evaluation"),
         (sample(), sample(size=9), "float32[2, 3, 9, 9] in evaluation"),
-        (sample(), sample(scale=255), "reaches 1 in training and 255 in evaluation"),
         (sample(label=1), sample(labels=1), "`label` where evaluation has `labels`"),
         (sample(attention_mask=1), sample(), "only training has `attention_mask`"),
         (sample(label=1), sample(index=1), None),

@@ -17,6 +17,14 @@ from tests.run.loaders.data import Learner, Rows, SizedStream, Stream, marked_li
 pytestmark = pytest.mark.usefixtures("too_long_to_run_whole")
 
 
+@pytest.fixture(autouse=True)
+def only_own_children(monkeypatch):
+    """Another test's loader may be waiting for the collector, with its workers."""
+    children = multiprocessing.active_children
+    earlier = set(children())
+    monkeypatch.setattr(multiprocessing, "active_children", lambda: set(children()) - earlier)
+
+
 def numbered(length, size=4, **options):
     return DataLoader(Rows(length, lambda i: torch.tensor([float(i)])), size, **options)
 

@@ -49,7 +49,7 @@ def on_own_iteration(
     on_loader_built(patches, watch)
 
 
-def reuse_slow_samples(patches: Patches) -> None:
+def watch_fetches(patches: Patches) -> None:
     private.let_collators_fetch(patches, Collator)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch.utils import data
 
 from shapespec import integrations
+from shapespec.run.loaders.account.orders import Order
 from shapespec.run.loaders.readers import length_of, samples_among
 
 # Up to here, running through a sampler takes a few seconds at most.
@@ -19,6 +20,7 @@ _MAX_WALKED_INDICES = 50_000_000
 _MAX_WALKED_DRAWS = 200_000  # with replacement, torch draws only 32 indices a call
 _MAX_WALKED_BATCHES = 5_000_000
 _MIN_SLICED_SHUFFLE = 100_000
+_READ_AHEAD = 1 << 16
 _ENDLESS_SAMPLES = 10**9  # a `num_samples` this large is a way to say "forever"
 _TRUE_TO_LENGTH = (
     data.SequentialSampler,
@@ -38,7 +40,10 @@ class Ticket(NamedTuple):
 class IndexFeed:
     """Stands in for a loader's sampler. `choose(p)` is the position to read when `p` is next."""
 
-    def __init__(self, loader: data.DataLoader[Any], choose: Callable[[int], int]) -> None:
+    def __init__(
+        self, loader: data.DataLoader[Any], choose: Callable[[int], int], order: Order | None
+    ) -> None:
+        self._order = order or Order(0, is_lost=True)
         self.tickets: deque[Ticket] = deque()  # one for each batch that was ordered
         self.length = length_of(loader)
         self.is_stream = isinstance(loader.dataset, data.IterableDataset)
@@ -89,7 +94,7 @@ class IndexFeed:
         return self.length <= _MAX_WALKED_BATCHES and indices <= _MAX_WALKED_INDICES
 
     def _in_order(self) -> Iterator[Ticket]:
-        for position, indices in enumerate(self._source):
+        for position, indices in enumerate(self._recorded(self._source)):
             chosen = self._choose(position)
             if chosen > position and self.samples:
                 rows = None if self._source.drop_last else self.samples % len(indices) or None
@@ -97,10 +102,21 @@ class IndexFeed:
                 return
             yield Ticket(position, indices)
 
+    def _recorded(self, parts: Iterable[Any], drops_last: bool = False) -> Iterator[Any]:
+        for indices in parts:
+            self._order.add(indices)
+            yield indices
+        self._order.finish(drops_last=drops_last)
+
     def _skipping_indices(self) -> Iterator[Ticket]:
         sampler, size = self._source.sampler, self._source.batch_size
         order = _order_of(sampler)
-        stream, position = iter(sampler), 0
+        own, position = iter(sampler), 0
+        # A subclass may hold each index back until the loop has trained on the one before.
+        ahead = _READ_AHEAD if type(sampler) in _TRUE_TO_LENGTH else size
+        parts = iter(lambda: list(islice(own, ahead)), []) if order is None else [order]
+        recorded = self._recorded(parts, self._source.drop_last)
+        stream = chain.from_iterable(recorded if order is None else [*recorded])
         while True:
             chosen = self._choose(position)
             if order is not None:
@@ -119,7 +135,7 @@ class IndexFeed:
 
     def _skipping_batches(self) -> Iterator[Ticket]:
         """A custom sampler may be shorter than its `len()`; its true last batch still comes."""
-        stream, position = iter(self._source), 0
+        stream, position = self._recorded(self._source), 0
         while reached := self._walk(stream, position, self._choose(position)):
             yield Ticket(*reached)
             position = reached[0] + 1

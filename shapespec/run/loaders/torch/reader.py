@@ -7,31 +7,29 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
-from torch.utils.data import (
-    DataLoader,
-    DistributedSampler,
-    RandomSampler,
-    SubsetRandomSampler,
-    WeightedRandomSampler,
-    default_collate,
-    get_worker_info,
-)
+from torch.utils.data import DataLoader, default_collate, get_worker_info
 
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.trees import Path
 from shapespec.report.locations import error_location
 from shapespec.run.kernel.events import BatchSource
 from shapespec.run.kernel.identities import token_of
-from shapespec.run.kernel.session import Diagnosis, current_session, diagnosed, diagnosis_of
+from shapespec.run.kernel.session import (
+    Diagnosis,
+    Session,
+    current_session,
+    diagnosed,
+    diagnosis_of,
+)
 from shapespec.run.loaders.odd_samples import OddSamples
 from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.state import generators_of
-from shapespec.run.loaders.torch import private
+from shapespec.run.loaders.torch import private, rereading, samplers
 from shapespec.run.loaders.torch.collation import Remark, explain_failure, surprises
 from shapespec.run.loaders.torch.indices import IndexFeed, Ticket
 from shapespec.run.loaders.torch.samples import BuildTime, SampleReuse, find_odd_samples
 
-_SHUFFLING = RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+_MAX_REREAD = 32
 
 
 @dataclass
@@ -44,6 +42,8 @@ class _Label:
     repeats: int = 0  # samples that are copies of others
     draws: dict[str, int] = field(default_factory=dict)
     reraise: Callable[[], None] | None = None  # from a worker
+    worker: int = 0
+    probe: int | None = None
 
 
 class _Parcel(NamedTuple):
@@ -63,8 +63,15 @@ class Collator:
 
     watched: int = 0  # for how many more batches the generators are looked at
     _generators: dict[str, tuple[Callable[[], int], int]] = field(default_factory=dict)
+    rereads: bool = False  # its next batch's first sample
+    _change: Remark | None = None
+    _probe: int | None = None
 
     def fetch(self, dataset: Any, indices: Any) -> _Parcel | None:
+        if self.rereads and not _worker_id() and isinstance(indices, list) and indices:
+            self.rereads, self._change = False, rereading.change_by_reading(dataset, indices[0])
+            if (session := current_session()) and session.world_size > 1:
+                self._probe = rereading.probe_of(dataset)
         if self.watched:
             self.watched -= 1
             self._generators = {name: (read, read()) for name, read in generators_of(dataset)}
@@ -76,7 +83,7 @@ class Collator:
 
     def __call__(self, samples: object) -> _Parcel:
         listed = list(samples) if self.batched and isinstance(samples, list) else []
-        label = _Label(len(listed) or None)
+        label = _Label(len(listed) or None, worker=_worker_id(), probe=self._probe)
         generators, self._generators = self._generators, {}
         for name, (read, before) in generators.items():
             if (after := read()) != before:
@@ -101,7 +108,13 @@ class Collator:
             return _Parcel(None, label)
         if listed:
             label.remarks = surprises(listed, batch, self.collate is default_collate)
+            label.remarks += filter(None, [self._change])
+            self._change = None
         return _Parcel(batch, label)
+
+
+def _worker_id() -> int:
+    return worker.id if (worker := get_worker_info()) else 0
 
 
 class DataLoaderReader:
@@ -117,7 +130,10 @@ class DataLoaderReader:
         """`is_plain` says that `start` gives torch's iterator, whatever the loader's class."""
         self.choose: Callable[[int], int] = int
         this = weakref.proxy(self)  # without a cycle, workers end as soon as a loop is left
-        self._feed = feed = IndexFeed(loader, lambda position: this.choose(position))
+        nested = samplers.samplers_of(loader)
+        self.dataset: object = loader.dataset
+        self.order = samplers.empty_order(loader, nested)
+        self._feed = feed = IndexFeed(loader, lambda position: this.choose(position), self.order)
         self.length, self.seekable = feed.length, feed.seekable
         self.can_infer_last = feed.can_infer_last
         self.samples = length_of(loader.dataset)
@@ -132,11 +148,13 @@ class DataLoaderReader:
         if is_plain or private.hands_on_batches(loader):
             collator = Collator(collator, loader.batch_sampler is not None, self._reuse())
             session = current_session()
+            collator.rereads = session is None or session.extension(_Reread).is_new(loader.dataset)
             collator.watched = 2 * bool(
                 session and (session.world_size > 1 or loader.num_workers > 1)
             )
         self.source: BatchSource | None = None
-        self._facts = token_of(loader.dataset), *_intent_of(loader), loader.num_workers
+        intent = samplers.shuffles(nested), samplers.serves_several_ranks(nested)
+        self._facts = token_of(loader.dataset), *intent, loader.num_workers
         self.iterator = start(private.copy_of(loader, feed, collator))
 
     def __next__(self) -> Any:
@@ -155,7 +173,9 @@ class DataLoaderReader:
         self.position, self.inferred, self.rows = ticket.position, ticket.inferred, label.rows
         names = self._sample_names(ticket, label.rows or 0)
         self.indices, self.repeats = None if self._feed.is_stream else ticket.indices, label.repeats
-        self.source = BatchSource(*self._facts, _plain(self.indices), label.draws)
+        self.source = BatchSource(
+            *self._facts, _plain(self.indices), label.draws, label.worker, label.probe
+        )
         if label.seconds and (session := current_session()):
             session.extension(BuildTime).seconds += label.seconds
         self.remarks = [(remark.path, remark.about(names)) for remark in label.remarks]
@@ -186,16 +206,16 @@ class DataLoaderReader:
         return names
 
 
-def _intent_of(loader: DataLoader[Any]) -> tuple[bool, bool]:
-    """Whether its sampler or one inside that shuffles, and whether one serves several ranks."""
-    samplers: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    for sampler in samplers:
-        inner = (getattr(sampler, name, None) for name in ("sampler", "batch_sampler"))
-        samplers += [each for each in inner if each is not None and len(samplers) < 8]
-    shuffles = any(
-        isinstance(s, _SHUFFLING) or getattr(s, "shuffle", None) is True for s in samplers
-    )
-    return shuffles, any(isinstance(s, DistributedSampler) and s.num_replicas > 1 for s in samplers)
+class _Reread:
+    """The datasets of a run of which a sample has been read twice."""
+
+    def __init__(self, _: Session) -> None:
+        self._tokens: set[int] = set()
+
+    def is_new(self, dataset: object) -> bool:
+        is_new = token_of(dataset) not in self._tokens and len(self._tokens) < _MAX_REREAD
+        self._tokens.add(token_of(dataset))
+        return is_new
 
 
 def _plain(indices: Any) -> tuple[int, ...] | None:

@@ -22,8 +22,7 @@ from shapespec.run.loaders.odd_samples import OddSamples, SampleExtremes
 from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.state import seed_globals
 from shapespec.run.loaders.torch import private
-from shapespec.run.torch.engine.tensor import is_known
-from shapespec.run.torch.private import plain_torch
+from shapespec.run.loaders.torch.arrays import as_array
 
 BUILD_SECONDS = 8.0  # for all the slow batches of a run; after that they hold repeats
 _SLOW_SECONDS = 0.1  # for one batch
@@ -84,12 +83,8 @@ def _is_all(indices: Sequence[int], dataset: Any) -> bool:
 
 
 def _as_array(value: object) -> NDArray[Any] | None:
-    with plain_torch():
-        is_dense = type(value) is torch.Tensor and value.layout is torch.strided
-        if not is_dense or not isinstance(value, torch.Tensor) or value.is_nested:
-            return None
-        is_readable = not value.is_floating_point() and value.is_cpu and is_known(value)
-        return value.numpy() if is_readable and not value.is_quantized else None
+    is_integral = isinstance(value, torch.Tensor) and not value.is_floating_point()
+    return as_array(value) if is_integral else None
 
 
 def _fetch(dataset: Any, indices: list[int]) -> Sequence[object]:

@@ -132,6 +132,7 @@ def _run_in_place(operator: Operator, args: tuple[Any, ...], kwargs: Arguments) 
         if kind in ("all_reduce", "broadcast"):
             meet_at_barrier(group, is_barrier=False)
         if len(group.ranks) > 1 or inputs is not outputs:
+            current.run.session.extension(Fingerprints).note_sent(group, inputs)
             _exchange(kind, group, inputs, arguments).run(inputs, outputs)
             current.run.session.extension(Fingerprints).note_collective(kind, group, outputs)
     work = private.finished_work(boxed=True)
@@ -148,6 +149,7 @@ def _run_functional(operator: Operator, args: tuple[Any, ...], kwargs: Arguments
         require_supported_device(arguments["group_name"], device_of(tensor))
     if _is_nccl(arguments["group_name"], inputs):
         nccl.check_values(inputs, private.reduction_name(arguments.get("reduce_op")))
+    current.run.session.extension(Fingerprints).note_sent(group, inputs)
     # Those that write in place would lose what they are to send.
     result = (
         args[0]

@@ -14,6 +14,7 @@ from shapespec.run.torch import private
 from shapespec.run.torch.engine import emitting, results
 from shapespec.run.torch.engine.blocks import Block, annotate, annotation_of, is_large_on_host
 from shapespec.run.torch.engine.layouts import CPU, layout_like
+from shapespec.run.torch.engine.narrowing import NARROWING, emit_narrowing
 from shapespec.run.torch.engine.operators import Operator, declare, describe
 from shapespec.run.torch.engine.parameters import notice_trainable
 from shapespec.run.torch.engine.planning import Plan, ViewPlan, make_plan, unsupported
@@ -292,6 +293,8 @@ def _run_on_host(
         emitting.emit_call(Kind.TRIANGLE, tensors)
     if operator.is_view:
         return result
+    if operator.base in NARROWING:
+        emit_narrowing(operator, tensors, args, result)
     sources: list[Block] = [block for x in tensors if (block := annotation_of(x)) is not None]
     origin = next((block.origin for block in sources if block.origin is not None), None)
     if origin is not None and isinstance(result, _Tensor) and result.layout is torch.strided:

@@ -31,6 +31,7 @@ declare(aten.add, kind=Kind.ADD)
 declare(aten.sub, aten.rsub, kind=Kind.SUBTRACT)
 declare(aten.mul, kind=Kind.MULTIPLY)
 declare(aten.div, kind=Kind.DIVIDE)
+declare(aten.eq, kind=Kind.MATCH)
 declare(aten.sum, aten.mean, kind=Kind.SUM)
 declare(aten._softmax, aten._safe_softmax, kind=Kind.SOFTMAX)
 declare(aten.tril, aten.triu, kind=Kind.TRIANGLE)
@@ -117,14 +118,14 @@ def follow(
     kind = operator.rules.kind
     if pending.confirmed_by is Kind.TRAINING:
         if not any(tensor.requires_grad for tensor in tensors):
-            _attach(pending, result)
+            attach(pending, result)
         elif torch.is_grad_enabled():
             current.run.session.add_finding(pending.finding)
     elif kind is pending.confirmed_by and kind is not None:
         if kind is not Kind.SUM or all(x.numel() == 1 for x in tensors_in(result)):
             current.run.session.add_finding(pending.finding)
     elif operator.is_pointwise or operator.base in (aten._to_copy, aten.clone):
-        _attach(pending, result)
+        attach(pending, result)
 
 
 def _listeners(kind: Kind, tensors: Sequence[torch.Tensor]) -> list[OperationListener]:
@@ -141,10 +142,10 @@ def _tell(
     operation = Operation(kind, [TensorOperand(tensor) for tensor in tensors], options)
     for listener in listeners:
         if (pending := listener(operation)) is not None:
-            _attach(pending, result)
+            attach(pending, result)
 
 
-def _attach(pending: Pending, result: object) -> None:
+def attach(pending: Pending, result: object) -> None:
     for tensor in tensors_in(result):
         if isinstance(tensor, AbstractTensor) or (
             is_plain(tensor) and tensor.layout is torch.strided

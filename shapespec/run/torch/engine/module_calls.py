@@ -26,7 +26,7 @@ class RunningModule:
 class ModuleCalls:
     def __init__(self) -> None:
         self.before_each: list[Callable[[nn.Module], None]] = []
-        self.before_outermost: list[Callable[[nn.Module], None]] = []
+        self.before_outermost: list[Callable[[nn.Module, object], None]] = []
         self.name_of: Callable[[nn.Module, str], str] = lambda module, outer: outer
         self.run: Callable[..., object] = lambda call, module, a, k: call(module, *a, **k)
 
@@ -39,8 +39,8 @@ class ModuleCalls:
         outer = thread.module
         name = self.name_of(module, outer.name if outer else "")
         if outer is None:
-            for hear in self.before_outermost:
-                hear(module)
+            for tell in self.before_outermost:
+                tell(module, [args, kwargs])
         thread.module = RunningModule(name, outer)
         try:
             for hear in self.before_each:

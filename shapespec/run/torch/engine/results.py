@@ -12,6 +12,7 @@ from shapespec.run.torch import private
 from shapespec.run.torch.engine import emitting, factories, probing
 from shapespec.run.torch.engine.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.engine.layouts import CPU, META, Layout, is_integral
+from shapespec.run.torch.engine.narrowing import NARROWING, emit_narrowing
 from shapespec.run.torch.engine.operators import Operator, declare
 from shapespec.run.torch.engine.planning import Fresh, Plan, Same, ViewPlan
 from shapespec.run.torch.engine.runtime import GradientWrite, current, thread
@@ -73,6 +74,8 @@ def produce(
             recording.note_results(call, tensors, result)
     if plan.written:
         _note_writes(operator, plan, tensors, blocks)
+    if operator.base in NARROWING and not in_autograd:
+        emit_narrowing(operator, tensors, args, result)
     if plan.written and operator.is_foreach:  # these kernels do it themselves
         torch.autograd.graph.increment_version([tensors[position] for position in plan.written])
     return _passed_on(operator, plan, tensors, blocks, result, in_autograd)

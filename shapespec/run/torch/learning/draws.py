@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 from shapespec.report.locations import calling_frame, is_user_file, user_location
-from shapespec.run.kernel.learning import Draw, Shuffle
+from shapespec.run.kernel.learning import ActiveDropout, Draw, Shuffle
 from shapespec.run.kernel.reading import is_reading
 from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private
@@ -32,6 +32,14 @@ _ATTENTION = (
 declare(*_ATTENTION, random_if="dropout_p")
 declare(aten.native_dropout, random_if="p")
 declare(aten.rrelu_with_noise, random_if="training")
+
+
+def _dropped_share(operator: Operator, arguments: Kwargs) -> float:
+    """Dropout on the CPU, and dropped paths, fill a mask in place with the share that is kept."""
+    if operator.base is aten.bernoulli and operator.written and type(arguments.get("p")) is float:
+        return 1.0 - float(arguments["p"])
+    rate = arguments.get(operator.rules.random_if or "")
+    return rate if type(rate) is float else 0.0
 
 
 class Generators:
@@ -58,6 +66,8 @@ class Generators:
         session, own = self._session, arguments.get("generator")
         if operator.rules.random_if and not arguments.get(operator.rules.random_if):
             return run()
+        if thread.module is not None and (rate := _dropped_share(operator, arguments)):
+            session.events.emit(ActiveDropout(rate))
         in_training = session.budget.has_optimizer and thread.backward_device is None
         # A global generator can repeat itself only after it has been set.
         may_repeat = own is not None or session.budget.steps <= self._set_at + 1

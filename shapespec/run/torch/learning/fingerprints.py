@@ -9,6 +9,7 @@ a job with several ranks.
 
 from __future__ import annotations
 
+import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -58,7 +59,7 @@ class Fingerprints:
 
     def __init__(self, session: Session) -> None:
         self.is_on = session.world_size > 1
-        self.first_input: int | None = None
+        self.has_own_batch: bool | None = None
         self.inputs: Inputs | None = None
         self._everything = 0
         self.in_forward = False  # between a step and the next backward pass
@@ -79,7 +80,7 @@ class Fingerprints:
             self._entries.clear()
 
     def begin_step(self) -> None:
-        self.first_input, self.inputs, self.in_forward = None, None, True
+        self.has_own_batch, self.inputs, self.in_forward = None, None, True
         self._everything = self._generators.largest = 0
 
     def of(self, tensor: torch.Tensor) -> int | None:
@@ -106,6 +107,12 @@ class Fingerprints:
             is_whole = kind in _SAME_ON_ALL and _covers(tensor)
             reduced = group if kind == "all_reduce" else None
             self._set(tensor, _Entry(value, 0, reduced, tensor.dim() > 0) if is_whole else _UNKNOWN)
+
+    def note_sent(self, group: Group, inputs: Sequence[torch.Tensor]) -> None:
+        if self.is_on and self.in_forward and len(group.ranks) > 1:
+            large = (x for x in filter(is_dense, inputs) if x.numel() > _MAX_LOGGED)
+            if any(state_of(x)[1].origin and x.is_floating_point() for x in large):
+                self.has_own_batch = False
 
     def _note_read(self, tensor: torch.Tensor) -> None:
         if self.is_on and not self.in_forward:
@@ -181,8 +188,8 @@ class Fingerprints:
             return
         for tensor in (x for x in tensors if not x.requires_grad and is_dense(x)):
             block = state_of(tensor)[1]
-            if self.first_input is None and block.origin:
-                self.first_input = self.of(tensor)
+            if self.has_own_batch is None and block.origin:
+                self.has_own_batch = 2 * tensor.numel() > math.prod(block.origin.shape)
             if block.known and not tensor.is_meta and tensor.numel() > 1:
                 self._note_exact_input(_hash_of_values(tensor), tensor.numel())
 

@@ -15,11 +15,14 @@ import torch
 from torch import nn
 
 from shapespec.report.locations import is_user_file
+from shapespec.run.kernel.events import Operand
 from shapespec.run.kernel.learning import Layers, Model, ModelCall
 from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private
+from shapespec.run.torch.engine.emitting import TensorOperand
 from shapespec.run.torch.engine.module_calls import ModuleCalls
 from shapespec.run.torch.engine.runtime import current, thread
+from shapespec.run.torch.engine.tensor import block_of, is_dense, tensors_in
 
 _MAX_MODELS = 64
 
@@ -63,7 +66,7 @@ class Models:
         self._built[id(module)] = module
         original(module, *a, **k)
 
-    def _tell(self, module: nn.Module) -> None:
+    def _tell(self, module: nn.Module, arguments: object) -> None:
         if thread.backward_device is not None:
             return
         known = self._called.get(id(module))
@@ -76,7 +79,9 @@ class Models:
                 }
             known = self._called[id(module)] = weakref.ref(module), Model(type(module).__name__)
         facts = module.training, torch.is_grad_enabled(), partial(_layers, module), _is_result_used
-        self._events.emit(ModelCall(known[1], *facts))
+        given = partial(_first_input, arguments), partial(_reads_batch, arguments)
+        with private.plain_torch():
+            self._events.emit(ModelCall(known[1], *facts, *given))
 
     def _find_places(self) -> dict[int, WeightPath]:
         """A weight is named from the largest module that has it, and is of the largest model."""
@@ -104,6 +109,15 @@ class Models:
         return places
 
 
+def _first_input(arguments: object) -> Operand | None:
+    return next(map(TensorOperand, filter(is_dense, tensors_in(arguments))), None)
+
+
+def _reads_batch(arguments: object) -> bool:
+    blocks = map(block_of, filter(is_dense, tensors_in(arguments)))
+    return any(block is not None and block.origin is not None for block in blocks)
+
+
 def _layers(model: nn.Module) -> Layers:
     training: list[str] = []
     evaluating: list[str] = []
@@ -115,7 +129,7 @@ def _layers(model: nn.Module) -> Layers:
         if keeps_statistics or _drops(layer):
             label = f"{name or 'the model'} ({type(layer).__name__})"
             (training if layer.training else evaluating).append(label)
-            if keeps_statistics and layer.training and getattr(layer, "momentum", None) != 0:
+            if keeps_statistics and layer.training and getattr(layer, "momentum", 0) != 0:
                 updating.append(label)
     return Layers(training, evaluating, updating)
 

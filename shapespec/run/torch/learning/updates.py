@@ -194,7 +194,7 @@ class Updates:
                 self._unheld,
                 Location(*site[0]) if site else None,
                 _schedules_of(known),
-                prints.first_input,
+                bool(prints.has_own_batch),
                 prints.exchanges_activations,
                 prints.inputs,
             )

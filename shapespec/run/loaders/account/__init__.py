@@ -1,0 +1,1 @@
+"""Following samples from a dataset through subsets, samplers, workers and ranks."""
