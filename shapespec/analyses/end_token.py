@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shapespec.report.locations import Location, user_location
-from shapespec.run.kernel.events import Batch, Conclude, Kind, Operation
+from shapespec.run.kernel.events import Backward, Batch, Conclude, Kind, Operation, Shape
 from shapespec.run.kernel.learning import EndTokens, Loss
 from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.account.keys import host_array
@@ -29,29 +30,34 @@ def listen(session: Session) -> None:
     session.events.on(Batch, ends.batch)
     session.events.on_operation([Kind.EMBEDDING], ends.embedding)
     session.events.on(Loss, ends.loss)
+    session.events.on_operation([Kind.MULTIPLY], ends.product, when=_are_two_flat_alike)
+    session.events.at(Backward, ends.settle)
     session.events.at(Conclude, lambda: ends.report(session))
+
+
+def _are_two_flat_alike(shapes: Sequence[Shape]) -> bool:
+    return len(shapes) == 2 and shapes[0] == shapes[1] and len(shapes[0]) in (1, 2)
 
 
 class _Ends:
     def __init__(self) -> None:
         self._embedded: list[Array] = []
-        self._masks: list[Array] = []  # of the latest batches, since a loader may read ahead
+        self._tables: list[Array] = []  # of the latest batches, since a loader may read ahead
+        self._unweighted: tuple[Array, Array] | None = None  # of a loss for each label
         self._batches = self._rows = 0
         self._learnt: set[int] = set()
         self._after_labels: Counter[int] = Counter()  # the token after each row's last label
         self._unmasked: Counter[int] = Counter()  # those that a mask marks as text
-        self._inside: set[int] = set()  # tokens that something else follows
+        self._inside: set[int] = set()  # tokens before the last label
         self._widths: set[int] = set()
         self._is_tight = True  # each batch ends one token after its last label
         self._location = Location()
 
     def batch(self, batch: Batch) -> None:
         if self._batches < _MAX_BATCHES:
-            tables = (
-                leaf for _, leaf in batch_leaves(batch.batch) if getattr(leaf, "ndim", 0) == 2
-            )
-            masks = [x for x in map(host_array, tables) if x is not None and _is_mask(x)]
-            self._masks = [*self._masks, *(mask.sum(1) for mask in masks)][-4:]
+            leaves = (x for _, x in batch_leaves(batch.batch) if getattr(x, "ndim", 0) == 2)
+            tables = [x for x in map(host_array, leaves) if x is not None and x.dtype.kind != "f"]
+            self._tables = [*self._tables, *(table.copy() for table in tables)][-8:]
 
     def embedding(self, operation: Operation) -> None:
         ids = operation.operands[1]
@@ -63,24 +69,44 @@ class _Ends:
         if not embedded or loss.labels is None or loss.ignored is None:
             return
         self._batches += 1
-        labels = loss.labels.values()
-        for ids in embedded if labels is not None else ():
-            if labels is not None and (rows := _aligned(ids, labels, loss.ignored)) is not None:
-                self._location = user_location()
-                self._note(*rows)
+        if (labels := loss.labels.values()) is None:
+            return
+        for ids in embedded:
+            # The loop may have cut the last token off.
+            wider = (x for x in self._tables if np.array_equal(x[:, :-1], ids))
+            if (rows := _aligned(next(wider, ids), labels, loss.ignored)) is not None:
+                self._location, self._unweighted = user_location(), rows
+                if loss.reduces:
+                    self.settle()
                 return
+
+    def product(self, operation: Operation) -> None:
+        """Labels may also be left out by weights of zero."""
+        if self._unweighted is None:
+            return
+        (targets, counted), pair = self._unweighted, operation.operands[:2]
+        for losses, weights in zip(pair, pair[::-1], strict=True):
+            values = weights.values() if losses.is_trained else None
+            if values is not None and values.size - counted.size in (0, len(counted)):
+                kept = values.reshape(len(counted), -1)[:, : counted.shape[1]] != 0
+                self._unweighted = targets, counted & kept
+
+    def settle(self) -> None:
+        rows, self._unweighted = self._unweighted, None
+        if rows is not None and rows[1].any():
+            self._note(*rows)
 
     def _note(self, targets: Array, counted: Array) -> None:
         """`targets` has the token that follows each position."""
         width, rows = targets.shape[1], np.flatnonzero(counted.any(1))
         self._learnt.update(np.unique(targets[counted]).tolist())
-        self._inside.update(np.unique(targets[:, :-1][targets[:, 1:] != targets[:, :-1]]).tolist())
         after = width - counted[:, ::-1].argmax(1)
+        self._inside.update(np.unique(targets[rows][np.arange(width) < after[rows, None]]).tolist())
         self._rows += len(rows)
         self._widths.add(width)
         self._is_tight &= bool(after[rows].max() == width - 1)
         # The mask of this batch is the one that ends just after the labels, or else at them.
-        fitting = (x for x in self._masks if x.shape == after.shape)
+        fitting = (x.sum(1) for x in self._tables if len(x) == len(after) and _is_mask(x))
         lengths = next((x for x in fitting if np.isin((x - after)[rows], (1, 2)).all()), None)
         for row in rows[after[rows] < width]:
             token = int(targets[row, after[row]])
@@ -106,7 +132,7 @@ class _Ends:
 
 def _is_mask(table: Array) -> bool:
     """Ones and then zeros, in each row."""
-    if table.dtype.kind == "f" or not table.size or (table[:, 0] != 1).any():
+    if not table.size or (table[:, 0] != 1).any():
         return False
     return bool(table.min() >= 0 and (table[:, 1:] <= table[:, :-1]).all())
 

@@ -110,7 +110,7 @@ def _of_indexed(
     trained, scored = first.contents(ours), second.contents(theirs)
     if trained is None or scored is None:
         return None
-    return _count(trained, scored, is_exact=first.names_files and second.names_files)
+    return _count(trained, scored, is_exact=first.is_telling and second.is_telling)
 
 
 def _count(trained: Keys, scored: Keys, *, is_exact: bool) -> _Overlap:

@@ -54,5 +54,5 @@ def _judge(cast: Narrowed) -> Finding | None:
 
 
 def _counts_up(values: NDArray[Any]) -> bool:
-    axes = [axis for axis, size in enumerate(values.shape) if size > 1]
-    return any(np.mean(np.abs(np.diff(values, axis=axis)) == 1) > 0.5 for axis in axes)
+    steps = (np.diff(values, axis=axis) for axis in range(values.ndim))
+    return any(max((x == 1).sum(), (x == -1).sum()) > 0.8 * np.count_nonzero(x) for x in steps)

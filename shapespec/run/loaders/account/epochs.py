@@ -22,31 +22,31 @@ class EpochSamples:
     """An indexed dataset has an order. A stream has the keys of the samples that were read."""
 
     order: Order | None = None
-    keeps_keys: bool = False  # also beside an order, which may never end
-    by_worker: dict[int, list[Keys]] = field(default_factory=lambda: defaultdict(list))
+    keeps_keys: bool = False  # even if there are no workers to compare
+    by_worker: dict[int, bytearray] = field(default_factory=lambda: defaultdict(bytearray))  # keys
     streamed: int = 0
     is_whole: bool = False  # all of a stream has been read
-    _has_gaps: bool = False
+    _batches: int = 0
 
     def observe(self, item: Item, batch: object) -> None:
-        if self.order is not None and not self.keeps_keys:
-            return
-        keys = None if item.inferred or self.streamed > _MAX_STREAMED else keys_of_batch(batch)
-        if keys is None:
-            self._has_gaps = True
-        else:
-            self.by_worker[item.source.worker if item.source else 0].append(keys)
-            self.streamed += len(keys)
+        has_workers = self.order is None and item.source is not None and item.source.workers > 1
+        keys, rows = None, item.rows
+        if self.keeps_keys or has_workers:
+            keys = keys_of_batch(batch) if self.streamed < _MAX_STREAMED else None
+            rows = None if keys is None else len(keys)
+        if rows and not item.inferred:
+            self.streamed, self._batches = self.streamed + rows, self._batches + 1
+            if keys is not None:
+                self.by_worker[item.source.worker if item.source else 0] += keys.tobytes()
 
     def end(self, batches: int) -> None:
-        counted = sum(map(len, self.by_worker.values()))
-        self.is_whole = not self._has_gaps and 0 < counted == batches
+        self.is_whole = 0 < self._batches == batches
 
     def of_workers(self) -> list[Keys]:
-        return [np.concatenate(parts) for _, parts in sorted(self.by_worker.items())]
+        return [np.frombuffer(bytes(keys), np.uint64) for _, keys in sorted(self.by_worker.items())]
 
     def keys(self) -> Keys | None:
-        return np.concatenate(self.of_workers()) if self.streamed else None
+        return np.concatenate(self.of_workers()) if self.by_worker else None
 
     def figures(self) -> dict[str, Any]:
         """If no other rank reads the dataset."""
@@ -54,7 +54,7 @@ class EpochSamples:
             return tally([self.order]).figures()
         if not self.is_whole:
             return figures(self.order.size if self.order else None)
-        repeated = shared_keys(self.of_workers())
+        repeated = shared_keys(self.of_workers()) if self.by_worker else 0
         return figures(self.streamed - repeated, repeated)
 
     def overlap_of_workers(self, name: str) -> Diagnosis | None:

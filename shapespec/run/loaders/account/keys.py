@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -40,13 +41,18 @@ def keys_of_items(items: Iterable[object]) -> Keys:
     return np.fromiter(map(key_of, items), np.uint64)
 
 
+@lru_cache(64)
+def _columns_of(shape: tuple[int, ...]) -> tuple[tuple[Any, ...], Keys]:
+    """The elements of a row that count, and an odd factor for each."""
+    width = math.prod(shape)
+    picked = np.linspace(0, width - 1, min(width, MAX_COLUMNS)).astype(np.intp)
+    factors = np.random.PCG64(0).random_raw(len(picked)) | np.uint64(1)
+    return np.unravel_index(picked, shape) if shape else (None,), factors
+
+
 def keys_of_rows(array: NDArray[Any]) -> Keys:
-    width = math.prod(array.shape[1:])
-    count = min(width, MAX_COLUMNS)
-    picked = np.linspace(0, width - 1, count).astype(np.intp)
-    columns = np.unravel_index(picked, array.shape[1:]) if array.ndim > 1 else (None,)
-    factors = np.random.PCG64(0).random_raw(count) | np.uint64(1)
-    keys, rows = np.empty(len(array), np.uint64), _CHUNK // count
+    columns, factors = _columns_of(array.shape[1:])
+    keys, rows = np.empty(len(array), np.uint64), _CHUNK // len(factors)
     for start in range(0, len(array), rows):
         values = array[start : start + rows][:, *columns]
         bits = values.view(f"u{array.itemsize}").astype(np.uint64)

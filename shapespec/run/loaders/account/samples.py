@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shapespec import integrations
-from shapespec.core.objects import is_instance_of, own_attributes
+from shapespec.core.objects import is_instance_of
 from shapespec.run.kernel.identities import token_of
 from shapespec.run.loaders.account.keys import Keys, key_of
-from shapespec.run.loaders.account.orders import Indices, as_indices
+from shapespec.run.loaders.account.orders import Indices
 from shapespec.run.loaders.account.tables import table_of
+from shapespec.run.loaders.account.wrappers import unwrapped
 
 _MAX_DEPTH, _MAX_JOINED = 8, 64
 _numbers = itertools.count()
@@ -28,7 +27,7 @@ class _Root(NamedTuple):
     is_signed: bool
     length: int
     contents: Keys | None
-    names_files: bool = False
+    is_telling: bool = False  # equal contents are copies, and no chance
 
 
 @dataclass
@@ -46,8 +45,8 @@ class SampleSet:
         return key_of([*(root.key for root in self.roots), key_of(self.rows)])
 
     @property
-    def names_files(self) -> bool:
-        return all(root.names_files for root in self.roots)
+    def is_telling(self) -> bool:
+        return all(root.is_telling for root in self.roots)
 
     def shares_a_root(self, other: SampleSet) -> bool:
         return not {root.key for root in self.roots}.isdisjoint(root.key for root in other.roots)
@@ -83,10 +82,15 @@ class SampleSets:
 
     def __init__(self) -> None:
         self._roots: dict[int, _Root] = {}
+        self._known: dict[tuple[int, int], SampleSet] = {}
 
     def of(self, dataset: Any) -> SampleSet | None:
         try:
-            return self._resolve(dataset, 0)
+            if not hasattr(dataset, "__weakref__"):  # another object may get its token
+                return self._resolve(dataset, 0)
+            if (key := (token_of(dataset), len(dataset))) not in self._known:
+                self._known[key] = self._resolve(dataset, 0)
+            return self._known[key]
         except Exception:  # the job's own objects may answer anything, and the job goes on
             return None
 
@@ -104,41 +108,13 @@ class SampleSets:
     def _root_of(self, dataset: Any) -> _Root:
         length = len(dataset)
         if (table := table_of(dataset, length)) is None:
-            is_lasting = hasattr(dataset, "__weakref__")  # or another object may get its token
-            own = token_of(dataset) if is_lasting else -next(_numbers)
+            own = token_of(dataset) if hasattr(dataset, "__weakref__") else -next(_numbers)
             return _Root(key_of(own), False, length, None)
         key = key_of([length, key_of(table.sampled())])
         if key not in self._roots:
             contents = table.read(slice(None)) if table.is_small else None
-            self._roots[key] = _Root(key, True, length, contents, table.names_files)
+            self._roots[key] = _Root(key, True, length, contents, table.is_telling)
         return self._roots[key]
-
-
-def unwrapped(dataset: Any) -> tuple[Any, Indices | None] | None:
-    """The one dataset that this one takes its samples from, and which, unless it takes all."""
-    if (answer := integrations.first_answer("picked_rows", dataset)) is not None:
-        return answer  # type: ignore[no-any-return]
-    if is_instance_of(dataset, "torch.utils.data", "Subset"):
-        rows = as_indices(dataset.indices)
-        return None if rows is None else (dataset.dataset, rows % max(len(dataset.dataset), 1))
-    held = list(own_attributes(dataset).values())
-    inner = [value for value in held if _is_dataset(value)]
-    if len(inner) != 1:
-        return None
-    if len(inner[0]) == len(dataset):
-        return inner[0], None
-    return next(((inner[0], rows) for rows in _picks(held, len(dataset), len(inner[0]))), None)
-
-
-def _is_dataset(value: object) -> bool:
-    is_torch = is_instance_of(value, "torch.utils.data", "Dataset") and hasattr(value, "__len__")
-    return is_torch or bool(integrations.first_answer("iterates_by_index", value))
-
-
-def _picks(held: list[Any], count: int, among: int) -> Iterator[Indices]:
-    for rows in map(as_indices, held):
-        if rows is not None and 0 < len(rows) == count and 0 <= rows.min() <= rows.max() < among:
-            yield from [rows] * (len(np.unique(rows)) == count)  # unlike labels
 
 
 def _joined(parts: list[SampleSet]) -> SampleSet:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shapespec import integrations
 from shapespec.core.objects import own_attributes
@@ -18,6 +19,7 @@ from shapespec.run.loaders.account.keys import (
     MAX_COLUMNS,
     Keys,
     host_array,
+    key_of,
     keys_of_items,
     keys_of_rows,
 )
@@ -37,9 +39,26 @@ class Table:
     read: Callable[[Any], Keys]  # for a slice or a list of rows
     is_small: bool  # enough to give every row a key
     names_files: bool = False
+    is_continuous: bool = False
+
+    @property
+    def is_telling(self) -> bool:
+        """Whether two equal rows are the same sample."""
+        return self.names_files or self.is_continuous
 
     def sampled(self) -> Keys:
-        return self.read(np.linspace(0, self.length - 1, _SAMPLED).astype(int).tolist())
+        return self.read(_spread(self.length))
+
+
+def _spread(length: int) -> list[int]:
+    return [(length - 1) * number // (_SAMPLED - 1) for number in range(_SAMPLED)]
+
+
+def _is_continuous(rows: Iterable[NDArray[Any] | None]) -> bool:
+    """Whether different rows have next to no number in common."""
+    starts = {key_of(x): x.flat[:64] for x in rows if x is not None and x.dtype.kind == "f"}
+    numbers = np.concatenate([np.empty(0), *starts.values()])
+    return len(np.unique(numbers)) > 0.98 * len(numbers)
 
 
 def table_of(dataset: object, length: int) -> Table | None:
@@ -53,7 +72,10 @@ def table_of(dataset: object, length: int) -> Table | None:
 
 def files_of_stream(dataset: object) -> Keys | None:
     tables = (each for each in _tables(dataset, None) if each.names_files and each.is_small)
-    return next((table.read(slice(None)) for table in tables), None)
+    try:
+        return next((table.read(slice(None)) for table in tables), None)
+    except (LookupError, TypeError, ValueError):  # a list whose rows are not all like its first
+        return None
 
 
 def _tables(dataset: object, length: int | None) -> Iterator[Table]:
@@ -75,7 +97,8 @@ def _as_table(rows: Any, length: int | None, folders: list[str]) -> Table | None
         if array.shape[:1] != (length,) or width < _MIN_NUMBERS:
             return None
         is_small = len(array) * min(width, MAX_COLUMNS) <= _MAX_NUMBERS
-        return Table(len(array), lambda which: keys_of_rows(array[which]), is_small)
+        is_continuous = _is_continuous(array[row] for row in _spread(len(array)))
+        return Table(len(array), lambda x: keys_of_rows(array[x]), is_small, False, is_continuous)
     is_listed = isinstance(rows, list | tuple) or (isinstance(rows, np.ndarray) and rows.ndim == 1)
     if not is_listed or not len(rows) or length not in (None, len(rows)):
         return None
@@ -85,7 +108,8 @@ def _as_table(rows: Any, length: int | None, folders: list[str]) -> Table | None
         if folder is not None or _extent(leaf) >= (_MIN_TEXT if is_text else _MIN_NUMBERS):
             is_small = len(rows) <= (_MAX_TEXTS if is_text else _MAX_ARRAYS)
             read = partial(_keys_at, rows, path, folder)
-            return Table(len(rows), read, is_small, folder is not None)
+            some = (host_array(reduce(getitem, path, rows[row])) for row in _spread(len(rows)))
+            return Table(len(rows), read, is_small, folder is not None, _is_continuous(some))
     return None
 
 

@@ -94,7 +94,8 @@ class Uses:
         if len(loader.kept) < room and len(self.loaders) < _MAX_LOADERS:
             self.loaders[name] = loader
             loader.kept.append(own)
-            own.read = EpochSamples(order, self._has_peers and loader.passes == 1)
+            # An order may never end, and then ranks are compared by the contents of their batches.
+            own.read = EpochSamples(order, not order or (self._has_peers and loader.passes == 1))
             own.held = None if hasattr(dataset, "__weakref__") else dataset
             own.samples = self._sets.of(dataset) if order else None
             own.files = None if order else files_of_stream(dataset)

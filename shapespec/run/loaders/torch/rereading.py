@@ -11,7 +11,7 @@ import numpy as np
 from shapespec.core.trees import Path, format_path
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.loaders.account.keys import host_array, key_of
-from shapespec.run.loaders.account.samples import unwrapped
+from shapespec.run.loaders.account.wrappers import unwrapped
 from shapespec.run.loaders.state import generators_of, reachable, save_state, seed_globals
 from shapespec.run.loaders.summary import batch_leaves
 from shapespec.run.loaders.torch.collation import Remark
