@@ -1,4 +1,6 @@
-"""The end token doubles as padding, and the collator ignores every label with the pad id. The model is never taught to stop."""
+"""The end token doubles as padding, and the collator ignores every label with the pad id. The
+model is never taught to stop.
+"""
 
 import random
 import tempfile

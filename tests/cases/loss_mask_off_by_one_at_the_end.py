@@ -1,4 +1,6 @@
-"""A mask that already leaves out the last position is shifted once more, so the end token has no weight."""
+"""A mask that already leaves out the last position is shifted once more, so the end token has
+no weight.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,6 @@
-"""Each `__getitem__` divides the dataset's own pixel mean by 255 in place. After two samples it is about zero and no image is centred."""
+"""Each `__getitem__` divides the dataset's own pixel mean by 255 in place. After two samples it
+is about zero and no image is centred.
+"""
 
 import numpy as np
 import torch

@@ -1,4 +1,6 @@
-"""Rotary angles come from a matrix product, which autocast runs in bfloat16. Past 256, neighbouring positions get the same angle."""
+"""Rotary angles come from a matrix product, which autocast runs in bfloat16. Past 256,
+neighbouring positions get the same angle.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,6 @@
-"""Each rank shuffles the list of token files with its own seed and then takes its share, so some files are read twice and others never."""
+"""Each rank shuffles the list of token files with its own seed and then takes its share, so
+some files are read twice and others never.
+"""
 
 import os
 import random

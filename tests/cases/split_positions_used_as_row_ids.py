@@ -1,4 +1,6 @@
-"""A published list of rows is cut in two by position. The validation positions are never looked up in the list, so most name training rows."""
+"""A published list of rows is cut in two by position. The validation positions are never looked
+up in the list, so most name training rows.
+"""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,6 @@
-"""The test loader drops its short last batch, so the latest windows of the series are never scored and the result follows the batch size."""
+"""The test loader drops its short last batch, so the latest windows of the series are never
+scored and the result follows the batch size.
+"""
 
 import torch
 import torch.nn.functional as F
