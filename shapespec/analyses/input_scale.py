@@ -47,6 +47,7 @@ class _Values:
 def listen(session: Session) -> None:
     uses = session.extension(Uses)
     loaded, fed = defaultdict[str, _Values](_Values), defaultdict[str, _Values](_Values)
+    latest: dict[str, int] = {}  # only the first model that gets a batch counts
 
     def given(batch: Batch) -> None:
         if not (values := loaded[batch.origin.loader]).is_full:
@@ -54,10 +55,12 @@ def listen(session: Session) -> None:
 
     def called(call: ModelCall) -> None:
         """The loop may scale a batch itself, before the model gets it."""
-        for name in [each.loader.name for each in uses.in_use][: len(uses.in_use) == 1]:
-            if len(fed[name].parts) < len(loaded[name].parts):
-                first = call.first_input()
-                fed[name].add(first.values() if first and first.is_float else None)
+        if len(uses.in_use) != 1 or not call.model.has_weights:
+            return
+        name = next(iter(uses.in_use)).loader.name
+        if latest.get(name) != len(loaded[name].parts):
+            latest[name], first = len(loaded[name].parts), call.first_input()
+            fed[name].add(first.values() if first and first.is_float else None)
 
     def report() -> None:
         for loader in (each for each in uses.loaders.values() if each.is_scored):

@@ -88,6 +88,8 @@ class _Scoring:
         return stretch if stretch.inputs.total() < _MAX_CALLS else None
 
     def call(self, call: ModelCall) -> None:
+        if not call.model.has_weights:
+            return
         self._current, in_use = None, self._uses.in_use
         is_training = any(each.loader.is_trained_on for each in in_use)
         if call.records_gradients and (is_training or not in_use):

@@ -33,6 +33,7 @@ class Model:
     """A module that the job calls itself, and not from another module."""
 
     name: str
+    has_weights: bool = True  # unlike a loss or a transform
 
 
 class Weight(Protocol):

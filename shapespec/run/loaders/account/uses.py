@@ -9,6 +9,7 @@ from shapespec.report.locations import Location
 from shapespec.run.kernel.events import Backward, Fetch
 from shapespec.run.kernel.identities import token_of
 from shapespec.run.kernel.learning import Inference, Model, ModelCall
+from shapespec.run.kernel.reading import is_reading
 from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.account.epochs import EpochSamples
 from shapespec.run.loaders.account.keys import Keys
@@ -118,6 +119,8 @@ class Uses:
             self._unread, self._is_judged = set(), False
 
     def _call(self, call: ModelCall) -> None:
+        if not call.model.has_weights or is_reading():
+            return
         self._take_up()
         if call.records_gradients:
             self._models.add(call.model)

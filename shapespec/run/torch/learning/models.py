@@ -71,13 +71,14 @@ class Models:
             return
         known = self._called.get(id(module))
         if known is None or known[0]() is not module:
-            if next(module.parameters(), None) is not None:
+            if has_weights := next(module.parameters(), None) is not None:
                 self._places = None
             if len(self._called) >= _MAX_MODELS:
                 self._called = {
                     key: pair for key, pair in self._called.items() if pair[0]() is not None
                 }
-            known = self._called[id(module)] = weakref.ref(module), Model(type(module).__name__)
+            model = Model(type(module).__name__, has_weights)
+            known = self._called[id(module)] = weakref.ref(module), model
         facts = module.training, torch.is_grad_enabled(), partial(_layers, module), _is_result_used
         given = partial(_first_input, arguments), partial(_reads_batch, arguments)
         with private.plain_torch():
