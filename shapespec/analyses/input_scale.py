@@ -16,7 +16,7 @@ from shapespec.run.loaders.account.keys import largest_array
 from shapespec.run.loaders.account.uses import Uses
 
 _BATCHES, _VALUES = 4, 1 << 14  # that are looked at, of a loader and of a batch
-_MIN_VALUES = 256
+_MIN_VALUES, _MAX_BATCHES = 256, 32
 _MIN_LEVELS, _MAX_LEVELS = 24, 260
 # Ratios. Augmentation, and a drift of the data itself, stay below them.
 _FAR, _FAR_FROM_STANDARD, _FAR_FROM_PIXELS, _OTHER_STEP = 8.0, 4.0, 1.8, 1.1
@@ -41,7 +41,8 @@ class _Values:
 
     @property
     def is_full(self) -> bool:
-        return len(self.parts) >= _BATCHES
+        has_enough = not 0 < sum(map(len, self.parts)) < _MIN_VALUES
+        return len(self.parts) >= (_BATCHES if has_enough else _MAX_BATCHES)
 
 
 def listen(session: Session) -> None:

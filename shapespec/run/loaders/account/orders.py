@@ -46,6 +46,7 @@ class Order:
     _count: int = 0
 
     def add(self, indices: Any) -> None:
+        self.is_complete = False
         if self.is_lost:
             return
         if type(indices) is list and len(indices) < _CHUNK:
@@ -59,6 +60,8 @@ class Order:
             self._keep(as_indices(indices))
 
     def finish(self, *, drops_last: bool = False) -> None:
+        if self.is_complete:
+            return
         self._flush()
         whole = np.concatenate(self._parts) if self._parts else np.empty(0, np.int32)
         self._parts = [whole[: len(whole) - drops_last * (len(whole) % self.batch_size)]]

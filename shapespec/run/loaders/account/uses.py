@@ -135,7 +135,7 @@ class Uses:
     def _score(self, model: Model | None, is_result_used: bool) -> None:
         """What a model makes of data before it has been trained, as features, is no score."""
         self._is_judged = True
-        is_early = self._budget.has_optimizer and not self._latest
+        is_early = self._budget.has_optimizer and not self._budget.backwards
         for each in self.in_use if is_result_used and not is_early else ():
             each.loader.scored += 1
             each.follows |= self._latest.get(model) or self._latest.get(None, set())
@@ -145,5 +145,6 @@ class Uses:
         for each in self.in_use:
             each.loader.trained += self._unlearnt[each]
         self._unlearnt.clear()
-        self._latest |= {model: set(self.in_use) for model in (None, *self._models)}
+        if self.in_use:  # a loader that reads ahead has ended before its last batch is used
+            self._latest |= {model: set(self.in_use) for model in (None, *self._models)}
         self._models.clear()

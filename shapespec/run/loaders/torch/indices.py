@@ -94,7 +94,7 @@ class IndexFeed:
         return self.length <= _MAX_WALKED_BATCHES and indices <= _MAX_WALKED_INDICES
 
     def _in_order(self) -> Iterator[Ticket]:
-        for position, indices in enumerate(self._recorded(self._source)):
+        for position, indices in enumerate(self._recorded(self._source, self.length)):
             chosen = self._choose(position)
             if chosen > position and self.samples:
                 rows = None if self._source.drop_last else self.samples % len(indices) or None
@@ -102,9 +102,14 @@ class IndexFeed:
                 return
             yield Ticket(position, indices)
 
-    def _recorded(self, parts: Iterable[Any], drops_last: bool = False) -> Iterator[Any]:
-        for indices in parts:
+    def _recorded(
+        self, parts: Iterable[Any], count: int | None, drops_last: bool = False
+    ) -> Iterator[Any]:
+        """A loop that knows the `count` of its batches may never ask for the end."""
+        for number, indices in enumerate(parts, 1):
             self._order.add(indices)
+            if number == count:
+                self._order.finish(drops_last=drops_last)
             yield indices
         self._order.finish(drops_last=drops_last)
 
@@ -115,7 +120,7 @@ class IndexFeed:
         # A subclass may hold each index back until the loop has trained on the one before.
         ahead = _READ_AHEAD if type(sampler) in _TRUE_TO_LENGTH else size
         parts = iter(lambda: list(islice(own, ahead)), []) if order is None else [order]
-        recorded = self._recorded(parts, self._source.drop_last)
+        recorded = self._recorded(parts, -(-len(sampler) // ahead), self._source.drop_last)
         stream = chain.from_iterable(recorded if order is None else [*recorded])
         while True:
             chosen = self._choose(position)
@@ -135,7 +140,7 @@ class IndexFeed:
 
     def _skipping_batches(self) -> Iterator[Ticket]:
         """A custom sampler may be shorter than its `len()`; its true last batch still comes."""
-        stream, position = self._recorded(self._source), 0
+        stream, position = self._recorded(self._source, self.length), 0
         while reached := self._walk(stream, position, self._choose(position)):
             yield Ticket(*reached)
             position = reached[0] + 1
