@@ -40,8 +40,12 @@ class _Values:
         self.parts.append(sample[np.isfinite(sample)])
 
     @property
+    def count(self) -> int:
+        return sum(map(len, self.parts))
+
+    @property
     def is_full(self) -> bool:
-        has_enough = not 0 < sum(map(len, self.parts)) < _MIN_VALUES
+        has_enough = not 0 < self.count < _MIN_VALUES
         return len(self.parts) >= (_BATCHES if has_enough else _MAX_BATCHES)
 
 
@@ -58,10 +62,10 @@ def listen(session: Session) -> None:
         """The loop may scale a batch itself, before the model gets it."""
         if len(uses.in_use) != 1 or not call.model.has_weights:
             return
-        name = next(iter(uses.in_use)).loader.name
-        if latest.get(name) != len(loaded[name].parts):
-            latest[name], first = len(loaded[name].parts), call.first_input()
-            fed[name].add(first.values() if first and first.is_float else None)
+        loader = next(iter(uses.in_use)).loader
+        if not fed[loader.name].is_full and latest.get(loader.name) != loader.given:
+            latest[loader.name], first = loader.given, call.first_input()
+            fed[loader.name].add(first.values() if first and first.is_float else None)
 
     def report() -> None:
         for loader in (each for each in uses.loaders.values() if each.is_scored):
@@ -81,7 +85,7 @@ def _judge(
     trained: str, scored: str, loaded: dict[str, _Values], fed: dict[str, _Values]
 ) -> str | None:
     in_loaders = _difference(loaded[trained], loaded[scored], is_loose=True)
-    if not (fed[trained].ndim and fed[scored].ndim):
+    if min(fed[trained].count, fed[scored].count) < _MIN_VALUES:
         return in_loaders
     # A loop may add noise, so a small difference has to be the loaders' too.
     return _difference(fed[trained], fed[scored], is_loose=in_loaders is not None)
