@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from shapespec.run.kernel.learning import Form, Rate
 from shapespec.run.kernel.session import Session
@@ -19,7 +21,6 @@ _LOSSES = {
     "sigmoid_focal_loss": (Form.RAW, False),
     "kl_divergence": (Form.LOG_PROBABILITIES, False),
 }
-_SAMPLED_STEPS = (1, 2, 3, 0, *(3**power for power in range(2, 13)))
 
 
 def install(session: Session) -> None:
@@ -46,12 +47,19 @@ def _scale(
 ) -> object:
     """Every optimizer ends in one of these, which get its learning rate."""
     rate = next(iter((*args, *named.values())), None)
-    try:
-        is_zero = not any(rate(step) for step in _SAMPLED_STEPS) if callable(rate) else rate == 0
-        session.events.emit(Rate(bool(is_zero)))
-    except Exception:  # it is being traced
-        session.events.emit(Rate(False))
+    if callable(rate):
+        state = sys.modules["optax"].ScaleByScheduleState
+        session.events.emit(Rate(partial(_rates_at, rate), state))
+    elif isinstance(rate, int | float):
+        session.events.emit(Rate(lambda counts: [abs(rate)] * len(counts)))
+    else:
+        session.events.emit(Rate(None))
     return original(*args, **named)
+
+
+def _rates_at(schedule: Callable[[Any], Any], counts: Sequence[int]) -> list[float]:
+    rates = sys.modules["jax"].vmap(schedule)(np.asarray(counts, np.int32))
+    return [abs(rate) for rate in np.asarray(rates, float).tolist()]
 
 
 def _watch_losses(session: Session) -> None:
@@ -60,3 +68,7 @@ def _watch_losses(session: Session) -> None:
     for module in map(sys.modules.get, ("optax", "optax.losses")):
         for name, (wants, has_classes) in _LOSSES.items():
             session.extension(Losses).watch_loss(module, name, wants, has_classes=has_classes)
+
+
+def counts_updates(family: object) -> bool | None:
+    return str(getattr(family, "__module__", "")).startswith("optax.") or None

@@ -14,13 +14,18 @@ from typing import TYPE_CHECKING, Any
 
 from shapespec.core.objects import own_attributes
 from shapespec.integrations._weight_files import DTYPE_NAMES, STAND_IN, header_for, write_blank
+from shapespec.report.locations import user_location
 from shapespec.run.isolation.guard import Files
+from shapespec.run.kernel.checkpoints import Stamp
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.session import Session, current_session
 
 # The library also serves jobs without torch or without JAX, so the engines are imported late.
 if TYPE_CHECKING:
     import torch
+
+
+_SAVED_AT = "shapespec_step"  # in the metadata of a skipped save
 
 
 class _Abstract(dict[str, "torch.Tensor"]):
@@ -97,7 +102,7 @@ def _serialize_file(
     if not isinstance(tensors, _Abstract):
         original(tensors, path_for(filename, writing=True), metadata=metadata)
         return
-    write_blank(skip_save(filename), tensors, metadata)
+    write_blank(skip_save(filename), tensors, _with_step(metadata))
 
 
 def _serialize(original: Callable[..., Any], tensors: Any, metadata: Any = None) -> object:
@@ -105,9 +110,15 @@ def _serialize(original: Callable[..., Any], tensors: Any, metadata: Any = None)
 
     if not isinstance(tensors, _Abstract):
         return original(tensors, metadata=metadata)
-    header, _ = header_for(tensors, metadata)
+    header, _ = header_for(tensors, _with_step(metadata))
     give_skeleton(header)
     return header
+
+
+def _with_step(metadata: dict[str, str] | None) -> dict[str, str]:
+    from shapespec.run.torch.engine.runtime import current
+
+    return {**(metadata or {}), _SAVED_AT: str(current.run.session.budget.position)}
 
 
 def _open(
@@ -132,6 +143,8 @@ class _File:
         self._file, self._device = file, device
         real = (file.metadata() or {}).get(STAND_IN)
         self._real = None if real is None else set(json.loads(real))  # those of a stand-in
+        step = (file.metadata() or {}).get(_SAVED_AT)
+        self._stamp = None if step is None else Stamp(user_location(), int(step))
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._file, name)
@@ -146,7 +159,9 @@ class _File:
         metadata = self._file.metadata()
         if self._real is None:
             return metadata
-        return {key: value for key, value in metadata.items() if key != STAND_IN} or None
+        return {
+            key: value for key, value in metadata.items() if key not in (STAND_IN, _SAVED_AT)
+        } or None
 
     def get_slice(self, name: str) -> _Slice:
         return _Slice(self._file.get_slice(name), self, name)
@@ -166,7 +181,9 @@ class _File:
         dtype = getattr(torch, DTYPE_NAMES.get(entry.get_dtype(), ""), None)
         is_blank = self._real is not None and name not in self._real
         if dtype is not None and (is_blank or is_unread_weight(math.prod(shape), dtype)):
-            return unknown(contiguous(shape, dtype, self._device))
+            tensor = unknown(contiguous(shape, dtype, self._device))
+            tensor.abstract_state[1].stamp = self._stamp
+            return tensor
         return self._file.get_tensor(name).to(self._device)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
+from shapespec.run.kernel.checkpoints import PlaceNotKept
 from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.watch import LoaderWatch
 
@@ -22,10 +23,13 @@ def install(session: Session) -> None:
 
         if loader.next_iter_state is not None or session.budget.is_whole:
             return watch.open_stream(loader, partial(original, loader))
+        session.events.emit(PlaceNotKept())
         reader = partial(DataLoaderReader, loader, plain_iterator, is_plain=True)
         return watch.open(loader, reader) or original(loader)
 
     def iterate_nodes(original: Callable[[Any], Iterator[Any]], loader: Any) -> Any:
+        if not session.budget.is_whole:
+            session.events.emit(PlaceNotKept())
         return watch.open_stream(loader, partial(original, loader))
 
     patches.when_imported(

@@ -76,10 +76,20 @@ class _FromConfig:
         self._blanks: set[str] = set()
 
     def patch(self, module: ModuleType) -> None:
+        wrap_class_method(
+            self._session.patches, module.PreTrainedModel, "from_pretrained", self._note_load
+        )
         if hasattr(module, "_get_resolved_checkpoint_files"):  # since release 4.50
             patches = self._session.patches
             patches.wrap(module, "_get_resolved_checkpoint_files", self._find)
             wrap_class_method(patches, module.PreTrainedModel, "_load_pretrained_model", self._load)
+
+    def _note_load(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        from shapespec.run.torch.learning.loads import Loads
+
+        result = original(*args, **kwargs)
+        self._session.extension(Loads).note_loaded(result[0] if type(result) is tuple else result)
+        return result
 
     def _find(self, original: Callable[..., Any], **call: Any) -> Any:
         import torch

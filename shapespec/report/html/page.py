@@ -13,6 +13,7 @@ from typing import Any
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.html.chart import chart
+from shapespec.report.html.curve import curve
 from shapespec.report.html.markup import Content, Markup, scrolling, table, tag
 from shapespec.report.locations import Location, display_path
 from shapespec.report.modules import folded
@@ -75,6 +76,7 @@ def _sections(report: Report) -> Iterator[Section]:
     picture = chart(memory["timeline"]) if memory.get("timeline") else None
     yield "Memory", [picture, _items(lines), _by_line(memory)]
     yield "Cost", [_items(texts.pop("cost", []))]
+    yield "Learning rate", [curve(each) for each in details.get("learning_rate", [])]
     yield "Modules", [_by_module(memory, details.get("cost", {}))]
     texts.pop("loaders", None)
     yield "Loaders", [_loader(loader) for loader in details.get("loaders", [])[:_MAX_ROWS]]

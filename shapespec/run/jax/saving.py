@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -16,6 +17,7 @@ from shapespec.run.jax import private
 from shapespec.run.jax.arrays import AbstractArray, unknown_array
 from shapespec.run.jax.drawing import stand_in
 from shapespec.run.jax.values import data_of, is_key
+from shapespec.run.kernel.checkpoints import Restored, Saved
 from shapespec.run.kernel.session import Diagnosis, Session
 from shapespec.run.values.numpy_files import NumpyFiles
 from shapespec.run.values.stand_ins import LARGE_MODEL
@@ -57,6 +59,14 @@ def snapshot(tree: object) -> Any:
     return jax.tree.map(copy, tree)
 
 
+def _integers_in(tree: object) -> Iterator[int]:
+    for leaf in jax.tree.leaves(dict(tree) if isinstance(tree, dict) else tree):
+        if isinstance(leaf, int | np.generic | np.ndarray | AbstractArray) and not np.ndim(leaf):
+            data = np.asarray(data_of(leaf.known) if isinstance(leaf, AbstractArray) else leaf)
+            if data.dtype.kind in "iu":
+                yield int(data)
+
+
 def _materialised(leaf: Any) -> Any:
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
@@ -79,6 +89,7 @@ class Saves:
 
     def note(self, assumption: str) -> None:
         self.session.assume(assumption)
+        self.session.events.emit(Saved())
         if files := self.session.find(Files):
             files.saves += 1
 
@@ -99,6 +110,7 @@ class Saves:
 
     def restored(self, saved: object, target: object) -> Any:
         self.session.assume("a checkpoint whose save was skipped was restored from memory")
+        self.session.events.emit(Restored(frozenset(_integers_in(saved))))
         if target is None:
             return snapshot(integrations.first_answer("as_restored", saved))
         leaves, tree = jax.tree.flatten(target)

@@ -13,8 +13,8 @@ import sys
 import tempfile
 import time
 import warnings
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from importlib.machinery import SourceFileLoader
 from itertools import islice
@@ -77,6 +77,19 @@ class Following:
     @property
     def _finish(self) -> Finish | None:
         return None if self.arrays is None else add_array_probes
+
+    @contextmanager
+    def unobserved(self) -> Iterator[None]:
+        """Around a call of the job's code that the job itself does not make."""
+        before = [(each, each.ran[:], each.watched[:], each.listener) for each in self.probes]
+        for each in self.probes:
+            each.listener, each.watched[:] = None, bytes(len(each.watched))
+        try:
+            with redirect_stdout(None):
+                yield
+        finally:
+            for each, ran, watched, listener in before:
+                each.ran[:], each.watched[:], each.listener = ran, watched, listener
 
     def without_probes(self, code: CodeType) -> CodeType:
         found = self._rewritten.get(probes_in(code))

@@ -15,6 +15,8 @@ from numpy.typing import NDArray
 from shapespec.report.locations import Location
 from shapespec.run.kernel.events import Group, Operand, Query, Shape
 
+RateFormula = Callable[[Sequence[int]], Sequence[float]]  # the rate at each of a schedule's counts
+
 _MAX_NAMED = 4
 
 
@@ -107,6 +109,8 @@ class Update(NamedTuple):
     )
     exchanges_activations: bool = False  # with other ranks, so the model may be split over them
     inputs: Inputs | None = None
+    has_gradients: bool = True  # or it steps only to make its state, which is then loaded
+    given_rate: float | None = None  # when it was built
 
 
 class Inputs(NamedTuple):
@@ -123,6 +127,11 @@ class Schedule:
     built_at: Location
     steps_taken: int = 0
     is_dropped: bool = False  # the job no longer holds it
+    count: int = 0  # its own, which a load or a jump may have set
+    follows_scores: bool = False  # as on a plateau
+    multiplies: bool = False  # the rate that it finds, and does not compute one from its count
+    is_told_its_count: bool = False  # by an argument of its `step`
+    formula: RateFormula | None = None  # to be trusted only where it gives the rates that were seen
 
 
 class Clip(NamedTuple):
@@ -258,7 +267,8 @@ class LocalStep(NamedTuple):
 class Rate(NamedTuple):
     """A functional optimizer is built that scales its updates."""
 
-    is_zero: bool  # at every step
+    formula: RateFormula | None  # of the size of its scale; None if that is being traced
+    state: type | None = None  # whose `count` the formula takes, unless the scale is constant
 
 
 class TrainedLayers(NamedTuple):

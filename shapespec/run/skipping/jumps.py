@@ -64,6 +64,12 @@ class StepsSpent(NamedTuple):
     """The traced steps are over, and the run goes on."""
 
 
+def followed_frames() -> list[FrameType]:
+    """The running frames of the user's code and of a library's loop, outermost first."""
+    stack = frames.outside_frames()
+    return [f for f in stack if is_user_file(f.f_code.co_filename) or probes_in(f.f_code)][::-1]
+
+
 class Jumps:
     """One run's, as `session.extension(Jumps)`."""
 
@@ -313,13 +319,8 @@ class Jumps:
         return {}
 
     def _slots(self, loop: Loop) -> dict[Path, Slot]:
-        stack: list[FrameType] = [
-            frame
-            for frame in frames.outside_frames()
-            if is_user_file(frame.f_code.co_filename) or probes_in(frame.f_code)
-        ]
         others = [*self.roots, *readers.counts(self._running), *iterators.sources(loop.iterator)]
-        return self.state.slots(stack[::-1], others)
+        return self.state.slots(followed_frames(), others)
 
     def _at_boundary(self, loop: Loop) -> None:
         loop.has_stepped = False

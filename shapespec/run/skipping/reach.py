@@ -282,7 +282,7 @@ class Reach:
                 self._given_up.append(where)
             return None
         if finding.severity == "warning" and (is_restart or not budget.gaps):
-            return None if is_restart else finding
+            return None if is_restart and finding.code != "resume-mismatch" else finding
         if self._interrupts.is_over or self._session.is_concluding:  # it sums the whole run up
             return finding
         lines = self._lines_of_error or frames.current_stack()

@@ -32,7 +32,8 @@ def install(session: Session, torch: Any) -> None:
             if marks:
                 jumps.conditions.note(_AT_A_MARK, [count, sorted(marks)], id(schedule))
         original(schedule, *args, **kwargs)
-        counts[schedule] = settings.get("last_epoch")
+        if count != -1:  # it is being built, and may wait for its turn in a sequence
+            counts[schedule] = settings.get("last_epoch")
 
     def catch_up(_: Jump) -> None:
         for schedule, count in list(counts.items()):

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
+from shapespec.run.kernel.checkpoints import Stamp
 from shapespec.run.kernel.events import Allocation, BatchOrigin, Bounds, Pending, Role, Site
 from shapespec.run.torch import private
 from shapespec.run.torch.engine.runtime import current
@@ -53,6 +54,7 @@ class Block:
         "node",
         "origin",
         "pending",
+        "stamp",
         "start",
         "storage",
         "values",
@@ -73,6 +75,7 @@ class Block:
         self.is_weight = False
         self.start: Source | None = None  # of a weight that is drawn as it starts, such as a scale
         self.initial: torch.Tensor | None = None  # the values that a small weight was made of
+        self.stamp: Stamp | None = None  # of loaded contents
         self.writes = 0
         self.written_by: object = None  # the operator that last wrote to it
         self.bounds: Bounds | None = None

@@ -14,6 +14,7 @@ from shapespec.run.torch import private
 from shapespec.run.torch.engine import emitting, results
 from shapespec.run.torch.engine.blocks import Block, annotate, annotation_of, is_large_on_host
 from shapespec.run.torch.engine.layouts import CPU, layout_like
+from shapespec.run.torch.engine.mixing import Mixes
 from shapespec.run.torch.engine.narrowing import NARROWING, emit_narrowing
 from shapespec.run.torch.engine.operators import Operator, declare, describe
 from shapespec.run.torch.engine.parameters import notice_trainable
@@ -168,10 +169,16 @@ def run_planned(
         result = run.around_draw(operator, plan.device, operator.bind(args, kwargs), produce)
     else:
         result = results.produce(operator, plan, tensors, args, kwargs, in_autograd)
+    if operator.rules.is_linear and not (in_autograd or run.is_stepping or _trains(tensors)):
+        run.extension(Mixes).follow(operator, args, kwargs, result)
     if waiting:
         for note in filter(None, waiting):
             note(result)
     return result
+
+
+def _trains(tensors: list[torch.Tensor]) -> bool:
+    return not tensors or (_is_grad_enabled() and any(x.requires_grad for x in tensors))
 
 
 def forget_plans() -> None:

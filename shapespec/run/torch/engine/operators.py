@@ -59,6 +59,7 @@ class Rules:
     takes_host_indices: bool = False
     may_grow: bool = False  # it can make a huge result out of small tensors
     overwrites: bool = False  # all of its first argument, without reading it
+    is_linear: bool = False  # a sum, a product or a copy, as averages of weights are made of
     forbids_overlap: bool = False  # of what it writes with what it reads
     may_write_repeats: bool = False  # into a tensor with a stride of 0
 

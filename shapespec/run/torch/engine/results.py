@@ -9,7 +9,7 @@ import torch
 
 from shapespec.run.kernel.events import Bounds
 from shapespec.run.torch import private
-from shapespec.run.torch.engine import emitting, factories, probing
+from shapespec.run.torch.engine import emitting, factories, probing, stamps
 from shapespec.run.torch.engine.blocks import Block, annotate, may_be_known
 from shapespec.run.torch.engine.layouts import CPU, META, Layout, is_integral
 from shapespec.run.torch.engine.narrowing import NARROWING, emit_narrowing
@@ -107,6 +107,8 @@ def _passed_on(
     in_autograd: bool,
 ) -> object:
     """A result inherits its operands' batch and pending findings, and the analyses hear of it."""
+    if blocks and blocks[0].stamp is not None:
+        stamps.pass_on(operator, blocks[0], result)
     origin = pending = None
     for block in blocks:
         origin, pending = origin or block.origin, pending or block.pending
@@ -159,6 +161,8 @@ def _note_writes(
         block.written_by = operator.base
         if (note_write := current.run.on_write) is not None:
             note_write(block)
+    if not (current.run.is_stepping or thread.in_autograd):
+        stamps.note_writes(operator, plan, tensors, blocks)
     first = blocks[plan.written[0]].allocation
     if first is not None and first.role == "gradients" and not thread.in_autograd:
         current.run.session.events.emit(GradientWrite(operator, tensors))

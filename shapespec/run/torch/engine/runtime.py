@@ -54,6 +54,16 @@ class GradientWrite(NamedTuple):
     tensors: list[torch.Tensor]
 
 
+class WeightMix(NamedTuple):
+    """Outside a step, a weight is averaged with itself, as if that were another."""
+
+    block: Block
+
+
+class Saving(NamedTuple):
+    """Abstract tensors are written to a checkpoint."""
+
+
 class DeviceMemory:
     """One device's allocator, with the counts that a job may ask it for."""
 

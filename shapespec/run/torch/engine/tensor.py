@@ -139,7 +139,9 @@ class AbstractTensor(torch.Tensor, metaclass=StandsIn):
         with private.plain_torch():
             values = values_of(self).clone() if block.known else self.set_values()
         facts = geometry.shape, geometry.dtype, str(geometry.device), self.requires_grad
-        return AbstractTensor.rebuild, (*facts, isinstance(self, torch.nn.Parameter), values)
+        saved = current.run.session.budget.position, block.address
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return AbstractTensor.rebuild, (*facts, is_parameter, values, saved)
 
 
 class AbstractParameter(

@@ -4,12 +4,20 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
+from torch.optim.lr_scheduler import (
+    CosineAnnealingWarmRestarts,
+    ExponentialLR,
+    LRScheduler,
+    ReduceLROnPlateau,
+    SequentialLR,
+    StepLR,
+)
 
 from shapespec.report.locations import Location, user_location
 from shapespec.run.job import frames
@@ -31,6 +39,7 @@ from shapespec.run.torch.engine.tensor import is_known, tensors_in
 from shapespec.run.torch.learning.cuts import Cuts
 from shapespec.run.torch.learning.fingerprints import Fingerprints
 from shapespec.run.torch.learning.models import Models
+from shapespec.run.torch.learning.schedules import formula_of, holds_weights
 from shapespec.run.torch.learning.weights import TrackedWeight
 from shapespec.run.torch.private import aten
 from shapespec.run.torch.training.leaves import leaves_behind
@@ -40,10 +49,12 @@ _CLAMPS = aten.clamp, aten.clamp_min, aten.clamp_max, aten.clip
 
 
 @dataclass(eq=False)
-class _Known:
+class KnownOptimizer:
     """One optimizer."""
 
     built_at: Location
+    built_after: int = 0  # backward passes
+    given_rate: float | None = None
     schedules: dict[Schedule, tuple[weakref.ref[LRScheduler], int]] = field(default_factory=dict)
     found: dict[Weight, Gradient] = field(default_factory=dict)  # when its step began
     backwards: int = 0  # ... and how many passes there had been
@@ -55,7 +66,11 @@ class Updates:
         self._session, self._models = session, Models(session)
         self._fingerprints = session.extension(Fingerprints)
         self._weights: dict[int, TrackedWeight] = {}
-        self._optimizers: weakref.WeakKeyDictionary[Optimizer, _Known] = weakref.WeakKeyDictionary()
+        self._optimizers: weakref.WeakKeyDictionary[Optimizer, KnownOptimizer] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._schedules: weakref.WeakKeyDictionary[object, Schedule] = weakref.WeakKeyDictionary()
+        self._formulas: list[Schedule] = []  # those whose formula holds weights
         self._clipped: dict[Location, float | None] = {}
         self._cuts: Cuts | None = None
         self._starts: dict[TrackedWeight, int | None] = {}
@@ -65,8 +80,10 @@ class Updates:
     def install(self) -> None:
         session, patches, run = self._session, self._session.patches, current.run
         patches.wrap(Optimizer, "__init__", self._new_optimizer)
-        for cls in (LRScheduler, ReduceLROnPlateau):
+        for cls in (LRScheduler, ReduceLROnPlateau, SequentialLR):
             patches.wrap(cls, "__init__", self._new_schedule)
+        for kind in (LRScheduler, CosineAnnealingWarmRestarts):
+            patches.wrap(kind, "step", self._step_schedule)
         private.wrap_clipping(patches, self._clip_by_norm)
         session.events.on(Step, lambda event: self._before_step(event.optimizer))
         session.events.on(StepEnd, lambda event: self._after_step(event.optimizer))
@@ -75,7 +92,11 @@ class Updates:
 
     def _new_optimizer(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
-        self._optimizers[args[0]] = _Known(user_location())
+        for earlier in self._formulas:  # or the model of an earlier stage would stay in memory
+            earlier.formula = None
+        self._formulas.clear()
+        backwards = self._session.budget.backwards
+        self._optimizers[args[0]] = KnownOptimizer(user_location(), backwards, rate_of(args[0]))
 
     def _new_schedule(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -84,7 +105,35 @@ class Updates:
         for optimizer, known in list(self._optimizers.items()):
             if optimizer.param_groups is scheduler.optimizer.param_groups:
                 schedule = Schedule(type(scheduler).__name__, user_location())
+                schedule.follows_scores = isinstance(scheduler, ReduceLROnPlateau)
+                schedule.multiplies = isinstance(scheduler, (ExponentialLR, StepLR))
+                self._schedules[scheduler] = schedule
                 known.schedules[schedule] = weakref.ref(scheduler), scheduler.last_epoch
+
+    def _step_schedule(self, original: Callable[..., None], own: Any, /, *a: Any, **k: Any) -> None:
+        if any(count is not None for count in (*a, *k.values())) and own in self._schedules:
+            self._schedules[own].is_told_its_count = True
+        original(own, *a, **k)
+
+    def schedules_of(self, known: KnownOptimizer) -> list[Schedule]:
+        for schedule, (reference, start) in known.schedules.items():
+            scheduler = reference()
+            schedule.is_dropped = scheduler is None
+            if scheduler is not None:
+                schedule.count = int(scheduler.last_epoch)
+                schedule.steps_taken = abs(scheduler.last_epoch - start)
+                if schedule.formula is None and known.updates and not schedule.follows_scores:
+                    with suppress(Exception):  # a subclass may keep its state in any way
+                        schedule.formula = formula_of(scheduler)
+                        self._formulas += [schedule] * holds_weights(scheduler)
+        return list(known.schedules)
+
+    def has_begun(self, known: KnownOptimizer) -> bool:
+        """A first step without a backward pass only makes the state that is then loaded."""
+        return self._session.budget.backwards > known.built_after or known.updates > 1
+
+    def optimizers(self) -> list[tuple[Optimizer, KnownOptimizer]]:
+        return list(self._optimizers.items())
 
     def _track(self, tensors: Iterable[torch.Tensor]) -> list[tuple[TrackedWeight, torch.Tensor]]:
         pairs = []
@@ -136,20 +185,20 @@ class Updates:
 
     def _before_step(self, optimizer: object) -> None:
         if isinstance(optimizer, Optimizer):
-            known = self._known(optimizer)
+            known = self.known(optimizer)
             if getattr(optimizer, "grad_scale", None) is not None:  # a fused kernel unscales them
                 self._unscale()
             known.found, known.backwards = self._find(optimizer), self._session.budget.backwards
             self._is_busy = True
 
-    def _known(self, optimizer: Optimizer) -> _Known:
+    def known(self, optimizer: Optimizer) -> KnownOptimizer:
         if optimizer not in self._optimizers:
-            self._optimizers[optimizer] = _Known(user_location())
+            self._optimizers[optimizer] = KnownOptimizer(user_location())
         return self._optimizers[optimizer]
 
     def _find(self, optimizer: Optimizer) -> dict[Weight, Gradient]:
         with private.DisableTorchFunction():
-            pairs = self._track(_weights_of(optimizer))
+            pairs = self._track(weights_of(optimizer))
             if self._fingerprints.is_on:
                 self._note_replication(pairs)
             return {weight: weight.gradient_for_step(tensor) for weight, tensor in pairs}
@@ -164,7 +213,7 @@ class Updates:
 
     def _after_step(self, optimizer: object) -> None:
         self._is_busy = False
-        if not isinstance(optimizer, Optimizer) or not (known := self._known(optimizer)).found:
+        if not isinstance(optimizer, Optimizer) or not (known := self.known(optimizer)).found:
             return
         session, prints = self._session, self._fingerprints
         if known.backwards != session.budget.backwards:  # a closure has made the gradients
@@ -172,7 +221,7 @@ class Updates:
             found = self._find(optimizer)
             known.found = found if is_one_pass else dict.fromkeys(found, Gradient.FRESH)
         with private.DisableTorchFunction():
-            own = self._track(_weights_of(optimizer))
+            own = self._track(weights_of(optimizer))
             site: Any = next((w.unused_from for w, _ in own if w.unused_from), None)
             for weight, tensor in own:
                 weight.after_step(tensor)
@@ -193,10 +242,12 @@ class Updates:
                 gradients,
                 self._unheld,
                 Location(*site[0]) if site else None,
-                _schedules_of(known),
+                self.schedules_of(known),
                 bool(prints.has_own_batch),
                 prints.exchanges_activations,
                 prints.inputs,
+                self.has_begun(known),
+                known.given_rate,
             )
         )
         self._clipped.clear()
@@ -208,12 +259,12 @@ class Updates:
                 weight.replication = None
 
     def _look_at_the_rest(
-        self, known: _Known, own: list[tuple[TrackedWeight, torch.Tensor]]
+        self, known: KnownOptimizer, own: list[tuple[TrackedWeight, torch.Tensor]]
     ) -> None:
         is_everything = len(own) == len(current.run.trainables) and not self._unheld
         if known.updates > 2 and is_everything and all(weight.is_held for weight, _ in own):
             return
-        held = {id(x) for optimizer in list(self._optimizers) for x in _weights_of(optimizer)}
+        held = {id(x) for optimizer in list(self._optimizers) for x in weights_of(optimizer)}
         self._unheld = []
         for weight, tensor in self._all():
             weight.is_held = id(tensor) in held
@@ -272,14 +323,11 @@ class Updates:
             self._session.events.emit(Unscale(dict(self._clipped)))
 
 
-def _weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
+def weights_of(optimizer: Optimizer) -> Iterator[torch.Tensor]:
     return (weight for group in optimizer.param_groups for weight in group["params"])
 
 
-def _schedules_of(known: _Known) -> list[Schedule]:
-    for schedule, (reference, start) in known.schedules.items():
-        scheduler = reference()
-        schedule.is_dropped = scheduler is None
-        if scheduler is not None:
-            schedule.steps_taken = abs(scheduler.last_epoch - start)
-    return list(known.schedules)
+def rate_of(optimizer: Optimizer) -> float | None:
+    """The highest of its groups."""
+    rates = (group.get("lr") for group in optimizer.param_groups)
+    return max((rate for rate in rates if isinstance(rate, (int, float))), default=None)

@@ -6,6 +6,7 @@ best checkpoint back still finds it.
 
 from __future__ import annotations
 
+import inspect
 import io
 import os
 import re
@@ -16,15 +17,16 @@ from typing import Any
 
 import torch
 
-from shapespec.report.locations import display_path
+from shapespec.report.locations import display_path, user_location
 from shapespec.run.isolation.guard import Files, files_of
+from shapespec.run.kernel.checkpoints import Stamp
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.engine import factories
 from shapespec.run.torch.engine.blocks import is_large_on_host
 from shapespec.run.torch.engine.layouts import CPU, contiguous, layout_like
 from shapespec.run.torch.engine.moves import move
-from shapespec.run.torch.engine.runtime import as_device, current, thread
+from shapespec.run.torch.engine.runtime import Saving, as_device, current, thread
 from shapespec.run.torch.engine.tensor import AbstractTensor, holding, require_a_run, unknown
 from shapespec.run.torch.values.drawing import values_that_were_set
 from shapespec.run.values.stand_ins import restored
@@ -57,9 +59,19 @@ def install_checkpoints(patches: Patches) -> None:
 def skip_save(path: str | os.PathLike[str]) -> str:
     """List a save that is not made, and return the file that stands in for it."""
     session = current.run.session
+    session.events.emit(Saving())
     place = files_of(session).place_for_unsaved(path)
     session.assume(f"{display_path(os.fsdecode(path))} was not saved: it holds abstract tensors")
     return place
+
+
+def write_skeleton(state: object, path: str) -> None:
+    """For a save in another format, whose caller lists it."""
+    session = current.run.session
+    session.events.emit(Saving())
+    with Patches() as undo:
+        undo.set(thread, "is_saving", True)
+        inspect.unwrap(torch.save)(state, files_of(session).place_for_unsaved(path))
 
 
 def path_for(path: object, *, writing: bool) -> Any:
@@ -75,8 +87,9 @@ def rebuild_abstract(
     requires_grad: bool,
     is_parameter: bool,
     values: torch.Tensor | None,
+    saved: tuple[int, int] | None = None,
 ) -> torch.Tensor:
-    """What a pickled abstract tensor turns back into."""
+    """What a pickled abstract tensor turns back into. `saved` has the step and its address."""
     require_a_run()
     label = _mapped(device)
     with private.DisableTorchFunction():
@@ -91,6 +104,8 @@ def rebuild_abstract(
                 if isinstance(values, AbstractTensor)
                 else holding(values, label)
             )
+    if saved is not None and isinstance(tensor, AbstractTensor):
+        tensor.abstract_state[1].stamp = Stamp(user_location(), *saved)
     if is_parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
@@ -138,6 +153,7 @@ def _save_if_real(original: Any, obj: Any, f: Any, *args: Any, **kwargs: Any) ->
 def give_skeleton(data: bytes, name: object = None) -> None:
     """The script gets these bytes, and will probably write them to a file of its choice."""
     session = current.run.session
+    session.events.emit(Saving())
     files_of(session).notice_unsaved(data, name)
     session.assume("a checkpoint was not saved: it holds abstract tensors")
 

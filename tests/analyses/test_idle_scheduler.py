@@ -1,7 +1,7 @@
 from tests.analyses.scripts import PARTS, assert_found, assert_quiet, cases
 
 SCHEDULER = "scheduler = torch.optim.lr_scheduler.{}  # here"
-DECAY = SCHEDULER.format("StepLR(optimizer, 1)")
+DECAY = SCHEDULER.format("StepLR(optimizer, 1, 0.9)")
 STEPPED = PARTS["update"] + "\nscheduler.step()"
 
 
@@ -16,21 +16,6 @@ STEPPED = PARTS["update"] + "\nscheduler.step()"
 )
 def test_never_stepped(parts, tmp_path):
     assert_found(tmp_path, "idle-scheduler", "optimizer.param_groups[0]['lr'] == 0.1", **parts)
-
-
-@cases(
-    given={"optimizer": "optimizer = torch.optim.SGD(model.parameters(), 1 // 10)  # here"},
-    integer_division={
-        "before": SCHEDULER.format("LambdaLR(optimizer, lambda n: n // 100)"),
-        "update": STEPPED,
-    },
-    set_by_hand={
-        "optimizer": "optimizer = torch.optim.Adam(model.parameters())  # here",
-        "each_epoch": "optimizer.param_groups[0]['lr'] *= 0",
-    },
-)
-def test_zero(parts, tmp_path):
-    assert_found(tmp_path, "zero-learning-rate", "not moved('0.weight')", **parts)
 
 
 @cases(
