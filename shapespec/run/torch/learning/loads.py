@@ -71,7 +71,7 @@ class Loads:
         patches.wrap(nn.Module, "state_dict", self._take_state)
         patches.wrap(torch, "load", self._read)
         patches.wrap(torch, "save", self._write)
-        current.run.extension(ModuleCalls).before_outermost.append(lambda _: self._settle())
+        current.run.extension(ModuleCalls).before_outermost.append(lambda *_: self._settle())
         self._events.at(Step, self._note_step)
         self._events.at(StepEnd, self._note_step_end)
         self._events.at(Conclude, self._settle)
