@@ -31,6 +31,7 @@ def by_default():
 ON_GPU = {
     "to": lambda: torch.ones(2).to("cuda"),
     "to index": lambda: torch.ones(2).to(0),
+    "module to index": lambda: torch.nn.Linear(2, 2).to(0).weight,
     "to keywords": lambda: torch.ones(2).to(device="cuda:0", dtype=torch.half, non_blocking=True),
     "to dtype": lambda: torch.ones(2).to(torch.device("cuda"), torch.half),
     "to tensor": lambda: torch.ones(2).to(computed(1)),

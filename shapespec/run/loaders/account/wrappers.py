@@ -62,7 +62,7 @@ class _StandIn:
 
 
 def _observed_rows(dataset: Any, name: str, inner: Any) -> Indices | None:
-    twin = object.__new__(type(dataset))
+    twin: Any = object.__new__(type(dataset))
     vars(twin).update(vars(dataset), **{name: _StandIn(inner)})
 
     def ask(indices: Iterable[int]) -> Indices:
@@ -74,7 +74,7 @@ def _observed_rows(dataset: Any, name: str, inner: Any) -> Indices | None:
                 rows.append(operator.index(asked.args[0]))
             else:
                 raise LookupError
-        return np.array(rows) % len(inner)
+        return np.array([row % len(inner) for row in rows], np.int64)
 
     length = len(dataset)
     some = sorted(random.Random(0).sample(range(length), min(length, _SAMPLED)))

@@ -271,6 +271,10 @@ def _parse_to(func: Callable[..., Any], args: Args, kwargs: Kwargs) -> object:
     """`Module.to` asks C++ which device and dtype its arguments mean."""
     if args and isinstance(args[0], torch.Tensor):
         args = device_of(args[0]), args[0].dtype, *args[1:]
+    elif args and type(args[0]) is int:
+        args = as_device(args[0]), *args[1:]
+    elif type(kwargs.get("device")) is int:
+        kwargs = {**kwargs, "device": as_device(kwargs["device"])}
     return func(*args, **kwargs)
 
 
