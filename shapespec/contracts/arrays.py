@@ -14,6 +14,7 @@ from shapespec.core.struct import ShapeDtypeStruct
 
 _FRAMEWORKS = {"numpy": "numpy", "torch": "torch", "jax": "jax", "jaxlib": "jax"}
 _BASE_CLASSES = ("ndarray", "Tensor", "Array")
+_MAX_STACKED_SIZE = 4096
 
 
 def framework_of(cls: type) -> str | None:
@@ -108,6 +109,24 @@ def value_range(array: Any) -> tuple[Any, Any] | None:
     values = array if isinstance(array, np.ndarray) else np.asarray(array)
     with np.errstate(invalid="ignore"):
         return values.min().item(), values.max().item()
+
+
+def value_ranges(arrays: list[Any]) -> list[tuple[Any, Any] | None]:
+    """`value_range` of arrays of one class, shape and dtype. Small ones are reduced together."""
+    first, torch = arrays[0], sys.modules.get("torch")
+    if type(first) is np.ndarray and 0 < first.size <= _MAX_STACKED_SIZE:
+        rows = np.array(arrays).reshape(len(arrays), -1)
+        ends = np.minimum.reduce(rows, 1), np.maximum.reduce(rows, 1)
+    elif (
+        len(arrays) > 2
+        and torch is not None
+        and type(first) is torch.Tensor
+        and 0 < first.numel() <= _MAX_STACKED_SIZE
+    ):
+        ends = torch.stack(arrays).reshape(len(arrays), -1).aminmax(dim=1)
+    else:
+        return list(map(value_range, arrays))
+    return list(zip(ends[0].tolist(), ends[1].tolist(), strict=True))
 
 
 @cache

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -36,16 +37,19 @@ def canonical_dtype(spelling: object) -> np.dtype[Any]:
     return dtype
 
 
+@lru_cache(maxsize=_CACHE_LIMIT)  # NumPy works out a name in Python, each time
 def dtype_name(dtype: np.dtype[Any]) -> str:
     """The short name, which `canonical_dtype` reads back for every unstructured dtype."""
     return str(dtype)
 
 
+@lru_cache(maxsize=_CACHE_LIMIT)
 def is_float(dtype: np.dtype[Any]) -> bool:
     """Also true of bfloat16 and the float8 types, which NumPy files under "void"."""
     return dtype.name.startswith(("float", "bfloat"))
 
 
+@lru_cache(maxsize=_CACHE_LIMIT)
 def is_integer(dtype: np.dtype[Any]) -> bool:
     return dtype.name.startswith(("int", "uint"))
 

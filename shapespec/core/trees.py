@@ -10,12 +10,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shapespec.core.errors import SpecValueError
+from shapespec.core.objects import has_array_class
 
 MAX_DEPTH = 200
 
 Path = tuple[Any, ...]
 _Node = tuple[list[Any], list[Any], Callable[[list[Any]], Any]]  # keys, children, rebuild
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
+_MAX_LEAF_CLASSES = 256
+# Atoms, and the array classes that have been met. Their instances need no closer look.
+_leaf_classes: set[type] = set(_ATOMS)
 
 
 class Attribute(str):
@@ -38,14 +42,18 @@ def format_path(path: Path, root: str = "") -> str:
 
 def map_leaves(fn: Callable[[Any], Any], tree: object) -> Any:
     """The same tree with `fn` of each leaf. A container that occurs twice is mapped once."""
-    return _walk(lambda _, leaf: fn(leaf), tree, (), set(), {}, None)
+    return _walk(lambda _, __, leaves: list(map(fn, leaves)), tree, (), set(), {}, None)
 
 
 def map_with_paths(
     fn: Callable[[Path, Any], Any], tree: object, is_leaf: Callable[[Any], bool] | None = None
 ) -> Any:
     """The same tree with `fn(path, leaf)` for each leaf, called in order."""
-    return _walk(fn, tree, (), set(), None, is_leaf)
+
+    def visit(path: Path, keys: list[Any] | None, leaves: list[Any]) -> list[Any]:
+        return list(map(fn, _paths(path, keys), leaves))
+
+    return _walk(visit, tree, (), set(), None, is_leaf)
 
 
 def leaves_with_paths(
@@ -53,12 +61,21 @@ def leaves_with_paths(
 ) -> list[tuple[Path, Any]]:
     """Each leaf with its path, in order. None is a leaf."""
     found: list[tuple[Path, Any]] = []
-    _walk(lambda *entry: found.append(entry), tree, (), set(), None, is_leaf, rebuild=False)
+
+    def visit(path: Path, keys: list[Any] | None, leaves: list[Any]) -> list[Any]:
+        found.extend(zip(_paths(path, keys), leaves, strict=True))
+        return leaves
+
+    _walk(visit, tree, (), set(), None, is_leaf, rebuild=False)
     return found
 
 
+def _paths(path: Path, keys: list[Any] | None) -> list[Path]:
+    return [path] if keys is None else [path + step for step in zip(keys, strict=True)]
+
+
 def _walk(
-    fn: Callable[[Path, Any], Any],
+    visit: Callable[[Path, list[Any] | None, list[Any]], list[Any]],
     tree: object,
     path: Path,
     ancestors: set[int],
@@ -66,21 +83,25 @@ def _walk(
     is_leaf: Callable[[Any], bool] | None,
     rebuild: bool = True,
 ) -> object:
+    """`visit` maps the leaves under these keys of a path, or with no keys the one at the path."""
     if done is not None and id(tree) in done:
         return done[id(tree)][1]
     node = None if is_leaf is not None and is_leaf(tree) else split_node(tree)
     if node is None:
-        return fn(path, tree)
+        return visit(path, None, [tree])[0]
     if id(tree) in ancestors:
         raise SpecValueError(f"the tree is cyclic: {format_path(path, 'tree')} contains itself")
     if len(path) >= MAX_DEPTH:
         raise SpecValueError(f"the tree is nested too deep: the limit is {MAX_DEPTH} levels")
     keys, children, build = node
-    ancestors.add(id(tree))
-    mapped = []
-    for key, child in zip(keys, children, strict=True):
-        mapped.append(_walk(fn, child, (*path, key), ancestors, done, is_leaf, rebuild))
-    ancestors.discard(id(tree))
+    if _leaf_classes.issuperset(map(type, children)):
+        mapped = visit(path, keys, children)
+    else:
+        ancestors.add(id(tree))
+        mapped = []
+        for key, child in zip(keys, children, strict=True):
+            mapped.append(_walk(visit, child, (*path, key), ancestors, done, is_leaf, rebuild))
+        ancestors.discard(id(tree))
     result = build(mapped) if rebuild else None
     if done is not None:
         done[id(tree)] = (tree, result)  # holding the tree keeps its id from being reused
@@ -90,10 +111,21 @@ def _walk(
 def split_node(tree: Any) -> _Node | None:
     """A container's keys, its children, and a way to rebuild it. None for a leaf."""
     cls = type(tree)
-    if cls in _ATOMS:
-        return None
+    if cls is dict:
+        names = list(tree)
+        return names, list(tree.values()), lambda new: dict(zip(names, new, strict=True))
     if cls is list or cls is tuple:
         return list(range(len(tree))), list(tree), cls
+    if cls in _leaf_classes:
+        return None
+    node = _split_object(tree)
+    if node is None and has_array_class(tree) and len(_leaf_classes) < _MAX_LEAF_CLASSES:
+        _leaf_classes.add(cls)
+    return node
+
+
+def _split_object(tree: Any) -> _Node | None:
+    cls = type(tree)
     if isinstance(tree, Mapping):
         keys = list(tree)
         return keys, [tree[key] for key in keys], lambda new: _mapping_like(tree, keys, new)
@@ -128,8 +160,6 @@ def _from_jax_key(key: object) -> object:
 
 def _mapping_like(original: Any, keys: list[Any], values: list[Any]) -> object:
     items = dict(zip(keys, values, strict=True))
-    if type(original) is dict:
-        return items
     try:
         # Copies of other mappings may share their store with the original.
         if not isinstance(original, (dict, UserDict)):

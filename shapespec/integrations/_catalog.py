@@ -39,6 +39,7 @@ HOLD_LOADER_POSITIONS = (
     "transformers.data",
     "transformers.trainer_pt_utils",
     "torchdata",
+    "webdataset",
 )
 # Their types annotate arrays, so a file that imports them may hold contracts.
 ANNOTATE_ARRAYS = ("jaxtyping",)

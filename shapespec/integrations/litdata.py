@@ -26,7 +26,7 @@ def is_rebuilt_each_pass(name: str) -> bool | None:
     return name.startswith("`_worker_idx") or None
 
 
-def before_trial_pass(dataset: Any) -> None:
+def before_trial_pass(dataset: Any, undo: object) -> None:
     """A pass unmaps the files that it has read, so it gets maps of its own."""
     if is_instance_of(dataset, "litdata", "StreamingDataset"):
         dataset.cache, dataset.item_loader = None, copy.deepcopy(dataset.item_loader)

@@ -18,12 +18,21 @@ import numpy as np
 
 from shapespec import integrations
 from shapespec.core.code import names_in
-from shapespec.core.objects import cells_of, closure_of, has_array_class, is_instance_of, wrapped_by
+from shapespec.core.objects import (
+    attributes_of,
+    cells_of,
+    closure_of,
+    has_array_class,
+    is_instance_of,
+    slots_of,
+    wrapped_by,
+)
 from shapespec.core.walking import breadth_first
 from shapespec.run.job.user_code import is_user_function
 
 _MAX_OBJECTS, _MAX_DEPTH, _MAX_ITEMS = 5000, 10, 64
 _MAX_JOB_DEPTH = 5
+_MAX_ORDER = 2**25
 _ATOMS = (int, float, str, bytes, type(None), type, ModuleType)
 # The classes of these packages hold a loader's position. Others may hold anything at all.
 _STATEFUL_PACKAGES = ("torch.utils.data", *integrations.catalog.HOLD_LOADER_POSITIONS)
@@ -87,9 +96,11 @@ def save_state(loader: object, undo: ExitStack[Any]) -> list[str]:
                 one_shot.append(name)
             return False
         # What an indexed dataset keeps, such as a cache, has no bearing on the order.
-        if is_state and not _is_indexed_dataset(value) and (restore := _contents(value)):
-            undo.callback(restore)
-            integrations.first_answer("before_trial_pass", value)
+        if is_state and not _is_indexed_dataset(value):
+            for restore in filter(None, [_contents(value), *_counters(value)]):
+                undo.callback(restore)
+            if _is_stateful(type(value)):
+                integrations.first_answer("before_trial_pass", value, undo)
         return True
 
     _visit(_Step(loader, "the loader"), look)
@@ -132,6 +143,33 @@ def _bindings(function: FunctionType) -> Iterator[Callable[[], object]]:
                 yield functools.partial(setattr, cells[name], "cell_contents", value)
             else:
                 yield functools.partial(function.__globals__.__setitem__, name, value)
+
+
+def _counters(value: Any) -> Iterator[Callable[[], object]]:
+    """What restores the numbers that an object keeps outside its `__dict__`."""
+    if is_instance_of(value, "ctypes", "_SimpleCData"):  # inside a `multiprocessing.Value`
+        yield functools.partial(setattr, value, "value", value.value)
+    elif is_instance_of(value, "torch", "Tensor"):
+        is_plain = type(value) is sys.modules["torch"].Tensor and not value.is_meta
+        # As for NumPy, this is an order or a count. A tensor with more axes is data.
+        is_order = is_plain and value.ndim <= 1 and str(value.dtype).startswith("torch.int")
+        if is_order and value.numel() <= _MAX_ORDER:
+            yield functools.partial(_copy_back, value, value.clone())
+    elif any(_user_functions(type(value))):
+        for name, held in attributes_of(value).items():
+            if name in slots_of(value):
+                yield functools.partial(object.__setattr__, value, name, held)
+        if is_user_function(start := getattr(type(value), "__iter__", None)):
+            yield from _bindings(start)
+            for base in type(value).__mro__:
+                for name in names_in(start.__code__) & vars(base).keys():
+                    if isinstance(held := vars(base)[name], int | float):
+                        yield functools.partial(setattr, base, name, held)
+
+
+def _copy_back(tensor: Any, saved: Any) -> None:
+    if tensor.shape == saved.shape and not tensor.equal(saved):  # it may be mapped read-only
+        tensor.copy_(saved)
 
 
 def generators_of(dataset: Any) -> list[tuple[str, Callable[[], int]]]:
@@ -197,7 +235,7 @@ def _contents(value: Any) -> Callable[[], object] | None:
         return functools.partial(_refill, value, value.update, value.copy())
     if type(value) is np.ndarray and value.ndim == 1 and value.dtype.kind in "iu":
         # An order that is shuffled in place. A view, perhaps of a mapped file, is data.
-        if value.flags.writeable and value.flags.owndata and value.size <= 2**25:
+        if value.flags.writeable and value.flags.owndata and value.size <= _MAX_ORDER:
             return functools.partial(np.copyto, value, value.copy())
     elif hasattr(value, "__dict__") and _is_stateful(type(value)):
         return functools.partial(_refill, vars(value), vars(value).update, dict(vars(value)))
@@ -210,7 +248,9 @@ def _refill(container: Any, fill: Callable[[Any], None], contents: Any) -> None:
 
 
 def _is_stateful(cls: type) -> bool:
-    return cls.__module__.startswith(_STATEFUL_PACKAGES) or any(_user_functions(cls))
+    """Its bases count too, so a dataset or a sampler of any library is."""
+    known = any(str(base.__module__).startswith(_STATEFUL_PACKAGES) for base in cls.__mro__)
+    return known or any(_user_functions(cls))
 
 
 def _user_functions(cls: type) -> Iterator[FunctionType]:
@@ -231,9 +271,11 @@ def _children(value: object) -> Iterator[tuple[str, Any, bool]]:
         yield from ((name, each, False) for name, each in _variables_of(value).items())
     elif isinstance(value, FunctionType):
         return
-    elif not has_array_class(value) and isinstance(getattr(value, "__dict__", None), dict):
+    elif not has_array_class(value) and (
+        isinstance(getattr(value, "__dict__", None), dict) or any(_user_functions(type(value)))
+    ):
         # A `DataLoader`'s own iterator is never touched.
-        yield from ((k, v, True) for k, v in list(vars(value).items()) if k != "_iterator")
+        yield from ((k, v, True) for k, v in attributes_of(value).items() if k != "_iterator")
         yield from (("a method", method, False) for method in _user_functions(type(value)))
 
 

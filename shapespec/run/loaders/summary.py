@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from shapespec.contracts.arrays import value_range
+from shapespec.contracts.arrays import value_range, value_ranges
 from shapespec.core.dims import Dim
 from shapespec.core.dtypes import dtype_name, is_integer
 from shapespec.core.errors import ShapeSpecError, SpecValueError
@@ -19,6 +20,7 @@ from shapespec.core.trees import Path, format_path, is_array, leaves_with_paths,
 MAX_VARIANTS = 256
 MAX_FIELDS = 4096
 _MAX_PLAIN_DEPTH = 4
+_MAX_LAYOUTS = 32
 
 Extreme = tuple[Any, ...]  # names one end of one range, of values or of an axis's sizes
 
@@ -51,6 +53,16 @@ class Novelty:
     extremes: list[Extreme] = field(default_factory=list)
 
 
+@dataclass
+class _Layout:
+    """What has been worked out for the batches that have the same paths, shapes and dtypes."""
+
+    specs: dict[Path, ShapeDtypeStruct | None]
+    fields: list[Field]
+    integers: list[list[int]]  # the positions of integer leaves, in groups of one spec and class
+    variant: Variant | None = None
+
+
 class Unwalkable:
     """The placeholder of a batch that is no proper tree."""
 
@@ -64,51 +76,92 @@ class Summary:
         self.ranges: dict[Path, tuple[int, int]] = {}
         self._kinds: set[tuple[Any, ...]] = set()
         self._template: Any = None
+        self._layouts: dict[tuple[Any, ...], _Layout] = {}
 
     def observe(self, position: int, batch: object) -> Novelty:
         self.count += 1
         novelty = Novelty()
         leaves = batch_leaves(batch)
-        specs = {path: _spec_or_none(leaf) for path, leaf in leaves}
-        for path, leaf in leaves:
-            if (spec := specs[path]) is not None:
-                self._observe_values(path, leaf, spec, novelty)
-        key = tuple((path, specs[path] or placeholder_name(leaf)) for path, leaf in leaves)
-        if key in self.variants:
-            self.variants[key].count += 1
+        outline = tuple(
+            [
+                (path, leaf.shape, leaf.dtype) if type(leaf) is np.ndarray else _outline(path, leaf)
+                for path, leaf in leaves
+            ]
+        )
+        layout = self._layouts.get(outline) or self._layout_of(leaves)
+        self._observe_values(leaves, layout, novelty)
+        if layout.variant is not None:
+            layout.variant.count += 1
             return novelty
-        root = leaves[0][1] if () in specs else batch
-        tree = map_with_paths(lambda path, leaf: specs[path] or leaf, root, _is_plain)
-        if len(self.variants) < MAX_VARIANTS:
-            self.variants[key] = Variant(tree, position)
-            novelty.new_spec = True
-        else:
-            self.more_variants = True
-        kind = tuple((p, s if isinstance(s, str) else (s.dtype, s.ndim)) for p, s in key)
-        if kind not in self._kinds and len(self._kinds) < MAX_VARIANTS:
-            self._kinds.add(kind)
-            self._template = _merged(self._template, tree)
-            novelty.new_kind = True
+        layout.variant = self._observe_specs(position, batch, leaves, layout.specs, novelty)
+        if layout.variant is not None and len(self._layouts) < _MAX_LAYOUTS:
+            self._layouts[outline] = layout
+        return novelty
+
+    def _layout_of(self, leaves: list[tuple[Path, Any]]) -> _Layout:
+        specs = {path: _spec_or_none(leaf) for path, leaf in leaves}
+        fields = []
+        integers: dict[object, list[int]] = {}
+        for index, (path, leaf) in enumerate(leaves):
+            spec = specs[path]
+            if spec is None or (path not in self.fields and len(self.fields) >= MAX_FIELDS):
+                continue
+            if path not in self.fields:
+                shape = list(spec.shape)
+                self.fields[path] = Field(spec.dtype, shape, shape.copy(), [0] * spec.ndim)
+            fields.append(self.fields[path])
+            if is_integer(spec.dtype):
+                integers.setdefault((type(leaf), spec.shape, spec.dtype), []).append(index)
+        return _Layout(specs, fields, list(integers.values()))
+
+    def _observe_values(
+        self, leaves: list[tuple[Path, Any]], layout: _Layout, novelty: Novelty
+    ) -> None:
+        for known in layout.fields:
+            known.count += 1
+        changed = []
+        for group in layout.integers:
+            arrays = [leaves[index][1] for index in group]
+            for index, found in zip(group, _known_ranges(arrays), strict=True):
+                if found is not None and found != self.ranges.get(leaves[index][0]):
+                    changed.append((index, found))
+        for index, (least, greatest) in sorted(changed):
+            path = leaves[index][0]
+            low, high = self.ranges.setdefault(path, (least, greatest))
+            if least < low or greatest > high:
+                self.ranges[path] = min(low, least), max(high, greatest)
+                novelty.extremes += [(path, "low")] * (least < low)
+                novelty.extremes += [(path, "high")] * (greatest > high)
+
+    def _observe_specs(
+        self,
+        position: int,
+        batch: object,
+        leaves: list[tuple[Path, Any]],
+        specs: dict[Path, ShapeDtypeStruct | None],
+        novelty: Novelty,
+    ) -> Variant | None:
+        """Returns the batch's variant, unless there is no room for it."""
+        key = tuple((path, specs[path] or placeholder_name(leaf)) for path, leaf in leaves)
+        if (variant := self.variants.get(key)) is not None:
+            variant.count += 1
+            return variant
+        kind = tuple((p, s if isinstance(s, str) else (s.dtype, len(s.shape))) for p, s in key)
+        novelty.new_spec = len(self.variants) < MAX_VARIANTS
+        novelty.new_kind = kind not in self._kinds and len(self._kinds) < MAX_VARIANTS
+        self.more_variants |= not novelty.new_spec
+        if novelty.new_spec or novelty.new_kind:
+            root = leaves[0][1] if () in specs else batch
+            tree = map_with_paths(lambda path, leaf: specs[path] or leaf, root, _is_plain)
+            if novelty.new_spec:
+                variant = self.variants[key] = Variant(tree, position)
+            if novelty.new_kind:
+                self._kinds.add(kind)
+                self._template = _merged(self._template, tree)
         for path, spec in specs.items():
             if spec is not None and path in self.fields:
                 self._observe_shape(path, spec, position, novelty)
-        return novelty
-
-    def _observe_values(
-        self, path: Path, array: object, spec: ShapeDtypeStruct, novelty: Novelty
-    ) -> None:
-        if path not in self.fields:
-            if len(self.fields) >= MAX_FIELDS:
-                return
-            shape = list(spec.shape)
-            self.fields[path] = Field(spec.dtype, shape, shape.copy(), [0] * spec.ndim)
-        self.fields[path].count += 1
-        found = known_range(array) if is_integer(spec.dtype) else None
-        if found is not None:
-            low, high = self.ranges.get(path, found)
-            self.ranges[path] = min(low, found[0]), max(high, found[1])
-            novelty.extremes += [(path, "low")] * (found[0] < low)
-            novelty.extremes += [(path, "high")] * (found[1] > high)
+        return variant
 
     def _observe_shape(
         self, path: Path, spec: ShapeDtypeStruct, position: int, novelty: Novelty
@@ -224,6 +277,20 @@ def known_range(array: object) -> tuple[Any, Any] | None:
         return None
 
 
+def _known_ranges(arrays: list[Any]) -> list[tuple[Any, Any] | None]:
+    try:
+        return value_ranges(arrays)
+    except (RuntimeError, TypeError, ValueError):
+        return list(map(known_range, arrays))
+
+
+def _outline(path: Path, leaf: Any) -> tuple[Any, ...]:
+    """Two leaves with the same outline have the same spec or placeholder."""
+    if type(leaf) is getattr(sys.modules.get("torch"), "Tensor", None) and not leaf.is_nested:
+        return path, type(leaf), leaf.shape, leaf.dtype
+    return path, type(leaf), _spec_or_none(leaf) or placeholder_name(leaf)
+
+
 def _is_named(path: Path) -> bool:
     """Unlike an item of a list that is as long as the batch."""
     return len(path) == 1 or int not in map(type, path)
@@ -239,7 +306,7 @@ def _kind_text(kind: Any, usual: ShapeDtypeStruct) -> str:
 
 def _spec_or_none(leaf: Any) -> ShapeDtypeStruct | None:
     try:
-        if not is_array(leaf) or getattr(leaf, "is_nested", False):  # which has no plain shape
+        if type(leaf) is not np.ndarray and (not is_array(leaf) or getattr(leaf, "is_nested", 0)):
             return None
         spec = ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)
     except (ShapeSpecError, RuntimeError):

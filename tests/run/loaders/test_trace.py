@@ -1,3 +1,4 @@
+import gc
 import itertools
 import json
 import multiprocessing
@@ -163,6 +164,71 @@ def test_a_traced_loader_trains_as_an_untraced_one(build):
         return [batch.tolist() for batch in loader]
 
     assert epoch(traced=True) == epoch(traced=False)
+
+
+class Counted(IterableDataset):
+    """Counts its passes in each place that is not its `__dict__`."""
+
+    class Slotted:
+        __slots__ = ("passes",)
+
+        def __init__(self):
+            self.passes = 0
+
+    passes = 0
+
+    def __init__(self):
+        self.shared, self.tensor = multiprocessing.Value("i", 0), torch.tensor(0).share_memory_()
+        self.slotted = self.Slotted()
+
+    def __iter__(self):
+        global PASSES
+        PASSES += 1
+        Counted.passes += 1
+        self.shared.value += 1
+        self.slotted.passes += 1
+        self.tensor += 1
+        return iter(range(8))
+
+
+PASSES = 0
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_counts_outside_the_attributes_are_put_back(workers):
+    data = Counted()
+    assert trace_loader(DataLoader(data, 4, num_workers=workers)).batches_read == 2
+    counts = PASSES, Counted.passes, data.shared.value, data.slotted.passes, data.tensor.item()
+    assert counts == (0, 0, 0, 0, 0)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_mosaic_s_dataset_stays_in_its_epoch(tmp_path, workers):
+    streaming = pytest.importorskip("streaming")
+    with streaming.MDSWriter(out=str(tmp_path), columns={"n": "int"}) as writer:
+        for n in range(64):
+            writer.write({"n": n})
+
+    def epochs(look):
+        data = streaming.StreamingDataset(local=str(tmp_path), batch_size=4, shuffle=True)
+        loader = streaming.StreamingDataLoader(data, batch_size=4, num_workers=workers)
+        look(loader)
+        first = [batch["n"].tolist() for batch in loader]
+        look(loader)
+        return first, loader.state_dict(), [batch["n"].tolist() for batch in loader]
+
+    expected = epochs(lambda loader: None)
+    gc.collect()  # which frees the folder's shared memory
+    assert epochs(lambda loader: trace_loader(loader, batches=3)) == expected
+
+
+@pytest.mark.parametrize("convert", [np.asarray, torch.as_tensor])
+def test_each_field_of_a_wide_batch_has_its_own_range(convert):
+    values = np.random.default_rng(0).integers(-1000, 1000, (5, 20, 3))
+    trace = trace_loader([{f"f{n}": convert(row) for n, row in enumerate(b)} for b in values])
+    expected = zip(values.min((0, 2)), values.max((0, 2)), strict=True)
+    assert list(trace.ranges.values()) == list(expected)
+    assert [variant.count for variant in trace.variants] == [5]
 
 
 def test_a_running_pass_keeps_its_position_and_no_worker_is_left():
