@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import lru_cache
 from types import CodeType
 
 
@@ -14,6 +15,7 @@ def codes_in(code: CodeType) -> Iterator[CodeType]:
             yield from codes_in(constant)
 
 
+@lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> frozenset[str]:
     """The globals and attributes that it names, at any depth."""
     return frozenset(name for each in codes_in(code) for name in each.co_names)

@@ -103,9 +103,14 @@ def _not_the_users_fault(error: Exception) -> InconclusiveError | None:
     if isinstance(error, ShapeSpecError) or not (_OUR_TYPES.search(str(error)) or _in_numpy(error)):
         return None
     first_line = str(error).strip().partition("\n")[0]
+    fix = "give that code a rule with shapespec.register_rule"
+    for backend, array in (("torch", "Tensor"), ("jax", "JAX")):
+        frames = traceback.walk_tb(error.__traceback__)
+        packages = {str(frame.f_globals.get("__name__")).partition(".")[0] for frame, _ in frames}
+        if array in first_line or backend in packages:
+            fix = f'if it takes the arrays of {backend}, pass backend="{backend}"; or else {fix}'
     problem = UnsupportedError(
-        f"the function calls code that needs real arrays or sizes ({first_line}); "
-        "give that code a rule with shapespec.register_rule"
+        f"the function calls code that needs real arrays or sizes ({first_line}); {fix}"
     )
     return problem.with_traceback(error.__traceback__)
 

@@ -171,6 +171,15 @@ _CASTS = {
 _MODULES[np] |= {name: _CASTS[id(kind)] for name, kind in vars(np).items() if id(kind) in _CASTS}
 
 
+def intercept(module: ModuleType, name: str, call: Call) -> None:
+    """Have the evaluated code call this in place of a function of NumPy's that has no rule."""
+    real = vars(module)[name]
+    if isinstance(real, type):
+        _MODULES[module][name] = _CASTS[id(real)] = _WhenCalled(real, call)
+    else:
+        _MODULES[module][name] = _BY_IDENTITY[id(real)] = StandIns(real, call)
+
+
 def stand_in_for(real: object) -> Any:
     """What the user's code should call in place of a function that it holds, or None."""
     found = _BY_IDENTITY.get(id(real))

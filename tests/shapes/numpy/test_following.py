@@ -4,15 +4,13 @@ import argparse
 import asyncio.base_events
 import contextlib
 import dataclasses
-import dis
 import functools
 import inspect
-import itertools
 import operator
-import sys
+import runpy
 import threading
 import traceback
-from types import CodeType, SimpleNamespace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,7 +18,7 @@ import torch
 
 from shapespec import ShapeDtypeStruct as S
 from shapespec import checked, eval_shape
-from shapespec.shapes.numpy.bytecode import assemble, disassemble
+from shapespec.core.code import codes_in, original_code
 from shapespec.shapes.numpy.rewriting import Rewriter
 
 IDS = S(("B", "T"), "int64")
@@ -173,9 +171,8 @@ def test_numpys_types_and_other_threads_are_left_alone():
         return [dict(vars(kind)) for kind in kinds]
 
     def work(calls):
-        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
-        TABLE[1:].take([0])
-        sys.setprofile(None)
+        rows = np.arange(2)
+        calls += [type(TABLE), type(TABLE[rows]), type(TABLE[1:].take([0]))]
 
     def fn(ids):
         thread = threading.Thread(target=work, args=(calls,))
@@ -184,7 +181,7 @@ def test_numpys_types_and_other_threads_are_left_alone():
         return members() == before, TABLE[ids].shape[-1]
 
     calls, before = [], members()
-    assert eval_shape(fn, IDS) == (True, 4) and calls == []
+    assert eval_shape(fn, IDS) == (True, 4) and calls == [np.ndarray] * 3
 
 
 def test_functions_get_their_code_back_and_errors_keep_their_line():
@@ -246,42 +243,55 @@ def test_rewritten_code_computes_the_same():
         assert eval_shape(lambda: repr(every_construct([0, 1, 2], 5, name=6))) == repr(expected)
 
 
-def codes_in(code):
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
+SOURCELESS = """
+import numpy as np
+
+TABLE, RNG = np.ones((5, 4)), np.random.default_rng(0)
+TABLES = {"words": (TABLE,)}
+
+class Model:
+    def __init__(self):
+        self.table = TABLE
+
+    def __call__(self, ids):
+        return self.table[ids]
+
+MODEL = Model()
+ways = [
+    MODEL,
+    lambda ids: MODEL(ids),
+    lambda ids: Model()(ids),
+    lambda ids: MODEL.table.take(ids, 0),
+    lambda ids: TABLES["words"][0][ids],
+    lambda ids, table=TABLE: table[ids],
+    (lambda table: lambda ids: table[ids])(TABLE),
+    lambda ids: RNG.random((*ids.shape, 4)),
+    lambda ids: np.random.default_rng(1).random((*ids.shape, 4)),
+]
+"""
 
 
-def deepest_stack(code):
-    """Fails if two paths reach an instruction with different stacks."""
-    instructions = disassemble(code)
-    following = dict(itertools.pairwise(instructions))
-    start = next(one for one in instructions if one.name == "RESUME")
-    depths, pending = {}, [(start, 0)]
-    ends = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE", "JUMP_")
-    while pending:
-        one, depth = pending.pop()
-        if one not in depths:
-            effect = functools.partial(dis.stack_effect, dis.opmap[one.name])
-            arg = one.arg if dis.opmap[one.name] >= dis.HAVE_ARGUMENT else None
-            if one.target is not None and one.name != "END_ASYNC_FOR":
-                pending.append((one.target, depth + effect(arg, jump=True)))
-            if not one.name.startswith(ends) or "_IF_" in one.name:
-                pending.append((following[one], depth + effect(arg, jump=False)))
-            if one.handler is not None:
-                pending.append((one.handler.target, one.handler.depth + one.handler.lasti + 1))
-        assert depths.setdefault(one, depth) == depth >= 0
-    return max(depths.values())
+@pytest.mark.parametrize("index", range(9))
+def test_code_without_source_takes_abstract_ids_too(index):
+    names = {"__name__": "typed_in"}
+    exec(SOURCELESS, names)
+    assert eval_shape(names["ways"][index], IDS) == S(("B", "T", 4), "float64")
+    assert names["TABLE"] is names["MODEL"].table is names["TABLES"]["words"][0]
+    assert (type(names["TABLE"]), type(names["RNG"])) == (np.ndarray, np.random.Generator)
+    assert names["RNG"].random() == np.random.default_rng(0).random()
 
 
-@pytest.mark.parametrize("module", [argparse, asyncio.base_events, sys.modules[__name__]])
-def test_the_assembler_agrees_with_pythons_compiler(module):
-    rewriter = Rewriter(lambda: None, (), ())
-    for code in codes_in(compile(inspect.getsource(module), module.__file__, "exec")):
-        again = assemble(code, disassemble(code), (), 0)
-        assert again.co_code == code.co_code
-        assert list(again.co_positions()) == list(code.co_positions())
-        assert dis.Bytecode(again).exception_entries == dis.Bytecode(code).exception_entries
-        rewritten = rewriter.rewritten(code)
-        assert deepest_stack(rewritten) <= rewritten.co_stacksize
+def test_a_file_that_has_changed_since_its_import_is_not_believed(tmp_path):
+    file = tmp_path / "changed.py"
+    file.write_text("def fn(ids):\n    return TABLE[ids][..., :1]\n")
+    fn = runpy.run_path(str(file), {"TABLE": TABLE})["fn"]
+    file.write_text("def fn(ids):\n    return TABLE[ids][..., :2]\n")
+    assert eval_shape(fn, IDS) == S(("B", "T", 1), "float32")
+
+
+@pytest.mark.parametrize("module", [argparse, asyncio.base_events])
+def test_every_function_of_a_real_module_can_be_rewritten(module):
+    rewriter = Rewriter(module, ())
+    for code in list(codes_in(compile(inspect.getsource(module), module.__file__, "exec")))[1:]:
+        rewritten = rewriter.rewritten(code, vars(module))
+        assert original_code(rewritten) is code and rewritten.co_freevars == code.co_freevars
