@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Protocol, cast
@@ -21,7 +22,11 @@ class Backend(Protocol):
     ) -> Any:
         """Call `fn` with each spec in the arguments made abstract; return a tree of specs."""
 
+    def settings(self) -> Hashable | None:
+        """The framework's settings that a result may depend on. None forbids remembering it."""
 
+
+@cache
 def load_backend(name: str) -> Backend:
     if name not in BACKENDS:
         raise SpecValueError(f"backend must be one of {', '.join(BACKENDS)}; got {name!r}")

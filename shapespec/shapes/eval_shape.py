@@ -22,6 +22,7 @@ from shapespec.shapes.evaluation import (
     ShapeSpecWarning,
     evaluating,
 )
+from shapespec.shapes.memory import remembered
 from shapespec.shapes.rules import rules_in_force
 
 
@@ -37,7 +38,8 @@ def eval_shape(
     >>> eval_shape(lambda ids: ids[:, 1:] > 0, ShapeDtypeStruct(("B", "T"), "int32"))
     bool[B, T - 1]
     """
-    evaluation = evaluate(fn, args, kwargs, backend)
+    name = default_backend(fn) if backend is None else str(backend)
+    evaluation = remembered((fn, args, kwargs), name, lambda: evaluate(fn, args, kwargs, name))
     for sampled in evaluation.sampled:
         warnings.warn(SampledShapeWarning(str(sampled), "sampled"), stacklevel=2)
     for note in evaluation.warnings:

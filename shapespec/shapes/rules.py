@@ -65,6 +65,10 @@ def has_rule(name: str) -> bool:
     return name in _by_name
 
 
+def has_rules() -> bool:
+    return bool(REGISTERED or _by_name)
+
+
 def find_rule(target: object) -> Rule | None:
     """The rule registered for a function, under the function itself or any dotted name of it."""
     if isinstance(target, str):

@@ -77,6 +77,7 @@ check_integer: Callable[[Any], None] = _core.check_integer_conversion
 check_scalar: Callable[[Any], None] = _core.check_scalar_conversion
 default_device: Callable[[], Any] = _pxla.get_default_device
 is_top_level: Callable[[], bool] = _core.trace_state_clean
+trace_settings: Callable[[], Any] = _config.trace_context  # what JAX keys its own traces by
 is_staging: Callable[[], bool] = _core.unsafe_am_i_under_a_jit
 jaxprs_in: Callable[[Any], Iterator[Any]] = _core.jaxprs_in_params
 physical_aval: Callable[[Any], Any] = _core.physical_aval

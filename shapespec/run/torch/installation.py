@@ -58,7 +58,8 @@ from shapespec.run.torch.values.drawing import install_drawing
 from shapespec.shapes.rules import Maker, recognise_abstract
 
 
-def install_run(session: Session, *, reads_values: bool = True) -> Run:
+def install_run(session: Session, *, reads_values: bool = True, cpu_only: bool = False) -> Run:
+    """`cpu_only` is for code that surely asks for no GPU and no rank, and saves most patches."""
     patches, run = session.patches, Run(session, reads_values=reads_values)
     nested = current.run.active
     start_autograd_without_threads()
@@ -67,7 +68,9 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
     patches.callback(drop_annotations, run.annotated_storages)
     patches.enter_context(run.late_patches)
     if not nested:
-        for install in (install_cuda, install_autocast, install_parameters, install_training):
+        if not cpu_only:
+            install_cuda(patches)
+        for install in (install_autocast, install_parameters, install_training):
             install(patches)
         run.extension(ModuleCalls).install(patches)
         install_adam(patches)
@@ -87,7 +90,8 @@ def install_run(session: Session, *, reads_values: bool = True) -> Run:
         install_sites(session)
         install_work(session)
         run.extension(Calls).install(patches)
-        install_distributed(patches)
+        if not cpu_only:
+            install_distributed(patches)
         private.keep_wrappers_off_the_gpu(patches)
         private.add_missing_meta_kernels(patches)
         patches.wrap(torch.Tensor, "as_subclass", _as_subclass)

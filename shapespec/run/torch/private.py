@@ -376,6 +376,14 @@ def hooks_of(leaf: torch.Tensor) -> list[Any]:
     return [*(before or {}).values(), *(after or {}).values()]
 
 
+def has_global_hooks_or_modes() -> bool:
+    modules = torch.nn.modules.module
+    hooks = modules._global_forward_hooks or modules._global_forward_pre_hooks
+    return bool(
+        hooks or torch._C._len_torch_function_stack() or torch._C._len_torch_dispatch_stack()
+    )
+
+
 def on_gradient_hook(patches: Patches, action: Callable[[], None]) -> None:
     """Call `action` when a tensor or a node gets a hook, or saved tensors do."""
 

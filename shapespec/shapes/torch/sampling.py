@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -16,7 +16,8 @@ from shapespec.core.struct import ShapeDtypeStruct, spec_of
 from shapespec.core.trees import format_path, leaves_with_paths, map_leaves, map_with_paths
 from shapespec.report.locations import Location, error_location
 from shapespec.run.kernel.releases import reaching_into
-from shapespec.run.kernel.session import ONE_AT_A_TIME, Session, StopRun
+from shapespec.run.kernel.session import ONE_AT_A_TIME, Session, StopRun, current_session
+from shapespec.run.torch import private
 from shapespec.run.torch.engine.calls import operand_notes
 from shapespec.run.torch.engine.layouts import CPU, contiguous
 from shapespec.run.torch.engine.tensor import unknown
@@ -34,11 +35,13 @@ def eval_at_sampled_sizes(
     named = {str(dim): dim for size in sizes for dim in variables(size)}
     axes = [Axis(dim, position) for position, dim in enumerate(named.values())]
     session = Session(max_steps=1 << 30)
+    is_plain = _is_plain_layers(fn, (args, kwargs))
     with ONE_AT_A_TIME, session.patches:
         analyses.install(session)
         with reaching_into("torch"):
-            install_run(session, reads_values=False)
-        integrations.install(session)
+            install_run(session, reads_values=False, cpu_only=is_plain)
+        if not is_plain:
+            integrations.install(session)
         trials = _Sampler(fn, args, kwargs, session)
         result = _generalise(trials, axes, sizes) if axes else trials.run({})
         findings = list(session.report.findings)  # not those of the degenerate sizes below
@@ -49,6 +52,30 @@ def eval_at_sampled_sizes(
         reason = "; ".join(["torch's kernels need concrete sizes", *trials.refusals.values()])
         note_sampled([point for point, _ in trials.done], reason)
     return closed(result)
+
+
+def _is_plain_layers(fn: object, arguments: object) -> bool:
+    """Whether only the code of torch's own layers will run, on specs and off the GPU."""
+    if not isinstance(fn, torch.nn.Module) or settings() is None:
+        return False
+    for layer in fn.modules():
+        if not type(layer).__module__.startswith("torch.nn.modules."):
+            return False
+        held = (each for _, each in leaves_with_paths(vars(layer)))
+        if any(callable(each) and not isinstance(each, torch.nn.Module) for each in held):
+            return False  # such as a hook
+    is_specs = all(type(leaf) is ShapeDtypeStruct for _, leaf in leaves_with_paths(arguments))
+    return is_specs and not any(weight.is_cuda for weight in fn.parameters())
+
+
+def settings() -> Hashable | None:
+    """Hooks and modes are the user's code, and a dry run has devices of its own."""
+    if private.has_global_hooks_or_modes() or current_session() is not None:
+        return None
+    autocast = [
+        (torch.is_autocast_enabled(on), torch.get_autocast_dtype(on)) for on in ("cpu", "cuda")
+    ]
+    return torch.get_default_dtype(), torch.is_grad_enabled(), *autocast
 
 
 class _Sampler:

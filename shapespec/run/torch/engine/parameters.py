@@ -232,6 +232,7 @@ def _swap_for_abstract(tensor: torch.Tensor) -> None:
         else:
             twin = wrap(*_abstract_copy(tensor).abstract_state)
             twin.requires_grad_(tensor.requires_grad)
+        torch.clear_autocast_cache()
         private.swap_contents(tensor, twin)
     vars(tensor)["abstract_state"] = vars(twin).pop("abstract_state")
     current.run.trainables[id(tensor)] = tensor
@@ -241,6 +242,7 @@ def _swap_for_abstract(tensor: torch.Tensor) -> None:
 def _swap_back(reference: weakref.ref[torch.Tensor], real: torch.Tensor) -> None:
     if (tensor := reference()) is not None and "abstract_state" in vars(tensor):
         vars(real)["abstract_state"] = vars(tensor).pop("abstract_state")
+        torch.clear_autocast_cache()  # an autocast around the run still refers to the weight
         private.swap_contents(tensor, real)
 
 
