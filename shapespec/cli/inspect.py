@@ -13,7 +13,9 @@ from shapespec.report.findings import Report
 from shapespec.tokens.arguments import whole_number
 from shapespec.tokens.corpus import SPEC_READERS, TOKEN_SUFFIXES, find_files, read_corpus
 from shapespec.tokens.describe import describe_arrays, describe_tokens
+from shapespec.tokens.formats import arrow
 from shapespec.tokens.formats.files import suffix_of
+from shapespec.tokens.formats.tables import USUAL_COLUMNS
 from shapespec.tokens.scan import Progress, scan_shards
 
 _DATA_SUFFIXES = tuple(dict.fromkeys((*TOKEN_SUFFIXES, *SPEC_READERS)))
@@ -24,12 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "paths",
         metavar="PATH",
         nargs="+",
-        help="a litdata folder; a .bin, .idx, .npy, .npz or .safetensors file; a folder or a glob",
+        help=f"a litdata or MDS folder; a {', '.join(_DATA_SUFFIXES)} file; a folder or a glob",
     )
     parser.add_argument(
         "--block-size", type=int, metavar="N", help="count blocks of N tokens, and what they drop"
     )
     parser.add_argument("--dtype", metavar="D", help="the dtype of raw files, such as uint16")
+    parser.add_argument("--column", metavar="NAME", help="the column of a table that holds tokens")
     parser.add_argument(
         "--vocab-size", type=int, metavar="N", help="read all tokens and report ids outside 0..N-1"
     )
@@ -42,12 +45,12 @@ def execute(args: argparse.Namespace) -> Report:
 
     _refuse_to_overwrite_data(args.json, args.paths)
 
-    if args.block_size is args.vocab_size is args.dtype is None:
+    if args.block_size is args.vocab_size is args.dtype is args.column is None:
         files = find_files(args.paths, _DATA_SUFFIXES)
         specs = {f: SPEC_READERS[suffix_of(f)](f) for f in files if suffix_of(f) in SPEC_READERS}
         if not _may_be_tokens(specs):
             return describe_arrays(specs, [file for file in files if file not in specs])
-    shards = read_corpus(args.paths, args.dtype)
+    shards = read_corpus(args.paths, args.dtype, args.column)
     report = describe_tokens(shards, args.block_size, args.vocab_size)
     if args.vocab_size is not None:
         with _progress_bar() as progress:
@@ -70,7 +73,11 @@ def _refuse_to_overwrite_data(target: str | None, paths: list[str]) -> None:
 
 
 def _may_be_tokens(specs: dict[str, dict[str, ShapeDtypeStruct]]) -> bool:
-    """Without a flag that says so, only .npy files of one integer dtype and one axis are."""
+    """Without a flag that says so, only .npy files of one integer dtype and one axis are, and
+    tables with a column that has a usual name for tokens."""
+    if specs and all(map(arrow.claims, specs)):
+        usual = [[named[n] for n in USUAL_COLUMNS if n in named] for named in specs.values()]
+        return all(len(found) == 1 and found[0].dtype.kind in "iu" for found in usual)
     if any(suffix_of(file) != ".npy" for file in specs):
         return False
     kinds = {(spec.ndim, spec.dtype) for named in specs.values() for spec in named.values()}

@@ -114,7 +114,7 @@ def dummy_batches(
     vocab_size = whole_number("vocab_size", vocab_size, least=1)
     key = (whole_number("dp_rank", dp_rank),)
     entropy = np.random.SeedSequence(whole_number("seed", seed, below=2**64), spawn_key=key)
-    if backend not in FRAMEWORKS:
+    if str(backend) not in FRAMEWORKS:
         raise SpecValueError(f"backend must be one of {', '.join(FRAMEWORKS)}; got {backend!r}")
     if unknown := options.keys() - (causal_batch.__kwdefaults__ or {}).keys():
         raise SpecTypeError(f"dummy_batches has no option {min(unknown)!r}")

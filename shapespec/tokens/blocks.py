@@ -14,7 +14,7 @@ from shapespec.core.errors import ShapeSpecError, SpecTypeError
 from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.tokens.arguments import whole_number
 from shapespec.tokens.corpus import Paths, read_corpus
-from shapespec.tokens.formats.files import bad_file
+from shapespec.tokens.formats.files import Decoder, bad_file
 
 MAX_OPEN_FILES = 16
 
@@ -23,21 +23,32 @@ class BlockIndexError(ShapeSpecError, IndexError):
     """There is no block with this index."""
 
 
+class _DecodedRows:
+    def __init__(self, decoder: Decoder, size: int) -> None:
+        self._decoder, self._size = decoder, size
+
+    def __getitem__(self, row: int) -> np.ndarray[Any, Any]:
+        return self._decoder.read(row * self._size, self._size)
+
+
 class TokenBlocks:
     """A map-style dataset of blocks of `block_size` tokens.
 
-    `path` is a litdata folder, a raw, Megatron or llm.c `.bin` or a `.npy`, or a folder, glob or
-    list of them. A raw file needs `dtype`. Blocks cross documents but never files, so the end of
-    each file is dropped. Building the dataset reads metadata only; `spec` describes one block.
+    `path` is a litdata or MDS folder, a raw, Megatron or llm.c `.bin`, a `.npy`, a Parquet or an
+    Arrow file, or a folder, glob or list of them. A raw file needs `dtype`, and `column` picks a
+    table's. Blocks cross documents but never files, so the end of each file is dropped. `spec`
+    describes one block.
     """
 
-    def __init__(self, path: Paths, block_size: int, *, dtype: object = None) -> None:
+    def __init__(
+        self, path: Paths, block_size: int, *, dtype: object = None, column: str | None = None
+    ) -> None:
         self._block_size = whole_number("block_size", block_size, least=1)
-        self._shards = read_corpus(path, dtype)
+        self._shards = read_corpus(path, dtype, column)
         counts = (shard.tokens // self._block_size for shard in self._shards)
         *self._first_blocks, self._length = accumulate(counts, initial=0)
         self._as_tensor = self._shards[0].origin == "torch"
-        self._mapped: dict[int, np.ndarray[Any, Any]] = {}
+        self._mapped: dict[int, Any] = {}
 
     @property
     def spec(self) -> ShapeDtypeStruct:
@@ -75,10 +86,14 @@ class TokenBlocks:
         """Close the mapped files. Blocks stay valid, and a later read maps its file again."""
         self._mapped = {}
 
-    def _map(self, number: int) -> np.ndarray[Any, Any]:
+    def _map(self, number: int) -> Any:
         shard = self._shards[number]
         count = shard.tokens - shard.tokens % self._block_size
-        rows = shard.map(0, count).reshape(-1, self._block_size)
+        rows: Any
+        if shard.parts is None:
+            rows = shard.map(0, count).reshape(-1, self._block_size)
+        else:
+            rows = _DecodedRows(Decoder(shard, shard.parts), self._block_size)
         # Replaced, never changed, so that threads need no lock.
         self._mapped = dict([*self._mapped.items(), (number, rows)][-MAX_OPEN_FILES:])
         return rows

@@ -12,7 +12,7 @@ import numpy as np
 
 from shapespec.core.dtypes import canonical_dtype
 from shapespec.core.errors import SpecTypeError, SpecValueError
-from shapespec.tokens.formats import litdata, llmc, megatron, npy, npz, raw, safetensors
+from shapespec.tokens.formats import arrow, litdata, llmc, mds, megatron, npy, npz, raw, safetensors
 from shapespec.tokens.formats.files import Shard, bad_file, suffix_of
 
 Paths: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -28,16 +28,29 @@ class TokenFormat(Protocol):
         """Where the tokens lie, verified against the files' sizes. `dtype` is the caller's."""
 
 
+class TableFormat(Protocol):
+    """The same for a format that has columns."""
+
+    def claims(self, path: str) -> bool: ...
+
+    def read_shards(
+        self, path: str, dtype: np.dtype[Any] | None, column: str | None
+    ) -> list[Shard]: ...
+
+
+TABLE_FORMATS: tuple[TableFormat, ...] = (mds, arrow)
 TOKEN_FORMATS: tuple[TokenFormat, ...] = (litdata, megatron, npy, llmc, raw)  # the first claim wins
 SPEC_READERS = {
     ".npy": npy.read_specs,
     ".npz": npz.read_specs,
     ".safetensors": safetensors.read_specs,
+    **dict.fromkeys(arrow.SUFFIXES, arrow.read_specs),
 }
-TOKEN_SUFFIXES = (".bin", ".idx", ".npy")  # what is taken from a folder
+TOKEN_SUFFIXES = (".bin", ".idx", ".npy", *arrow.SUFFIXES)  # what is taken from a folder
+_SAVED_DATASET = "dataset_info.json"  # of Hugging Face's, which keeps its caches beside the data
 
 
-def read_corpus(path: Paths, dtype: object = None) -> list[Shard]:
+def read_corpus(path: Paths, dtype: object = None, column: str | None = None) -> list[Shard]:
     """The shards of a file, a folder, a glob or a list of these. All have one dtype."""
     wanted = None if dtype is None else canonical_dtype(dtype)
     if wanted is not None and wanted.kind not in "iu":
@@ -45,7 +58,7 @@ def read_corpus(path: Paths, dtype: object = None) -> list[Shard]:
     shards = [
         shard
         for file in find_files(path, TOKEN_SUFFIXES)
-        for shard in _format_of(file).read_shards(file, wanted)
+        for shard in _read_file(file, wanted, column)
     ]
     first = shards[0]
     for shard in shards:
@@ -127,6 +140,7 @@ def _in_folder(folder: str, suffixes: tuple[str, ...]) -> list[str]:
 def _data_files(files: list[str], suffixes: tuple[str, ...]) -> list[str]:
     """One file for each dataset: an index stands for the files that it describes."""
     indexed = {os.path.dirname(file) for file in files if litdata.claims(file)}
+    saved = {os.path.dirname(file) for file in files if os.path.basename(file) == _SAVED_DATASET}
     prefixes = {os.path.splitext(file)[0] for file in files if suffix_of(file) == ".idx"}
 
     def is_wanted(file: str) -> bool:
@@ -135,16 +149,25 @@ def _data_files(files: list[str], suffixes: tuple[str, ...]) -> list[str]:
         if prefixes and megatron.CACHE_NAME.fullmatch(os.path.basename(file)):
             return False
         described = suffix_of(file) == ".bin" and os.path.splitext(file)[0] in prefixes
-        return suffix_of(file) in suffixes and not described
+        is_cache = os.path.basename(file).startswith("cache-") and os.path.dirname(file) in saved
+        return suffix_of(file) in suffixes and not described and not is_cache
 
-    return list(filter(is_wanted, files))
+    wanted = list(filter(is_wanted, files))
+    # A table beside other token files is their metadata.
+    return [file for file in wanted if not arrow.claims(file)] or wanted
 
 
-def _format_of(file: str) -> TokenFormat:
+def _read_file(file: str, dtype: np.dtype[Any] | None, column: str | None) -> list[Shard]:
+    for table in TABLE_FORMATS:
+        if table.claims(file):
+            return table.read_shards(file, dtype, column)
     for candidate in TOKEN_FORMATS:
         if candidate.claims(file):
-            return candidate
-    raise bad_file(file, "is not a token file: a litdata folder, .bin, .idx or .npy is needed")
+            if column is not None:
+                raise bad_file(file, "has no columns; only Parquet, Arrow and MDS files do")
+            return candidate.read_shards(file, dtype)
+    needed = f"a litdata or MDS folder, or a {', '.join(TOKEN_SUFFIXES)} file is needed"
+    raise bad_file(file, f"is not a token file: {needed}")
 
 
 def _absolute(path: str) -> str:

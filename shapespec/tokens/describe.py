@@ -49,7 +49,7 @@ def describe_tokens(shards: list[Shard], block_size: int | None, vocab_size: int
 def describe_arrays(specs: dict[str, dict[str, ShapeDtypeStruct]], unread: list[str]) -> Report:
     """`specs` has each file's arrays by name. The one array of a .npy has the name ""."""
     arrays = [
-        {"file": file, "name": name, "spec": str(s), "shape": list(s.shape), "dtype": str(s.dtype)}
+        {"file": file, "name": name, "spec": str(s), "shape": _sizes(s), "dtype": str(s.dtype)}
         for file, named in specs.items()
         for name, s in named.items()
     ]
@@ -66,6 +66,10 @@ def describe_arrays(specs: dict[str, dict[str, ShapeDtypeStruct]], unread: list[
         shown = unread[:MAX_ARRAYS_SHOWN]
         sections["not read; inspect these on their own"] = list(map(display_path, shown))
     return Report(summary=summary, details={"arrays": arrays, "unread": unread}, sections=sections)
+
+
+def _sizes(spec: ShapeDtypeStruct) -> list[int | str]:
+    return [size if isinstance(size, int) else str(size) for size in spec.shape]
 
 
 def _fact_lines(facts: dict[str, Any]) -> Iterator[str]:

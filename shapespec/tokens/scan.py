@@ -11,6 +11,7 @@ from uuid import UUID, uuid4
 
 import numpy as np
 
+from shapespec.core.errors import SpecTypeError
 from shapespec.core.token_width import wrong_width_sign
 from shapespec.report.findings import Finding, Report
 from shapespec.report.text import plural
@@ -56,23 +57,28 @@ def scan_tokens(
     vocab_size: int,
     *,
     dtype: object = None,
+    column: str | None = None,
     executor: Executor | None = None,
     progress: Progress | None = None,
 ) -> Report:
     """Read all tokens in bounded memory; report ids outside `range(vocab_size)` and wrong widths.
 
-    `path` and `dtype` are as for `TokenBlocks`. An `executor`'s workers must see the files under
-    the same paths. `progress` is called with the tokens done and the tokens in all. The report
-    also has `scanned`, `max_id`, `out_of_range` (a count) and `bad_ids` (the first few).
+    `path`, `dtype` and `column` are as for `TokenBlocks`. An `executor`'s workers must see the
+    files under the same paths. `progress` is called with the tokens done and the tokens in all.
+    The report also has `scanned`, `max_id`, `out_of_range` (a count) and `bad_ids` (the first few).
     """
-    return scan_shards(read_corpus(path, dtype), vocab_size, executor, progress)
+    if executor is not None and not hasattr(executor, "submit"):
+        raise SpecTypeError(f"executor needs a submit(), got a {type(executor).__name__}")
+    if progress is not None and not callable(progress):
+        raise SpecTypeError(f"progress is a function of two counts, got {progress!r:.60}")
+    return scan_shards(read_corpus(path, dtype, column), vocab_size, executor, progress)
 
 
 def scan_shards(
     shards: list[Shard], vocab_size: int, executor: Executor | None, progress: Progress | None
 ) -> Report:
     vocab_size = whole_number("vocab_size", vocab_size, least=1)
-    shards = list(dict.fromkeys(shards))
+    shards = list({shard._replace(parts=None): shard for shard in shards}.values())
     total, done = sum(shard.tokens for shard in shards), 0
     tallies: dict[Shard, _Tally] = {}
     for piece, tally in _scan_pieces(_pieces(shards), vocab_size, executor):
@@ -162,7 +168,7 @@ def _report(tallies: dict[Shard, _Tally], vocab_size: int, total: int) -> Report
         "max_id": max((tally.largest for tally in tallies.values()), default=None),
         "out_of_range": count,
         "bad_ids": [
-            {"file": shard.path, "offset": offset, "byte": shard.byte_of(offset), "id": token}
+            {"file": shard.path, "offset": offset, "byte": _byte(shard, offset), "id": token}
             for shard, tally in listed
             for offset, token in tally.examples
         ],
@@ -170,9 +176,16 @@ def _report(tallies: dict[Shard, _Tally], vocab_size: int, total: int) -> Report
     return Report(findings, summary=summary, details=details)
 
 
+def _byte(shard: Shard, offset: int) -> int | None:
+    return None if shard.parts else shard.byte_of(offset)
+
+
 def _range_finding(shard: Shard, tally: _Tally, vocab_size: int) -> Finding:
     offset, token = tally.examples[0]
-    notes = [f"id {id_} at offset {at} (byte {shard.byte_of(at)})" for at, id_ in tally.examples]
+    notes = [
+        f"id {id_} at offset {at}" + ("" if shard.parts else f" (byte {shard.byte_of(at)})")
+        for at, id_ in tally.examples
+    ]
     notes.append(
         f"{tally.outside:,} of this file's {plural(shard.tokens, 'token')} outside; "
         f"the largest id is {tally.largest}"

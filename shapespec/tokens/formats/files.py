@@ -6,7 +6,7 @@ import json
 import mmap
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, Literal, NamedTuple
 
@@ -17,9 +17,21 @@ from shapespec.core.errors import SpecValueError
 MAX_JSON_BYTES = 100_000_000  # the limit of safetensors, and an index of a million chunks
 _PREFAULT = getattr(mmap, "MAP_POPULATE", 0)
 
+Tokens = np.ndarray[Any, Any]
+
 
 class DataFileError(SpecValueError):
     """A data file is missing, damaged, or not what it is taken for."""
+
+
+class Parts:
+    """The row groups or samples of a file that has to be decoded, with the tokens in each.
+
+    `open()` gives a function from a part's number to its tokens. It can be pickled.
+    """
+
+    def __init__(self, open: Callable[[], Callable[[int], Tokens]], counts: Any) -> None:
+        self.open, self.starts = open, np.cumsum(np.append(0, np.asarray(counts, np.int64)))
 
 
 class Shard(NamedTuple):
@@ -32,12 +44,15 @@ class Shard(NamedTuple):
     tokens: int
     documents: int | None = None
     origin: Literal["numpy", "torch"] = "numpy"
+    parts: Parts | None = None  # if the tokens don't lie in the file as they are
 
     def byte_of(self, token: int) -> int:
         return self.start + token * self.dtype.itemsize
 
     def map(self, first: int, count: int, *, prefault: bool = False) -> np.ndarray[Any, Any]:
         """A read-only view of some tokens. The file is unmapped when the view is dropped."""
+        if self.parts is not None:
+            return Decoder(self, self.parts).read(first, count)
         skipped = self.byte_of(first) % mmap.ALLOCATIONGRANULARITY
         offset, length = self.byte_of(first) - skipped, skipped + count * self.dtype.itemsize
         with reading(self.path) as (file, size):
@@ -47,6 +62,37 @@ class Shard(NamedTuple):
                 access = {"flags": mmap.MAP_SHARED | _PREFAULT, "prot": mmap.PROT_READ}
             mapped = mmap.mmap(file.fileno(), length, offset=offset, **access)
         return np.frombuffer(mapped, self.dtype, count, skipped)
+
+
+class Decoder:
+    """Reads any run of a shard's tokens from its parts, and keeps the part that it read last."""
+
+    def __init__(self, shard: Shard, parts: Parts) -> None:
+        self._shard, self._starts, self._read = shard, parts.starts, parts.open()
+        self._last = -1, np.empty(0, shard.dtype)
+
+    def read(self, first: int, count: int) -> Tokens:
+        tokens, done = np.empty(count, self._shard.dtype), 0
+        number = int(self._starts.searchsorted(first, "right")) - 1
+        while done < count:
+            start = first + done - self._starts[number]
+            piece = self._part(number)[start : start + count - done]
+            tokens[done : done + len(piece)] = piece
+            done, number = done + len(piece), number + 1
+        return tokens
+
+    def _part(self, number: int) -> Tokens:
+        last, tokens = self._last
+        if last != number:
+            tokens, expected = self._read(number), self._starts[number + 1] - self._starts[number]
+            if (len(tokens), tokens.dtype) != (expected, self._shard.dtype):
+                raise bad_file(
+                    self._shard.path,
+                    f"part {number:,} holds {len(tokens):,} {tokens.dtype} tokens, but the dataset "
+                    f"was opened with {expected:,} {self._shard.dtype}",
+                )
+            self._last = number, tokens
+        return tokens
 
 
 def bad_file(path: str, cause: str) -> DataFileError:
