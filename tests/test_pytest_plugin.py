@@ -65,3 +65,12 @@ def test_the_pre_commit_hook_runs_the_command():
         "shapespec check",
         False,
     )
+
+
+def test_packages_are_checked_also_when_a_conftest_imports_them(run, tmp_path):
+    test = "import model, numpy\ndef test_it(): model.bad(numpy.ones((2, 3)))"
+    write(tmp_path, {"tests/conftest.py": "import model", "tests/test_a.py": test})
+    assert run("-o", "pythonpath=src")[0] == 0
+    status, output = run("-o", "pythonpath=src", "--shapespec-packages=model")
+    assert status == 1 and "the result of bad() does not fit its contract" in output
+    assert run("-o", "pythonpath=src", "--shapespec-packages=model,modle")[0] == 4

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shapespec.contracts.errors import ContractError
+    from shapespec.contracts.errors import ContractError, Mismatch
     from shapespec.contracts.examples import example
     from shapespec.contracts.serial import spec_from_json, spec_to_json
     from shapespec.contracts.strategies import strategy
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "ContractError",
+    "Mismatch",
     "batch_spec",
     "diff_specs",
     "example",
@@ -31,6 +32,7 @@ __all__ = [
 
 _HOMES = {
     "ContractError": "errors",
+    "Mismatch": "errors",
     "example": "examples",
     "spec_from_json": "serial",
     "spec_to_json": "serial",

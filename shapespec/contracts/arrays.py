@@ -91,6 +91,8 @@ def fits_device(found: str | None, expected: str) -> bool:
 
 def value_range(array: Any) -> tuple[Any, Any] | None:
     """The least and greatest value. None if there are none, or they aren't known."""
+    if type(array) is np.ndarray and array.dtype.kind in "iu" and array.size:
+        return int(np.minimum.reduce(array, None)), int(np.maximum.reduce(array, None))
     if hasattr(type(array), "shapespec_value_range"):
         known: tuple[Any, Any] | None = array.shapespec_value_range()
         return known

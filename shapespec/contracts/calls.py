@@ -9,8 +9,9 @@ from typing import Any
 
 from shapespec.contracts.compiling import run_when_compiling
 from shapespec.contracts.containers import Either, Stream
+from shapespec.contracts.hints import enforced_node
 from shapespec.contracts.matching import Matcher
-from shapespec.contracts.nodes import ANYTHING, LATER, Node, finish
+from shapespec.contracts.nodes import ANYTHING, JOINT, LATER, Node, finish
 from shapespec.contracts.scopes import warn_of_missing
 from shapespec.contracts.signature import Contract, SizeArgument
 from shapespec.contracts.streams import Watch, stream_in
@@ -44,6 +45,7 @@ class Guard:
         self, fn: Callable[..., Any], local_names: Mapping[str, Any], owner: type | None
     ) -> None:
         self.fn, self._local_names, self._owner = fn, local_names, owner
+        self.is_from_hook = False  # then nobody has said that its annotations hold a spec
         self._read()
         self.provisional = bool(self.contract.missing)
 
@@ -51,10 +53,11 @@ class Guard:
         if self.provisional:
             self._read()
             self.provisional = False
-            warn_of_missing(self.contract.missing, f"{self.contract.name}()")
+            if not self.is_from_hook:
+                warn_of_missing(self.contract.missing, f"{self.contract.name}()")
 
     def _read(self) -> None:
-        contract = self.contract = Contract(self.fn, self._local_names, self._owner)
+        contract = self.contract = Contract(self.fn, self._local_names, self._owner, enforced_node)
         parameters = contract.signature.parameters
         nodes = [(source.parameter, _SizeNode(source)) for source in contract.size_arguments]
         # For each thing to check: where it is among the arguments, its default, and its node.
@@ -99,7 +102,8 @@ class Guard:
             again.try_out(
                 functools.partial(self.contract.walk_arguments, self._with_defaults(bound))
             )
-        matcher.sizes = {name: own_size(size) for name, size in sizes.items()}
+        matcher.sizes = {name: own_size(size) for name, size in sizes.items() if name[0] != JOINT}
+        matcher.keep_open_from(again)
         for name, origin in again.origins.items():
             if name in sizes and str(sizes[name]) == str(again.sizes[name]):
                 matcher.origins[name] = origin
@@ -161,6 +165,8 @@ def _plain_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
         except Exception:  # the thorough check says what is wrong
             fits = False
         if not fits:
+            if getattr(wrapper, "__no_type_check__", False):  # which may be applied after us
+                return fn(*args, **kwargs)
             matcher, args, kwargs = guard.enter(args, kwargs)
             return guard.leave(fn(*args, **kwargs), matcher)
         result = fn(*args, **kwargs)
@@ -170,6 +176,8 @@ def _plain_wrapper(guard: Guard, fn: Callable[..., Any]) -> Callable[..., Any]:
                 return result
         except Exception:
             pass
+        if getattr(wrapper, "__no_type_check__", False):
+            return result
         return guard.leave(result, guard.recall(dict(list(sizes.items())[:bound]), args, kwargs))
 
     return wrapper

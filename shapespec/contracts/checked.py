@@ -12,10 +12,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
 from shapespec.contracts.calls import Guard, guarded
-from shapespec.contracts.hints import annotation_node
+from shapespec.contracts.containers import Fields
+from shapespec.contracts.hints import enforced_node
 from shapespec.contracts.matching import Matcher
-from shapespec.contracts.nodes import LATER, Node, array_nodes, finish
+from shapespec.contracts.nodes import ANYTHING, LATER, Node, array_nodes, finish
 from shapespec.contracts.scopes import Scope, enclosing_names
+from shapespec.contracts.signature import SizeArgument, as_size
 from shapespec.core.errors import SpecTypeError, SpecValueError
 
 T = TypeVar("T")
@@ -59,7 +61,9 @@ def checked(
     """
     if given is not None and not isinstance(given, Mapping):
         raise SpecTypeError(f"given maps names to values, got {type(given).__name__}")
-    active = enabled and _switched_on()
+    if not isinstance(skip, str | bool | None):
+        raise SpecTypeError(f"skip is a reason, got {type(skip).__name__}")
+    active = enabled and switched_on()
     names = enclosing_names(sys._getframe(1)) if active else {}
 
     def decorate(target: object) -> Any:
@@ -79,13 +83,35 @@ def checked(
                 with contextlib.suppress(AttributeError):
                     setattr(target, attribute, value)
         if not active:
-            return target
+            guard = _guard_of(target)
+            return guard.fn if guard and guard.is_from_hook and not (given or skip) else target
         return _checked_class(target, names) if isinstance(target, type) else _wrap(target, names)
 
     return decorate if target is None else decorate(target)
 
 
-def _switched_on() -> bool:
+def checked_on_import(target: Any) -> Any:
+    """The import hook's decorator. The methods of a class each get one of their own."""
+    names = enclosing_names(sys._getframe(1))
+    if inspect.isfunction(target):
+        wrapper = _wrap(target, names)
+        if wrapper is not target:
+            getattr(wrapper, _GUARD).is_from_hook = True
+        return wrapper
+    if isinstance(target, type) and (
+        "__dataclass_fields__" in vars(target) or "_fields" in vars(target)
+    ):
+        _check_on_construction(target, _FieldCheck(target, names))
+    return target
+
+
+def _guard_of(fn: object) -> Guard | None:
+    """Only if this is our wrapper itself, as `functools.wraps` copies attributes."""
+    guard: Guard | None = getattr(fn, _GUARD, None)
+    return guard if guard is not None and guard.fn is getattr(fn, "__wrapped__", None) else None
+
+
+def switched_on() -> bool:
     setting = os.environ.get(SWITCH, "").strip().lower()
     if setting not in _OFF + _ON:
         raise SpecValueError(f"{SWITCH} must be 0 or 1, got {setting!r}")
@@ -95,8 +121,7 @@ def _switched_on() -> bool:
 def _wrap(fn: Callable[..., object], names: Mapping[str, Any], owner: type | None = None) -> Any:
     if not inspect.isroutine(fn) and not hasattr(fn, "__wrapped__") and hasattr(fn, "forward"):
         raise SpecTypeError(f"put @checked on the class {type(fn).__name__} or on its forward()")
-    existing = getattr(fn, _GUARD, None)
-    if existing is not None and existing.fn is getattr(fn, "__wrapped__", None):
+    if _guard_of(fn) is not None or getattr(fn, "__no_type_check__", False):
         return fn
     try:
         guard = Guard(fn, names, owner)
@@ -142,26 +167,43 @@ class _FieldCheck:
     def __init__(self, cls: type, names: Mapping[str, Any]) -> None:
         self._cls, self._names = cls, names
         self._node: Node | None = None
+        self._sizes: list[SizeArgument] = []  # the fields that give an axis its size
 
     def read(self, cls: type) -> Node:
         module = vars(sys.modules[cls.__module__]) if cls.__module__ in sys.modules else {}
-        return annotation_node(cls, Scope(module, self._names, []))
+        node = enforced_node(cls, Scope(module, self._names, []), built=cls)
+        if isinstance(node, Fields) and dataclasses.is_dataclass(cls):
+            for field in dataclasses.fields(cls):
+                if field.metadata.get("converter"):  # which runs only after `__init__`
+                    node.fields.pop(field.name, None)
+        return node
 
     def __call__(self, instance: object) -> None:
         if self._node is None:
             # `slots=True` replaces the class, so go by the instance's.
             name = self._cls.__name__
-            self._node = self.read(next(c for c in type(instance).__mro__ if c.__name__ == name))
-        sizes: dict[str, Any] = {}
+            node = self.read(next(c for c in type(instance).__mro__ if c.__name__ == name))
+            self._node = node if array_nodes(node) else ANYTHING
+            names = (name for array in array_nodes(node) for name in array.pattern.names)
+            self._sizes = [
+                SizeArgument(n, "", tuple(n[1:-1].split("."))) for n in names if n[0] == "{"
+            ]
+        given = {
+            s.name: size for s in self._sizes if (size := as_size(s.read(instance))) is not None
+        }
+        sizes = dict(given)
         try:
             if self._node.fits(instance, sizes) and (LATER not in sizes or finish(sizes)):
                 return
         except Exception:  # the thorough check says what is wrong
             pass
-        if array_nodes(self._node):
-            name = type(instance).__name__
-            walk = functools.partial(self._node.walk, instance, name)
-            Matcher().run(walk, f"the fields of {name} don't fit its contract")
+        if getattr(instance, "__no_type_check__", False):
+            return
+        name, matcher = type(instance).__name__, Matcher()
+        for field, size in given.items():
+            matcher.bind(field, size, f"the field {field[1:-1]}")
+        walk = functools.partial(self._node.walk, instance, name)
+        matcher.run(walk, f"the fields of {name} don't fit its contract")
 
 
 def _check_on_construction(cls: Any, check_fields: _FieldCheck) -> None:

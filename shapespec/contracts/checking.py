@@ -9,7 +9,7 @@ from typing import Any
 from shapespec.contracts.compiling import is_compiling
 from shapespec.contracts.containers import Stream
 from shapespec.contracts.matching import Matcher
-from shapespec.contracts.nodes import LATER, Node, finish
+from shapespec.contracts.nodes import JOINT, LATER, Node, finish
 from shapespec.contracts.signature import as_size
 from shapespec.contracts.spec_trees import KNOWN_NODES, contract_of
 from shapespec.core.dims import Dim
@@ -76,4 +76,5 @@ def _without_stars(sizes: Sizes) -> Sizes:
     return {
         name if name.lstrip("*") in sizes else name.lstrip("*"): size
         for name, size in sizes.items()
+        if not name.startswith(f"{JOINT}*")
     }

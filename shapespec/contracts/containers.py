@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from shapespec.contracts.matching import Matcher
-from shapespec.contracts.nodes import ANYTHING, Node, describe
+from shapespec.contracts.nodes import ANYTHING, ArrayNode, Node, describe
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.trees import format_path, is_array, leaves_with_paths
 
@@ -31,23 +31,25 @@ class Record(Node):
     def fits(self, value: object, sizes: Sizes) -> bool:
         if type(value) is not dict and not isinstance(value, Mapping):
             return False
-        absent = 0
+        # A mapping of tensors may count and iterate its rows, and not its keys.
+        absent, keys = 0, value if type(value) is dict else value.keys()
         for key, node in self.fields.items():
-            if key in value:
+            if key in keys:
                 if not node.fits(value[key], sizes):
                     return False
             elif key in self.optional:
                 absent += 1
             else:
                 return False
-        return not self.closed or len(value) == len(self.fields) - absent
+        return not self.closed or len(keys) == len(self.fields) - absent
 
     def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not isinstance(value, Mapping):
             return self.reject(value, path, matcher)
-        others = [key for key in value if key not in self.fields]
+        keys = dict.fromkeys(value.keys())
+        others = [key for key in keys if key not in self.fields]
         for key, node in self.fields.items():
-            if key in value:
+            if key in keys:
                 node.walk(value[key], format_path((key,), path), matcher)
             elif key not in self.optional:
                 close = difflib.get_close_matches(str(key), [str(k) for k in others[:200]], n=1)
@@ -161,13 +163,16 @@ class Leaves(Node):
         self.item = item
 
     def fits(self, value: object, sizes: Sizes) -> bool:
-        return False
+        if type(self.item) is not ArrayNode:  # a container may then be a leaf
+            return False
+        leaves = leaves_with_paths(value)
+        return all(leaf is None or self.item.fits(leaf, sizes) for _, leaf in leaves)
+
+    def is_leaf(self, part: object, path: str) -> bool:
+        return is_array(part) or not _problems(self.item, part, path)
 
     def walk(self, value: object, path: str, matcher: Matcher) -> None:
-        def is_leaf(part: object) -> bool:
-            return is_array(part) or not _problems(self.item, part, path)
-
-        for steps, leaf in leaves_with_paths(value, is_leaf):
+        for steps, leaf in leaves_with_paths(value, lambda part: self.is_leaf(part, path)):
             if leaf is not None:
                 self.item.walk(leaf, format_path(steps, path), matcher)
 

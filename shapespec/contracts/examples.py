@@ -38,7 +38,7 @@ def example(
     >>> example({"ids": "int32[B, T] in 1..9"}, B=1, T=2)
     {'ids': array([[1, 1]], dtype=int32)}
     """
-    if backend not in (None, *_FRAMEWORKS):
+    if backend is not None and str(backend) not in _FRAMEWORKS:
         raise SpecValueError(f"backend must be one of {', '.join(_FRAMEWORKS)}; got {backend!r}")
     node, given = contract_of(spec), known_sizes(dims, sizes)
     chosen = SizeSpace([array.pattern for array in array_nodes(node)], given).choose()

@@ -23,7 +23,7 @@ from shapespec.contracts.containers import (
     Reference,
     Stream,
 )
-from shapespec.contracts.nodes import ANYTHING, ArrayNode, Instance, Node, OneOf
+from shapespec.contracts.nodes import ANYTHING, ArrayNode, Instance, Node, OneOf, array_nodes
 from shapespec.contracts.scopes import Scope, Unknown
 from shapespec.contracts.spec import Spec, patterns_of
 from shapespec.core.errors import SpecTypeError, SpecValueError
@@ -45,13 +45,20 @@ def annotation_node(annotation: object, scope: Scope) -> Node:
     return _Reader().read(annotation, scope, {})
 
 
+def enforced_node(annotation: object, scope: Scope, built: type | None = None) -> Node:
+    """What `@checked` enforces. Another library's annotations on the fields of a class belong to
+    one instance, and hold only at the moment at which it is `built`."""
+    return _Reader(lambda cls: cls is built).read(annotation, scope, {})
+
+
 def is_annotation(value: object) -> bool:
     kinds = (type, TypeVar, ForwardRef, typing.NewType)
     return isinstance(value, kinds) or get_origin(value) is not None or _is_alias(value)
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, reads_all_fields: abc.Callable[[type], bool] = lambda cls: True) -> None:
+        self._reads_all_fields = reads_all_fields
         self._references: dict[Any, Reference] = {}
         self._depth = 0
 
@@ -187,9 +194,18 @@ class _Reader:
                     elif "Required" in _qualifiers(hint):
                         optional.discard(name)
         if not issubclass(origin, dict) or dataclasses.is_dataclass(origin):
-            return Fields(origin, fields)
+            return (
+                Fields(origin, fields) if self._reads_all_fields(origin) else _ours(origin, fields)
+            )
         closed = bool(getattr(origin, "__closed__", False))
         return Record(fields, optional, closed=closed, name=origin.__name__)
+
+
+def _ours(cls: type, fields: dict[str, Node]) -> Node:
+    """A class without the fields that only another library's annotations describe."""
+    strict = {name: {a.strict for a in array_nodes(node)} for name, node in fields.items()}
+    kept = {name: node for name, node in fields.items() if strict[name] != {True}}
+    return Fields(cls, kept) if any(strict[name] for name in kept) else Instance(cls)
 
 
 def _with_spec(node: Node, spec: Spec) -> Node:

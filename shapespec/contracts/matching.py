@@ -72,6 +72,10 @@ class Matcher:
     def bind(self, name: str, size: object, origin: str) -> None:
         self.sizes[name], self.origins[name] = size, origin
 
+    def keep_open_from(self, other: Matcher) -> None:
+        """Take over the runs of axes that have only been broadcast so far."""
+        self._open |= {text: each for text, each in other._open.items() if each.axis.variadic}
+
     def require_shape(self, leaf: Leaf, shape: tuple[Any, ...]) -> None:
         axes, star = leaf.pattern.axes, leaf.pattern.variadic_index
         shape, extra = own_size(shape), len(shape) - len(axes)
@@ -173,7 +177,7 @@ class Matcher:
             self.bind(name, size, constraint.place)
         elif axis.run:
             bound = self.sizes[axis.run]
-            fits = _broadcasts_to(size, bound) if axis.broadcast else _same_run(size, bound)
+            fits = broadcasts_to(size, bound) if axis.broadcast else _same_run(size, bound)
             if not fits:
                 self._reject(constraint, f"but {self._explain([axis.run])}")
         else:
@@ -338,6 +342,6 @@ def _broadcast(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...] | None
     return tuple(y if _is_one(x) else x for x, y in pairs)
 
 
-def _broadcasts_to(shape: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
+def broadcasts_to(shape: tuple[Any, ...], target: tuple[Any, ...]) -> bool:
     joint = _broadcast(shape, target)
     return joint is not None and _same_run(joint, target)

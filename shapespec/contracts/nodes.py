@@ -10,14 +10,15 @@ import numbers
 import reprlib
 import sys
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from shapespec.contracts import arrays
 from shapespec.contracts.compiling import is_compiling
-from shapespec.contracts.dtype_sets import name_of_dtype
-from shapespec.contracts.matching import Leaf, Matcher
+from shapespec.contracts.dtype_sets import integer_limits, name_of_dtype
+from shapespec.contracts.matching import Leaf, Matcher, broadcasts_to
 from shapespec.contracts.patterns import Pattern
 from shapespec.core.dims import Dim
 from shapespec.core.dims.expressions import Expression, Sizes
@@ -25,6 +26,8 @@ from shapespec.core.trees import is_array
 
 # The key in `sizes` of the expressions that `fits` met before their names; see `finish`.
 LATER = " later"
+# Before the name of a run of axes, the key of what all its broadcast uses come to.
+JOINT = "#"
 _SCALARS = (bool, int, float, complex)
 _NUMBER_CLASSES: dict[type, tuple[type, ...]] = {
     bool: (bool, np.bool_),
@@ -119,9 +122,16 @@ class ArrayNode(Node):
         names = [axis.size.name if axis.size and not axis.broadcast else None for axis in axes]
         self._names = names
         self._only_names = all(names) and not pattern.conditions
-        self._thorough = pattern.has_range or any(a.broadcast and a.variadic for a in axes)
-        self._only_names &= not self._thorough and not pattern.device
-        self._offsets = [axis.size and axis.size.offset for axis in axes]
+        self._only_names &= not pattern.has_range and not pattern.device
+        self._is_ordinary = not (pattern.has_range or pattern.device or pattern.conditions)
+        # For each single axis that says something: its index, from the end if a run comes before.
+        self._steps = [
+            (at - len(axes) * (self._star is not None and at > self._star), *_step_of(axis))
+            for at, axis in enumerate(axes)
+            if axis.size is not None
+        ]
+        run = None if self._star is None else axes[self._star]
+        self._run = (run.run, f"{JOINT}{run.run}", run.broadcast) if run and run.run else None
 
     def _add_torch_types(self) -> None:
         """Accept torch's classes and dtypes up front: `torch.compile` can't trace `walk`."""
@@ -151,37 +161,44 @@ class ArrayNode(Node):
         return True
 
     def _fits_further(self, value: object, shape: Any, sizes: Sizes) -> bool:
-        pattern, extra = self.pattern, len(shape) - self._rank
-        if extra != 0 and (self._star is None or extra < -1):
+        extra, star = len(shape) - self._rank, self._star
+        if extra != 0 and (star is None or extra < -1):
             return False
-        if self._thorough and not is_compiling():
-            return False
-        if pattern.device and not arrays.fits_device(arrays.device_of(value), pattern.device):
-            return False
-        index = 0
-        for axis, name, offset in zip(pattern.axes, self._names, self._offsets, strict=True):
-            if axis.variadic:
-                run = tuple(shape[index : index + extra + 1])
-                if axis.run and not axis.broadcast and sizes.setdefault(axis.run, run) != run:
+        if self._run is not None and star is not None:
+            name, joint, broadcasts = self._run
+            run = tuple(shape[star : star + extra + 1])
+            if not broadcasts:
+                if sizes.setdefault(name, run) != run:
                     return False
-                index += extra + 1
+            elif sizes.setdefault(joint, run) != run and not is_compiling():
+                sizes[joint] = _plain_broadcast(sizes[joint], run)
+            both = joint in sizes and name in sizes and sizes[joint] != sizes[name]
+            if both and not is_compiling() and not broadcasts_to(sizes[joint], sizes[name]):
+                return False
+        for index, axis_name, offset, expression, broadcasts in self._steps:
+            size = shape[index]
+            if broadcasts and size == 1:
                 continue
-            size, expression = shape[index], axis.size
-            index += 1
-            if name is not None:
-                if sizes.setdefault(name, size) != size:
+            if axis_name is not None:
+                if offset:
+                    size = size - offset
+                    if size < 0:
+                        return False
+                if sizes.setdefault(axis_name, size) != size:
                     return False
-            elif expression is None or (axis.broadcast and size == 1):
-                continue
-            elif not expression.names:
+            elif all([name in sizes for name in expression.names]):  # noqa: C419
                 if expression.evaluate(sizes) != size:
-                    return False
-            elif offset is not None or expression.name:
-                size = size - (offset or 0)
-                if size < 0 or sizes.setdefault(expression.names[0], size) != size:
                     return False
             else:
                 sizes[LATER] = (*sizes.get(LATER, ()), (expression, size))
+        return self._is_ordinary or self._fits_clauses(value, sizes)
+
+    def _fits_clauses(self, value: Any, sizes: Sizes) -> bool:
+        pattern = self.pattern
+        if pattern.has_range and not is_compiling() and not _is_in_range(value, pattern, sizes):
+            return False
+        if pattern.device and not arrays.fits_device(arrays.device_of(value), pattern.device):
+            return False
         for condition in pattern.conditions:
             sizes[LATER] = (*sizes.get(LATER, ()), (condition, True))
         return True
@@ -228,6 +245,44 @@ class ArrayNode(Node):
 
     def __str__(self) -> str:
         return str(self.pattern)
+
+
+def _is_in_range(array: Any, pattern: Pattern, sizes: Sizes) -> bool:
+    """Only for integers, and ends that are known by now and that their dtype can hold."""
+    limits = _limits_of(array.dtype)
+    if limits is None or arrays.drawn_tests:
+        return False
+    low = limits[0] if pattern.low is None else pattern.low.evaluate(sizes)
+    high = limits[1] if pattern.high is None else pattern.high.evaluate(sizes)
+    if type(low) is not int or type(high) is not int or not limits[0] <= low <= high <= limits[1]:
+        return False
+    found = arrays.value_range(array)
+    return found is None or bool(low <= found[0] and found[1] <= high)
+
+
+@lru_cache(maxsize=_MAX_REMEMBERED)
+def _limits_of(dtype: object) -> tuple[int, int] | None:
+    return integer_limits(name_of_dtype(dtype))
+
+
+def _step_of(axis: Any) -> tuple[str | None, int | None, Expression, bool]:
+    """The name that an axis binds, if it is a name or a name plus a number, and that number."""
+    size = axis.size
+    binds = size.name or size.offset is not None
+    return size.names[0] if binds else None, size.offset, size, axis.broadcast
+
+
+def _plain_broadcast(a: tuple[Any, ...], b: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Raises where they don't broadcast, which sends the value to the thorough check."""
+    a, b = (a, b) if len(a) >= len(b) else (b, a)
+    joint, at = list(a), len(a) - len(b)
+    for size in b:
+        if joint[at] == 1:
+            joint[at] = size
+        elif size != 1 and size != joint[at]:
+            raise ValueError
+        at += 1
+    return tuple(joint)
 
 
 def finish(sizes: Sizes) -> bool:

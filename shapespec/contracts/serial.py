@@ -23,6 +23,8 @@ _KEYS = (str, int, float, bool, type(None))
 
 def spec_to_json(spec: object, *, indent: int | None = None) -> str:
     """A spec tree or an annotated type as JSON text."""
+    if not isinstance(indent, int | str | None):
+        raise SpecTypeError(f"indent is a number of spaces, got a {type(indent).__name__}")
     return json.dumps({"version": VERSION, "spec": _encoded(spec_tree(spec))}, indent=indent)
 
 

@@ -38,7 +38,11 @@ class Contract:
     """`parameters` has the nodes of the parameters that hold a spec; `plain` has the others'."""
 
     def __init__(
-        self, fn: Callable[..., Any], local_names: Mapping[str, Any], owner: type | None = None
+        self,
+        fn: Callable[..., Any],
+        local_names: Mapping[str, Any],
+        owner: type | None = None,
+        read: Callable[[object, Scope], Node] = annotation_node,
     ) -> None:
         self.function = inspect.unwrap(fn)
         qualified = getattr(fn, "__qualname__", type(fn).__name__)
@@ -55,12 +59,12 @@ class Contract:
             hint = parameter.annotation
             if index == 0 and name == "self" and hint is _Parameter.empty:
                 hint = Any if self.name.endswith(_CONSTRUCTORS) else owner or Any
-            node = ANYTHING if hint is _Parameter.empty else annotation_node(hint, scope)
+            node = ANYTHING if hint is _Parameter.empty else read(hint, scope)
             if array_nodes(node):
                 self.parameters[name] = _gathered(node, parameter)
             else:
                 self.plain[name] = node
-        result = annotation_node(self.signature.return_annotation, scope)
+        result = read(self.signature.return_annotation, scope)
         self.result = result if array_nodes(result) else ANYTHING
         # A class that is defined inside a function can't be looked up by its own methods.
         if "<locals>" in qualified:

@@ -43,6 +43,8 @@ class Spec:
         device: object = None,
         where: str | list[str] | tuple[str, ...] | None = None,
     ) -> None:
+        if where is not None and not isinstance(where, (str, list, tuple)):
+            raise SpecTypeError(f'where is text such as "T <= 8", got a {type(where).__name__}')
         self._text = _canonical(_text_of(text), range, device, where)
 
     @property

@@ -23,6 +23,7 @@ from shapespec.contracts.scopes import Scope, enclosing_names, warn_of_missing
 from shapespec.contracts.spec import Spec
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import SpecTypeError, SpecValueError
+from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.core.trees import Attribute, is_array, split_node
 
 _CACHE_LIMIT = 1024
@@ -68,6 +69,11 @@ class Text(Node):
 _text = lru_cache(maxsize=_CACHE_LIMIT)(Text)
 
 
+@lru_cache(maxsize=_CACHE_LIMIT)
+def _fixed(spec: ShapeDtypeStruct) -> Node:
+    return spec_node(Spec(spec))
+
+
 def contract_of(spec: object) -> Node:
     """Types that are defined inside a function are looked up in the caller's frame."""
     if isinstance(spec, str):
@@ -87,6 +93,12 @@ def _node(spec: object, depth: int) -> Node:
         return _leaf(spec) if is_compiling() and "[" in spec else _text(spec)
     if isinstance(spec, Spec) or is_annotation(spec):
         return _leaf(spec)
+    if (
+        type(spec) is ShapeDtypeStruct
+        and set(map(type, spec.shape)) <= {int}
+        and not is_compiling()
+    ):
+        return _fixed(spec)
     if is_array(spec):
         return _leaf(Spec(spec))
     parts = split_node(spec)

@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -163,6 +163,7 @@ class ShapeDtypeStruct:
 
 
 # The slots' own setters get past the frozen `__setattr__` at half the cost of `object`'s.
+_new = object.__new__
 _set_shape = vars(ShapeDtypeStruct)["shape"].__set__
 _set_dtype = vars(ShapeDtypeStruct)["dtype"].__set__
 _set_of_jax = vars(ShapeDtypeStruct)["_of_jax"].__set__
@@ -170,11 +171,18 @@ _set_of_jax = vars(ShapeDtypeStruct)["_of_jax"].__set__
 
 def jax_attributes(array: Any) -> dict[str, Any]:
     """An array that is not committed to its device may still go anywhere, so it has no sharding."""
-    if not hasattr(type(array), "weak_type") or hasattr(type(array), "full_lower"):
-        return {}  # a tracer has the latter, and raises when it is asked for a placement
+    cls: type = type(array)
+    if not _has_jax_attributes(cls):
+        return {}
     is_placed = getattr(array, "committed", True)
     sharding = getattr(array, "sharding", None) if is_placed else None
     return {"weak_type": array.weak_type, "sharding": sharding}
+
+
+@lru_cache(maxsize=256)
+def _has_jax_attributes(cls: type) -> bool:
+    """A tracer has `full_lower`, and raises when it is asked for a placement."""
+    return hasattr(cls, "weak_type") and not hasattr(cls, "full_lower")
 
 
 def spec_of(tree: object) -> Any:
@@ -191,8 +199,16 @@ def spec_of(tree: object) -> Any:
 
 
 def _leaf_spec(leaf: Any) -> object:
+    if type(leaf) is np.ndarray and (dtype := KNOWN_SPELLINGS.get(leaf.dtype)) is not None:
+        spec = _new(ShapeDtypeStruct)  # its shape needs no check
+        _set_shape(spec, leaf.shape)
+        _set_dtype(spec, dtype)
+        return spec
     if type(leaf) is ShapeDtypeStruct:
         return leaf
+    if type(leaf).__name__ == "ArrayImpl":  # JAX's, whose properties each ask its `aval`
+        aval, sharding = leaf.aval, leaf.sharding if leaf.committed else None
+        return ShapeDtypeStruct(aval.shape, aval.dtype, weak_type=aval.weak_type, sharding=sharding)
     if is_array(leaf):
         return ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype, **jax_attributes(leaf))
     columns = None if type(leaf).__module__ == "builtins" else _of_table(leaf)
@@ -219,12 +235,9 @@ def _normalised_shape(shape: Any) -> tuple[int | Dim, ...]:
 
 def _normalised_size(size: Any, axis: int) -> int | Dim:
     if type(size) is not int:
-        from shapespec.core.dims import Dim, parse_dim
+        from shapespec.core.dims import Dim, own_size, parse_dim
 
-        if isinstance(size, str):
-            size = parse_dim(size)
-        elif type(size).__name__ == "_DimExpr":  # a symbolic size of JAX's
-            size = parse_dim(str(size))
+        size = parse_dim(size) if isinstance(size, str) else own_size(size)
         if isinstance(size, Dim):
             return size
         try:

@@ -9,7 +9,7 @@ from collections import UserDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shapespec.core.errors import SpecValueError
+from shapespec.core.errors import SpecValueError, as_ours
 from shapespec.core.objects import has_array_class
 
 MAX_DEPTH = 200
@@ -19,7 +19,7 @@ _Node = tuple[list[Any], list[Any], Callable[[list[Any]], Any]]  # keys, childre
 _ATOMS = frozenset({int, float, bool, str, bytes, complex, type(None)})
 _MAX_LEAF_CLASSES = 256
 # Atoms, and the array classes that have been met. Their instances need no closer look.
-_leaf_classes: set[type] = set(_ATOMS)
+_leaf_classes: set[object] = set(_ATOMS)
 
 
 class Attribute(str):
@@ -32,7 +32,13 @@ def is_array(value: object) -> bool:
     """Whether a value has a shape and a dtype: an array of any framework, or a spec."""
     if type(value) in _ATOMS or isinstance(value, (type, Mapping)):
         return False
-    return isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "dtype")
+    try:
+        return isinstance(getattr(value, "shape", None), tuple) and hasattr(value, "dtype")
+    except RuntimeError:
+        if getattr(value, "is_nested", False) is not True:
+            raise
+        problem = "a nested tensor of the strided layout has no shape; use layout=torch.jagged"
+        raise as_ours(RuntimeError(problem)) from None
 
 
 def format_path(path: Path, root: str = "") -> str:
@@ -126,6 +132,13 @@ def split_node(tree: Any) -> _Node | None:
 
 def _split_object(tree: Any) -> _Node | None:
     cls = type(tree)
+    # A container of tensors that share their leading axes may itself act as an array.
+    if (isinstance(tree, Mapping) or dataclasses.is_dataclass(cls)) and hasattr(cls, "batch_size"):
+        from shapespec import integrations
+
+        node: _Node | None = integrations.first_answer("tree_node", tree)
+        if node is not None:
+            return node
     if isinstance(tree, Mapping):
         keys = list(tree)
         return keys, [tree[key] for key in keys], lambda new: _mapping_like(tree, keys, new)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 
 @dataclass
@@ -17,6 +18,8 @@ class Comparison:
     rounds: int = 7
     # For something other than time, such as bytes: each side returns its own cost in this unit.
     unit: str | None = None
+    # Work that stays in this process can take `time.process_time`, which a busy machine spares.
+    clock: Callable[[], float] = time.perf_counter
 
 
 def growth(work, large, small, **options):
@@ -40,16 +43,17 @@ def measure(comparison):
     if comparison.unit:
         rounds = [[side() for side in sides] for _ in range(comparison.rounds)]
     else:
-        repeats = [max(1, int(0.03 / _seconds(side, 1, warm_up=True))) for side in sides]
-        rounds = [list(map(_seconds, sides, repeats)) for _ in range(comparison.rounds)]
+        seconds = partial(_seconds, clock=comparison.clock)
+        repeats = [max(1, int(0.03 / seconds(side, 1, warm_up=True))) for side in sides]
+        rounds = [list(map(seconds, sides, repeats)) for _ in range(comparison.rounds)]
     ours, theirs = zip(*rounds, strict=True)
     return min(ours), min(theirs)
 
 
-def _seconds(work, repeats, warm_up=False):
+def _seconds(work, repeats, warm_up=False, clock=time.perf_counter):
     if warm_up:
         work()
-    start = time.perf_counter()
+    start = clock()
     for _ in range(repeats):
         work()
-    return max(time.perf_counter() - start, 1e-9) / repeats
+    return max(clock() - start, 1e-9) / repeats

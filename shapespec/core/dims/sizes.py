@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -88,10 +89,13 @@ def exact_divisions(size: int | Dim) -> list[tuple[int | Dim, int | Dim]]:
 
 
 def own_size(size: object) -> Any:
-    """JAX's symbolic sizes become our dims, which decide more. A shape is converted whole."""
+    """JAX's symbolic sizes and torch's jagged ones become our dims. A shape is converted whole."""
     if isinstance(size, tuple):
         return tuple(map(own_size, size))
-    return parse_dim(str(size)) if type(size).__name__ == "_DimExpr" else size
+    kind = type(size).__name__
+    if kind == "_DimExpr" or (kind == "SymInt" and re.fullmatch(r"(\d+\*)?j\d+", str(size))):
+        return parse_dim(str(size))
+    return size
 
 
 def _pooled(sizes: Iterable[int | Dim]) -> Facts:

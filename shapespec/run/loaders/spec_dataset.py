@@ -50,8 +50,10 @@ class SpecDataset:
         seed: int = 0,
         backend: Literal["numpy", "torch"] = "numpy",
     ) -> None:
-        if backend not in ("numpy", "torch"):
+        if str(backend) not in ("numpy", "torch"):
             raise SpecValueError(f'backend must be "numpy" or "torch", got {backend!r}')
+        if not isinstance(sizes, Mapping | None):
+            raise SpecTypeError(f"sizes maps names to sizes, got a {type(sizes).__name__}")
         exact = {str(name): size for name, size in (sizes or {}).items() if type(size) is int}
         declared = as_structs(sample_spec, fixed=exact)
         self.spec = spec_of(declared.tree)

@@ -306,9 +306,11 @@ def _kind_text(kind: Any, usual: ShapeDtypeStruct) -> str:
 
 def _spec_or_none(leaf: Any) -> ShapeDtypeStruct | None:
     try:
-        if type(leaf) is not np.ndarray and (not is_array(leaf) or getattr(leaf, "is_nested", 0)):
+        if type(leaf) is not np.ndarray and not is_array(leaf):
             return None
         spec = ShapeDtypeStruct(tuple(leaf.shape), leaf.dtype)
+        if getattr(leaf, "is_nested", False):  # torch names that axis anew in each batch
+            return ShapeDtypeStruct([n if type(n) is int else "j" for n in spec.shape], spec.dtype)
     except (ShapeSpecError, RuntimeError):
         return None
     # The width of NumPy's strings follows their content.
