@@ -1,4 +1,4 @@
-from tests.analyses.scripts import assert_found, assert_quiet, cases
+from tests.analyses.scripts import PARTS, RANKS, assert_found, assert_quiet, cases
 
 BY_NORM = "nn.utils.clip_grad_norm_(model.parameters(), 1e-6)  # here\n"
 BACKWARD, STEP = "optimizer.zero_grad()\nloss.backward()\n", "optimizer.step()\n"
@@ -49,3 +49,9 @@ def test_while_scaled(parts, tmp_path):
 )
 def test_quiet(parts, tmp_path):
     assert_quiet(tmp_path, **parts)
+
+
+def test_gradients_of_sharded_weights_are_clipped_in_time(tmp_path):
+    shard = "import torch.distributed.fsdp\ntorch.distributed.fsdp.fully_shard(model)\n"
+    parts = {"before": shard + PARTS["optimizer"], "update": BACKWARD + BY_NORM + STEP}
+    assert_quiet(tmp_path, ranks=2, **RANKS | parts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import gc
 import io
+import multiprocessing
 import os
 import signal
 import sys
@@ -13,8 +14,9 @@ import traceback
 import warnings
 from _thread import start_new_thread
 from collections.abc import Callable, Collection
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from subprocess import PIPE, Popen
+from threading import current_thread, main_thread
 from typing import NamedTuple, NoReturn
 
 from shapespec.core.errors import UsageError
@@ -132,10 +134,17 @@ def below(
 def kill_all(find: Callable[[], Collection[int]]) -> None:
     """Until none is left, since one may have forked meanwhile."""
     deadline = time.monotonic() + _KILL_SECONDS
-    while (victims := find()) and time.monotonic() < deadline:
-        for pid in victims:
-            send(pid, signal.SIGKILL)
-        time.sleep(0.005)
+    with ExitStack() as undo:
+        # The job may have a handler that raises when a child dies, as torch has for its workers.
+        if current_thread() is main_thread() and callable(signal.getsignal(signal.SIGCHLD)):
+            undo.callback(
+                signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            )
+            undo.callback(multiprocessing.active_children)  # which reaps those that have ended
+        while (victims := find()) and time.monotonic() < deadline:
+            for pid in victims:
+                send(pid, signal.SIGKILL)
+            time.sleep(0.005)
 
 
 def is_alive(pid: int) -> bool:

@@ -68,3 +68,15 @@ def test_a_stream_that_is_not_scanned_is_named():
     assert any(
         "`make_loader(rows)` is no loader that can be scanned" in a for a in report.assumptions
     )
+
+
+def test_workers_that_outlive_the_job_are_ended_quietly():
+    kept = []
+
+    def job():
+        kept.append(DataLoader(range(8), num_workers=1)._get_iterator())
+        next(kept[0])
+
+    assert dry_run(job).findings == []
+    assert not any(worker.is_alive() for worker in kept[0]._workers)
+    kept[0]._shutdown_workers()

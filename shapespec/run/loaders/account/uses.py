@@ -76,10 +76,10 @@ class Uses:
         self.in_use: set[PassUse] = set()  # those whose latest batch a model has got
         self._unread: set[PassUse] = set()
         self._unlearnt: Counter[PassUse] = Counter()  # batches since the latest backward pass
-        self._is_judged = False
+        self._is_judged = self._has_trained = False
         self._models: set[Model] = set()  # called with gradients since then
         self._latest: dict[Model | None, set[PassUse]] = {}
-        self._sets, self._budget = SampleSets(), session.budget
+        self._sets = SampleSets()
         self._has_peers = session.world_size > 1
         session.events.at(Fetch, self.in_use.clear)
         session.events.on(ModelCall, self._call)
@@ -133,14 +133,16 @@ class Uses:
             self._score(None, True)
 
     def _score(self, model: Model | None, is_result_used: bool) -> None:
-        """What a model makes of data before it has been trained, as features, is no score."""
         self._is_judged = True
-        is_early = self._budget.has_optimizer and not self._budget.backwards
-        for each in self.in_use if is_result_used and not is_early else ():
+        for each in self.in_use if is_result_used else ():
             each.loader.scored += 1
             each.follows |= self._latest.get(model) or self._latest.get(None, set())
 
     def _backward(self) -> None:
+        if not self._has_trained:  # what a model made of data until now, as features, is no score
+            self._has_trained = True
+            for loader in self.loaders.values():
+                loader.scored = 0
         self._take_up()
         for each in self.in_use:
             each.loader.trained += self._unlearnt[each]

@@ -72,6 +72,7 @@ class Updates:
         self._schedules: weakref.WeakKeyDictionary[object, Schedule] = weakref.WeakKeyDictionary()
         self._formulas: list[Schedule] = []  # those whose formula holds weights
         self._clipped: dict[Location, float | None] = {}
+        self._backwards_at_step = 0
         self._cuts: Cuts | None = None
         self._starts: dict[TrackedWeight, int | None] = {}
         self._unheld: list[TrackedWeight] = []
@@ -313,6 +314,7 @@ class Updates:
         is_in_time = (
             thread.backward_device is not None
             or self._is_busy
+            or self._session.budget.backwards > self._backwards_at_step  # FSDP sets them itself
             or any(weight.unused_from is not None for weight in weights)
         )
         self._clipped[user_location()] = limit
