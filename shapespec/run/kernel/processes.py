@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import gc
 import io
-import multiprocessing
 import os
 import signal
 import sys
@@ -15,6 +14,7 @@ import warnings
 from _thread import start_new_thread
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
+from importlib import import_module
 from subprocess import PIPE, Popen
 from threading import current_thread, main_thread
 from typing import NamedTuple, NoReturn
@@ -140,7 +140,7 @@ def kill_all(find: Callable[[], Collection[int]]) -> None:
             undo.callback(
                 signal.signal, signal.SIGCHLD, signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             )
-            undo.callback(multiprocessing.active_children)  # which reaps those that have ended
+            undo.callback(import_module("multiprocessing").active_children)  # reaps the dead
         while (victims := find()) and time.monotonic() < deadline:
             for pid in victims:
                 send(pid, signal.SIGKILL)

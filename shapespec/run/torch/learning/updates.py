@@ -252,6 +252,7 @@ class Updates:
             )
         )
         self._clipped.clear()
+        self._backwards_at_step = self._session.budget.backwards
         self._starts = {}
         prints.begin_step()
         if session.budget.steps >= _FINGERPRINTED_STEPS:
