@@ -199,9 +199,7 @@ def _check_limit(session: Session, usage: _Usage, extra: reserve.Reserve) -> Non
             severity: Severity = "error"
             if (least := usage.peak_if_fused()) + extra.total <= card.memory:
                 severity = "warning"
-                notes = (
-                    f"that is eager; torch.compile may bring it down to {format_bytes(least)}",
-                )
+                notes = (f"torch.compile may fuse more, down to {format_bytes(least)}",)
             session.add(severity, "out-of-memory", message, notes=notes, help=_HELP, location=where)
     elif usage.peak > card.memory:
         message = f"{peak} exceeds the {format_bytes(card.memory)} of a large GPU"

@@ -12,6 +12,7 @@ ERRORS = {
     "collective-mismatch": "ranks disagree on the count, order, shape or dtype of collectives",
     "unmatched-send": "a send has no receive, or a receive no send",
     "out-of-memory": "the peak on one device exceeds the card's memory, or --max-memory",
+    "compile-error": "torch.compile refuses the code, or its backward pass",
     "token-range": "a token file holds ids outside the vocabulary",
 }
 
@@ -59,7 +60,7 @@ WARNINGS = {
     "same-augmentation": "ranks or workers draw the same augmentations",
     "same-seed": "one random key or seed serves every step",
     "replica-drift": "copies of a weight on several ranks drift apart",
-    "recompile": "a jitted function compiles again and again",
+    "recompile": "a jitted or compiled function compiles again and again",
     "emulated-dtype": "the card has no bfloat16, so matrix products in it are emulated",
     "no-kernel-image": "the installed CUDA build of torch has no code for the card",
     "narrowed-dtype": "JAX narrows 64-bit input to 32 bits",

@@ -37,7 +37,7 @@ from shapespec.run.job.rewriting import (
     Function,
     Listener,
     Probes,
-    compile_tree,
+    identity_of,
     probes_in,
     rewrite,
 )
@@ -54,20 +54,12 @@ class _Rewritten:
     code: CodeType
     probes: Probes
 
-    @functools.cached_property
-    def plain(self) -> dict[tuple[object, ...], CodeType]:
-        """The same functions, compiled as they are."""
-        with warnings.catch_warnings(action="ignore"):
-            module = compile_tree(self.probes.tree, self.probes.file)
-        return {_identity(code): code for code in codes_in(module)}
-
 
 class Following:
     def __init__(self, patches: Patches, listener: Listener) -> None:
         self.probes: list[Probes] = []
         # The lines of the job's own code that has probes. Other functions of a test file are not.
         self.extents: dict[Probes, list[range]] = {}
-        self._rewritten: dict[Probes | None, _Rewritten] = {}
         self._patches, self._listener = patches, listener
         self._open: set[Location] = set()
         self._started = time.time()
@@ -92,8 +84,8 @@ class Following:
                 each.ran[:], each.watched[:], each.listener = ran, watched, listener
 
     def without_probes(self, code: CodeType) -> CodeType:
-        found = self._rewritten.get(probes_in(code))
-        return code if found is None else found.plain.get(_identity(code), code)
+        probes = probes_in(code)
+        return code if probes is None else probes.plain_code(code)
 
     def module(self, code: CodeType) -> CodeType:
         """The code to run in place of a module's."""
@@ -101,7 +93,7 @@ class Following:
         found = _rewritten(code.co_filename, None, self._finish, self.passed)
         if found is None:
             return code
-        self._adopt(found, range(1 << 30))
+        self._attach(found.probes, range(1 << 30))
         return found.code
 
     def functions_of(self, module: ModuleType) -> None:
@@ -200,16 +192,12 @@ class Following:
         if found is None:
             return
         for new in codes_in(found.code):
-            is_same = _identity(new) == _identity(code) and new.co_name != "<lambda>"
+            is_same = identity_of(new) == identity_of(code) and new.co_name != "<lambda>"
             # The file may have been edited since it was imported.
-            if is_same and (finish or code == found.plain.get(_identity(code))):
-                self._adopt(found, lines)
+            if is_same and (finish or code == found.probes.plain.get(identity_of(code))):
+                self._attach(found.probes, lines)
                 self._patches.set(function, "__code__", new)
                 return
-
-    def _adopt(self, found: _Rewritten, lines: range) -> None:
-        self._rewritten[found.probes] = found
-        self._attach(found.probes, lines)
 
     def _attach(self, probes: Probes, lines: range) -> None:
         if probes not in self.probes:
@@ -219,10 +207,6 @@ class Following:
             self._patches.callback(probes.detach)
         if is_user_file(probes.file):
             self.extents.setdefault(probes, []).append(lines)
-
-
-def _identity(code: CodeType) -> tuple[object, ...]:
-    return code.co_qualname, code.co_firstlineno, code.co_freevars, code.co_argcount
 
 
 def _rewritten(

@@ -10,6 +10,7 @@ from __future__ import annotations
 import ast
 import copy
 import mmap
+import warnings
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -17,6 +18,7 @@ from itertools import islice, repeat
 from types import CodeType
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from shapespec.core.code import codes_in
 from shapespec.run.job.counted import first_items
 from shapespec.run.job.formulas import Formula
 from shapespec.run.job.hidden_tests import Hidden, hidden_test, matched_numbers
@@ -82,6 +84,16 @@ class Probes:
                     found.add((name, node.lineno))
         return found
 
+    @cached_property
+    def plain(self) -> dict[tuple[object, ...], CodeType]:
+        """The same functions, compiled as they are."""
+        with warnings.catch_warnings(action="ignore"):
+            module = compile_tree(self.tree, self.file)
+        return {identity_of(code): code for code in codes_in(module)}
+
+    def plain_code(self, code: CodeType) -> CodeType:
+        return self.plain.get(identity_of(code), code)
+
     def attach(self, listener: Listener) -> None:
         self.listener = listener
         self.ran = mmap.mmap(-1, len(self.blocks) + 1)  # shared with a loader's forked workers
@@ -139,6 +151,15 @@ def compile_tree(tree: ast.Module, file: str) -> CodeType:
 
 def probes_in(code: CodeType) -> Probes | None:
     return next((each for each in code.co_consts if type(each) is Probes), None)
+
+
+def probes_within(code: CodeType) -> Probes | None:
+    """Also if only a function inside it has them."""
+    return next(filter(None, map(probes_in, codes_in(code))), None)
+
+
+def identity_of(code: CodeType) -> tuple[object, ...]:
+    return code.co_qualname, code.co_firstlineno, code.co_freevars, code.co_argcount
 
 
 def _with_probes(code: CodeType, probes: Probes) -> CodeType:

@@ -315,6 +315,24 @@ class JitCall(NamedTuple):
     statics: Callable[[], Mapping[str, object]]
 
 
+class GraphBreak(NamedTuple):
+    location: Location
+    reason: str
+
+
+class Compilation(NamedTuple):
+    """`torch.compile` has traced a function, or what follows a graph break in one."""
+
+    name: str
+    source: Hashable  # the same for the same code
+    called_at: Location
+    graphs: int = 0
+    graph_break: GraphBreak | None = None
+    failed_guard: str | None = None  # of the code that was compiled for it before
+    passed_limit: int | None = None  # of recompiles, so that it was not traced again
+    is_checked: bool = True
+
+
 class Group(NamedTuple):
     ranks: tuple[int, ...]
     serial: int = 0  # tells apart groups of the same ranks

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, MutableMapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
 from threading import get_ident
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 _ABSENT = object()
@@ -24,6 +24,18 @@ class Patches(ExitStack):
         # Entered around each action of `when_imported`, with the name of its library.
         self.around_import_actions: Callable[[str], AbstractContextManager[object]] = nullcontext
         self.spared_threads = set[int]()  # by identifier; they get the original functions
+        self._lifted: dict[int, str | None] = {}  # by thread; see `lifted`
+
+    @contextmanager
+    def lifted(self, package: str | None) -> Iterator[None]:
+        """Give this thread the original functions of a package, or with None the patched ones."""
+        before = self._lifted.copy()
+        self._lifted[get_ident()] = package
+        try:
+            yield
+        finally:
+            self._lifted.clear()
+            self._lifted.update(before)
 
     def apply_here(self) -> bool:
         return get_ident() not in self.spared_threads
@@ -51,11 +63,15 @@ class Patches(ExitStack):
         A module imported meanwhile may keep the wrapper, so afterwards it calls the original.
         """
         original = getattr(owner, name)
-        live, spared = [True], self.spared_threads
+        live, spared, lifted = [True], self.spared_threads, self._lifted
+        home = owner.__name__ if isinstance(owner, ModuleType) else getattr(owner, "__module__", "")
+        package = str(home).partition(".")[0]
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
             if not live or (spared and get_ident() in spared):
+                return original(*args, **kwargs)
+            if lifted and lifted.get(get_ident()) == package:
                 return original(*args, **kwargs)
             return around(original, *args, **kwargs)
 
@@ -94,6 +110,15 @@ def wrapped_in(frame: FrameType) -> object:
     """The original function, if this is the frame of one that `Patches.wrap` has wrapped."""
     is_wrapper = frame.f_globals is globals() and frame.f_code.co_name == "wrapper"
     return frame.f_locals["original"] if is_wrapper else None
+
+
+def original_of(function: Any) -> Any:
+    """What `Patches.wrap` has wrapped, or else the function itself."""
+    while type(function) is FunctionType and function.__globals__ is globals():
+        if function.__code__.co_name != "wrapper":
+            break
+        function = vars(function)["__wrapped__"]
+    return function
 
 
 def _is_being_imported(module: ModuleType) -> bool:

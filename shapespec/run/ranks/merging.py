@@ -58,6 +58,7 @@ def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> R
         "ranks": [line for group in groups for line in _group_lines(group)],
         "memory": fullest.sections.get("memory", []),
         **report.sections,
+        "compile": next(filter(None, (each.sections.get("compile") for each in reports)), []),
         "late code": _distinct(each.sections.get("late code", []) for each in reports),
     }
     messages = plural(
@@ -121,7 +122,7 @@ def add_children(
     report.details |= _highest_cost(reports)
     if "ranks" in fullest.sections:
         report.sections.setdefault("ranks", fullest.sections["ranks"])
-    for key in ("memory", "loaders", "data"):
+    for key in ("memory", "compile", "loaders", "data"):
         source = report if key != "memory" and report.details.get(key) else fullest
         if key in source.details:
             report.details[key], report.sections[key] = (

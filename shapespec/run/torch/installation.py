@@ -16,6 +16,7 @@ from shapespec.run.kernel.events import Batch, Finish
 from shapespec.run.kernel.session import Session
 from shapespec.run.torch import private  # their rules
 from shapespec.run.torch.axes.recording import install_recording
+from shapespec.run.torch.compiling.installation import install_compiling
 from shapespec.run.torch.cuda import (
     dtypes,  # noqa: F401  # their rules
     limits,  # noqa: F401  # their rules
@@ -84,6 +85,7 @@ def install_run(session: Session, *, reads_values: bool = True, cpu_only: bool =
             patches.callback(forget_plans)
         install_checkpoints(patches)
         install_exports(patches)
+        install_compiling(session)
         install_nested(patches)
         install_learning(session)
         install_recording(session)

@@ -37,6 +37,8 @@ pad_packed_sequence: Any = torch._pad_packed_sequence
 parse_to: Any = _C._nn._parse_to
 is_transformed: Callable[[torch.Tensor], bool] = _C._functorch.is_functorch_wrapped_tensor
 has_transforms: Callable[[], bool] = _C._are_functorch_transforms_active
+dynamo_callback: Callable[[], object] = _C._dynamo.eval_frame.get_eval_frame_callback
+as_class: Callable[..., torch.Tensor] = TensorBase._make_subclass
 next_node_number: Callable[[], int] = _C._autograd._get_sequence_nr
 rebuild_sparse: Callable[..., torch.Tensor] = torch._utils._rebuild_sparse_tensor
 SPARSE_VALIDATORS = (
@@ -171,10 +173,14 @@ def set_geometry(
     with no_python_dispatch():
         _C._set_meta_in_tls_dispatch_include(True)
         try:
-            storage = TensorBase.untyped_storage(make_wrapper(_Sized, (nbytes,), dtype=torch.uint8))
+            storage = storage_without_memory(nbytes)
             aten.set_.source_Storage_storage_offset(tensor, storage, offset, shape, strides)
         finally:
             _C._set_meta_in_tls_dispatch_include(included)
+
+
+def storage_without_memory(nbytes: int) -> Any:
+    return TensorBase.untyped_storage(make_wrapper(_Sized, (nbytes,), dtype=torch.uint8))
 
 
 class _Sized(torch.Tensor):
@@ -269,6 +275,44 @@ def running_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def number_of(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def numbers_between(outputs: Sequence[Any], inputs: Sequence[Any]) -> list[int]:
+    """Those of the nodes that a backward pass runs. Without `inputs`, it goes to all leaves."""
+
+    def node_of(end: Any) -> Any:
+        if not isinstance(end, torch.Tensor):
+            return end.node
+        return end.grad_fn if end.grad_fn is not None else id(end)
+
+    users: dict[Any, list[Any]] = {node: [] for node in map(node_of, outputs)}
+    for node in (pending := [each for each in users if type(each) is not int]):
+        for earlier, _ in node.next_functions:
+            if earlier is not None:
+                is_leaf = type(earlier) is _C._functions.AccumulateGrad
+                key = id(earlier.variable) if is_leaf else earlier
+                if key not in users and not is_leaf:
+                    pending.append(earlier)
+                users.setdefault(key, []).append(node)
+    if inputs:
+        pending = [*dict.fromkeys(x for end in inputs for x in users.get(node_of(end), ()))]
+        seen = set(pending)
+        for node in pending:
+            pending += (new := [x for x in dict.fromkeys(users[node]) if x not in seen])
+            seen.update(new)
+    return list(map(number_of, pending))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
     patches.wrap(torch.autograd, "_engine_run_backward", around)
 
@@ -350,8 +394,7 @@ def is_unobserved() -> bool:
         _C._len_torch_dispatch_stack() != 1 or has_transforms() or torch.is_anomaly_enabled()
     )
     is_watched = is_watched or _C._is_tracing() or torch.autograd.forward_ad._current_level >= 0
-    has_hooks = _C._autograd._top_saved_tensors_default_hooks(True) is not None
-    return not (is_watched or has_hooks) and _C._len_torch_function_stack() <= 2
+    return not (is_watched or has_saved_tensor_hooks()) and _C._len_torch_function_stack() <= 2
 
 
 def modes() -> tuple[Hashable, ...]:
@@ -458,6 +501,11 @@ def enable_spare_kernels(enabled: bool) -> None:
     _C._dispatch_tls_set_dispatch_key_excluded(_SPARE_KEY, not enabled)
 
 
+def without_spare_key(compute: Callable[..., Any], /, *args: object) -> Any:
+    """For an operator that takes a graph, which does not fall through an unknown key."""
+    return compute(*args).remove(_SPARE_KEY)
+
+
 def without_spare_kernels() -> Any:
     return _C._ExcludeDispatchKeyGuard(_SPARE_KEY_SET)
 
@@ -538,14 +586,44 @@ def add_missing_meta_kernels(patches: Patches) -> None:
         library.impl(op, lambda _, v, g, *__: (torch.empty_like(v), torch.empty_like(g)), "Meta")
 
 
-def stay_eager(patches: Patches) -> None:
-    """Compiled functions run as they are written, also those compiled before the run."""
+def ask_before_tracing(patches: Patches, may_trace: Callable[[], bool]) -> None:
+    """Unless `may_trace()`, a compiled function runs as it is written."""
 
-    def force_eager(dynamo: Any) -> None:
+    def patch(dynamo: Any) -> None:
         frames = dynamo.eval_frame
-        patches.set(frames, "_stance", frames.DynamoStance("force_eager"))
+        choose = frames._callback_from_stance
+        count = getattr(frames, "set_fullgraph_compiled_frame_count", None)
 
-    patches.when_imported("torch._dynamo", force_eager)
+        def callback_for(callback: object) -> object:
+            chosen = choose(callback)
+            if not chosen or not patches.apply_here() or may_trace():
+                return chosen
+            if count is not None and (before := count(1)) != 0:  # or `fullgraph` would miss a graph
+                count(before)
+            return None
+
+        patches.set(frames, "_callback_from_stance", callback_for)
+        patches.set(frames, "_stance", frames._stance)
+        patches.wrap(dynamo, "reset", lambda reset: reset_compiler(patches, reset))
+
+    patches.when_imported("torch._dynamo", patch)
+
+
+def reset_compiler(patches: Patches, reset: Callable[[], None] | None = None) -> None:
+    """Told of a GPU, it would clear CUDA's graphs too."""
+    with Patches() as undo, patches.lifted("torch"):
+        undo.set(torch.cuda, "_initialized", False)
+        (reset or torch._dynamo.reset)()
+
+
+def check_inductor_options(mode: str | None, options: dict[str, Any] | None) -> None:
+    if mode is None or options is None:  # `torch.compile` itself refuses both
+        own = {k: v for k, v in (options or {}).items() if k not in ("guard_filter_fn", "use_aoti")}
+        torch._TorchCompileInductorWrapper(mode, own, None)  # type: ignore[no-untyped-call]
+
+
+def donates_buffers() -> bool:
+    return bool(import_module("torch._functorch.config").donated_buffer)
 
 
 def skip_rejection_sampling(patches: Patches, is_known: Callable[[torch.Tensor], bool]) -> None:

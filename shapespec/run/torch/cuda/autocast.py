@@ -13,7 +13,7 @@ import torch
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.torch import private
 from shapespec.run.torch.engine.operators import Args, Kwargs, declare, describe
-from shapespec.run.torch.engine.runtime import current
+from shapespec.run.torch.engine.runtime import current, thread
 from shapespec.run.torch.engine.tensor import device_of, map_tensors, tensors_in
 from shapespec.run.torch.private import Overload, aten
 from shapespec.run.torch.rules.strictness import dtype_error
@@ -59,7 +59,8 @@ def to_lower_precision(arguments: object) -> Any:
 
 def _is_eligible(tensor: torch.Tensor) -> bool:
     dtype = tensor.dtype
-    return dtype.is_floating_point and dtype != torch.float64 and device_of(tensor).type == "cuda"
+    is_on_gpu = thread.is_tracing or device_of(tensor).type == "cuda"
+    return dtype.is_floating_point and dtype != torch.float64 and is_on_gpu
 
 
 def _cast_all(arguments: Any, dtype: torch.dtype) -> Any:
@@ -67,6 +68,7 @@ def _cast_all(arguments: Any, dtype: torch.dtype) -> Any:
         if tensor.dtype == dtype or not _is_eligible(tensor):
             return tensor
         is_weight = tensor.requires_grad and tensor.is_leaf and tensor.dtype == torch.float32
+        is_weight = is_weight and not thread.is_tracing
         if not (is_weight and torch.is_autocast_cache_enabled() and torch.is_grad_enabled()):
             return tensor.to(dtype)
         casts = current.run.extension(WeightCasts)

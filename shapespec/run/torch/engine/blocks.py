@@ -87,7 +87,15 @@ class Block:
         self.storage: AbstractStorage | None = None  # once the job has asked for it
         if device is not None:
             self.memory = current.run.memories[device]
-            self.allocation = self.memory.allocate(nbytes, site)
+            is_fused = current.run.is_fused is not None and current.run.is_fused(self)
+            self.allocation = self.memory.allocate(0 if is_fused else nbytes, site)
+
+    def count_in_full(self) -> None:
+        """For a block that was made in a compiled graph, and has outlived it."""
+        if (old := self.allocation) is not None:
+            self.memory.free(old)
+            self.allocation = self.memory.allocate(self.nbytes, old.site)
+            self.allocation.role = old.role
 
     def count_on(self, device: torch.device) -> None:
         self.memory = current.run.memories[device]

@@ -129,6 +129,9 @@ class Run:
         self.is_cheap = True  # whether the running operator is no product or the like
         self.decide: Callable[[], bool] | None = None  # takes a side where no value is drawn
         self.meter: Follower | None = None  # see `work`
+        # See `compiling.regions`. The first is given each new block, or None for other work.
+        self.is_fused: Callable[[Block | None], bool] | None = None
+        self.around_engine: Callable[[Callable[[], object], Any, Any], object] | None = None
         self.late_patches = Patches()  # those that are only worth making once they are needed
 
     @property
@@ -158,6 +161,8 @@ class _ThreadState(threading.local):
     is_unrecorded = False
     cuda_index = 0
     compiled_calls = 0  # how many functions of `torch.compile` are running
+    is_in_graph = False  # whether Dynamo has already traced what is running
+    is_tracing = False  # whether Dynamo is running, on tensors of its own
     streams: tuple[int, ...] = (0,)  # each open `with torch.cuda.stream(...)`; 0 is the default
 
     @property

@@ -70,6 +70,9 @@ class _Meter:
             if work is not None and work.flops:
                 work = self._known[key] = replace(work, module=self._module())
         if work is not None:
+            is_fused = current.run.is_fused
+            if is_fused is not None and work.kernel is Kernel.MEMORY_BOUND and is_fused(None):
+                return
             for listener in self._listeners:
                 listener(work)
 

@@ -82,7 +82,7 @@ class Calls:
         if (entry := self._modules.get(id(module))) is None:
             forget = partial(self._modules.pop, id(module))
             entry = self._modules[id(module)] = weakref.ref(module, forget), {}
-        if (kinds := entry[1]) is None or not self._is_allowed():
+        if (kinds := entry[1]) is None or private.dynamo_callback() or not self._is_allowed():
             return forward(module, *args, **kwargs)
         inputs: list[torch.Tensor] = []
         key: list[Hashable] = [module.training, *private.modes(), thread.streams, thread.cuda_index]

@@ -35,7 +35,12 @@ from shapespec.run.torch.private import Overload
 from shapespec.run.torch.replay.guards import Scopes
 from shapespec.run.torch.values.drawing import draw
 
-_READING = values_of.__code__, draw.__code__
+
+def refuse_replay() -> None:
+    """The calls of modules that are running must not be replayed."""
+
+
+_READING = values_of.__code__, draw.__code__, refuse_replay.__code__
 # Whatever else we have patched, we patched for its effects.
 _HARMLESS_PATCHES = {
     "Module._call_impl",

@@ -1,1 +1,1 @@
-"""Backward passes, updates, checkpoints and compilers."""
+"""Backward passes, updates, checkpoints and exporters."""

@@ -1,28 +1,22 @@
-"""Compilers and exporters, which would trace through abstract tensors with tracers of their own."""
+"""TorchScript and exporters, which would trace through abstract tensors with tracers of their own."""
 
 from __future__ import annotations
 
 import copy
 import sys
 from collections.abc import Callable
-from functools import partial, wraps
-from types import FunctionType, MethodType
 from typing import Any
 
 import torch
 
 from shapespec.run.kernel.patches import Patches
-from shapespec.run.torch import private
 from shapespec.run.torch.engine.planning import unsupported
-from shapespec.run.torch.engine.runtime import current, thread
+from shapespec.run.torch.engine.runtime import current
 
 _OWN_FRAMES = 2  # between a wrapped function and its caller
 
 
 def install_exports(patches: Patches) -> None:
-    private.stay_eager(patches)
-    patches.wrap(torch, "compile", _compile)
-    patches.wrap(torch.autograd.function.BackwardCFunction, "apply", _custom_backward)
     if hasattr(torch.jit, "script"):  # newer releases have dropped TorchScript
         patches.wrap(torch.jit, "script", _script)
         patches.replace(torch.jit, "trace", _traced)
@@ -31,46 +25,6 @@ def install_exports(patches: Patches) -> None:
         torch.export, "export", lambda *_, **__: unsupported("torch.export can't be dry-run")
     )
     patches.when_imported("torch.onnx", lambda onnx: patches.replace(onnx, "export", _export_onnx))
-
-
-def _compile(original: Callable[..., Any], model: object = None, **options: object) -> object:
-    """The real wrapper, with its `_orig_mod.` keys, but without loading a compiler."""
-    if model is None:
-        return partial(_compile, original, **options)
-    disable = options.get("disable", False)
-    if isinstance(model, FunctionType | MethodType) and not disable:
-        model = _as_compiled(model)
-    compiled = original(model, backend="eager", disable=disable)
-    if isinstance(compiled, torch.nn.Module) and compiled is not model and not disable:
-        vars(compiled)["forward"] = _as_compiled(compiled.forward)
-    return compiled
-
-
-def _as_compiled(function: Callable[..., object]) -> Callable[..., object]:
-    @wraps(function)
-    def call(*args: object, **kwargs: object) -> object:
-        thread.compiled_calls += 1
-        first = private.next_node_number()
-        try:
-            return function(*args, **kwargs)
-        finally:
-            thread.compiled_calls -= 1
-            if nodes := range(first, private.next_node_number()):
-                current.run.compiled_nodes.append(nodes)
-
-    return call
-
-
-def _custom_backward(original: Callable[..., Any], node: Any, /, *gradients: object) -> object:
-    """The compiler lets `backward` leave out the Nones for its last arguments; eager does not."""
-    result = original(node, *gradients)
-    given = result if isinstance(result, tuple) else (result,)
-    missing = node.needs_input_grad[len(given) :]
-    if missing and not any(missing):
-        number = private.running_node_number()
-        if any(number in nodes for nodes in current.run.compiled_nodes):
-            return *given, *(None for _ in missing)
-    return result
 
 
 def _skip(*_: object, **__: object) -> None:

@@ -126,6 +126,8 @@ def _backward(original: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
     budget.begin_backward()
     current.run.extension(ManualUpdates).note_backward(tensors_in(outputs))
     ops = budget.ops
+    if current.run.around_engine is not None:
+        run = partial(current.run.around_engine, run, outputs, args)
     result = around(outputs, run) if around else run()
     budget.backward_ops += budget.ops - ops
     return result

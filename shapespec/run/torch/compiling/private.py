@@ -1,0 +1,412 @@
+"""Every use of the private API of Dynamo and AOTAutograd."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, partial
+from traceback import FrameSummary
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import torch
+import torch._dynamo
+from torch._C._dynamo import guards as _cpp_guards
+from torch._dynamo import (
+    convert_frame,
+    exc,
+    guards,
+    output_graph,
+    source,
+    symbolic_convert,
+    types,
+    utils,
+    variables,
+)
+from torch._dynamo.variables import builder, nn_module, optimizer
+from torch._guards import CompileId, Guard, TracingContext
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx import Graph, GraphModule
+from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+from torch.utils._python_dispatch import _disable_current_modes
+
+from shapespec.run.kernel.patches import Patches, original_of
+from shapespec.run.torch import private
+from shapespec.run.torch.compiling import stand_ins
+from shapespec.run.torch.compiling.twins import DEVICE, FORMULA, TensorGuard
+from shapespec.run.torch.engine.functions import AbstractFunctions
+from shapespec.run.torch.engine.tensor import AbstractTensor
+
+_C: Any = torch._C
+STAND_INS = stand_ins.__file__
+_OUR_HOOKS = "_StepHooks.before", "_StepHooks.after", "Sites.adopt"
+_RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)(_at_\d+)+$")
+_TENSOR_GUARD = re.compile(r"<tensor guard (\d+)>")
+_REFUSALS = (
+    exc.Unsupported,
+    exc.UserError,
+    exc.UncapturedHigherOrderOpError,
+    exc.FailOnRecompileLimitHit,
+    exc.RecompileError,
+    ConstraintViolationError,
+)
+
+
+def name_of(code: CodeType) -> str:
+    """What follows a graph break goes by the name of its function."""
+    found = _RESUMED.match(code.co_name)
+    return found[1] if found else code.co_qualname.rpartition("<locals>.")[2]
+
+
+def as_written(text: str) -> str:
+    """With `self.head.bias` for Dynamo's `L['self']._modules['head']._parameters['bias']`."""
+    text = re.sub(r"\b[LG]\['(\w+)'\]", r"\1", text)
+    return re.sub(r"\._(?:modules|parameters|buffers)\['(\w+)'\]", r".\1", text)
+
+
+def skipped(*, recursively: bool) -> object:
+    inside = types.FrameAction.SKIP if recursively else types.FrameAction.DEFAULT
+    return types.ConvertFrameReturn(types.FrameExecStrategy(types.FrameAction.SKIP, inside))
+
+
+def code_of(result: Any) -> CodeType | None:
+    return result.guarded_code and result.guarded_code.code  # type: ignore[no-any-return]
+
+
+def with_code(result: Any, code: CodeType) -> object:
+    result.guarded_code.code = code
+    return result
+
+
+def unguarded(code: CodeType) -> object:
+    manager = guards.GuardManagerWrapper()
+    manager.diff_guard_root = manager.root
+    return types.wrap_guarded_code(types.GuardedCode(code, manager, CompileId(None, None)))  # type: ignore[arg-type]
+
+
+def is_refusal(error: Exception) -> bool:
+    return isinstance(error, _REFUSALS)
+
+
+def is_for_dynamo(error: Exception) -> bool:
+    """With these, a backend has Dynamo trace again or break the graph."""
+    return isinstance(error, exc.RestartAnalysis | exc.SkipFrame)
+
+
+def stack_of(error: BaseException) -> Sequence[FrameSummary]:
+    return getattr(error, "real_stack", None) or ()
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    with private.DisableTorchFunction(), private.no_python_dispatch():
+        yield
+
+
+class Hooks:
+    """Dynamo's ways in and out. While it traces, they tell a `Trace` and ask it."""
+
+    def __init__(self, patches: Patches, of_run: Patches, convert: Callable[..., object]) -> None:
+        self._trace: Any = None
+        self._of_run = of_run
+        self._guards: list[TensorGuard] = []
+        self._answers: dict[object, Callable[..., object]] = {}  # our `torch.cuda`, by the real one
+
+        def around(original: Callable[..., object], owner: Any, frame: Any, *more: object) -> Any:
+            return convert(partial(original, owner, frame, *more), frame)
+
+        def while_tracing(owner: Any, name: str, hook: Callable[..., object]) -> None:
+            def call(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
+                if self._trace is None:
+                    return original(*args, **kwargs)
+                return hook(original, *args, **kwargs)
+
+            patches.wrap(owner, name, call)
+
+        if convert_frame.input_codes.seen:  # a real run starts with an empty cache
+            private.reset_compiler(of_run)
+        patches.callback(private.reset_compiler, of_run)
+        patches.wrap(convert_frame.CatchErrorsWrapper, "__call__", around)
+        patches.set(nn_module, "unpatched_nn_module_call_impl", torch.nn.Module._call_impl)
+        translator, function = (
+            symbolic_convert.InstructionTranslatorBase,
+            variables.UserFunctionVariable,
+        )
+        logs = symbolic_convert if hasattr(symbolic_convert, "log_graph_break") else translator
+        for owner, name, hook in (
+            (convert_frame, "_compile", self._compile),
+            (convert_frame, "get_and_maybe_log_recompilation_reasons", self._reasons),
+            (convert_frame, "exceeds_recompile_limit", self._limit),
+            (translator, "starts_line", self._line),
+            (logs, "log_graph_break", self._logged_break),
+            (exc.Unsupported, "__init__", self._possible_break),
+            (output_graph.OutputGraph, "compile_subgraph", self._end_of_graph),
+            (output_graph.OutputGraph, "_call_user_compiler", self._backend),
+            (builder.VariableBuilder, "__call__", self._variable),
+            (function, "__init__", self._function),
+            (function, "get_code", lambda get, owner: self._trace.without_probes(get(owner))),
+            (variables.TorchInGraphFunctionVariable, "call_function", self._torch_call),
+            (variables.TensorVariable, "specialize", self._properties),
+            (FakeTensorMode, "from_tensor", self._fake),
+            (utils, "run_node", self._run_node),
+            (Guard, "create", self._create_guard),
+            (_cpp_guards.GuardManager, "add_tensor_match_guard", self._guard_tensor),
+            (_cpp_guards.GuardManager, "add_torch_function_mode_stack_guard", stand_ins.ignore),
+            (optimizer.OptimizerVariable, "_set_capturable", stand_ins.ignore),
+            (torch._ops, "_compute_keyset", private.without_spare_key),
+            *((torch.autocast, x, self._as_patched) for x in ("__init__", "__enter__", "__exit__")),
+        ):
+            while_tracing(owner, name, hook)
+
+    @contextmanager
+    def tracing(self, trace: object) -> Iterator[None]:
+        """Without our modes. The job's own function modes are traced, as they would be."""
+        stack = [private.pop_function_mode() for _ in range(_C._len_torch_function_stack())][::-1]
+        with ExitStack() as undo:
+            undo.callback(_set_function_modes, stack)
+            _set_function_modes([x for x in stack if not isinstance(x, AbstractFunctions)])
+            if not private.has_other_modes():  # under which Dynamo compiles nothing
+                undo.enter_context(_disable_current_modes())
+            undo.enter_context(warnings.catch_warnings(action="ignore"))
+            undo.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.ERROR)
+            undo.callback(setattr, self, "_trace", self._trace)
+            self._trace = trace
+            yield
+
+    def _as_patched(self, original: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
+        with self._of_run.lifted(None):
+            return original(*args, **kwargs)
+
+    def _compile(self, original: Callable[..., Any], code: CodeType, *args: Any, **kw: Any) -> Any:
+        try:
+            return original(self._trace.without_probes(code), *args, **kw)
+        except (exc.Unsupported, exc.UserError) as error:
+            if self._trace.passed_limit is None and self._trace.obstacle is None:
+                self._trace.note_break(str(error), stack_of(error), is_final=True)
+            raise
+
+    def _reasons(self, original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> Any:
+        reasons = [
+            _TENSOR_GUARD.sub(lambda found: self._guards[int(found[1])].failure, reason)
+            for reason in original(*args, **kwargs)
+        ]
+        text = re.sub(r"^\S*\d+/\d+: |\s+#.*", "", reasons[0].splitlines()[0]) if reasons else ""
+        self._trace.failed_guard = self._trace.failed_guard or as_written(text) or "a guard failed"
+        return reasons
+
+    def _limit(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        is_passed, name = original(*args, **kwargs)
+        if is_passed:
+            self._trace.passed_limit = getattr(torch._dynamo.config, name)
+        return is_passed, name
+
+    def _line(self, original: Callable[..., None], translator: Any, line: int) -> None:
+        self._trace.note_line(translator.f_code, line)
+        original(translator, line)
+
+    def _logged_break(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        reason = kwargs.get("reason") or next((x for x in args if isinstance(x, str)), "")
+        error = kwargs.get("exc") or args[-1]
+        stack = kwargs.get("user_stack") or stack_of(error) or TracingContext.extract_stack()
+        text = str(error) if isinstance(error, Exception) else reason
+        self._trace.note_break(text, stack, is_final=True)
+        original(*args, **kwargs)
+
+    def _possible_break(self, original: Any, error: Exception, /, *args: Any, **kw: Any) -> None:
+        original(error, *args, **kw)
+        self._trace.note_break(str(error), stack_of(error), is_final=False)
+
+    def _end_of_graph(self, original: Any, graph: Any, /, *args: Any, **kwargs: Any) -> object:
+        self._trace.is_whole = not (kwargs.get("reason") or args[1]).graph_break
+        return original(graph, *args, **kwargs)
+
+    def _backend(self, _: object, graph: Any, module: GraphModule, inputs: list[Any]) -> object:
+        for node in module.graph.find_nodes(op="placeholder"):
+            node._dynamo_source = node.meta["grapharg"].source
+        module._param_name_to_source = graph.param_name_to_source
+        module._source_to_user_stacks = graph.source_to_user_stacks
+        backend = graph.compiler_fn
+        name = getattr(backend, "_compiler_name", None) or getattr(backend, "__name__", "")
+        traced = self._trace.backend(module, inputs, name)
+        return lambda *args: traced(*args)
+
+    def _variable(self, original: Callable[..., object], maker: Any, value: Any) -> object:
+        kind = type(value)
+        if issubclass(kind, AbstractTensor):
+            value = self._trace.twins.of(value)
+        elif kind is FunctionType and FORMULA in vars(value):
+            return variables.TorchInGraphFunctionVariable(value, source=maker.source)
+        elif kind is FunctionType and (real := original_of(value)) is not value:
+            self._answers[real] = value
+            return builder.VariableBuilder(maker.tx, _inside(maker.source))(real)
+        elif kind.__module__.startswith(("triton.", "shapespec.run.driver.stubs")):
+            if not isinstance(value, type(sys)):
+                self._trace.give_up("it uses a kernel that can't be traced without a GPU")
+        return original(maker, value)
+
+    def _function(self, original: Any, owner: Any, /, fn: Any, *args: Any, **kwargs: Any) -> None:
+        if (real := original_of(fn)) is not fn and kwargs.get("source") is not None:
+            kwargs["source"] = _inside(kwargs["source"])
+        if getattr(fn, "__qualname__", None) in _OUR_HOOKS:
+            real = stand_ins.ignore
+        original(owner, real, *args, **kwargs)
+
+    def _torch_call(self, original: Any, owner: Any, tx: Any, args: Any, kwargs: Any) -> object:
+        """A question about the GPU gets the answer that the job gets."""
+        answer = self._answers.get(owner.value)
+        if answer is not None and owner.value in _folded() and not kwargs:
+            given = [each.as_python_constant() for each in args]
+            return builder.SourcelessBuilder.create(tx, self._as_patched(answer, *given))
+        return original(owner, tx, args, kwargs)
+
+    def _properties(self, original: Callable[..., Any], fake: torch.Tensor) -> object:
+        properties = original(fake)
+        if properties["device"].type == "cpu":
+            properties["device"] = self._trace.twins.device_of(fake)
+        return properties
+
+    def _fake(self, original: Any, mode: Any, tensor: torch.Tensor, **options: Any) -> object:
+        if isinstance(tensor, AbstractTensor):  # inside a wrapper, or a constant
+            tensor = self._trace.twins.of(tensor)
+        fake = original(mode, tensor, **options)
+        vars(fake).setdefault(DEVICE, vars(tensor).get(DEVICE, tensor.device))
+        return fake
+
+    def _run_node(self, original: Any, tracer: Any, node: Any, *given: Any) -> object:
+        args, kwargs, module = given
+        if node.op not in ("call_function", "call_method"):
+            return original(tracer, node, *given)
+        call = lambda args, kwargs: original(tracer, node, args, kwargs, module)  # noqa: E731
+        return self._trace.twins.run(call, node.target, args, kwargs)
+
+    def _create_guard(self, original: Callable[..., object], guard: Any, maker: object) -> object:
+        """One on the insides of a function that we have wrapped has nothing to look at."""
+        try:
+            return original(guard, maker)
+        except (AttributeError, TypeError, IndexError, KeyError):
+            if not re.search(r"\.__(wrapped|defaults|kwdefaults|closure)__", guard.name):
+                raise
+            return None
+
+    def _guard_tensor(self, original: Any, manager: Any, tensor: Any, *more: Any) -> None:
+        if private.inner_tensors(tensor) or tensor.layout is not torch.strided:
+            original(manager, tensor, *more)
+            return
+        self._guards.append(guard := TensorGuard(tensor, *more[:3]))
+        stack = [None] * (len(more) > 6)  # since torch 2.10 or so, a guard has one
+        manager.add_lambda_guard(guard, [f"<tensor guard {len(self._guards) - 1}>"], *stack)
+
+
+def _inside(wrapper: Any) -> Any:
+    return source.AttrSource(wrapper, "__wrapped__")
+
+
+@cache
+def _folded() -> set[object]:
+    """The functions whose results Dynamo takes for constants."""
+    return set(map(original_of, variables.torch.constant_fold_functions))
+
+
+def _set_function_modes(modes: list[Any]) -> None:
+    while _C._len_torch_function_stack():
+        private.pop_function_mode()
+    for mode in modes:
+        private.push_function_mode(mode)
+
+
+def has_only_eager_calls(module: GraphModule) -> bool:
+    """Whether the engine can run it: no operator takes a graph, or stands for a collective."""
+    for node in module.graph.nodes:
+        home = f"{getattr(node.target, 'namespace', '')} {getattr(node.target, '__module__', '')}"
+        if isinstance(node.target, torch._ops.HigherOrderOperator):
+            return False
+        if re.search(r"c10d|torch\.distributed|streams|stand_ins|_functorch", home):
+            return False
+    return True
+
+
+class SymbolicInput(NamedTuple):
+    position: int
+    symbol: object
+    source: CodeType  # an expression in `L` and `G`, the function's locals and globals
+
+
+def symbolic_inputs(module: GraphModule) -> list[SymbolicInput]:
+    found = []
+    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
+        if isinstance(value := node.meta.get("example_value"), torch.SymInt):
+            name = node.meta["grapharg"].source.name
+            text = name() if callable(name) else name
+            found.append(SymbolicInput(position, value.node.expr, compile(text, "<size>", "eval")))
+    return found
+
+
+def read(expression: CodeType, scope: dict[str, Any]) -> int:
+    return int(eval(expression, guards._get_closure_vars() | scope))
+
+
+def evaluator(values: dict[Any, int]) -> Callable[[Any], int]:
+    """It raises a `TypeError` for a size that these symbols don't decide."""
+    solve = cache(lambda expression: int(expression.subs(values)))
+    return lambda size: size if type(size) is int else solve(size.node.expr)
+
+
+class Halves(NamedTuple):
+    forward: Graph
+    backward: Graph | None
+    saves: bool = False
+    saves_trained: bool = False
+    donates: bool = False
+
+
+def partitioned(module: GraphModule, inputs: list[Any], *, for_inductor: bool) -> Halves:
+    """The graphs that AOTAutograd would hand to the backend."""
+    from torch._functorch import aot_autograd, config, partitioners
+
+    graphs: list[Graph] = []
+    metadata: list[Any] = []
+
+    def partition(*args: Any, **kwargs: Any) -> object:
+        halves = partitioners.min_cut_rematerialization_partition(*args, **kwargs)
+        graphs.extend(half.graph for half in halves)
+        return halves
+
+    def keep(half: GraphModule, _: object) -> object:
+        graphs[:1] = [half.graph]
+        metadata.append(TracingContext.get().fw_metadata)
+        return aot_autograd.make_boxed_func(half)
+
+    def ignore(half: GraphModule, _: object) -> object:
+        return aot_autograd.make_boxed_func(half)
+
+    decompositions = None
+    if for_inductor:
+        from torch._inductor.decomposition import select_decomp_table
+
+        decompositions = select_decomp_table()
+    with config.patch(enable_autograd_cache=False):
+        aot_autograd.aot_module_simplified(
+            module,
+            inputs,
+            keep,
+            ignore,
+            partition,
+            decompositions,
+            True,
+            keep,  # type: ignore[arg-type]
+        )
+    if len(graphs) == 1:
+        return Halves(graphs[0], None)
+    forward, backward = graphs
+    taken = {node.name: node.meta.get("val") for node in backward.find_nodes(op="placeholder")}
+    saved = {x for x in taken if isinstance(taken[x], torch.Tensor) and "tangents" not in x}
+    pairs = zip(forward.find_nodes(op="placeholder"), metadata[0].input_info, strict=False)
+    # A weight is often saved as its transpose.
+    trained = [x for node, info in pairs if info.requires_grad for x in (node, *node.users)]
+    saves_trained = any(node.name in saved for node in trained)
+    return Halves(forward, backward, bool(saved), saves_trained, bool(metadata[0].bw_donated_idxs))

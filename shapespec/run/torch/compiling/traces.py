@@ -1,0 +1,182 @@
+"""One trace of one function: what Dynamo is shown, and what comes of it."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from traceback import FrameSummary
+from types import CodeType
+from typing import Any, NoReturn
+
+import torch
+
+from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_location
+from shapespec.run.job.rewriting import Probes, probes_within
+from shapespec.run.kernel.events import GraphBreak
+from shapespec.run.torch.compiling import private
+from shapespec.run.torch.compiling.fusion import Footprint, footprint
+from shapespec.run.torch.compiling.graphs import Program
+from shapespec.run.torch.compiling.installation import run_compiled
+from shapespec.run.torch.compiling.regions import CompiledBackward, Regions
+from shapespec.run.torch.compiling.twins import Twins, move_to_host
+from shapespec.run.torch.engine.runtime import thread
+
+_OURS = tuple(
+    os.path.join(PACKAGE_ROOT, name, "") for name in ("run", "analyses", "integrations", "shapes")
+)
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_US = re.compile(r"shapespec[./](run|integrations)|Abstract(Tensor|Parameter|Storage)")
+_EXPLANATION = re.compile(r"^\s*Explanation: (.+)$", re.MULTILINE)
+_WITH_AUTOGRAD = "inductor", "aot_eager"  # the backends that we know to use AOTAutograd
+_MAX_REASON = 300
+
+
+def is_ours(code: CodeType) -> bool:
+    return code.co_filename.startswith(_OURS)
+
+
+def mentions_us(text: str) -> bool:
+    return _US.search(text.partition("from user code:")[0]) is not None
+
+
+def reason_in(text: str) -> str:
+    """The kind of a break, and the first sentence that explains it."""
+    kind = next(iter(text.strip().splitlines()), "")
+    if explanation := _EXPLANATION.search(text):
+        kind = f"{kind}: {re.split(r'(?<=[a-z`)])[.] (?=[A-Z])', explanation[1])[0].rstrip('. ')}"
+    return re.sub(r" at 0x[0-9a-f]+", "", kind)[:_MAX_REASON]
+
+
+def place_in(stack: Sequence[FrameSummary]) -> Location | None:
+    """The innermost line of the user's, or else of a library other than torch."""
+    for is_wanted in is_user_file, lambda file: not file.startswith((_TORCH, "<")):
+        for frame in reversed(stack):
+            if is_wanted(frame.filename):
+                return Location(frame.filename, frame.lineno)
+    return None
+
+
+class TracedGraph:
+    """A graph that Dynamo has handed to its backend."""
+
+    def __init__(self, module: torch.fx.GraphModule, regions: Regions, device: torch.device):
+        self.problem: str | None = None  # why AOTAutograd has no answer
+        self.is_plain = private.has_only_eager_calls(module)
+        self._regions, self._device = regions, device
+        self._program = Program(module) if self.is_plain else None
+        self._sizes = private.symbolic_inputs(module)
+        self._halves: private.Halves | None = None
+        self._backward: CompiledBackward | None = None
+        self._footprint = lru_cache(maxsize=256)(self._measure)
+
+    def partition(self, module: torch.fx.GraphModule, inputs: list[Any], *, fuses: bool) -> None:
+        move_to_host(module)
+        try:
+            halves = private.partitioned(module, inputs, for_inductor=fuses)
+        except Exception as error:
+            if private.is_for_dynamo(error):
+                raise
+            self.problem = f"{type(error).__name__}: {reason_in(str(error))}"
+            if os.environ.get("DEBUG_COMPILE"):
+                __import__("traceback").print_exc()
+            return
+        self._halves = halves if fuses else None
+        if halves.backward is not None:
+            self._backward = CompiledBackward(halves.saves, halves.saves_trained, halves.donates)
+
+    def _measure(self, sizes: tuple[int, ...]) -> Footprint | None:
+        if self._halves is None or len(sizes) < len(self._sizes):
+            return None
+        values = {each.symbol: size for each, size in zip(self._sizes, sizes, strict=True)}
+        try:
+            return footprint(*self._halves[:2], private.evaluator(values))
+        except TypeError:  # a size depends on values
+            return None
+
+    def sizes_in(self, variables: Callable[[], object], names: dict[str, Any]) -> tuple[int, ...]:
+        """The dynamic sizes of a call, which Dynamo's own code would pass to the graph."""
+        if not self._sizes:
+            return ()
+        scope = {"L": variables(), "G": names}
+        try:
+            return tuple(private.read(each.source, scope) for each in self._sizes)
+        except Exception:
+            return ()
+
+    def run(self, call: Callable[[], object], sizes: tuple[int, ...]) -> object:
+        with private.unobserved():
+            measured = self._footprint(sizes)
+        return self._regions.run(call, self._device, measured, self._backward)
+
+    def __call__(self, *inputs: Any) -> object:
+        assert self._program is not None
+        sizes = tuple(inputs[each.position] for each in self._sizes)
+        outer, thread.is_in_graph = thread.is_in_graph, True
+        try:
+            return self.run(partial(run_compiled, self._program, inputs, {}), sizes)
+        finally:
+            thread.is_in_graph = outer
+
+
+class Trace:
+    def __init__(self, code: CodeType, regions: Regions) -> None:
+        self.code, self.name = code, private.name_of(code)
+        self.twins = Twins()
+        self.graph: TracedGraph | None = None
+        self.is_whole = True
+        self.obstacle: str | None = None  # of our own making
+        self.failed_guard: str | None = None
+        self.passed_limit: int | None = None
+        self._regions = regions
+        self._breaks: dict[bool, GraphBreak] = {}  # by whether Dynamo has given in to it
+        self._lines: dict[str, set[int]] = defaultdict(set)
+        self._probes: set[Probes] = set()
+
+    def forget_tensors(self) -> None:
+        self.twins = Twins()
+
+    def give_up(self, obstacle: str) -> NoReturn:
+        self.obstacle = self.obstacle or obstacle
+        raise RuntimeError(obstacle)
+
+    def without_probes(self, code: CodeType) -> CodeType:
+        if (probes := probes_within(code)) is None:
+            return code
+        self._probes.add(probes)
+        return probes.plain_code(code)
+
+    def note_line(self, code: CodeType, line: int) -> None:
+        if is_ours(code) and code.co_filename != private.STAND_INS:
+            self.give_up("it calls a function that shapespec stands in for")
+        self._lines[code.co_filename].add(line)
+
+    def note_break(self, text: str, stack: Sequence[FrameSummary], *, is_final: bool) -> None:
+        if is_final and mentions_us(text):
+            self.obstacle = self.obstacle or "it uses an object that shapespec stands in for"
+        if not self._breaks.get(True):
+            self._breaks[is_final] = GraphBreak(place_in(stack) or user_location(), reason_in(text))
+
+    def graph_break(self) -> GraphBreak | None:
+        return self._breaks.get(True) or (None if self.is_whole else self._breaks.get(False))
+
+    def backend(self, module: torch.fx.GraphModule, inputs: list[Any], name: str) -> object:
+        self.graph = graph = TracedGraph(module, self._regions, self.twins.device)
+        if name in _WITH_AUTOGRAD:
+            graph.partition(module, inputs, fuses=name == "inductor")
+        return graph
+
+    def can_run_graph(self) -> bool:
+        shows_lines = any(probes.arrays is not None for probes in self._probes)
+        return not shows_lines and (self.graph is None or self.graph.is_plain)
+
+    def mark_blocks(self) -> None:
+        """Dynamo's code has no probes to say that these lines run."""
+        for probes in self._probes:
+            lines = self._lines[probes.file]
+            for number, block in enumerate(probes.blocks):
+                first = block.statements[0]
+                if not lines.isdisjoint(range(first.lineno, (first.end_lineno or 0) + 1)):
+                    probes.ran[number] = 1
