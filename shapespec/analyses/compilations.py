@@ -1,4 +1,4 @@
-"""What `torch.compile` makes of a job: its graphs, where they break, and why they are made again."""
+"""What `torch.compile` makes of a job: its graphs, their breaks, and its recompiles."""
 
 from __future__ import annotations
 

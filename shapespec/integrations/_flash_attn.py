@@ -248,6 +248,18 @@ def _third_qkvpacked_func(qkv: Tensor, *args: Any, num_heads_q: int = 0, **optio
     return _third_func(q, k, v, *args, **options)
 
 
+def _as_torch_attention(q: Tensor, k: Tensor, v: Tensor, *_: object, **options: object) -> Tensor:
+    """What `torch.compile` is shown, which saves the same tensors."""
+    if options.get("return_attn_probs"):
+        raise NotImplementedError("flash-attn's return_attn_probs is not traced")
+    given = (x.reshape(-1, *x.shape[-3:]).transpose(1, 2) for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(*given, enable_gqa=True)
+    return out.transpose(1, 2).contiguous().view(*q.shape[:-1], -1)
+
+
+for _each in flash_attn_func, flash_attn_varlen_func, _third_func, _third_varlen_func:
+    vars(_each)["shapespec_formula"] = _as_torch_attention
+
 _KERNELS: list[Callable[..., Any]] = [flash_attn_func, flash_attn_varlen_func]
 _KERNELS += flash_attn_qkvpacked_func, flash_attn_kvpacked_func
 _KERNELS += flash_attn_varlen_qkvpacked_func, flash_attn_varlen_kvpacked_func

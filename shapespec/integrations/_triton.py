@@ -182,7 +182,27 @@ def _pointers(node: ast.AST) -> Iterator[str]:
             yield from _pointers(child)
 
 
+@cache
+def traced_launch(function: Callable[..., object]) -> object:
+    """What `torch.compile` is shown of a kernel."""
+    from shapespec.run.torch.compiling.stand_ins import KernelLaunch
+
+    names = list(inspect.signature(function).parameters)
+    return KernelLaunch(names, _stored_to(_source_of(function)))
+
+
+class TracedDescriptor:
+    """What `torch.compile` is shown of the class of tensor descriptors."""
+
+    def __get__(self, *_: object) -> object:
+        from shapespec.run.torch.compiling.stand_ins import Describing
+
+        return Describing()
+
+
 class _Kernel:
+    shapespec_stand_in = property(lambda self: traced_launch(self.fn))
+
     def __init__(self, fn: Callable[..., object]) -> None:
         self.fn, self.__name__ = fn, fn.__name__
         # Tuners and heuristics, which add keywords given the arguments and the keywords so far.

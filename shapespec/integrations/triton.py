@@ -10,11 +10,23 @@ from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
-from shapespec.integrations._triton import Compiled, Driver, run_once
+from shapespec.integrations._triton import (
+    Compiled,
+    Driver,
+    TracedDescriptor,
+    run_once,
+    traced_launch,
+)
 from shapespec.run.driver.stubs import is_stub
 from shapespec.run.kernel.session import Diagnosis, Session, diagnosed, diagnosis_of
 
 _REFUSALS = (LookupError, TypeError, ValueError, AssertionError)
+
+
+def _traced(kernel: Any) -> object:
+    while hasattr(kernel, "fn"):  # through its tuners
+        kernel = kernel.fn
+    return traced_launch(kernel)
 
 
 def install(session: Session) -> None:
@@ -57,6 +69,11 @@ def install(session: Session) -> None:
     driver = Driver(import_module("triton.backends.compiler").GPUTarget)
     for name in ("active", "default"):
         patches.set(type(runtime.driver), name, property(lambda _: driver))
+    patches.set(runtime.KernelInterface, "shapespec_stand_in", property(_traced))
+    patches.when_imported(
+        "triton.tools.tensor_descriptor",
+        lambda tools: patches.set(tools.TensorDescriptor, "shapespec_stand_in", TracedDescriptor()),
+    )
     patches.wrap(runtime.JITFunction, "run", run)
     patches.replace(runtime.JITFunction, "_do_compile", compile_nothing)
     patches.wrap(runtime.Autotuner, "run", tune)

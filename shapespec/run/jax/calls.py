@@ -85,6 +85,7 @@ class JitCalls:
                     call.in_tree,
                     lambda: dict(zip(call.arg_names, call.in_avals, strict=False)),
                     lambda: private.static_arguments(call, function, args, kwargs),
+                    function,
                 )
                 self._events.emit(event)
 

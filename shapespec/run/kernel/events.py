@@ -313,6 +313,7 @@ class JitCall(NamedTuple):
     structure: Hashable  # of its arguments
     arrays: Callable[[], Mapping[str, Any]]  # by argument; each has a shape and a dtype
     statics: Callable[[], Mapping[str, object]]
+    function: object = None  # the one that was jitted
 
 
 class GraphBreak(NamedTuple):
@@ -325,6 +326,7 @@ class Compilation(NamedTuple):
 
     name: str
     source: Hashable  # the same for the same code
+    file: str
     called_at: Location
     graphs: int = 0
     graph_break: GraphBreak | None = None

@@ -598,8 +598,8 @@ def ask_before_tracing(patches: Patches, may_trace: Callable[[], bool]) -> None:
             chosen = choose(callback)
             if not chosen or not patches.apply_here() or may_trace():
                 return chosen
-            if count is not None and (before := count(1)) != 0:  # or `fullgraph` would miss a graph
-                count(before)
+            if count is not None and count(-1) >= 0:  # or `fullgraph` would miss its graph
+                count(1)
             return None
 
         patches.set(frames, "_callback_from_stance", callback_for)

@@ -57,6 +57,7 @@ class Compiler:
                 result = convert()
         except Exception as error:
             if trace.obstacle is None and is_the_jobs(error):
+                self._report(trace, has_code=False, has_failed=True)
                 raise with_diagnosis(error, trace) from None
             trace.obstacle = trace.obstacle or first_line(error)
             if os.environ.get("DEBUG_COMPILE"):
@@ -113,15 +114,15 @@ class Compiler:
         finally:
             thread.is_in_graph = outer
 
-    def _report(self, trace: Trace, *, has_code: bool) -> None:
+    def _report(self, trace: Trace, *, has_code: bool, has_failed: bool = False) -> None:
         trace.mark_blocks()
-        broken = trace.graph_break() if not (has_code and trace.is_whole) else None
+        broken = None if has_failed or (has_code and trace.is_whole) else trace.graph_break()
         graphs = int(has_code and trace.graph is not None)
-        if graphs or broken or trace.failed_guard:
+        if graphs or broken or trace.failed_guard or has_failed:
             code = trace.code
             name, source = trace.name, (code.co_filename, code.co_firstlineno, code.co_name)
-            facts = graphs, broken, trace.failed_guard, trace.passed_limit
-            self._session.events.emit(Compilation(name, source, user_location(), *facts))
+            facts = graphs, broken, trace.failed_guard, None if has_failed else trace.passed_limit
+            self._session.events.emit(Compilation(name, source, source[0], user_location(), *facts))
         if has_code and trace.graph is not None and trace.graph.problem is not None:
             self._session.assume(
                 f"the compiled memory and backward pass of `{trace.name}` were not checked: "
@@ -131,7 +132,8 @@ class Compiler:
     def _unchecked(self, code: CodeType, reason: str) -> None:
         name = private.name_of(code)
         self._session.assume(f"the compilation of `{name}` was not checked: {reason}")
-        self._session.events.emit(Compilation(name, code, user_location(), is_checked=False))
+        event = Compilation(name, code, code.co_filename, user_location(), is_checked=False)
+        self._session.events.emit(event)
 
 
 def _is_forward_of(module: torch.nn.Module, function: FunctionType) -> bool:

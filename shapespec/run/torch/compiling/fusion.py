@@ -27,6 +27,7 @@ _MAX_SHARED_READS, _MAX_READS = 4, 8  # Inductor's thresholds
 _LOOPS = frozenset(
     {"convert_element_type", "_to_copy", "clone", "copy", "cat", "constant_pad_nd", "repeat"}
     | {"full", "full_like", "scalar_tensor", "iota", "arange", "rand", "rand_like", "randn"}
+    | {"empty", "empty_like", "empty_strided", "empty_permuted"}
     | {"embedding", "gather", "index", "_unsafe_index", "_unsafe_masked_index", "flip", "rev"}
     | {"slice_scatter", "select_scatter", "tril", "triu", "lift_fresh_copy", "fma", "avg_pool2d"}
 )
@@ -111,7 +112,17 @@ def _name(node: Node) -> str:
 
 def _is_view(node: Node) -> bool:
     is_alias = _name(node) in ("_unsafe_view", "copy_") or getattr(node.target, "is_view", False)
-    return is_alias or node.target is operator.getitem
+    return is_alias or node.target is operator.getitem or _is_copy(node)
+
+
+def _is_copy(node: Node) -> bool:
+    """One that Inductor drops, since it changes neither the dtype nor the layout."""
+    if _name(node) not in ("copy", "clone"):
+        return False
+    new, old = (each.meta.get("val") for each in (node, node.all_input_nodes[-1]))
+    if not (isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor)):
+        return False
+    return str((new.dtype, new.shape, new.stride())) == str((old.dtype, old.shape, old.stride()))
 
 
 def _is_loop(node: Node) -> bool:
@@ -125,7 +136,7 @@ def _is_fused(node: Node) -> bool:
 
 def _users(node: Node) -> list[Node]:
     """Those of its views too."""
-    pairs = ((user, _is_view(user) and not _is_fused(user)) for user in node.users)
+    pairs = ((user, _is_view(user) and _name(user) != "copy_") for user in node.users)
     return [each for user, is_view in pairs for each in (_users(user) if is_view else [user])]
 
 
@@ -168,6 +179,8 @@ class _Schedule:
         elif _name(node) == "copy_":
             self._run(_Kernel(reads))
             self._reads[node] = self._reads[node.all_input_nodes[0]]
+        elif _is_copy(node):
+            self._reads[node] = self._reads[node.all_input_nodes[-1]]
         elif _is_view(node):
             self._reads[node] = (
                 {b: min(n, size) for b, n in reads.items()} if len(reads) == 1 else reads

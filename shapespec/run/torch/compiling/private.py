@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 import logging
 import re
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -43,9 +43,11 @@ from shapespec.run.torch.engine.tensor import AbstractTensor
 
 _C: Any = torch._C
 STAND_INS = stand_ins.__file__
+_STAND_IN = "shapespec_stand_in"
 _OUR_HOOKS = "_StepHooks.before", "_StepHooks.after", "Sites.adopt"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)(_at_\d+)+$")
 _TENSOR_GUARD = re.compile(r"<tensor guard (\d+)>")
+_SOME_GUARD = "a guard failed"
 _REFUSALS = (
     exc.Unsupported,
     exc.UserError,
@@ -78,14 +80,15 @@ def code_of(result: Any) -> CodeType | None:
 
 
 def with_code(result: Any, code: CodeType) -> object:
+    utils.orig_code_map[code] = utils.orig_code_map[result.guarded_code.code]
     result.guarded_code.code = code
     return result
 
 
 def unguarded(code: CodeType) -> object:
     manager = guards.GuardManagerWrapper()
-    manager.diff_guard_root = manager.root
-    return types.wrap_guarded_code(types.GuardedCode(code, manager, CompileId(None, None)))  # type: ignore[arg-type]
+    manager.diff_guard_root, utils.orig_code_map[code] = manager.root, code.replace()
+    return types.wrap_guarded_code(types.GuardedCode(code, manager, CompileId(frame_id=None, frame_compile_id=None)))  # type: ignore[arg-type]
 
 
 def is_refusal(error: Exception) -> bool:
@@ -191,13 +194,18 @@ class Hooks:
             raise
 
     def _reasons(self, original: Callable[..., list[str]], /, *args: Any, **kwargs: Any) -> Any:
-        reasons = [
-            _TENSOR_GUARD.sub(lambda found: self._guards[int(found[1])].failure, reason)
-            for reason in original(*args, **kwargs)
-        ]
+        self._trace.failed_guard = self._trace.failed_guard or _SOME_GUARD
+        try:
+            reasons = list(map(self._told, original(*args, **kwargs)))
+        except exc.RecompileError as error:
+            raise exc.RecompileError(self._told(str(error))) from None
         text = re.sub(r"^\S*\d+/\d+: |\s+#.*", "", reasons[0].splitlines()[0]) if reasons else ""
-        self._trace.failed_guard = self._trace.failed_guard or as_written(text) or "a guard failed"
+        if text and self._trace.failed_guard == _SOME_GUARD:
+            self._trace.failed_guard = as_written(text)
         return reasons
+
+    def _told(self, reason: str) -> str:
+        return _TENSOR_GUARD.sub(lambda found: self._guards[int(found[1])].failure, reason)
 
     def _limit(self, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         is_passed, name = original(*args, **kwargs)
@@ -244,9 +252,11 @@ class Hooks:
         elif kind is FunctionType and (real := original_of(value)) is not value:
             self._answers[real] = value
             return builder.VariableBuilder(maker.tx, _inside(maker.source))(real)
-        elif kind.__module__.startswith(("triton.", "shapespec.run.driver.stubs")):
-            if not isinstance(value, type(sys)):
-                self._trace.give_up("it uses a kernel that can't be traced without a GPU")
+        elif inspect.getattr_static(value, _STAND_IN, None) is not None:
+            inside = source.AttrSource(maker.source, _STAND_IN)
+            return builder.VariableBuilder(maker.tx, inside)(getattr(value, _STAND_IN))
+        elif issubclass(kind, type) and kind.__module__.startswith("shapespec.run.driver."):
+            self._trace.give_up("it uses a module that is stubbed")
         return original(maker, value)
 
     def _function(self, original: Any, owner: Any, /, fn: Any, *args: Any, **kwargs: Any) -> None:
@@ -325,7 +335,7 @@ def has_only_eager_calls(module: GraphModule) -> bool:
         home = f"{getattr(node.target, 'namespace', '')} {getattr(node.target, '__module__', '')}"
         if isinstance(node.target, torch._ops.HigherOrderOperator):
             return False
-        if re.search(r"c10d|torch\.distributed|streams|stand_ins|_functorch", home):
+        if re.search(r"c10d|torch\.distributed|streams|^shapespec |_functorch", home):
             return False
     return True
 

@@ -35,9 +35,8 @@ class Stub:
             f"  {room}{_PLACEHOLDER!r}\n"
             f"  return r0(({arguments}), (lambda: ({free})).__closure__)"
         )
-        stub = next(
-            x for x in codes_in(compile(source, "<compiled>", "exec")) if x.co_name == "stub"
-        )
+        codes = codes_in(compile(source, "<compiled>", "exec"))
+        stub = next(each for each in codes if each.co_name == "stub")
         constants = (self if each == _PLACEHOLDER else each for each in stub.co_consts)
         return stub.replace(co_consts=tuple(constants))
 

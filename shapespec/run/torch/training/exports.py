@@ -1,4 +1,4 @@
-"""TorchScript and exporters, which would trace through abstract tensors with tracers of their own."""
+"""TorchScript and exporters, whose own tracers can't follow abstract tensors."""
 
 from __future__ import annotations
 
