@@ -5,10 +5,12 @@ from __future__ import annotations
 import os
 import pickle
 import time
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 from shapespec.run.kernel import processes, real_paths
+
+T = TypeVar("T")
 
 ENDED = "ended"
 RANKS_STARTED = "SHAPESPEC_RANKS_STARTED"  # a variable: only the first so many will ever join
@@ -46,6 +48,16 @@ class Mailbox:
             while self._is_pending(rank, key):
                 self._pause(rank, key)
         return self._read(rank, key)
+
+    def once_for_all(self, key: str, work: Callable[[], T]) -> T:
+        """The result of work that waits for no rank, from any other rank that has begun it."""
+        for rank in sorted(self.ranks):
+            if self._read(rank, f"begun-{key}"):
+                for result in self._read(rank, key) or self.collect(rank, key):
+                    return cast(T, result)
+        self.post(f"begun-{key}")
+        self.post(key, result := work())
+        return result
 
     def insist(self, rank: int, key: str) -> list[Any]:
         """Like `collect`, but when all ranks wait for each other, the others give up first."""

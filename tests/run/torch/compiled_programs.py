@@ -285,8 +285,7 @@ def a_whole_graph_with_a_loop_on_a_tensor(compile, device):
 def a_whole_graph_with_a_branch_on_a_count(compile, device):
     @compile(fullgraph=True)
     def mean_of_positive(x):
-        picked = x[x > 0]
-        return picked.mean() if len(picked) > 2 else x.sum()  # here
+        return x.sum() if len(x[x > 0]) > 2 else x.mean()  # here
 
     mean_of_positive(data(device))
 

@@ -51,7 +51,7 @@ class Compiler:
             if code.co_name in ("step", "wrapper", "_use_grad"):
                 self._unchecked(code, "it is the step of one of torch's optimizers")
             return self._plain(code, None)
-        trace = Trace(code, self._regions)
+        trace = Trace(code, self._regions); t0=__import__('time').process_time()
         try:
             with self._tracing(trace):
                 result = convert()
@@ -64,6 +64,7 @@ class Compiler:
                 __import__("traceback").print_exc()
         finally:
             trace.forget_tensors()
+            if os.environ.get('DEBUG_COMPILE') and (t0:=__import__('time').process_time()-t0)>.3: print('TRACE', trace.name, t0, getattr(trace.graph,'t',0))
         if trace.obstacle is not None:
             self._unchecked(code, trace.obstacle)
             return self._plain(code, None)
@@ -117,7 +118,7 @@ class Compiler:
     def _report(self, trace: Trace, *, has_code: bool, has_failed: bool = False) -> None:
         trace.mark_blocks()
         broken = None if has_failed or (has_code and trace.is_whole) else trace.graph_break()
-        graphs = int(has_code and trace.graph is not None)
+        graphs = int((has_code or has_failed) and trace.graph is not None)
         if graphs or broken or trace.failed_guard or has_failed:
             code = trace.code
             name, source = trace.name, (code.co_filename, code.co_firstlineno, code.co_name)

@@ -127,6 +127,8 @@ def _is_copy(node: Node) -> bool:
 
 def _is_loop(node: Node) -> bool:
     is_pointwise = private.is_overload(node.target) and torch.Tag.pointwise in node.target.tags  # type: ignore[union-attr]
+    if _name(node) == "scatter":  # into a constant, as in the gradient of a class loss
+        return _name(node.all_input_nodes[0]) in ("full", "full_like")
     return is_pointwise or _name(node) in _LOOPS
 
 

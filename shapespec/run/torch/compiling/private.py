@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import hashlib
 import inspect
 import logging
 import re
@@ -23,6 +25,7 @@ from torch._dynamo import (
     output_graph,
     source,
     symbolic_convert,
+    trace_rules,
     types,
     utils,
     variables,
@@ -31,13 +34,14 @@ from torch._dynamo.variables import builder, nn_module, optimizer
 from torch._guards import CompileId, Guard, TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shapespec.run.kernel.patches import Patches, original_of
 from shapespec.run.torch import private
 from shapespec.run.torch.compiling import stand_ins
-from shapespec.run.torch.compiling.twins import DEVICE, FORMULA, TensorGuard
+from shapespec.run.torch.compiling.twins import DEVICE, FORMULA, TensorGuard, move_to_host
 from shapespec.run.torch.engine.functions import AbstractFunctions
 from shapespec.run.torch.engine.tensor import AbstractTensor
 
@@ -133,6 +137,10 @@ class Hooks:
         if convert_frame.input_codes.seen:  # a real run starts with an empty cache
             private.reset_compiler(of_run)
         patches.callback(private.reset_compiler, of_run)
+        # Dynamo's tables of functions hold our wrappers, if they were made during a run.
+        handlers = variables.TorchInGraphFunctionVariable._get_handlers()
+        for table in trace_rules.get_torch_obj_rule_map(), handlers:
+            table.update({original_of(key): value for key, value in table.items()})
         patches.wrap(convert_frame.CatchErrorsWrapper, "__call__", around)
         patches.set(nn_module, "unpatched_nn_module_call_impl", torch.nn.Module._call_impl)
         translator, function = (
@@ -149,6 +157,7 @@ class Hooks:
             (exc.Unsupported, "__init__", self._possible_break),
             (output_graph.OutputGraph, "compile_subgraph", self._end_of_graph),
             (output_graph.OutputGraph, "_call_user_compiler", self._backend),
+            (output_graph.OutputGraph, "install_subgraph", self._subgraph),
             (builder.VariableBuilder, "__call__", self._variable),
             (function, "__init__", self._function),
             (function, "get_code", lambda get, owner: self._trace.without_probes(get(owner))),
@@ -175,6 +184,10 @@ class Hooks:
             if not private.has_other_modes():  # under which Dynamo compiles nothing
                 undo.enter_context(_disable_current_modes())
             undo.enter_context(warnings.catch_warnings(action="ignore"))
+            if gc.isenabled():  # it would search the growing graphs again and again
+                gc.disable()
+                undo.callback(gc.enable)
+            undo.enter_context(torch._dynamo.config.patch(run_gc_after_compile=False))
             undo.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.ERROR)
             undo.callback(setattr, self, "_trace", self._trace)
@@ -243,6 +256,11 @@ class Hooks:
         traced = self._trace.backend(module, inputs, name)
         return lambda *args: traced(*args)
 
+    def _subgraph(self, original: Any, graph: Any, name: str, module: GraphModule) -> object:
+        """It is run on fake tensors as a whole, where `_run_node` does not see its calls."""
+        move_to_host(module)
+        return original(graph, name, module)
+
     def _variable(self, original: Callable[..., object], maker: Any, value: Any) -> object:
         kind = type(value)
         if issubclass(kind, AbstractTensor):
@@ -271,7 +289,10 @@ class Hooks:
         answer = self._answers.get(owner.value)
         if answer is not None and owner.value in _folded() and not kwargs:
             given = [each.as_python_constant() for each in args]
-            return builder.SourcelessBuilder.create(tx, self._as_patched(answer, *given))
+            result = self._as_patched(answer, *given)
+            if variables.ConstantVariable.is_literal(result):
+                return variables.ConstantVariable.create(result)
+            return variables.UserDefinedObjectVariable(result)
         return original(owner, tx, args, kwargs)
 
     def _properties(self, original: Callable[..., Any], fake: torch.Tensor) -> object:
@@ -366,6 +387,20 @@ def evaluator(values: dict[Any, int]) -> Callable[[Any], int]:
     return lambda size: size if type(size) is int else solve(size.node.expr)
 
 
+def static_key(module: GraphModule, *more: object) -> str | None:
+    """The same for graphs that AOTAutograd treats alike. None if one has symbols to guard on."""
+    facts = [*more, *private.modes()[:5]]
+    for each in (x for x in module.modules() if isinstance(x, GraphModule)):
+        facts.append(each.code)
+        for node in each.graph.nodes:
+            value = node.meta.get("example_value")
+            if isinstance(value, torch.SymInt | torch.SymFloat):
+                return None
+            if node.op == "placeholder" and isinstance(value, torch.Tensor):
+                facts += type(value), value.shape, value.stride(), value.dtype, value.requires_grad
+    return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
 class Halves(NamedTuple):
     forward: Graph
     backward: Graph | None
@@ -399,7 +434,7 @@ def partitioned(module: GraphModule, inputs: list[Any], *, for_inductor: bool) -
         from torch._inductor.decomposition import select_decomp_table
 
         decompositions = select_decomp_table()
-    with config.patch(enable_autograd_cache=False):
+    with config.patch(enable_autograd_cache=False), _use_lazy_graph_module(True):
         aot_autograd.aot_module_simplified(
             module,
             inputs,

@@ -22,7 +22,7 @@ from shapespec.run.torch.compiling.graphs import Program
 from shapespec.run.torch.compiling.installation import run_compiled
 from shapespec.run.torch.compiling.regions import CompiledBackward, Regions
 from shapespec.run.torch.compiling.twins import Twins, move_to_host
-from shapespec.run.torch.engine.runtime import thread
+from shapespec.run.torch.engine.runtime import current, thread
 
 _OURS = tuple(
     os.path.join(PACKAGE_ROOT, name, "") for name in ("run", "analyses", "integrations", "shapes")
@@ -70,22 +70,31 @@ class TracedGraph:
         self._sizes = private.symbolic_inputs(module)
         self._halves: private.Halves | None = None
         self._backward: CompiledBackward | None = None
+        self._fixed: Footprint | None = None
         self._footprint = lru_cache(maxsize=256)(self._measure)
 
     def partition(self, module: torch.fx.GraphModule, inputs: list[Any], *, fuses: bool) -> None:
+        """The ranks share the answers for a graph whose sizes are fixed."""
         move_to_host(module)
+        ask = partial(self._ask_autograd, module, inputs, fuses)
+        key, mailbox = private.static_key(module, fuses), current.run.session.mailbox
+        answers = mailbox.once_for_all(key, ask) if key and mailbox else ask()
+        self.problem, self._backward, self._fixed = answers
+
+    def _ask_autograd(
+        self, module: torch.fx.GraphModule, inputs: list[Any], fuses: bool
+    ) -> tuple[str | None, CompiledBackward | None, Footprint | None]:
         try:
             halves = private.partitioned(module, inputs, for_inductor=fuses)
         except Exception as error:
             if private.is_for_dynamo(error):
                 raise
-            self.problem = f"{type(error).__name__}: {reason_in(str(error))}"
             if os.environ.get("DEBUG_COMPILE"):
                 __import__("traceback").print_exc()
-            return
+            return f"{type(error).__name__}: {reason_in(str(error))}", None, None
         self._halves = halves if fuses else None
-        if halves.backward is not None:
-            self._backward = CompiledBackward(halves.saves, halves.saves_trained, halves.donates)
+        backward = CompiledBackward(*halves[2:]) if halves.backward is not None else None
+        return None, backward, self._measure(())
 
     def _measure(self, sizes: tuple[int, ...]) -> Footprint | None:
         if self._halves is None or len(sizes) < len(self._sizes):
@@ -108,7 +117,7 @@ class TracedGraph:
 
     def run(self, call: Callable[[], object], sizes: tuple[int, ...]) -> object:
         with private.unobserved():
-            measured = self._footprint(sizes)
+            measured = self._footprint(sizes) if sizes else self._fixed
         return self._regions.run(call, self._device, measured, self._backward)
 
     def __call__(self, *inputs: Any) -> object:

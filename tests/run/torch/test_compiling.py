@@ -1,0 +1,256 @@
+"""`torch.compile` in a whole job: warnings, memory, libraries, and what is not checked."""
+
+import linecache
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+from shapespec import dry_run
+from shapespec.report.html.page import page
+
+MIB = 1 << 20
+
+
+def run(job, **options):
+    return dry_run(job, protect_files=False, **options)
+
+
+def marked(entry):
+    file, line = (entry["file"], entry["line"]) if type(entry) is dict else (entry.file, entry.line)
+    return linecache.getline(file, line).endswith("# here\n")
+
+
+def only(report, code):
+    (finding,) = report.findings
+    assert finding.code == code and marked(finding), report
+    return finding
+
+
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(4, 1)
+
+    def forward(self, x, labels=None):
+        loss = self.layer(x).pow(2).mean()
+        if loss > 10:  # here
+            loss = loss.sqrt()
+        return loss if labels is None else {"loss": loss}
+
+
+def train(model, steps=3, sizes=lambda step: 8):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(steps):
+        optimizer.zero_grad()
+        model(torch.ones(sizes(step), 4, device="cuda")).sum().backward()  # here
+        optimizer.step()
+
+
+def test_a_break_is_listed_and_is_no_finding():
+    report = run(lambda: train(torch.compile(Branching().cuda())))
+    (entry,) = report.compile["breaks"]
+    assert report.status == "ok" and not report.findings and marked(entry)
+    assert "Data-dependent" in entry["reason"] or "generic_jump" in entry["reason"]
+    for text in str(report), page(report):
+        assert f"test_compiling.py:{entry['line']}: " in text and "Inductor" in text
+    assert not any("self.layer" in str(block) for block in report.unreached)
+
+
+def test_a_job_that_never_compiles_has_no_such_key():
+    assert "compile" not in run(lambda: train(Branching().cuda())).details
+
+
+def in_place():
+    model = Branching().cuda()
+    model.compile(fullgraph=True)
+    train(model)
+
+
+BEFORE_THE_RUN = torch.compile(Branching.forward, fullgraph=True)
+
+
+def with_ddp():
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    train(nn.parallel.DistributedDataParallel(torch.compile(Branching().cuda(), fullgraph=True)))
+
+
+def with_fsdp():
+    from torch.distributed.fsdp import fully_shard
+
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    model = nn.Sequential(torch.compile(Branching().cuda(), fullgraph=True))
+    fully_shard(model[0])
+    train(fully_shard(model))
+
+
+def before_the_run():
+    BEFORE_THE_RUN(Branching(), torch.ones(4))
+
+
+@pytest.mark.parametrize("job", [in_place, before_the_run, with_ddp, with_fsdp])
+def test_each_way_to_compile_is_checked(job):
+    only(run(job), "compile-error")
+
+
+def around_ddp():
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    train(torch.compile(nn.parallel.DistributedDataParallel(Branching().cuda())))
+
+
+def with_accelerate():
+    from accelerate import Accelerator
+
+    train(Accelerator(dynamo_backend="inductor", mixed_precision="bf16").prepare(Branching()))
+
+
+def with_lightning():
+    import lightning
+
+    class Task(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model = Branching()
+
+        def training_step(self, batch):
+            return self.model(batch[0])
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.1)
+
+    trainer = lightning.Trainer(max_steps=2, logger=False, enable_checkpointing=False)
+    trainer.fit(torch.compile(Task()), DataLoader(TensorDataset(torch.ones(4, 4)), batch_size=2))
+
+
+@pytest.mark.parametrize(
+    ("job", "library"),
+    [(around_ddp, "torch"), (with_accelerate, "accelerate"), (with_lightning, "lightning")],
+)
+def test_a_library_s_compile_is_followed(job, library):
+    pytest.importorskip(library)
+    report = run(job)
+    assert report.status == "ok" and any(map(marked, report.compile["breaks"])), report
+
+
+def test_trainer_s_compile_is_followed(tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    def job():
+        arguments = transformers.TrainingArguments(
+            tmp_path, torch_compile=True, max_steps=2, save_strategy="no", report_to=[]
+        )
+        samples = [{"x": torch.ones(4), "labels": 0}] * 16
+        transformers.Trainer(Branching(), arguments, train_dataset=samples).train()
+
+    report = run(job)
+    assert report.status == "ok" and any(map(marked, report.compile["breaks"])), report
+
+
+def test_passing_the_limit_is_a_warning_that_names_the_guard_and_its_line():
+    class Counting(nn.Linear):
+        calls = 0
+
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x) if self.calls else x
+
+    def job():
+        with torch._dynamo.config.patch(recompile_limit=2):
+            train(torch.compile(Counting(4, 1).cuda(), backend="eager"), steps=5)
+
+    finding = only(run(job), "recompile")
+    assert "limit of 2" in finding.message and "self.calls" in finding.message
+    assert finding.notes == (f"`calls` is set at {__file__.rpartition('/')[2]}:{line_of('+= 1')}",)
+
+
+def line_of(text):
+    return next(n for n, line in enumerate(linecache.getlines(__file__), 1) if text in line)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "warns"),
+    [(lambda step: 3 + step, True), (lambda step: 8 << step, False), (lambda step: 3, False)],
+)
+def test_compiling_step_after_step_is_a_warning_below_the_limit(sizes, warns):
+    def job():
+        train(torch.compile(nn.Linear(4, 1).cuda(), dynamic=False, backend="eager"), 6, sizes)
+
+    report = run(job)
+    assert not warns or "size mismatch at index 0" in only(report, "recompile").message
+    assert len(report.findings) == warns
+
+
+def test_a_shape_of_a_late_phase_is_compiled():
+    def job():
+        model = torch.compile(nn.Linear(4, 1).cuda(), backend="eager")
+        train(model, 100_000, lambda step: 8 if step < 90_000 else 16)
+
+    (entry,) = run(job).compile["recompiles"]
+    assert marked(entry) and "expected 8, actual 16" in entry["reason"]
+
+
+def classify(compile, rows=(1 << 12,)):
+    def job():
+        head = nn.Linear(8, 1 << 12, bias=False).cuda()
+        loss_of = compile(lambda x, y: F.cross_entropy(head(x).tanh() * 30, y))
+        optimizer = torch.optim.SGD(head.parameters(), lr=0.1)
+        for count in rows:
+            x, y = torch.ones(count, 8).cuda(), torch.arange(count).cuda() % 7
+            loss_of(x, y).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return run(job, gpu="h100")
+
+
+def test_a_fused_chain_keeps_one_buffer_and_moves_less():
+    """The partitioner saves the 64 MiB of scores, and their gradient is written over them."""
+    eager, compiled = classify(lambda function: function), classify(torch.compile)
+    assert eager.peak_bytes > 256 * MIB and 64 * MIB < compiled.peak_bytes < 66 * MIB
+    assert compiled.cost["flops_per_step"] == eager.cost["flops_per_step"]
+    assert compiled.cost["step_seconds"] < eager.cost["step_seconds"] / 2
+
+
+def test_a_dynamic_graph_is_measured_at_each_size():
+    report = classify(torch.compile, rows=(1 << 10, 1 << 11, 1 << 13))
+    assert report.compile["graphs"] == 2 and 128 * MIB < report.peak_bytes < 131 * MIB
+
+
+def test_tracing_leaves_the_job_as_it_is():
+    def job(compile):
+        torch.manual_seed(0)
+        calls = []
+
+        @compile
+        def noisy(x):
+            calls.append(len(calls))
+            return x + torch.rand(3)
+
+        seen.append([noisy(torch.ones(3)).tolist() for _ in range(2)] + calls)
+
+    seen = []
+    job(lambda function: function)
+    assert run(lambda: job(torch.compile)).compile["graphs"] == 2 and seen[0] == seen[1]
+
+
+def test_what_we_cannot_trace_runs_eagerly_and_is_named():
+    def job():
+        stream = torch.cuda.Stream()
+
+        @torch.compile(fullgraph=True)
+        def waited(x):
+            stream.synchronize()
+            return x @ x  # here
+
+        waited(torch.ones(2, 3, device="cuda"))
+
+    report = run(job)
+    only(report, "shape-mismatch")
+    assert any("compilation of `waited` was not checked" in text for text in report.assumptions)
+
+
+def test_an_unknown_mode_is_the_job_s_error():
+    assert "Unrecognized mode" in run(lambda: torch.compile(abs, mode="max")).findings[0].message
