@@ -35,12 +35,14 @@ def publish(report: Report) -> None:
                 f"{plural(steps, 'step')} take about {format_seconds(seconds)}, "
                 f"or {amount} GPU-hours, without evaluation and waiting for data"
             )
+        other = "torch.compile" if cost["is_eager"] else "XLA"
+        cost["is_eager"] &= not report.details.get("compile", {}).get("graphs")
         cost["median_error"] = MEDIAN_ERROR if cost["is_eager"] else None
         lines.append(
             "an estimate for eager execution, with a median error of "
             f"{MEDIAN_ERROR:.0%} on published runs of one card"
             if cost["is_eager"]
-            else "an estimate with the constants of eager torch, not compared with runs of XLA"
+            else f"an estimate with the constants of eager torch, not compared with runs of {other}"
         )
     sections = report.sections
     first: dict[str, list[str]] = {

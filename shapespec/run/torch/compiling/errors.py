@@ -18,7 +18,6 @@ def first_line(error: BaseException) -> str:
 
 
 def is_the_jobs(error: Exception) -> bool:
-    """An operator that fails on fake tensors is left to the eager run, which says more."""
     return private.is_refusal(error) and not mentions_us(str(error))
 
 

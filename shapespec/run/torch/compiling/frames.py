@@ -51,7 +51,7 @@ class Compiler:
             if code.co_name in ("step", "wrapper", "_use_grad"):
                 self._unchecked(code, "it is the step of one of torch's optimizers")
             return self._plain(code, None)
-        trace = Trace(code, self._regions); t0=__import__('time').process_time()
+        trace = Trace(code, self._regions)
         try:
             with self._tracing(trace):
                 result = convert()
@@ -64,7 +64,6 @@ class Compiler:
                 __import__("traceback").print_exc()
         finally:
             trace.forget_tensors()
-            if os.environ.get('DEBUG_COMPILE') and (t0:=__import__('time').process_time()-t0)>.3: print('TRACE', trace.name, t0, getattr(trace.graph,'t',0))
         if trace.obstacle is not None:
             self._unchecked(code, trace.obstacle)
             return self._plain(code, None)
@@ -100,7 +99,7 @@ class Compiler:
         function: FunctionType,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        variables: Callable[[], dict[str, object]],
+        variables: dict[str, object],
     ) -> object:
         call = partial(run_compiled, function, args, kwargs)
         running = args[0] if args and isinstance(args[0], torch.nn.Module) else None
@@ -111,7 +110,8 @@ class Compiler:
         try:
             if graph is None:
                 return call()
-            return graph.run(call, graph.sizes_in(variables, function.__globals__))
+            scope = {"L": variables, "G": function.__globals__}
+            return graph.run(call, partial(graph.read_input, scope))
         finally:
             thread.is_in_graph = outer
 

@@ -7,6 +7,7 @@ import hashlib
 import inspect
 import logging
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -35,7 +36,10 @@ from torch._guards import CompileId, Guard, TracingContext
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx import Graph, GraphModule
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
-from torch.fx.experimental.symbolic_shapes import ConstraintViolationError
+from torch.fx.experimental.symbolic_shapes import (
+    ConstraintViolationError,
+    GuardOnDataDependentSymNode,
+)
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shapespec.run.kernel.patches import Patches, original_of
@@ -51,6 +55,9 @@ _STAND_IN = "shapespec_stand_in"
 _OUR_HOOKS = "_StepHooks.before", "_StepHooks.after", "Sites.adopt"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)(_at_\d+)+$")
 _TENSOR_GUARD = re.compile(r"<tensor guard (\d+)>")
+_NEEDS_REAL_TENSORS = re.compile(
+    "convert all Tensors to FakeTensors|Cannot access data pointer|no fake impl registered"
+)
 _SOME_GUARD = "a guard failed"
 _REFUSALS = (
     exc.Unsupported,
@@ -59,6 +66,7 @@ _REFUSALS = (
     exc.FailOnRecompileLimitHit,
     exc.RecompileError,
     ConstraintViolationError,
+    GuardOnDataDependentSymNode,
 )
 
 
@@ -92,11 +100,30 @@ def with_code(result: Any, code: CodeType) -> object:
 def unguarded(code: CodeType) -> object:
     manager = guards.GuardManagerWrapper()
     manager.diff_guard_root, utils.orig_code_map[code] = manager.root, code.replace()
-    return types.wrap_guarded_code(types.GuardedCode(code, manager, CompileId(frame_id=None, frame_compile_id=None)))  # type: ignore[arg-type]
+    return types.wrap_guarded_code(
+        types.GuardedCode(code, manager, CompileId(frame_id=None, frame_compile_id=None))
+    )  # type: ignore[arg-type]
 
 
 def is_refusal(error: Exception) -> bool:
-    return isinstance(error, _REFUSALS)
+    """An exception of the job's, or of an operator, is left to the eager run, which says more."""
+    if isinstance(error, exc.TorchRuntimeError):
+        return _NEEDS_REAL_TENSORS.search(str(error)) is not None
+    is_observed = str(error).startswith("Observed exception")
+    return isinstance(error, (*_REFUSALS, AutogradRefusal)) and not is_observed
+
+
+class AutogradRefusal(exc.ShortenTraceback):
+    """Dynamo lets this class through as it is."""
+
+
+def as_refusal(error: Exception) -> Exception | None:
+    """For an error that AOTAutograd raises on purpose, about inputs that the graph writes to."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    is_own = frame.f_globals["__name__"].startswith("torch._functorch._aot_autograd")
+    if is_own and "mutat" in str(error):
+        return AutogradRefusal(str(error), first_useful_frame=None)
+    return None
 
 
 def is_for_dynamo(error: Exception) -> bool:
@@ -304,7 +331,10 @@ class Hooks:
     def _fake(self, original: Any, mode: Any, tensor: torch.Tensor, **options: Any) -> object:
         if isinstance(tensor, AbstractTensor):  # inside a wrapper, or a constant
             tensor = self._trace.twins.of(tensor)
-        fake = original(mode, tensor, **options)
+        with Patches() as undo:
+            if DEVICE in vars(tensor):  # or it would read the value of a scalar on the CPU
+                undo.set(mode.fake_tensor_converter, "export", True)
+            fake = original(mode, tensor, **options)
         vars(fake).setdefault(DEVICE, vars(tensor).get(DEVICE, tensor.device))
         return fake
 
@@ -361,24 +391,19 @@ def has_only_eager_calls(module: GraphModule) -> bool:
     return True
 
 
-class SymbolicInput(NamedTuple):
-    position: int
-    symbol: object
-    source: CodeType  # an expression in `L` and `G`, the function's locals and globals
+def symbols_of(module: GraphModule) -> dict[int, object]:
+    """The inputs that are dynamic sizes, by their positions."""
+    values = (node.meta.get("example_value") for node in module.graph.find_nodes(op="placeholder"))
+    return {n: x.node.expr for n, x in enumerate(values) if isinstance(x, torch.SymInt)}
 
 
-def symbolic_inputs(module: GraphModule) -> list[SymbolicInput]:
-    found = []
-    for position, node in enumerate(module.graph.find_nodes(op="placeholder")):
-        if isinstance(value := node.meta.get("example_value"), torch.SymInt):
-            name = node.meta["grapharg"].source.name
-            text = name() if callable(name) else name
-            found.append(SymbolicInput(position, value.node.expr, compile(text, "<size>", "eval")))
-    return found
-
-
-def read(expression: CodeType, scope: dict[str, Any]) -> int:
-    return int(eval(expression, guards._get_closure_vars() | scope))
+def input_reader(module: GraphModule) -> Callable[[dict[str, Any], int], Any]:
+    """It finds an input of the graph in a function's locals and globals, named `L` and `G`."""
+    sources = (node._dynamo_source for node in module.graph.find_nodes(op="placeholder"))
+    names = [each.name if each else "None" for each in sources]
+    texts = [name() if callable(name) else name for name in names]
+    code = cache(lambda position: compile(texts[position], "<input>", "eval"))
+    return lambda scope, position: eval(code(position), guards._get_closure_vars() | scope)
 
 
 def evaluator(values: dict[Any, int]) -> Callable[[Any], int]:
@@ -407,6 +432,7 @@ class Halves(NamedTuple):
     saves: bool = False
     saves_trained: bool = False
     donates: bool = False
+    saved_inputs: tuple[int, ...] = ()  # by position, of those that it neither trains nor writes to
 
 
 def partitioned(module: GraphModule, inputs: list[Any], *, for_inductor: bool) -> Halves:
@@ -450,8 +476,12 @@ def partitioned(module: GraphModule, inputs: list[Any], *, for_inductor: bool) -
     forward, backward = graphs
     taken = {node.name: node.meta.get("val") for node in backward.find_nodes(op="placeholder")}
     saved = {x for x in taken if isinstance(taken[x], torch.Tensor) and "tangents" not in x}
-    pairs = zip(forward.find_nodes(op="placeholder"), metadata[0].input_info, strict=False)
+    given, infos = forward.find_nodes(op="placeholder"), metadata[0].input_info
     # A weight is often saved as its transpose.
-    trained = [x for node, info in pairs if info.requires_grad for x in (node, *node.users)]
-    saves_trained = any(node.name in saved for node in trained)
-    return Halves(forward, backward, bool(saved), saves_trained, bool(metadata[0].bw_donated_idxs))
+    views = [[x for x in node.users if getattr(x.target, "is_view", False)] for node in given]
+    kept = [n for n, node in enumerate(given) if any(x.name in saved for x in (node, *views[n]))]
+    kept = kept if len(given) == len(infos) == len(inputs) else []
+    trained = [n for n in kept if infos[n].requires_grad]
+    data = tuple(n for n in kept if n not in trained and not infos[n].mutates_data)
+    donates = bool(metadata[0].bw_donated_idxs)
+    return Halves(forward, backward, bool(saved), bool(trained), donates, data)

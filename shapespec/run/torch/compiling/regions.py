@@ -22,7 +22,7 @@ from shapespec.run.torch import private
 from shapespec.run.torch.compiling.fusion import Footprint, Pass, Share
 from shapespec.run.torch.engine.blocks import Block
 from shapespec.run.torch.engine.runtime import current, thread
-from shapespec.run.torch.engine.tensor import AbstractTensor
+from shapespec.run.torch.engine.tensor import AbstractTensor, tensors_in
 
 _ACCUMULATING = 1 << 63  # the nodes of leaves have numbers above this
 
@@ -34,6 +34,7 @@ class CompiledBackward:
     saves: bool
     saves_trained: bool  # an input that requires a gradient
     donates: bool  # it may write over what was saved
+    saved_inputs: tuple[int, ...]  # by position; eager may have saved something else
     has_run: bool = False
 
 
@@ -45,6 +46,7 @@ class _Region:
     module: str
     nodes: range = range(0)
     is_spent: bool = False
+    versions: list[tuple[weakref.ref[torch.Tensor], int]] = field(default_factory=list)
     hidden: weakref.WeakSet[Block] = field(default_factory=weakref.WeakSet)
     saved: list[Block] = field(default_factory=list)
 
@@ -75,7 +77,7 @@ class Regions:
         self._backward: _Region | None = None
         self._first_node = 0  # of those that the backward pass has made in that region
         self._second_order: list[range] = []
-        self._keeps_graph = self._is_counting = False
+        self._keeps_graph = self._creates_graph = self._is_counting = False
         current.run.is_fused = self._is_fused
         current.run.around_engine = self._around_engine
 
@@ -85,6 +87,7 @@ class Regions:
         device: torch.device,
         footprint: Footprint | None,
         backward: CompiledBackward | None,
+        saved_inputs: list[Any],
     ) -> object:
         region = _Region(device, footprint, backward, thread.module.name if thread.module else "")
         first, outer, self._forward = private.next_node_number(), self._forward, region
@@ -99,11 +102,14 @@ class Regions:
             nodes = [node for node in nodes if private.number_of(node) in region.nodes]
             for node in nodes:
                 node.metadata[Regions] = self._by_result[private.number_of(node)] = region
+            keeps = bool(nodes) and not private.has_saved_tensor_hooks()  # as checkpointing has
+            saved = tensors_in(saved_inputs) if keeps else ()
+            region.versions = [(weakref.ref(x), private.version_of(x)) for x in saved]
             if footprint is not None:
                 region.count(footprint.forward, is_backward=False)
                 results = (x.abstract_state[1] for x in tensors if isinstance(x, AbstractTensor))
                 region.reveal(set(results) if nodes else region.hidden)
-                if nodes and not private.has_saved_tensor_hooks():  # as under checkpointing
+                if keeps:
                     region.saved = region.take(footprint.saved)
         return result
 
@@ -119,7 +125,7 @@ class Regions:
         """Whether a footprint stands for the running operator, and so for a block that it makes."""
         if self._is_counting:
             return False
-        if self._forward is None and self._due:
+        if self._forward is None and (self._due or self._backward):
             self._follow_backward()
         region = self._forward or self._backward
         if region is None or region.footprint is None:
@@ -137,7 +143,6 @@ class Regions:
         self._backward, self._first_node = region, private.next_node_number()
         if region and region.footprint and region.footprint.backward:
             self._due.remove(region)
-            self._due.append(_Region(region.device, None, None, ""))  # the pass goes on
             if not self._keeps_graph:
                 region.saved.clear()
             with self._counting():
@@ -184,6 +189,13 @@ class Regions:
                 "backward pass for all its results, and that has freed what was saved",
                 "add the losses and call backward once, or pass retain_graph=True the first time",
             )
+        for reference, version in region.versions:
+            if (tensor := reference()) is not None and private.version_of(tensor) != version:
+                raise _refusal(
+                    "one of the variables needed for gradient computation has been modified by an "
+                    "inplace operation: the compiled function has saved one of its inputs",
+                    "pass it a clone, or write to that input after the backward pass",
+                )
         if not backward.has_run:  # it is compiled for the pass that first needs it
             backward.has_run, backward.donates = True, backward.donates and not self._keeps_graph
         if backward.donates and self._keeps_graph and private.donates_buffers():

@@ -46,12 +46,9 @@ class Stub:
         args = (*values[: code.co_argcount], *(values[self._named] if self._has_args else ()))
         kwargs = {names[n]: values[n] for n in range(code.co_argcount, self._named)}
         kwargs |= values[-1] if self._has_keywords else {}
-
-        def variables() -> dict[str, object]:
-            pairs = zip(code.co_freevars, cells or (), strict=True)
-            filled = {name: cell.cell_contents for name, cell in pairs if _is_filled(cell)}
-            return filled | dict(zip(names, values, strict=False))
-
+        pairs = zip(code.co_freevars, cells or (), strict=True)
+        variables = {name: cell.cell_contents for name, cell in pairs if _is_filled(cell)}
+        variables |= zip(names, values, strict=False)
         return self._handle(function, args, kwargs, variables)
 
 

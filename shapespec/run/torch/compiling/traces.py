@@ -6,6 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import lru_cache, partial
 from traceback import FrameSummary
 from types import CodeType
@@ -67,7 +68,8 @@ class TracedGraph:
         self.is_plain = private.has_only_eager_calls(module)
         self._regions, self._device = regions, device
         self._program = Program(module) if self.is_plain else None
-        self._sizes = private.symbolic_inputs(module)
+        self._symbols = private.symbols_of(module)
+        self.read_input = private.input_reader(module)
         self._halves: private.Halves | None = None
         self._backward: CompiledBackward | None = None
         self._fixed: Footprint | None = None
@@ -89,43 +91,35 @@ class TracedGraph:
         except Exception as error:
             if private.is_for_dynamo(error):
                 raise
-            if os.environ.get("DEBUG_COMPILE"):
-                __import__("traceback").print_exc()
+            if (refusal := private.as_refusal(error)) is not None:
+                raise refusal from None
             return f"{type(error).__name__}: {reason_in(str(error))}", None, None
         self._halves = halves if fuses else None
         backward = CompiledBackward(*halves[2:]) if halves.backward is not None else None
         return None, backward, self._measure(())
 
     def _measure(self, sizes: tuple[int, ...]) -> Footprint | None:
-        if self._halves is None or len(sizes) < len(self._sizes):
+        if self._halves is None or len(sizes) < len(self._symbols):
             return None
-        values = {each.symbol: size for each, size in zip(self._sizes, sizes, strict=True)}
+        values = dict(zip(self._symbols.values(), sizes, strict=True))
         try:
             return footprint(*self._halves[:2], private.evaluator(values))
         except TypeError:  # a size depends on values
             return None
 
-    def sizes_in(self, variables: Callable[[], object], names: dict[str, Any]) -> tuple[int, ...]:
-        """The dynamic sizes of a call, which Dynamo's own code would pass to the graph."""
-        if not self._sizes:
-            return ()
-        scope = {"L": variables(), "G": names}
-        try:
-            return tuple(private.read(each.source, scope) for each in self._sizes)
-        except Exception:
-            return ()
-
-    def run(self, call: Callable[[], object], sizes: tuple[int, ...]) -> object:
-        with private.unobserved():
-            measured = self._footprint(sizes) if sizes else self._fixed
-        return self._regions.run(call, self._device, measured, self._backward)
+    def run(self, call: Callable[[], object], input_at: Callable[[int], Any]) -> object:
+        measured, saved = self._fixed, []
+        with private.unobserved(), suppress(Exception):  # some are only made by Dynamo's code
+            if self._symbols:
+                measured = self._footprint(tuple(int(input_at(n)) for n in self._symbols))
+            saved = list(map(input_at, self._backward.saved_inputs if self._backward else ()))
+        return self._regions.run(call, self._device, measured, self._backward, saved)
 
     def __call__(self, *inputs: Any) -> object:
         assert self._program is not None
-        sizes = tuple(inputs[each.position] for each in self._sizes)
         outer, thread.is_in_graph = thread.is_in_graph, True
         try:
-            return self.run(partial(run_compiled, self._program, inputs, {}), sizes)
+            return self.run(partial(run_compiled, self._program, inputs, {}), inputs.__getitem__)
         finally:
             thread.is_in_graph = outer
 

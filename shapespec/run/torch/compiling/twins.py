@@ -46,7 +46,9 @@ class Twins:
             twin = torch.empty(0, dtype=geometry.dtype, device=CPU)
             twin.set_(self._storages[block], offset, geometry.shape, geometry.strides)
             twin = private.as_class(_real_class(tensor), twin, tensor.requires_grad)
-            if not tensor.is_leaf:
+            if _is_plain_view(tensor, base := private.base_of(tensor)):
+                twin = self.of(base).as_strided(geometry.shape, geometry.strides, offset)  # type: ignore[arg-type]
+            elif not tensor.is_leaf:
                 twin = private.with_undefined_gradient(twin)
             elif isinstance(tensor.grad, AbstractTensor):
                 twin.grad = self.of(tensor.grad)
@@ -82,6 +84,13 @@ class Twins:
             if device is not None or not operands:
                 vars(tensor).setdefault(DEVICE, device or CPU)
         return result
+
+
+def _is_plain_view(tensor: AbstractTensor, base: torch.Tensor | None) -> bool:
+    if type(tensor) is not AbstractTensor or not isinstance(base, AbstractTensor):
+        return False
+    is_alike = (base.dtype, base.requires_grad) == (tensor.dtype, tensor.requires_grad)
+    return is_alike and base.abstract_state[1] is tensor.abstract_state[1] and bool(base.numel())
 
 
 def _real_class(tensor: torch.Tensor) -> type:
