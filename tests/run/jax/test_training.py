@@ -309,6 +309,18 @@ def test_recompiling_names_what_varies():
     assert "new function" in only_finding(fresh, "recompile").message
 
 
+@pytest.mark.parametrize(("steps", "codes"), [(1000, []), (1, ["recompile"])])
+def test_a_step_of_its_own_for_each_long_trial_is_no_recompile(steps, codes):
+    def sweep():
+        for rate in range(1, 7):
+            w = jnp.zeros((X.shape[1], *Y.shape[1:]))
+            step = jax.jit(lambda w, rate=rate: w - jax.grad(loss)(w) / rate)
+            for _ in range(steps):
+                w = step(w)
+
+    assert [finding.code for finding in dry_run(sweep).findings] == codes
+
+
 def test_honest_compiles_pass():
     clean(calling([16, 16, 5] * 3))
     clean(calling([8, 16, 24, 32, 40, 48] * 2))

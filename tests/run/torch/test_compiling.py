@@ -1,6 +1,7 @@
 """`torch.compile` in a whole job: warnings, memory, libraries, and what is not checked."""
 
 import linecache
+from functools import partial
 
 import pytest
 import torch
@@ -254,3 +255,95 @@ def test_what_we_cannot_trace_runs_eagerly_and_is_named():
 
 def test_an_unknown_mode_is_the_job_s_error():
     assert "Unrecognized mode" in run(lambda: torch.compile(abs, mode="max")).findings[0].message
+
+
+def test_code_after_a_break_still_meets_our_patches(tmp_path):
+    def job():
+        model = nn.Linear(4, 1).cuda()
+        optimizer = torch.optim.AdamW(model.parameters())
+
+        @torch.compile(backend="eager")
+        def step(x):
+            optimizer.zero_grad()
+            loss = model(x).sum()
+            loss.backward()
+            torch.save(model.state_dict(), tmp_path / "weights.pt")
+            torch.cuda.synchronize()
+            optimizer.step()
+
+        for _ in range(3):
+            step(torch.ones(2, 4, device="cuda"))
+
+    report = run(job)
+    assert (report.status, report.steps, report.findings) == ("ok", 3, [])
+    assert any("weights.pt was not saved" in text for text in report.assumptions)
+
+
+def test_an_input_that_only_the_compiled_graph_saves_must_not_change():
+    def job(compile):
+        scale = torch.ones(3)
+        loss = compile(lambda x: (x * (scale + 1)).sum())(torch.ones(3, requires_grad=True))
+        scale.add_(1)
+        loss.backward()  # here
+
+    job(lambda function: function)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        job(partial(torch.compile, backend="aot_eager"))
+    only(run(lambda: job(torch.compile)), "compile-error")
+
+
+def test_writes_to_views_are_refused_as_autograd_refuses_them():
+    def job(backend, dtype):
+        x = torch.ones(4, 4, device="cuda" if torch.cuda.is_available() else "cpu")
+        write = torch.compile(lambda a, b: a.add_(1) + b.mul_(2), backend=backend)
+        write(x[:2], x.view(dtype)[1:3] if dtype else x[1:3])  # here
+
+    job("aot_eager", None)
+    assert run(lambda: job("inductor", None)).findings == []
+    with pytest.raises(RuntimeError, match="different dtypes"):
+        job("aot_eager", torch.int32)
+    only(run(lambda: job("inductor", torch.int32)), "compile-error")
+
+
+def test_a_triton_kernel_is_part_of_the_graph():
+    triton = pytest.importorskip("triton")
+
+    @triton.jit
+    def copy(source, target):
+        triton.language.store(target, triton.language.load(source))
+
+    def twice(x):
+        result = torch.empty_like(x)
+        copy[(torch.cuda.get_device_properties(0).multi_processor_count,)](x.sin().cos(), result)
+        return result
+
+    report = run(lambda: torch.compile(twice, fullgraph=True)(torch.empty(MIB, device="cuda")))
+    assert report.compile["graphs"] == 1 and report.peak_bytes == 3 * 4 * MIB, report
+
+
+def test_ranks_share_what_autograd_says(tmp_path, monkeypatch):
+    from shapespec.run.torch.compiling import private
+
+    def counted(*args, partitioned=private.partitioned, **kwargs):
+        (tmp_path / str(dist.get_rank())).touch()
+        return partitioned(*args, **kwargs)
+
+    def job():
+        dist.init_process_group("nccl")
+        torch.cuda.set_device(dist.get_rank())
+        if dist.get_rank():
+            dist.all_gather_object([None] * 2, 1)  # which waits for the other to have traced
+        train(torch.compile(nn.Linear(4, 1).cuda()), steps=1)
+        if not dist.get_rank():
+            dist.all_gather_object([None] * 2, 0)
+
+    monkeypatch.setattr(private, "partitioned", counted)
+    report = run(job, ranks=2)
+    assert report.compile["graphs"] == 1 and "1 graph" in str(report)
+    assert [path.name for path in tmp_path.iterdir()] == ["0"]
+
+
+@pytest.fixture(autouse=True)
+def empty_cache():
+    yield
+    torch.compiler.reset()

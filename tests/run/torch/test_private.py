@@ -17,6 +17,7 @@ PATCHED_BY_NAME = [
     "torch._C._autograd._push_saved_tensors_default_hooks",
     "torch._C._get_accelerator",
     "torch._C._group_tensors_by_device_and_dtype",
+    "torch._dynamo.eval_frame._callback_from_stance",
     "torch._dynamo.eval_frame._stance",
     "torch._utils._rebuild_tensor",
     "torch.autograd._engine_run_backward",

@@ -50,7 +50,7 @@ class Compiler:
         if code.co_filename.startswith(_OPTIMIZERS):  # Dynamo would rearrange its state
             if code.co_name in ("step", "wrapper", "_use_grad"):
                 self._unchecked(code, "it is the step of one of torch's optimizers")
-            return self._plain(code, None)
+            return self._plain(code)
         trace = Trace(code, self._regions)
         try:
             with self._tracing(trace):
@@ -60,13 +60,11 @@ class Compiler:
                 self._report(trace, has_code=False, has_failed=True)
                 raise with_diagnosis(error, trace) from None
             trace.obstacle = trace.obstacle or first_line(error)
-            if os.environ.get("DEBUG_COMPILE"):
-                __import__("traceback").print_exc()
         finally:
             trace.forget_tensors()
         if trace.obstacle is not None:
             self._unchecked(code, trace.obstacle)
-            return self._plain(code, None)
+            return self._plain(code)
         rewritten = private.code_of(result)
         self._report(trace, has_code=rewritten is not None)
         if rewritten is None:
@@ -75,7 +73,9 @@ class Compiler:
         if not trace.is_whole and trace.can_run_graph():
             return result
         if not trace.is_whole:
-            self._unchecked(code, "it goes on after a graph that only the compiler can run")
+            self._unchecked(code, "we can't follow it past its graph break")
+        if trace.graph is not None:
+            trace.graph.drop_program()
         return private.with_code(result, Stub(code, partial(self._run, trace.graph)).compile())
 
     @contextmanager
@@ -89,9 +89,9 @@ class Compiler:
             thread.is_tracing = False
             torch.set_autocast_enabled("cuda", autocasts)
 
-    def _plain(self, code: CodeType, graph: TracedGraph | None) -> object:
+    def _plain(self, code: CodeType) -> object:
         """From now on, every call with this code runs as it is written."""
-        return private.unguarded(Stub(code, partial(self._run, graph)).compile())
+        return private.unguarded(Stub(code, partial(self._run, None)).compile())
 
     def _run(
         self,

@@ -20,6 +20,7 @@ import torch
 import torch._dynamo
 from torch._C._dynamo import guards as _cpp_guards
 from torch._dynamo import (
+    codegen,
     convert_frame,
     exc,
     guards,
@@ -53,6 +54,7 @@ _C: Any = torch._C
 STAND_INS = stand_ins.__file__
 _STAND_IN = "shapespec_stand_in"
 _OUR_HOOKS = "_StepHooks.before", "_StepHooks.after", "Sites.adopt"
+_MAY_BE_MISSED = "Module._call_impl", "Module.__init__"  # in the code that Dynamo writes
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(.+?)(_at_\d+)+$")
 _TENSOR_GUARD = re.compile(r"<tensor guard (\d+)>")
 _NEEDS_REAL_TENSORS = re.compile(
@@ -147,6 +149,7 @@ class Hooks:
     def __init__(self, patches: Patches, of_run: Patches, convert: Callable[..., object]) -> None:
         self._trace: Any = None
         self._of_run = of_run
+        self._unwrapped: set[object] = set()  # the sources that lead past a wrapper of ours
         self._guards: list[TensorGuard] = []
         self._answers: dict[object, Callable[..., object]] = {}  # our `torch.cuda`, by the real one
 
@@ -185,6 +188,9 @@ class Hooks:
             (output_graph.OutputGraph, "compile_subgraph", self._end_of_graph),
             (output_graph.OutputGraph, "_call_user_compiler", self._backend),
             (output_graph.OutputGraph, "install_subgraph", self._subgraph),
+            (output_graph.OutputGraph, "__init__", self._new_graph),
+            (codegen.PyCodegen, "__call__", self._load),
+            (nn_module, "initialize_lazy_module", self._lazy_module),
             (builder.VariableBuilder, "__call__", self._variable),
             (function, "__init__", self._function),
             (function, "get_code", lambda get, owner: self._trace.without_probes(get(owner))),
@@ -239,7 +245,11 @@ class Hooks:
             reasons = list(map(self._told, original(*args, **kwargs)))
         except exc.RecompileError as error:
             raise exc.RecompileError(self._told(str(error))) from None
-        text = re.sub(r"^\S*\d+/\d+: |\s+#.*", "", reasons[0].splitlines()[0]) if reasons else ""
+        text = (
+            re.sub(r"^\S*\d+/\d+: |\s+#.*| autocast.ipu.\w+| +$", "", reasons[0].splitlines()[0])
+            if reasons
+            else ""
+        )
         if text and self._trace.failed_guard == _SOME_GUARD:
             self._trace.failed_guard = as_written(text)
         return reasons
@@ -288,6 +298,28 @@ class Hooks:
         move_to_host(module)
         return original(graph, name, module)
 
+    def _new_graph(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        self._trace.start_over()
+        original(*args, **kwargs)
+
+    def _load(self, original: Any, writer: Any, value: Any, *args: Any, **kwargs: Any) -> None:
+        """The code that Dynamo writes must call our wrappers, and not what they wrap."""
+        found = getattr(value, "source", None)
+        original(writer, found.base if found in self._unwrapped else value, *args, **kwargs)  # type: ignore[union-attr]
+
+    def _note_bypass(self, ours: FunctionType, real: object) -> None:
+        if ours.__qualname__ not in _MAY_BE_MISSED:
+            self._trace.bypassing |= {real, getattr(real, "__code__", real)}
+
+    def _inside(self, wrapper: Any) -> Any:
+        self._unwrapped.add(inside := source.AttrSource(wrapper, "__wrapped__"))
+        return inside
+
+    def _lazy_module(self, original: Any, tx: Any, module: Any, *args: Any) -> None:
+        if hasattr(module, "_initialize_hook"):  # Dynamo would make its weights
+            self._trace.give_up("it calls a lazy module that has no weights yet")
+        original(tx, module, *args)
+
     def _variable(self, original: Callable[..., object], maker: Any, value: Any) -> object:
         kind = type(value)
         if issubclass(kind, AbstractTensor):
@@ -296,8 +328,10 @@ class Hooks:
             return variables.TorchInGraphFunctionVariable(value, source=maker.source)
         elif kind is FunctionType and (real := original_of(value)) is not value:
             self._answers[real] = value
-            return builder.VariableBuilder(maker.tx, _inside(maker.source))(real)
+            self._note_bypass(value, real)
+            return builder.VariableBuilder(maker.tx, self._inside(maker.source))(real)
         elif inspect.getattr_static(value, _STAND_IN, None) is not None:
+            self._trace.bypasses_us = True
             inside = source.AttrSource(maker.source, _STAND_IN)
             return builder.VariableBuilder(maker.tx, inside)(getattr(value, _STAND_IN))
         elif issubclass(kind, type) and kind.__module__.startswith("shapespec.run.driver."):
@@ -306,9 +340,11 @@ class Hooks:
 
     def _function(self, original: Any, owner: Any, /, fn: Any, *args: Any, **kwargs: Any) -> None:
         if (real := original_of(fn)) is not fn and kwargs.get("source") is not None:
-            kwargs["source"] = _inside(kwargs["source"])
+            kwargs["source"] = self._inside(kwargs["source"])
         if getattr(fn, "__qualname__", None) in _OUR_HOOKS:
             real = stand_ins.ignore
+        if real is not fn:
+            self._note_bypass(fn, real)
         original(owner, real, *args, **kwargs)
 
     def _torch_call(self, original: Any, owner: Any, tx: Any, args: Any, kwargs: Any) -> object:
@@ -342,7 +378,11 @@ class Hooks:
         args, kwargs, module = given
         if node.op not in ("call_function", "call_method"):
             return original(tracer, node, *given)
-        call = lambda args, kwargs: original(tracer, node, args, kwargs, module)  # noqa: E731
+        self._trace.note_call(node.target)
+
+        def call(args: Any, kwargs: Any) -> object:
+            return original(tracer, node, args, kwargs, module)
+
         return self._trace.twins.run(call, node.target, args, kwargs)
 
     def _create_guard(self, original: Callable[..., object], guard: Any, maker: object) -> object:
@@ -361,10 +401,6 @@ class Hooks:
         self._guards.append(guard := TensorGuard(tensor, *more[:3]))
         stack = [None] * (len(more) > 6)  # since torch 2.10 or so, a guard has one
         manager.add_lambda_guard(guard, [f"<tensor guard {len(self._guards) - 1}>"], *stack)
-
-
-def _inside(wrapper: Any) -> Any:
-    return source.AttrSource(wrapper, "__wrapped__")
 
 
 @cache

@@ -96,7 +96,12 @@ class TracedGraph:
             return f"{type(error).__name__}: {reason_in(str(error))}", None, None
         self._halves = halves if fuses else None
         backward = CompiledBackward(*halves[2:]) if halves.backward is not None else None
-        return None, backward, self._measure(())
+        fixed = self._measure(())
+        self._halves = self._halves if self._symbols else None
+        return None, backward, fixed
+
+    def drop_program(self) -> None:
+        self._program = None
 
     def _measure(self, sizes: tuple[int, ...]) -> Footprint | None:
         if self._halves is None or len(sizes) < len(self._symbols):
@@ -133,10 +138,19 @@ class Trace:
         self.obstacle: str | None = None  # of our own making
         self.failed_guard: str | None = None
         self.passed_limit: int | None = None
+        self.bypassing: set[object] = set()  # the functions that we wrap, and their code
+        self.bypasses_us = False  # whether Dynamo's code would do without one of our wrappers
         self._regions = regions
         self._breaks: dict[bool, GraphBreak] = {}  # by whether Dynamo has given in to it
         self._lines: dict[str, set[int]] = defaultdict(set)
         self._probes: set[Probes] = set()
+
+    def start_over(self) -> None:
+        """Once Dynamo knows where the graph breaks, it traces again up to there."""
+        self.bypasses_us = False
+
+    def note_call(self, called: object) -> None:
+        self.bypasses_us |= called in self.bypassing
 
     def forget_tensors(self) -> None:
         self.twins = Twins()
@@ -154,6 +168,7 @@ class Trace:
     def note_line(self, code: CodeType, line: int) -> None:
         if is_ours(code) and code.co_filename != private.STAND_INS:
             self.give_up("it calls a function that shapespec stands in for")
+        self.note_call(code)
         self._lines[code.co_filename].add(line)
 
     def note_break(self, text: str, stack: Sequence[FrameSummary], *, is_final: bool) -> None:
@@ -173,7 +188,7 @@ class Trace:
 
     def can_run_graph(self) -> bool:
         shows_lines = any(probes.arrays is not None for probes in self._probes)
-        return not shows_lines and (self.graph is None or self.graph.is_plain)
+        return not (shows_lines or self.bypasses_us) and (self.graph is None or self.graph.is_plain)
 
     def mark_blocks(self) -> None:
         """Dynamo's code has no probes to say that these lines run."""

@@ -117,7 +117,7 @@ def on_host(target: Any, args: Args, kwargs: Kwargs) -> HostCall:
         kwargs["device"] = device if device.type == "meta" else CPU
     kwargs.pop("pin_memory", None)
     if (place := _DROPOUT.get(target)) is not None:  # with it, the CPU has no fused kernel
-        kwargs.pop("dropout_p", None) if len(args) <= place and place == 4 else None
+        kwargs |= {"dropout_p": 0.0} if "dropout_p" in kwargs else {}
         args = (*args[:place], 0.0, *args[place + 1 :]) if len(args) > place else args
     return HostCall(getattr(target, "__dict__", {}).get(FORMULA, target), args, kwargs, device)
 
