@@ -252,8 +252,8 @@ def _as_torch_attention(q: Tensor, k: Tensor, v: Tensor, *_: object, **options: 
     """What `torch.compile` is shown, which saves the same tensors."""
     if options.get("return_attn_probs"):
         raise NotImplementedError("flash-attn's return_attn_probs is not traced")
-    given = (x.reshape(-1, *x.shape[-3:]).transpose(1, 2) for x in (q, k, v))
-    out = torch.nn.functional.scaled_dot_product_attention(*given, enable_gqa=True)
+    query, key, value = (x.reshape(-1, *x.shape[-3:]).transpose(1, 2) for x in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(query, key, value, enable_gqa=True)
     return out.transpose(1, 2).contiguous().view(*q.shape[:-1], -1)
 
 

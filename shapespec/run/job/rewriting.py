@@ -159,7 +159,10 @@ def probes_within(code: CodeType) -> Probes | None:
 
 
 def identity_of(code: CodeType) -> tuple[object, ...]:
-    return code.co_qualname, code.co_firstlineno, code.co_freevars, code.co_argcount
+    """The same with and without probes. Lambdas on one line differ in their columns."""
+    spans = code.co_positions() if code.co_name in ("<lambda>", "<listcomp>") else ()
+    start = min(((line, column) for line, _, column, end in spans if line and end), default=None)
+    return code.co_qualname, code.co_firstlineno, code.co_freevars, code.co_argcount, start
 
 
 def _with_probes(code: CodeType, probes: Probes) -> CodeType:

@@ -619,7 +619,7 @@ def reset_compiler(patches: Patches, reset: Callable[[], None] | None = None) ->
 def check_inductor_options(mode: str | None, options: dict[str, Any] | None) -> None:
     if (mode is None) != (options is None):  # `torch.compile` itself refuses both
         own = {k: v for k, v in (options or {}).items() if k not in ("guard_filter_fn", "use_aoti")}
-        torch._TorchCompileInductorWrapper(mode, own, None)  # type: ignore[no-untyped-call]
+        torch._TorchCompileInductorWrapper(mode, own, None)
 
 
 def donates_buffers() -> bool:

@@ -16,6 +16,12 @@ from shapespec.report.html.page import page
 MIB = 1 << 20
 
 
+@pytest.fixture(autouse=True)
+def empty_cache():
+    yield
+    torch.compiler.reset()
+
+
 def run(job, **options):
     return dry_run(job, protect_files=False, **options)
 
@@ -343,7 +349,18 @@ def test_ranks_share_what_autograd_says(tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["0"]
 
 
-@pytest.fixture(autouse=True)
-def empty_cache():
-    yield
-    torch.compiler.reset()
+def test_lambdas_on_one_line_are_told_apart():
+    def job():
+        n = len(sizes)
+        grow, cut = (lambda x: x.repeat(1 + (n < 3)), lambda x: x[: 1 + (n < 3)])
+        both = torch.compile(lambda x: (grow(x), cut(x), print()), backend="eager")
+        sizes.extend(map(len, both(torch.ones(5, device="cuda"))[:2]))
+
+    sizes = []
+    assert len(run(job).compile["breaks"]) == 1 and sizes == [10, 2]
+
+
+def test_torch_s_switch_turns_the_checks_off(monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    report = run(in_place)
+    assert (report.status, report.steps) == ("ok", 3) and "compile" not in report.details

@@ -18,7 +18,9 @@ def first_line(error: BaseException) -> str:
 
 
 def is_the_jobs(error: Exception) -> bool:
-    return private.is_refusal(error) and not mentions_us(str(error))
+    """With a GPU, Dynamo may know more about the functions of `torch.cuda`."""
+    needs_gpu = "cuda" in reason_in(str(error)).lower() and private.stack_of(error)
+    return private.is_refusal(error) and not mentions_us(str(error)) and not needs_gpu
 
 
 def with_diagnosis(error: Exception, trace: Trace) -> Exception:

@@ -51,6 +51,7 @@ from shapespec.run.torch.engine.functions import AbstractFunctions
 from shapespec.run.torch.engine.tensor import AbstractTensor
 
 _C: Any = torch._C
+_FrameAction: Any = _C._dynamo.eval_frame._FrameAction
 STAND_INS = stand_ins.__file__
 _STAND_IN = "shapespec_stand_in"
 _OUR_HOOKS = "_StepHooks.before", "_StepHooks.after", "Sites.adopt"
@@ -85,8 +86,10 @@ def as_written(text: str) -> str:
 
 
 def skipped(*, recursively: bool) -> object:
-    inside = types.FrameAction.SKIP if recursively else types.FrameAction.DEFAULT
-    return types.ConvertFrameReturn(types.FrameExecStrategy(types.FrameAction.SKIP, inside))
+    inside = _FrameAction.SKIP if recursively else _FrameAction.DEFAULT
+    return types.ConvertFrameReturn(
+        _C._dynamo.eval_frame._FrameExecStrategy(_FrameAction.SKIP, inside)
+    )
 
 
 def code_of(result: Any) -> CodeType | None:
@@ -100,11 +103,11 @@ def with_code(result: Any, code: CodeType) -> object:
 
 
 def unguarded(code: CodeType) -> object:
-    manager = guards.GuardManagerWrapper()
+    manager: Any = guards.GuardManagerWrapper()
     manager.diff_guard_root, utils.orig_code_map[code] = manager.root, code.replace()
     return types.wrap_guarded_code(
         types.GuardedCode(code, manager, CompileId(frame_id=None, frame_compile_id=None))
-    )  # type: ignore[arg-type]
+    )
 
 
 def is_refusal(error: Exception) -> bool:
@@ -156,7 +159,7 @@ class Hooks:
         def around(original: Callable[..., object], owner: Any, frame: Any, *more: object) -> Any:
             return convert(partial(original, owner, frame, *more), frame)
 
-        def while_tracing(owner: Any, name: str, hook: Callable[..., object]) -> None:
+        def while_tracing(owner: Any, name: str, hook: Any) -> None:
             def call(original: Callable[..., object], /, *args: object, **kwargs: object) -> object:
                 if self._trace is None:
                     return original(*args, **kwargs)
@@ -193,7 +196,7 @@ class Hooks:
             (nn_module, "initialize_lazy_module", self._lazy_module),
             (builder.VariableBuilder, "__call__", self._variable),
             (function, "__init__", self._function),
-            (function, "get_code", lambda get, owner: self._trace.without_probes(get(owner))),
+            (function, "get_code", self._code),
             (variables.TorchInGraphFunctionVariable, "call_function", self._torch_call),
             (variables.TensorVariable, "specialize", self._properties),
             (FakeTensorMode, "from_tensor", self._fake),
@@ -297,6 +300,9 @@ class Hooks:
         """It is run on fake tensors as a whole, where `_run_node` does not see its calls."""
         move_to_host(module)
         return original(graph, name, module)
+
+    def _code(self, original: Callable[..., CodeType], function: object) -> object:
+        return self._trace.without_probes(original(function))
 
     def _new_graph(self, original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         self._trace.start_over()
@@ -474,6 +480,7 @@ class Halves(NamedTuple):
 def partitioned(module: GraphModule, inputs: list[Any], *, for_inductor: bool) -> Halves:
     """The graphs that AOTAutograd would hand to the backend."""
     from torch._functorch import aot_autograd, config, partitioners
+    from torch._functorch._aot_autograd.utils import make_boxed_func
 
     graphs: list[Graph] = []
     metadata: list[Any] = []
@@ -486,10 +493,10 @@ def partitioned(module: GraphModule, inputs: list[Any], *, for_inductor: bool) -
     def keep(half: GraphModule, _: object) -> object:
         graphs[:1] = [half.graph]
         metadata.append(TracingContext.get().fw_metadata)
-        return aot_autograd.make_boxed_func(half)
+        return make_boxed_func(half)
 
     def ignore(half: GraphModule, _: object) -> object:
-        return aot_autograd.make_boxed_func(half)
+        return make_boxed_func(half)
 
     decompositions = None
     if for_inductor:
@@ -497,16 +504,8 @@ def partitioned(module: GraphModule, inputs: list[Any], *, for_inductor: bool) -
 
         decompositions = select_decomp_table()
     with config.patch(enable_autograd_cache=False), _use_lazy_graph_module(True):
-        aot_autograd.aot_module_simplified(
-            module,
-            inputs,
-            keep,
-            ignore,
-            partition,
-            decompositions,
-            True,
-            keep,  # type: ignore[arg-type]
-        )
+        trace: Any = aot_autograd.aot_module_simplified
+        trace(module, inputs, keep, ignore, partition, decompositions, True, keep)
     if len(graphs) == 1:
         return Halves(graphs[0], None)
     forward, backward = graphs

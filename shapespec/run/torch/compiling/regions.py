@@ -98,7 +98,7 @@ class Regions:
         region.nodes = range(first, private.next_node_number())
         with private.DisableTorchFunction(), self._counting():
             tensors = [x for _, x in leaves_with_paths(result) if isinstance(x, torch.Tensor)]
-            nodes = [x.grad_fn for x in tensors if x.grad_fn is not None]
+            nodes: list[Any] = [x.grad_fn for x in tensors if x.grad_fn is not None]
             nodes = [node for node in nodes if private.number_of(node) in region.nodes]
             for node in nodes:
                 node.metadata[Regions] = self._by_result[private.number_of(node)] = region

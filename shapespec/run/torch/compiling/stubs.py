@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -53,4 +54,6 @@ class Stub:
 
 
 def _is_filled(cell: CellType) -> bool:
-    return cell > CellType()  # an empty cell is less than any other
+    with suppress(ValueError):
+        return cell.cell_contents is not cell
+    return False
