@@ -109,7 +109,7 @@ def test_the_reserve_counts_towards_a_cards_limit_and_not_towards_max_memory():
 @pytest.mark.parametrize(("rows", "status"), [(1 << 17, "ok"), (1 << 19, "failed")])
 def test_what_a_compiler_may_fuse_away_is_only_a_warning(rows, status):
     def job():
-        head = nn.Linear(8, 1 << 14).cuda()
+        head = nn.LazyLinear(1 << 14).cuda()  # so that the compiler can't be asked
         loss = torch.compile(lambda x: head(x).tanh().mul(2).exp().sum())
         loss(torch.randn(rows, 8, device="cuda"))
 

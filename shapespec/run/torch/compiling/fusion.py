@@ -47,7 +47,7 @@ class Share(NamedTuple):
     is_saved: bool
 
 
-class Pass(NamedTuple):
+class HalfCost(NamedTuple):
     """What the forward or the backward half of a graph costs."""
 
     at_peak: Counter[Share]
@@ -55,10 +55,10 @@ class Pass(NamedTuple):
     launches: int
 
 
-class Footprint(NamedTuple):
-    forward: Pass
+class GraphCost(NamedTuple):
+    forward: HalfCost
     saved: Counter[Share]
-    backward: Pass | None
+    backward: HalfCost | None
 
 
 @dataclass(eq=False)
@@ -75,11 +75,11 @@ class _Kernel:
     is_fused: bool = True
 
 
-def footprint(forward: Graph, backward: Graph | None, evaluate: Evaluate) -> Footprint:
+def footprint(forward: Graph, backward: Graph | None, evaluate: Evaluate) -> GraphCost:
     """The inputs of `backward` that `forward` has made have the same names there."""
     ahead = _Schedule(forward, {}, evaluate)
     if backward is None:
-        return Footprint(ahead.cost(), Counter(), None)
+        return GraphCost(ahead.cost(), Counter(), None)
     needed = {node.name for node in backward.find_nodes(op="placeholder")}
     copies: dict[_Buffer, _Buffer] = {}
     saved: dict[str, _Buffer] = {}
@@ -94,7 +94,7 @@ def footprint(forward: Graph, backward: Graph | None, evaluate: Evaluate) -> Foo
     kept = _by_share(set(copies.values()) - returned)
     for buffer in returned:
         buffer.share = None
-    return Footprint(ahead.cost(), kept, _Schedule(backward, saved, evaluate).cost())
+    return GraphCost(ahead.cost(), kept, _Schedule(backward, saved, evaluate).cost())
 
 
 def _by_share(buffers: Iterable[_Buffer]) -> Counter[Share]:
@@ -213,7 +213,7 @@ class _Schedule:
             buffer.last_use = len(self._kernels)
         self._kernels.append(kernel)
 
-    def cost(self) -> Pass:
+    def cost(self) -> HalfCost:
         alive = set(self._saved.values())
         live = peak = sum(buffer.nbytes for buffer in alive if buffer.share)
         at_peak = alive.copy()
@@ -232,4 +232,4 @@ class _Schedule:
             live -= sum(buffer.nbytes for buffer in dying)
         fused = [kernel for kernel in self._kernels if kernel.is_fused]
         nbytes = sum(sum(k.reads.values()) + sum(b.nbytes for b in k.makes) for k in fused)
-        return Pass(_by_share(at_peak), nbytes, len(fused))
+        return HalfCost(_by_share(at_peak), nbytes, len(fused))

@@ -50,7 +50,7 @@ class _Step(NamedTuple):
     last_uses: list[Node]
 
 
-class Program:
+class GraphCalls:
     """A copy of a graph's calls, since the graph itself is changed for AOTAutograd."""
 
     def __init__(self, module: GraphModule) -> None:

@@ -1,7 +1,7 @@
 """The calls of compiled graphs: their memory and work, and what their backward passes refuse.
 
 The engine runs a region's operators one by one, as always. Their temporaries and their traffic
-are not counted; the graph's `Footprint` is counted in their place.
+are not counted; the graph's `GraphCost` is counted in their place.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from shapespec.core.trees import leaves_with_paths
 from shapespec.run.kernel.events import Kernel, Site, Work
 from shapespec.run.kernel.session import Diagnosis, diagnosed
 from shapespec.run.torch import private
-from shapespec.run.torch.compiling.fusion import Footprint, Pass, Share
+from shapespec.run.torch.compiling.fusion import GraphCost, HalfCost, Share
 from shapespec.run.torch.engine.blocks import Block
 from shapespec.run.torch.engine.runtime import current, thread
 from shapespec.run.torch.engine.tensor import AbstractTensor, tensors_in
@@ -41,7 +41,7 @@ class CompiledBackward:
 @dataclass(eq=False)
 class _Region:
     device: torch.device
-    footprint: Footprint | None
+    footprint: GraphCost | None
     backward: CompiledBackward | None
     module: str
     nodes: range = range(0)
@@ -56,7 +56,7 @@ class _Region:
             for (line, may_fuse, _), nbytes in shares.items()
         ]
 
-    def count(self, cost: Pass, *, is_backward: bool) -> None:
+    def count(self, cost: HalfCost, *, is_backward: bool) -> None:
         shares = Counter({s: n for s, n in cost.at_peak.items() if not (self.saved and s.is_saved)})
         self.take(shares, is_backward=is_backward)
         if current.run.meter is not None and cost.launches:
@@ -85,7 +85,7 @@ class Regions:
         self,
         call: Callable[[], object],
         device: torch.device,
-        footprint: Footprint | None,
+        footprint: GraphCost | None,
         backward: CompiledBackward | None,
         saved_inputs: list[Any],
     ) -> object:

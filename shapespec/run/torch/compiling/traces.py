@@ -18,11 +18,11 @@ from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, use
 from shapespec.run.job.rewriting import Probes, probes_within
 from shapespec.run.kernel.events import GraphBreak
 from shapespec.run.torch.compiling import private
-from shapespec.run.torch.compiling.fusion import Footprint, footprint
-from shapespec.run.torch.compiling.graphs import Program
+from shapespec.run.torch.compiling.fusion import GraphCost, footprint
+from shapespec.run.torch.compiling.graphs import GraphCalls
 from shapespec.run.torch.compiling.installation import run_compiled
 from shapespec.run.torch.compiling.regions import CompiledBackward, Regions
-from shapespec.run.torch.compiling.twins import Twins, move_to_host
+from shapespec.run.torch.compiling.twins import HostTwins, move_to_host
 from shapespec.run.torch.engine.runtime import current, thread
 
 _OURS = tuple(
@@ -67,12 +67,12 @@ class TracedGraph:
         self.problem: str | None = None  # why AOTAutograd has no answer
         self.is_plain = private.has_only_eager_calls(module)
         self._regions, self._device = regions, device
-        self._program = Program(module) if self.is_plain else None
+        self._program = GraphCalls(module) if self.is_plain else None
         self._symbols = private.symbols_of(module)
         self.read_input = private.input_reader(module)
         self._halves: private.Halves | None = None
         self._backward: CompiledBackward | None = None
-        self._fixed: Footprint | None = None
+        self._fixed: GraphCost | None = None
         self._footprint = lru_cache(maxsize=256)(self._measure)
 
     def partition(self, module: torch.fx.GraphModule, inputs: list[Any], *, fuses: bool) -> None:
@@ -85,7 +85,7 @@ class TracedGraph:
 
     def _ask_autograd(
         self, module: torch.fx.GraphModule, inputs: list[Any], fuses: bool
-    ) -> tuple[str | None, CompiledBackward | None, Footprint | None]:
+    ) -> tuple[str | None, CompiledBackward | None, GraphCost | None]:
         try:
             halves = private.partitioned(module, inputs, for_inductor=fuses)
         except Exception as error:
@@ -103,7 +103,7 @@ class TracedGraph:
     def drop_program(self) -> None:
         self._program = None
 
-    def _measure(self, sizes: tuple[int, ...]) -> Footprint | None:
+    def _measure(self, sizes: tuple[int, ...]) -> GraphCost | None:
         if self._halves is None or len(sizes) < len(self._symbols):
             return None
         values = dict(zip(self._symbols.values(), sizes, strict=True))
@@ -132,7 +132,7 @@ class TracedGraph:
 class Trace:
     def __init__(self, code: CodeType, regions: Regions) -> None:
         self.code, self.name = code, private.name_of(code)
-        self.twins = Twins()
+        self.twins = HostTwins()
         self.graph: TracedGraph | None = None
         self.is_whole = True
         self.obstacle: str | None = None  # of our own making
@@ -153,7 +153,7 @@ class Trace:
         self.bypasses_us |= called in self.bypassing
 
     def forget_tensors(self) -> None:
-        self.twins = Twins()
+        self.twins = HostTwins()
 
     def give_up(self, obstacle: str) -> NoReturn:
         self.obstacle = self.obstacle or obstacle

@@ -23,7 +23,7 @@ _DROPOUT = {F.scaled_dot_product_attention: 4, F.multi_head_attention_forward: 1
 _MAX_BACKED = 1 << 26  # a larger twin does not even reserve addresses
 
 
-class Twins:
+class HostTwins:
     """Those of one trace."""
 
     def __init__(self) -> None:
