@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -30,6 +31,7 @@ _PASSING_ON = frozenset(
     | {"Calls.call", "_as_compiled.<locals>.compiled_call", "run_compiled"}
     | {"_forward", "_data_parallel"}
 )
+_RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _OPTIMIZERS = os.path.dirname(torch.optim.__file__) + os.sep
 
 
@@ -91,6 +93,8 @@ class Compiler:
 
     def _plain(self, code: CodeType) -> object:
         """From now on, every call with this code runs as it is written."""
+        if code.co_flags & _RESUMABLE or not code.co_flags & inspect.CO_OPTIMIZED:
+            return private.skipped(recursively=True)  # only a plain function can have a stub
         return private.unguarded(Stub(code, partial(self._run, None)).compile())
 
     def _run(
