@@ -40,6 +40,7 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 from torch.fx.experimental.symbolic_shapes import (
     ConstraintViolationError,
     GuardOnDataDependentSymNode,
+    has_free_symbols,
 )
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -48,7 +49,7 @@ from shapespec.run.torch import private
 from shapespec.run.torch.compiling import stand_ins
 from shapespec.run.torch.compiling.twins import DEVICE, FORMULA, TensorGuard, move_to_host
 from shapespec.run.torch.engine.functions import AbstractFunctions
-from shapespec.run.torch.engine.tensor import AbstractTensor
+from shapespec.run.torch.engine.tensor import AbstractTensor, tensors_in
 
 _C: Any = torch._C
 _FrameAction: Any = _C._dynamo.eval_frame._FrameAction
@@ -61,6 +62,7 @@ _TENSOR_GUARD = re.compile(r"<tensor guard (\d+)>")
 _NEEDS_REAL_TENSORS = re.compile(
     "convert all Tensors to FakeTensors|Cannot access data pointer|no fake impl registered"
 )
+_SYMBOLS = torch.SymInt, torch.SymFloat
 _SOME_GUARD = "a guard failed"
 _REFUSALS = (
     exc.Unsupported,
@@ -461,7 +463,7 @@ def static_key(module: GraphModule, *more: object) -> str | None:
         facts.append(each.code)
         for node in each.graph.nodes:
             value = node.meta.get("example_value")
-            if isinstance(value, torch.SymInt | torch.SymFloat):
+            if has_free_symbols(list(tensors_in(value))) or isinstance(value, _SYMBOLS):
                 return None
             if node.op == "placeholder" and isinstance(value, torch.Tensor):
                 facts += type(value), value.shape, value.stride(), value.dtype, value.requires_grad

@@ -24,6 +24,7 @@ from shapespec.run.torch.compiling.installation import run_compiled
 from shapespec.run.torch.compiling.regions import CompiledBackward, Regions
 from shapespec.run.torch.compiling.twins import HostTwins, move_to_host
 from shapespec.run.torch.engine.runtime import current, thread
+from shapespec.run.torch.engine.tensor import tensors_in
 
 _OURS = tuple(
     os.path.join(PACKAGE_ROOT, name, "") for name in ("run", "analyses", "integrations", "shapes")
@@ -33,6 +34,8 @@ _US = re.compile(r"shapespec[./](run|integrations)|Abstract(Tensor|Parameter|Sto
 _EXPLANATION = re.compile(r"^\s*Explanation: (.+)$", re.MULTILINE)
 _WITH_AUTOGRAD = "inductor", "aot_eager"  # the backends that we know to use AOTAutograd
 _MAX_REASON = 300
+_LONG_GRAPH = 200  # nodes
+_SMALL_SHARE = 1 / 32  # of the card, for one tensor; eager has only a few alive at once
 
 
 def is_ours(code: CodeType) -> bool:
@@ -58,6 +61,19 @@ def place_in(stack: Sequence[FrameSummary]) -> Location | None:
             if is_wanted(frame.filename):
                 return Location(frame.filename, frame.lineno)
     return None
+
+
+def _can_do_without_autograd(module: torch.fx.GraphModule) -> bool:
+    """A long graph for inference is slow to ask about, and only its memory would come of it."""
+    session, nodes = current.run.session, module.graph.nodes
+    is_planned = session.gpu is not None or session.max_memory is not None
+    if is_planned or len(nodes) < _LONG_GRAPH or private.static_key(module) is None:
+        return False
+    results = list(
+        tensors_in([x.meta.get("example_value") for x in nodes if x.op != "placeholder"])
+    )
+    is_small = all(x.numel() * x.itemsize < session.card.memory * _SMALL_SHARE for x in results)
+    return is_small and not any(x.requires_grad for x in results)
 
 
 class TracedGraph:
@@ -182,7 +198,7 @@ class Trace:
 
     def backend(self, module: torch.fx.GraphModule, inputs: list[Any], name: str) -> object:
         self.graph = graph = TracedGraph(module, self._regions, self.twins.device)
-        if name in _WITH_AUTOGRAD:
+        if name in _WITH_AUTOGRAD and not _can_do_without_autograd(module):
             graph.partition(module, inputs, fuses=name == "inductor")
         return graph
 
