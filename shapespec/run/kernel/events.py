@@ -313,6 +313,26 @@ class JitCall(NamedTuple):
     structure: Hashable  # of its arguments
     arrays: Callable[[], Mapping[str, Any]]  # by argument; each has a shape and a dtype
     statics: Callable[[], Mapping[str, object]]
+    function: object = None  # the one that was jitted
+
+
+class GraphBreak(NamedTuple):
+    location: Location
+    reason: str
+
+
+class Compilation(NamedTuple):
+    """`torch.compile` has traced a function, or what follows a graph break in one."""
+
+    name: str
+    source: Hashable  # the same for the same code
+    file: str
+    called_at: Location
+    graphs: int = 0
+    graph_break: GraphBreak | None = None
+    failed_guard: str | None = None  # of the code that was compiled for it before
+    passed_limit: int | None = None  # of recompiles, so that it was not traced again
+    is_checked: bool = True
 
 
 class Group(NamedTuple):
