@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 from pathlib import Path
 
 from shapespec.report.findings import Report
@@ -27,6 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--baseline", type=Path, metavar="FILE", help="fail only on findings that are not in FILE"
     )
     parser.add_argument(
+        "--min-checked",
+        type=_percent,
+        metavar="PERCENT",
+        help="fail if a smaller share of the annotated functions gets a verdict",
+    )
+    parser.add_argument(
         "-k",
         dest="patterns",
         action="append",
@@ -45,4 +52,12 @@ def execute(args: argparse.Namespace) -> Report:
         report_files=[Path(file) for file in (args.json, args.html) if file],
         baseline_file=args.baseline,
         patterns=args.patterns,
+        min_checked=args.min_checked,
     )
+
+
+def _percent(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= (percent := float(text.removesuffix("%"))) <= 100:
+            return percent
+    raise argparse.ArgumentTypeError(f"must be a number from 0 to 100, got {text!r}")

@@ -46,7 +46,7 @@ class Builder:
     """`picks` selects among alternatives by their path; the first is the default.
 
     Afterwards `choices` has the labels of the alternatives met, and `made_up` the paths whose
-    value or keys the contract left open although they could decide a shape.
+    length or keys the contract left open although they could decide a shape.
     """
 
     def __init__(
@@ -55,7 +55,6 @@ class Builder:
         self.sizes, self.make_array, self.picks = sizes, make_array, picks or {}
         self.choices: dict[str, list[str]] = {}
         self.made_up: dict[str, str] = {}
-        self.texts: Callable[[str], object] | None = None  # gives the text at a path, or refuses
         self.framework: str | None = None  # if set, a union's arrays of other ones are left out
         self._open: collections.Counter[Node] = collections.Counter()
 
@@ -95,7 +94,7 @@ class Builder:
 
     def vary(self, node: Node, path: str, default: object) -> object:
         """A default, or another of the few values that a bool or a `Literal` allows."""
-        options = [default, *[not default] * isinstance(default, bool)]
+        options = [default, *([not default] if isinstance(default, bool) else [])]
         for each in node.options if isinstance(node, Either) else [node]:
             is_flag = isinstance(each, Instance) and each.cls is bool
             values = each.values if isinstance(each, OneOf) else (False, True) * is_flag
@@ -201,12 +200,8 @@ class Builder:
             options = tuple(cls)
         if options:
             return options[self._pick(f"={path}", [f"{path}={option!r}" for option in options])]
-        if cls in (str, bytes) and self.texts is not None:
-            return self.texts(path)
         if cls not in _PLAIN:
             raise CannotBuildError(f"{path} has no spec, and no value for it is given")
-        if cls is int:
-            self.made_up[path] = "value"
         return _PLAIN[cls]
 
 

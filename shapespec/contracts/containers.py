@@ -206,7 +206,8 @@ class Stream(Node):
     @staticmethod
     def holds_its_items(value: object) -> bool:
         """Whether reading all items is cheap and changes nothing."""
-        return isinstance(value, Collection) and not hasattr(value, "__next__")
+        is_scalar = is_array(value) and not value.shape  # type: ignore[attr-defined]
+        return isinstance(value, Collection) and not hasattr(value, "__next__") and not is_scalar
 
     def children(self) -> Sequence[Node]:
         return self.item, self.sent, self.result

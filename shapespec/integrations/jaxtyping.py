@@ -23,9 +23,13 @@ _leaf_name = ContextVar("shapespec_leaf_name", default="")  # while a tree's lea
 
 def annotation_node(annotation: Any, read: Callable[[object], Node]) -> Node | None:
     """The contract of `Float[Array, "b t"]` or `PyTree[leaf]`. `read` reads any other type."""
-    if all(hasattr(annotation, name) for name in ("dim_str", "dtypes", "array_type")):
+    if not type(annotation).__module__.startswith("jaxtyping"):
+        return None
+    if hasattr(annotation, "dim_str"):
         return _array_node(annotation)
-    if type(annotation).__module__.startswith("jaxtyping") and hasattr(annotation, "leaftype"):
+    if hasattr(annotation, "dtypes"):  # a bare `Float` stands for any float, also Python's
+        return ArrayNode(Pattern(_dtypes(annotation), (Axis(variadic=True),)))
+    if hasattr(annotation, "leaftype"):
         if annotation.structure is None:
             return Leaves(read(annotation.leaftype))
         return _StructuredTree(annotation.structure, lambda: read(annotation.leaftype))
@@ -92,14 +96,15 @@ def _has_structure(found: Any, expected: Any, words: list[str]) -> bool:
     return True
 
 
+def _dtypes(annotation: Any) -> DTypeSet:
+    if not isinstance(annotation.dtypes, (tuple, list)):
+        return DTypeSet(("any",))
+    names = dict.fromkeys(_DTYPE_NAMES.get(name) or name for name in annotation.dtypes)
+    return DTypeSet(tuple(names), annotation.__name__.partition("[")[0] if len(names) > 1 else None)
+
+
 def _array_node(annotation: Any) -> ArrayNode:
-    if isinstance(annotation.dtypes, (tuple, list)):
-        names = dict.fromkeys(_DTYPE_NAMES.get(name) or name for name in annotation.dtypes)
-        label = annotation.__name__.partition("[")[0] if len(names) > 1 else None
-        dtypes = DTypeSet(tuple(names), label)
-    else:
-        dtypes = DTypeSet(("any",))
-    pattern = Pattern(dtypes, tuple(map(_axis, annotation.dim_str.split())))
+    pattern = Pattern(_dtypes(annotation), tuple(map(_axis, annotation.dim_str.split())))
     cls = None if annotation.array_type is Any else annotation.array_type
     return ArrayNode(pattern, cls, strict=True)
 

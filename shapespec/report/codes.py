@@ -12,6 +12,7 @@ ERRORS = {
     "collective-mismatch": "ranks disagree on the count, order, shape or dtype of collectives",
     "unmatched-send": "a send has no receive, or a receive no send",
     "out-of-memory": "the peak on one device exceeds the card's memory, or --max-memory",
+    "too-few-checked": "a smaller share of the functions was checked than --min-checked asks",
     "token-range": "a token file holds ids outside the vocabulary",
 }
 
@@ -78,6 +79,7 @@ INCONCLUSIVE = {
     "held-back": "the job needs the answer to something that a dry run does not send",
     "cut-short": "an error may come from a stopped child process or a skipped save",
     "timeout": "the run did not end within --timeout",
+    "over-budget": "the check of one function needed too much memory or time",
     "interrupted": "Ctrl-C or another signal ended the run",
     "crashed": "a process died without a report, as by a segfault or for want of memory",
     "nothing-checked": "there was nothing to check",

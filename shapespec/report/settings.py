@@ -28,9 +28,13 @@ _KEYS = (
     "ignore",
     "loaders",
     "lock",
+    "max-memory",
+    "max-seconds",
+    "min-checked",
     "paths",
     "scripts",
     "stubs",
+    "tests",
 )
 _GPU_KEYS = ("like", "name", "memory", "capability", "multiprocessors", "bandwidth", "flops")
 _LOADER_KEYS = ("target", "name", "full")
@@ -83,6 +87,10 @@ class Settings:
     gpu: str | None = None
     gpus: Mapping[str, Gpu] = field(default_factory=dict)
     data: Mapping[str, str] | tuple[str, ...] = ()  # a table, or texts as for `--data`
+    tests: tuple[str, ...] = ()
+    min_checked: float = 0  # in percent
+    max_seconds: float = 120  # for the check of one function, as is the memory
+    max_memory: int = 2 << 30
 
     @property
     def root(self) -> Path:
@@ -185,6 +193,18 @@ class _Table:
             self.fail(f"must be a number above 0, got {value!r:.80}", key)
         return float(value)
 
+    def percent(self, key: str) -> float:
+        value = self.entries.get(key, 0)
+        if type(value) not in (int, float) or not 0 <= value <= 100:
+            self.fail(f"must be a number from 0 to 100, got {value!r:.80}", key)
+        return float(value)
+
+    def size(self, key: str, default: int) -> int:
+        try:
+            return parse_size(self.entries.get(key, default))
+        except ShapeSpecError as error:
+            self.fail(f"is no size: {error}", key)
+
     def card(self, key: str, own: Mapping[str, Gpu]) -> str | None:
         if key not in self.entries:
             return None
@@ -256,6 +276,10 @@ def _settings(table: _Table) -> Settings:
         gpu=table.card("gpu", gpus),
         gpus=gpus,
         data=_data(table),
+        tests=table.texts("tests"),
+        min_checked=table.percent("min-checked"),
+        max_seconds=table.number("max-seconds", Settings.max_seconds),
+        max_memory=table.size("max-memory", Settings.max_memory),
     )
 
 
@@ -274,10 +298,7 @@ def _gpu(name: str, table: _Table) -> Gpu:
         table.fail('needs memory and capability, or a known card as in like = "a100"')
     base, flops = find_gpu(like, {}) if like else GPUS["a100"], table.table("flops")
     flops.allow(FLOP_DTYPES)
-    try:
-        memory = parse_size(table.entries.get("memory", base.memory))
-    except ShapeSpecError as error:
-        table.fail(f"is no size: {error}", "memory")
+    memory = table.size("memory", base.memory)
     given = table.entries.get("capability", base.capability)
     text = ".".join(map(str, given)) if isinstance(given, list | tuple) else str(given)
     if not (digits := re.fullmatch(r"([0-9]{1,2})\.([0-9])", text)):

@@ -4,38 +4,33 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import enum
 import inspect
 import itertools
-import re
 import sys
 import warnings
 from collections.abc import AsyncIterable, Callable, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from shapespec import integrations
 from shapespec.contracts.arrays import framework_of, is_spec
-from shapespec.contracts.building import Builder, CannotBuildError, MakeArray
+from shapespec.contracts.building import CannotBuildError, MakeArray
 from shapespec.contracts.containers import Fields
-from shapespec.contracts.dtype_sets import integer_limits
-from shapespec.contracts.examples import fitting_dtype, real_array
-from shapespec.contracts.nodes import ArrayNode, Instance, array_nodes
+from shapespec.contracts.nodes import ArrayNode, OneOf, array_nodes
 from shapespec.contracts.scopes import Scope
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
 from shapespec.core.dims.expressions import Sizes
-from shapespec.core.struct import ShapeDtypeStruct
 from shapespec.shapes.eval_shape import evaluate
 from shapespec.shapes.evaluation import Evaluation
-from shapespec.static.given import Entry, is_factory
-from shapespec.static.subjects import (
-    NOTHING,
-    MissingError,
-    Subjects,
-    Supplies,
-    is_torch_module,
-    resolved,
-)
+from shapespec.static.arguments import Arguments, has_constructor, resolved
+from shapespec.static.arrays import Arrays, Values
+from shapespec.static.budget import Allowance
+from shapespec.static.given import Entry, given_for, is_factory
+from shapespec.static.made_up import Numbers
+from shapespec.static.sizes import is_torch_module, stem
+from shapespec.static.subjects import NOTHING, Subjects, Supplies
 from shapespec.static.switches import Switch, named_in, switches_in
 from shapespec.static.targets import Target
 from shapespec.static.watching import Watcher
@@ -43,7 +38,6 @@ from shapespec.static.watching import Watcher
 _Parameter = inspect.Parameter
 _ITEMS_READ = 3
 _PREFERENCE = ("torch", "jax", "numpy")
-_NUMBERS = (bool, int, float, complex)
 # These decorators change how the body runs; others, such as `jit` or `vmap`, change the arguments.
 # Newer releases of torch name a wrapper after its context.
 _KEPT_WRAPPERS = (
@@ -62,16 +56,18 @@ class Case:
     end: str | None = None  # integer arrays hold the "low" or "high" end of their range
     switch: Switch | None = None
 
-    def fill(self, node: ArrayNode, dtype: str) -> int | None:
-        end = getattr(node.pattern, self.end) if self.end and integer_limits(dtype) else None
-        return None if end is None else int(end.evaluate(self.sizes))
-
 
 class Caller:
     def __init__(
-        self, target: Target, contract: Contract, given: dict[str, Any], supplies: Supplies
+        self, target: Target, supplies: Supplies, allowance: Allowance, numbers: Numbers
     ) -> None:
-        self.target, self.contract, self.given, self.supplies = target, contract, given, supplies
+        assert target.contract is not None
+        contract = self.contract = target.contract
+        self.target, self.supplies, self.numbers = target, supplies, numbers
+        self.given = given_for(target, supplies.given)
+        self._is_constructor = target.name.endswith(".__init__")
+        if self._is_constructor:  # it needs an object that has not been built yet
+            self.given.pop("self", None)
         self._own_backend = _backend_of_class(target.owner)
         self.backend = self._own_backend or _backend_of(contract)
         self.widths = 0  # how many of a constructor's sizes we have chosen
@@ -80,11 +76,18 @@ class Caller:
             name: resolved(parameter.annotation, scope)
             for name, parameter in contract.signature.parameters.items()
         }
-        self.watcher = Watcher(contract, target.location)
+        self.watcher = Watcher(contract, target.location, allowance)
         parameters = contract.signature.parameters
         self.receiver = next(iter(parameters), None) if target.kind != "function" else None
         self.sized = _sized_parameters(contract)
         self._switches: list[Switch] = []
+        # The parameters whose arrays we make. The others are objects, with sizes of their own.
+        self.specified = {
+            name: node
+            for name, node in contract.parameters.items()
+            if not has_constructor(node) and not (name == "self" and name in self.given)
+            if not isinstance(self.given.get(name), Entry)
+        }
 
     @property
     def switches(self) -> list[Switch]:
@@ -93,7 +96,10 @@ class Caller:
 
     @property
     def is_jitted(self) -> bool:
-        return any(type(layer).__name__ == "PjitFunction" for layer in self.target.layers)
+        return any(
+            type(layer).__name__ == "PjitFunction" or integrations.first_answer("is_jitted", layer)
+            for layer in self.target.layers
+        )
 
     def factories(self) -> list[Any]:
         found = [value for value in self.given.values() if is_factory(value)]
@@ -103,14 +109,14 @@ class Caller:
 
     @property
     def _builds_receiver(self) -> bool:
-        if self.target.kind != "method" or self.target.name.endswith(".__init__"):
+        if self.target.kind != "method" or self._is_constructor:
             return False
-        return "self" not in self.given and self.receiver not in self.contract.parameters
+        return "self" not in self.given and self.receiver not in self.specified
 
-    def plan(self, case: Case) -> Builder:
+    def plan(self, case: Case) -> Arguments:
         """List the choices of union members in a case. Raises if an array can't be made."""
-        builder = self._builder(case, lambda *_: None)
-        self._arguments(builder, None)
+        builder = self._builder(case, lambda *_: None, None)
+        self._arguments(builder)
         return builder
 
     def inspect_objects(
@@ -119,55 +125,47 @@ class Caller:
         """Build `self` and the other objects as a call would, and show them to `look`."""
 
         def build() -> None:
-            subjects = self._subjects(fixed)
+            subjects = self._subjects(Arrays(self.backend, fixed))
             with self.watcher.watching({}):
-                arguments = self._arguments(self._builder(case, lambda *_: None), subjects)
+                arguments = self._arguments(self._builder(case, lambda *_: None, subjects))
             self._switches = switches_in(arguments, self._hints)
             look(arguments, subjects)
 
-        self._evaluate(build)
+        self.watcher.forget()
+        with warnings.catch_warnings(action="ignore"):
+            evaluate(lambda: Arrays(self.backend, fixed).run(build), backend=self.backend)
 
-    def call(self, case: Case) -> Evaluation:
+    def call(self, case: Case, values: Values = "unknown") -> Evaluation:
         """The arguments are built twice: to list their arrays, and then around abstract ones."""
+        self.watcher.forget()
+        arrays = Arrays(self.backend, case.sizes, values, case.end)
         listed: list[Any] = []
-        self._arguments(self._builder(case, lambda *a: listed.append(self._array(case, *a))), None)
+        self._arguments(self._builder(case, lambda *a: listed.append(arrays.describe(*a)), None))
         streams = filter(stream_in, self.contract.parameters.values())
         streamed = {name for s in streams for a in array_nodes(s) for name in a.pattern.names}
 
-        def run(abstract: list[Any]) -> None:
+        def call(abstract: list[Any]) -> None:
             given = iter(abstract)
-            arrays = (next(given) if is_spec(array) else array for array in listed)
-            builder = self._builder(case, lambda node, *_: self._placed(next(arrays), node))
-            # `inspect_objects` has checked how they are built.
-            arguments = self._arguments(builder, self._subjects(case.sizes))
+            made = (next(given) if is_spec(array) else array for array in listed)
+            # `inspect_objects` has checked how the objects are built.
+            builder = self._builder(
+                case, lambda node, *_: self._placed(next(made), node), self._subjects(arrays)
+            )
+            arguments = self._arguments(builder)
             switched = case.switch.applied(arguments) if case.switch else contextlib.nullcontext()
             with switched, self.watcher.watching({name: case.sizes[name] for name in streamed}):
                 self.watcher.is_called = True
                 self._finish(self._invoke(arguments), arguments)
 
-        self.watcher.failure = None
-        return self._evaluate(run, list(filter(is_spec, listed)))
+        def run(abstract: list[Any]) -> None:
+            # Under the function's own `jit`, a branch on a value is a fault.
+            call(abstract) if self.is_jitted else arrays.run(lambda: call(abstract))
 
-    def _evaluate(self, fn: Callable[..., None], *args: object) -> Evaluation:
         with warnings.catch_warnings(action="ignore"):
-            return evaluate(fn, args, backend=self.backend)
-
-    def _array(self, case: Case, node: ArrayNode, shape: tuple[Any, ...], dtype: str) -> object:
-        """A spec, or a real array where the backend has no abstract one or values are wanted."""
-        framework, fill = node.framework or self.backend, case.fill(node, dtype)
-        if (
-            framework == self.backend
-            and fill is None
-            and dtype != "key"
-            and node.cls not in _NUMBERS
-        ):
-            return ShapeDtypeStruct(
-                shape, fitting_dtype(node.pattern, dtype, case.sizes, framework)
-            )
-        anywhere = ArrayNode(replace(node.pattern, device=None), node.cls)
-        return real_array(
-            anywhere, shape, dtype, case.sizes, framework, 1 if fill is None else fill
-        )
+            if not arrays.are_real:
+                return evaluate(run, (list(filter(is_spec, listed)),), backend=self.backend)
+            run([])
+            return Evaluation()
 
     def _placed(self, array: Any, node: ArrayNode) -> object:
         if framework_of(type(array)) != "torch":
@@ -184,26 +182,16 @@ class Caller:
         declared = [array.pattern.device for array in nodes if array.pattern.device]
         return next((device for device in declared if device != "cpu"), "cpu")
 
-    def _builder(self, case: Case, make_array: MakeArray) -> Builder:
-        builder = Builder(case.sizes, make_array, case.picks)
-        builder.texts, builder.framework = self._text, self._own_backend
+    def _builder(self, case: Case, make_array: MakeArray, subjects: Subjects | None) -> Arguments:
+        builder = Arguments(case.sizes, make_array, case.picks, self.given, self.numbers, subjects)
+        builder.framework = self._own_backend
         return builder
 
-    def _text(self, path: str) -> str:
-        """One that we made up might be taken for a path, and written to."""
-        name = (re.findall(r"\w+", path) or [path])[-1]
-        if isinstance(text := self.given.get(name), str):
-            return text
-        raise MissingError(
-            f"the argument {path} has no spec or default, and is not given", name, str
-        )
+    def _subjects(self, arrays: Arrays) -> Subjects:
+        return Subjects(self.supplies, self.given, arrays, self.numbers, arrays.sizes, self.widths)
 
-    def _subjects(self, sizes: Sizes) -> Subjects:
-        return Subjects(self.supplies, self.given, self.backend, sizes, self.widths)
-
-    def _arguments(self, builder: Builder, subjects: Subjects | None) -> dict[str, Any]:
-        """Without `subjects`, no object is built."""
-        contract, arguments = self.contract, dict[str, Any]()
+    def _arguments(self, builder: Arguments) -> dict[str, Any]:
+        contract, subjects, arguments = self.contract, builder.subjects, dict[str, Any]()
         for name, parameter in contract.signature.parameters.items():
             key = "self" if name == self.receiver and self.target.kind == "method" else name
             plain, is_given = contract.plain.get(name), key in self.given
@@ -220,9 +208,11 @@ class Caller:
             elif parameter.kind in (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD):
                 arguments[name] = () if parameter.kind is _Parameter.VAR_POSITIONAL else {}
             elif parameter.default is not _Parameter.empty:
-                arguments[name] = builder.vary(plain, name, parameter.default)
+                arguments[name] = builder.optional(
+                    plain, self._hints[name], name, parameter.default
+                )
             else:
-                arguments[name] = self._plain(builder, name, subjects)
+                arguments[name] = self._plain(builder, name)
         return arguments
 
     def _moved(self, made: Any) -> object:
@@ -231,31 +221,31 @@ class Caller:
     def _receiver(self, subjects: Subjects) -> object:
         owner: Any = self.target.owner
         if self._builds_receiver:
-            return self._moved(subjects.receiver(owner))
+            # The one that was called with the arguments that we take from the same call.
+            seen = subjects.passed(self.contract.function, self.receiver or "")
+            return self._moved(subjects.instance(owner, "self") if seen is NOTHING else seen)
         return owner if self.target.kind == "classmethod" else owner.__new__(owner)
 
-    def _plain(self, builder: Builder, name: str, subjects: Subjects | None) -> object:
-        """A value for a parameter without a spec. We make up none that could affect a shape."""
-        node, hint = self.contract.plain[name], self._hints[name]
-        cls = getattr(node, "cls", None)
-        if isinstance(node, Instance) and cls.__module__.startswith("numpy.random"):
-            return sys.modules["numpy"].random.default_rng(0)
-        is_record = isinstance(node, Fields)
-        if not is_record:
-            made_up = dict(builder.made_up)
-            with contextlib.suppress(CannotBuildError):
-                value = builder.build(node, name)
-                if builder.made_up == made_up:
-                    return value
-            builder.made_up = made_up
+    def _plain(self, builder: Arguments, name: str) -> object:
+        """A value for a parameter without a spec or a default."""
+        node, hint, subjects = self.contract.plain[name], self._hints[name], builder.subjects
+        function, cls = self.contract.function, getattr(node, "cls", None)
+        dims = [dim for dim in builder.sizes if dim[0] != "*" and stem(dim) == stem(name)]
+        if cls is int and dims and self.numbers.takes_dims:
+            self.numbers.named.add(name)
+            return builder.sizes[name if name in dims else dims[0]]
+        is_seen = self.supplies.examples.argument(function, name) is not None
+        if isinstance(node, OneOf) or cls in (bool, float) or isinstance(cls, enum.EnumType):
+            return builder.build(node, name)
         if subjects is None:
+            with contextlib.suppress(CannotBuildError):  # to list its choices
+                return None if is_seen or isinstance(node, Fields) else builder.build(node, name)
             return None
-        if (value := subjects.usual(self.contract.function, name, hint)) is not NOTHING:
+        if (value := subjects.usual(function, name, hint)) is not NOTHING:
             return self._moved(value)
-        if is_record:
-            return subjects.build(cls, name)
-        message = f"the argument {name} has no spec or default, and is not given"
-        raise MissingError(message, name, hint)
+        if isinstance(node, Fields):
+            return subjects.instance(node.cls, name)
+        return self._moved(builder.plain(node, hint, name))
 
     def _invoke(self, arguments: dict[str, Any]) -> object:
         bound = inspect.BoundArguments(self.contract.signature, arguments)

@@ -12,16 +12,33 @@ from pathlib import Path
 from types import ModuleType, UnionType
 from typing import Any, Union, get_args, get_origin
 
+from shapespec.contracts.building import CannotBuildError
 from shapespec.contracts.hints import library_fields
 from shapespec.core.errors import UsageError
 from shapespec.report.settings import did_you_mean
 from shapespec.static.targets import Target
 
 _FACTORY = "factory"
+_SAMPLES = {int: "2", float: "0.5", bool: "false", str: '"..."'}
 
 
 class GivenError(UsageError):
     """An entry is needed, and can't be made into a value."""
+
+
+class MissingError(CannotBuildError):
+    """A parameter has no value. Giving one for `name` would unlock the function."""
+
+    def __init__(self, message: str, name: str, hint: object) -> None:
+        super().__init__(message)
+        self.name, self.hint = name, hint
+
+    @property
+    def sample(self) -> str:
+        """A value to paste into the settings."""
+        hint = str if self.hint is Path or str in get_args(self.hint)[1:] else self.hint
+        plain = next((text for cls, text in _SAMPLES.items() if hint is cls), None)
+        return plain or f'{{ factory = "tests/tiny.py:make_{self.name}" }}'
 
 
 class Table(dict[str, Any]):
@@ -68,9 +85,14 @@ def given_for(target: Target, table: Mapping[str, Any]) -> dict[str, Any]:
     return given | target.given
 
 
+def members_of(hint: Any) -> tuple[Any, ...]:
+    """Those of a union, or else the annotation itself."""
+    return get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+
+
 def record_class(hint: object) -> type | None:
     """The dataclass, or the like, that an annotation asks for or allows."""
-    for option in get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,):
+    for option in members_of(hint):
         if isinstance(option, type) and (
             dataclasses.is_dataclass(option) or library_fields(option) or hasattr(option, "_fields")
         ):

@@ -12,6 +12,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import ModuleType
 
+from shapespec.core.objects import own_attributes
 from shapespec.report.locations import is_user_file
 from shapespec.run.driver.stubs import install_stubs
 from shapespec.run.kernel.patches import Patches
@@ -64,6 +65,10 @@ class Workspace:
     def load_beside(self, file: Path, root: Path) -> ModuleType:
         """Import a file of another root into this workspace, once."""
         if file not in self._beside:
+            # The checked module may have imported it, under a longer name than its root gives.
+            for module in list(sys.modules.values()):
+                if own_attributes(module).get("__file__") == str(file):
+                    return module
             self._folders += {str(root)} - set(self._folders)
             sys.path.append(str(root))
             self._beside[file] = Workspace(root, [], []).load(file)

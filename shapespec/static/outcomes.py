@@ -25,10 +25,25 @@ class Outcome:
     findings: list[Finding] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
     missing: tuple[str, str] | None = None  # the name that it was skipped for, and a sample value
+    functions: int = 1  # those that it stands for in the share that was checked
+    is_import: bool = False  # of a file that could not be imported
+    lines: range | None = None  # of an inner function, which only calls to it can check
+    called: set[Location] = field(default_factory=set)  # the annotated functions that it ran
+    loose: int = 0  # how many of its errors a narrower annotation would end
+    has_passed: bool = False  # in some case
+    trying: str = ""  # the sizes of the last case
+
+    @property
+    def errors(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.severity == "error"]
 
     def add_failure(self, failure: Finding, label: str, sizes: str) -> None:
+        if any((f.file, f.line) == (failure.file, failure.line) for f in self.errors):
+            return
         if failure.severity != "error":
-            self.detail = failure.message.partition("\n")[0]
+            if self.status == "failed":
+                return
+            self.status, self.detail = "skipped", failure.message.partition("\n")[0]
             message = f"can't follow {self.name}(): {failure.message}"
             help: str | None = failure.help or _SKIP_IT
             self.findings.append(replace(failure, message=message, help=help))

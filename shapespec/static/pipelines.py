@@ -9,6 +9,7 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,19 @@ from shapespec.static.sources import package_root
 Pipeline = Loader | Script
 
 _UPDATE = "if the change is meant, run `shapespec check --update` and commit the lock file"
+# The project's own options might start workers, stop at the first failure or write a report.
+_PYTEST_FLAGS = (
+    "-qq",
+    "-o",
+    "addopts=",
+    "-p",
+    "no:cacheprovider",
+    "--tb=no",
+    "-rN",
+    "-W",
+    "ignore",
+)
+_TESTS_SECONDS = 600
 
 
 class Pipelines:
@@ -61,7 +75,9 @@ class Pipelines:
     def check(self, pipeline: Pipeline) -> Outcome:
         name = key_of(pipeline)
         source = self._source_file(pipeline)
-        outcome = Outcome(name, Location(str(source or self.settings.file)), "checked", "")
+        outcome = Outcome(
+            name, Location(str(source or self.settings.file)), "checked", "", functions=0
+        )
         if source is not None and not source.is_file():
             raise UsageError(f"{self.settings.file}: the {name} names {source}, which is no file")
         with contextlib.chdir(self.settings.root), contextlib.redirect_stdout(sys.stderr):
@@ -83,7 +99,22 @@ class Pipelines:
         runnable = [s for s in self.settings.scripts if (self._source_file(s) or Path()).exists()]
         with contextlib.chdir(self.settings.root), contextlib.redirect_stdout(sys.stderr):
             reports = [self._report_of(script, notes_recipes=True) for script in runnable]
+            reports += [self._of_tests] if self.settings.tests else []
         return [report.details[RECIPES] for report in reports if RECIPES in report.details]
+
+    @functools.cached_property
+    def _of_tests(self) -> Report:
+        """A dry run of the project's tests. Its values are drawn, so their verdicts are void."""
+        for test in self.settings.tests:
+            if not Path(test.partition("::")[0]).exists():
+                raise UsageError(f"{self.settings.file}: tests names {test}, which does not exist")
+        if find_spec("pytest") is None:
+            raise UsageError(
+                "the setting `tests` needs pytest; install it with `pip install pytest`"
+            )
+        words = [*_PYTEST_FLAGS, "--", *self.settings.tests]
+        options = {"stubs": self.settings.stubs, "timeout": _TESTS_SECONDS, "late": False}
+        return run_script("-m pytest", words, notes_recipes=True, steps=1 << 30, **options)
 
     def _report_of(self, script: Script, *, notes_recipes: bool) -> Report:
         if script not in self._reports:

@@ -20,16 +20,17 @@ from shapespec.run.isolation.network.hosts import read_hosts
 from shapespec.run.isolation.outside import guard_network
 from shapespec.run.isolation.programs import Programs
 from shapespec.run.kernel.session import Session
+from shapespec.static.budget import Allowance
 from shapespec.static.failures import finding_for
 from shapespec.static.given import Factories
 from shapespec.static.importing import Workspace
 from shapespec.static.outcomes import Outcome
 from shapespec.static.pipelines import Pipelines, key_of
 from shapespec.static.recipes import Observed
-from shapespec.static.sources import Survey, package_root, python_files
+from shapespec.static.sources import Survey, forget_packages, package_root, python_files
 from shapespec.static.subjects import Supplies
-from shapespec.static.targets import Target, contract_in, find_targets
-from shapespec.static.trials import check_target
+from shapespec.static.targets import NO_BODY, Target, contract_in, find_targets
+from shapespec.static.verdicts import check_target
 
 _NOTHING = "annotate a function with Spec, or name a loader or a script in [tool.shapespec]"
 
@@ -47,6 +48,7 @@ class Project:
         if update and not (settings.loaders or settings.scripts or self._has_lock()):
             raise UsageError("there is nothing to lock: [tool.shapespec] names no loader or script")
         contract_in.cache_clear()
+        forget_packages()
         self.pipelines = Pipelines(settings, update=update)
         self._whole = not paths or update or any(map(self._holds_root, paths))
         self._paths = list(paths) or [settings.root / path for path in settings.paths] or [Path()]
@@ -59,13 +61,15 @@ class Project:
         survey = Survey(self._search)
         for file, named in self._files.items():
             if survey.may_have_contracts(file, named=named):
-                yield from self._checks_in(file)
+                yield from self._checks_in(file, survey)
         for pipeline in self.pipelines.all if self._whole else self.pipelines.under(self._paths):
             run = functools.partial(self.pipelines.check, pipeline)
             yield Check(key_of(pipeline), Location(str(self.settings.file)), run)
         if self._whole and (leftovers := self.pipelines.check_leftovers()):
             at = Location(str(self.pipelines.file))
-            yield _settled(Outcome("lock file", at, "failed", "stale entries", leftovers))
+            yield _settled(
+                Outcome("lock file", at, "failed", "stale entries", leftovers, functions=0)
+            )
 
     def reportable(self, findings: Sequence[Finding]) -> list[Finding]:
         """The findings without repeats: a fault in a function also fails its callers."""
@@ -74,21 +78,23 @@ class Project:
             first.setdefault((finding.code, finding.file, finding.line or finding.message), finding)
         return list(first.values())
 
-    def _checks_in(self, file: Path) -> Iterator[Check]:
+    def _checks_in(self, file: Path, survey: Survey) -> Iterator[Check]:
         name = f"import {display_path(str(file))}"
         if self.pipelines.starts_on_import(file):
             reason = 'importing it would train; add `if __name__ == "__main__":`'
-            yield _settled(Outcome(name, Location(str(file)), "skipped", reason))
+            count = survey.count_annotated(file)
+            yield _settled(Outcome(name, Location(str(file)), "skipped", reason, functions=count))
             return
         try:
             with self._entered(file) as workspace:
-                targets = find_targets(workspace.load(file), file)
+                targets = find_targets(workspace.load(file), file, survey)
         except KeyboardInterrupt:
             raise
         except BaseException as error:  # also `sys.exit()`, and pytest's skip of a whole module
             finding = finding_for(error, Location(str(file)))
             reason = finding.message.partition("\n")[0]
             outcome = Outcome(name, Location(str(file)), "skipped", reason, [finding])
+            outcome.functions, outcome.is_import = survey.count_annotated(file), True
             if type(error).__name__ == "Skipped":
                 outcome.findings = []
             elif finding.severity == "error":
@@ -105,7 +111,10 @@ class Project:
             load = functools.partial(self._load, workspace)
             factories = Factories(self.settings.root, load)
             supplies = Supplies(self.settings.given, factories, Observed(recipes, load))
-            return check_target(target, supplies)
+            allowance = Allowance(self.settings.max_seconds, self.settings.max_memory)
+            outcome = check_target(target, supplies, allowance)
+        outcome.functions = int(target.skip != NO_BODY)
+        return outcome
 
     def _load(self, workspace: Workspace, file: Path) -> ModuleType:
         """Beside the checked module, so that both mean the same by a class."""

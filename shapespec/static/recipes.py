@@ -12,6 +12,8 @@ from typing import Any
 
 from shapespec.contracts.building import CannotBuildError
 from shapespec.contracts.examples import example
+from shapespec.contracts.hints import spec_node
+from shapespec.contracts.spec import Spec
 from shapespec.run.job.recipes import BuildRecipe, Name, Recipes, name_of
 from shapespec.static.subjects import Subjects
 
@@ -49,6 +51,10 @@ class Observed:
             return pickle.loads(recipe.parts)  # our own bytes, of this very command
         if recipe.kind == "array":
             framework, shape, dtype = recipe.parts
+            if dtype.startswith("float") and framework == subjects.arrays.backend:
+                node = spec_node(Spec(f"{dtype}{list(shape)}"))
+                return subjects.builder(node).build(node, "an array")
+            # Zeros are valid as ids, and as the words of a random key.
             return example(
                 f"{'key' if dtype[:3] == 'key' else dtype}{list(shape)}", None, framework
             )

@@ -11,9 +11,14 @@ from types import FrameType
 from shapespec.contracts.signature import as_size
 from shapespec.core.trees import is_array, leaves_with_paths
 from shapespec.report.findings import Finding
-from shapespec.report.locations import PACKAGE_ROOT, is_user_file
+from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
 from shapespec.run.job.loops import parse_file
 from shapespec.run.job.recipes import name_of
+from shapespec.static.failures import finding_for
+
+_OF_SHAPES = ("shape-mismatch", "dtype-mismatch", "index-range")
+_PLAIN_ERRORS = (ValueError, TypeError, IndexError, RuntimeError)
+_SHAPE_WORDS = re.compile(r"\b(shapes?|reshape|broadcast\w*|dimensions?|axis|axes|indices)\b")
 
 
 def is_refusal(failure: Finding) -> bool:
@@ -35,12 +40,19 @@ def is_about_the_setup(error: BaseException) -> bool:
     return bool(names) and not any(_is_data(frame, name) for name in names)
 
 
+def is_about_shapes(error: BaseException) -> bool:
+    """NumPy and JAX raise plain errors, so go by the words of one that the code did not raise."""
+    finding = finding_for(error, Location())
+    is_plain = isinstance(error, _PLAIN_ERRORS) and not is_refusal(finding)
+    return finding.code in _OF_SHAPES or (is_plain and bool(_SHAPE_WORDS.search(str(error))))
+
+
 def may_follow_from(error: BaseException, made_up: str) -> bool:
-    """Whether the "keys", "length" or "value" that we made up for an argument may be to blame."""
+    """Whether the "keys" or the "length" that we made up for an argument may be to blame."""
     if made_up == "length":
         is_about_length = re.search("to unpack|index out of range", str(error)) is not None
         return is_about_length and isinstance(error, IndexError | ValueError)
-    return isinstance(error, KeyError if made_up == "keys" else Exception)
+    return isinstance(error, KeyError)
 
 
 def reads_our_tracer(error: BaseException) -> bool:

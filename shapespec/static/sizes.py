@@ -1,25 +1,27 @@
-"""The sizes that an object was built with, and those that a dim without such a name may have."""
+"""The sizes that an object has, and the dims that their names or the settings tie to them."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shapespec import integrations
-from shapespec.contracts.building import ANY_RUN
-from shapespec.contracts.containers import Items
-from shapespec.contracts.nodes import ANYTHING, Node, array_nodes
+from shapespec.contracts.hints import annotation_node
+from shapespec.contracts.nodes import array_nodes
 from shapespec.contracts.patterns import Pattern
-from shapespec.contracts.sampling import SizeSpace
+from shapespec.contracts.scopes import Scope
 from shapespec.core.dims.expressions import Sizes
-from shapespec.core.trees import is_array
-from shapespec.report.findings import Finding
-from shapespec.static.subjects import is_torch_module
+from shapespec.core.errors import ShapeSpecError
+from shapespec.core.objects import is_instance_of
+from shapespec.core.trees import is_array, leaves_with_paths
+from shapespec.core.walking import breadth_first
+from shapespec.run.job.recipes import name_of
 
-_MAX_FIELDS, _MAX_GUESSES = 512, 12
+_MAX_FIELDS, _MAX_PARTS = 512, 64
+_COUNTING = {"n", "num", "d", "dim", "dims", "size", "count", "index", "idx"}
 
 
 def named_sizes(subjects: Iterable[object], built_with: Mapping[int, Any]) -> dict[str, int]:
@@ -34,86 +36,118 @@ def named_sizes(subjects: Iterable[object], built_with: Mapping[int, Any]) -> di
     return sizes
 
 
-class Guesses:
-    """Sizes to fall back on for the dims that nothing names."""
+def declared_sizes(subject: object) -> Sizes:
+    """The dims that a class's annotations give to the arrays that this instance holds."""
+    sizes: Sizes = {}
+    for owner in filter(name_of, type(subject).__mro__):
+        for name, hint in inspect.get_annotations(owner).items():
+            if is_array(value := getattr(subject, name, None)):
+                with contextlib.suppress(ShapeSpecError):
+                    for array in array_nodes(
+                        annotation_node(hint, Scope({}, {}, []).within(owner))
+                    ):
+                        sizes = dims_in(array.pattern, value.shape) | sizes  # type: ignore[union-attr]
+    return sizes
 
-    def __init__(self, patterns: Sequence[Pattern]) -> None:
-        self._patterns = patterns
-        self._constants: Sizes = {}
-        self._observed: Sizes = {}
-        self._inner: Sizes = {}
-        self._of_weights: list[int] = []
-        self._runs: list[tuple[int, ...]] = []  # the leading axes of the arrays that it holds
-        self._named: Counter[int] = Counter()
 
-    def learn(self, objects: list[object], named: Sizes, constants: Mapping[str, Any]) -> None:
-        dims = (name for pattern in self._patterns for name in pattern.names)
-        self._constants = {dim: constants[dim] for dim in dims if type(constants.get(dim)) is int}
-        shapes = [shape for each in objects for shape in _weight_shapes(each)]
-        self._of_weights = [size for shape in shapes for size in reversed(shape) if size > 1]
+def dims_in(pattern: Pattern, shape: Sequence[int]) -> Sizes:
+    """Its plain names, from the last axis back to the first one or to a run."""
+    sizes: Sizes = {}
+    for axis, size in zip(pattern.axes[::-1], shape[::-1], strict=False):
+        if axis.variadic or not pattern.fits_rank(len(shape)):
+            break
+        if axis.size and axis.size.name and type(size) is int:
+            sizes.setdefault(axis.size.name, size)
+    return sizes
+
+
+def unnamed_axis(pattern: Pattern, place: int) -> str | None:
+    """What we call a `_`, so that it can be given a size."""
+    axis = pattern.axes[place]
+    return None if axis.size or axis.variadic else f"axis {place - len(pattern.axes)}"
+
+
+def stem(name: str) -> str:
+    """The same for `heads`, `n_heads` and `head_index`."""
+    words = re.findall(r"[^\W_]+", name.lower())
+    return "_".join([w.removesuffix("s") for w in words if w not in _COUNTING] or words)
+
+
+class Ties:
+    """What is known of the objects in a call, for the dims that no size of theirs names exactly."""
+
+    def __init__(self, constants: Mapping[str, Any]) -> None:
+        self._constants = constants
+        self._by_stem: dict[str, list[int]] = {}
+        self._settings: set[int] = set()
+        self._passed: set[int] = set()  # the axes of arrays that were passed without a spec
+        self.held: list[int] = []
+        self.runs: list[tuple[int, ...]] = []  # the leading axes of the arrays that they hold
+
+    def learn(self, objects: Mapping[str, object], built_with: Mapping[int, Any]) -> None:
+        parts = list(breadth_first(objects.values(), _parts_of, limit=_MAX_PARTS))
+        for part in parts:
+            own = {**built_with.get(id(part), {}), **fields_of(part)}
+            for name, size in (own | _properties(part)).items():
+                if type(size) is int and size >= 0 and isinstance(name, str):
+                    self._by_stem.setdefault(stem(name), []).append(size)
+        named = named_sizes(objects.values(), built_with)
+        self._settings = {*named.values()}
+        shapes = [shape for each in objects.values() for shape in _weight_shapes(each)]
+        leaves = leaves_with_paths([each for name, each in objects.items() if name != "self"])
+        self._passed = {size for _, leaf in leaves if is_array(leaf) for size in leaf.shape}
+        computed = [size for each in objects.values() for size in _properties(each).values()]
+        weights = [size for shape in shapes for size in reversed(shape)]
+        self.held = list(dict.fromkeys([*weights, *named.values(), *self._passed, *computed]))
         leading = (shape[:end] for shape in shapes[:2] for end in (-2, -1))
-        self._runs = list(dict.fromkeys(run for run in leading if run))
-        self._named = Counter(named.values())
+        self.runs = list(dict.fromkeys(run for run in leading if run))
 
-    def learn_call(self, nodes: Mapping[str, Node], shapes: Mapping[str, tuple[int, ...]]) -> None:
-        """The floats that a script has passed have sizes at which it works."""
-        tuples = ((name, node.items) for name, node in nodes.items() if isinstance(node, Items))
-        nodes = {**nodes, **{f"{name}[{n}]": x for name, xs in tuples for n, x in enumerate(xs)}}
-        for name, shape in shapes.items():
-            for pattern in (array.pattern for array in array_nodes(nodes.get(name, ANYTHING))):
-                if pattern.dtypes.allows("int64") or not pattern.fits_rank(len(shape)):
-                    continue
-                ends = zip(pattern.axes[::-1], shape[::-1], strict=False)
-                for place, (axis, size) in enumerate(ends):
-                    if axis.variadic:
-                        break
-                    if axis.size and axis.size.name:
-                        (self._inner if place else self._observed).setdefault(axis.size.name, size)
+    def sizes_of(self, dim: str) -> list[int]:
+        """A constant of its name, and the sizes of the object and its parts with a like name."""
+        constant = [self._constants[dim]] if type(self._constants.get(dim)) is int else []
+        return [*constant, *self._by_stem.get(stem(dim), ())]
 
-    def observed(self, space: SizeSpace) -> list[Sizes]:
-        """The last axes, and then also those that have the size of a setting, as heads do."""
-        last = {name: size for name, size in self._observed.items() if name in space.names}
-        inner = {
-            name: size
-            for name, size in self._inner.items()
-            if name in space.names and size in self._named
-            if self._may_be(name, size, space.fixed, is_told=True)
-        }
+    def observed(
+        self, arrays: Sequence[tuple[str, Pattern]], shapes: Mapping[str, tuple[int, ...]]
+    ) -> list[Sizes]:
+        """Where a script or a test has passed a size that the objects have too.
+
+        First only the last axes, and then also those of a setting's size, as heads are.
+        """
+        last: Sizes = {}
+        inner: Sizes = {}
+        for path, pattern in arrays:
+            seen = dims_in(pattern, shapes[path]) if path in shapes else {}
+            is_float = not pattern.dtypes.allows("int64")
+            for place, (name, size) in enumerate(seen.items()):
+                if size in self._passed or (is_float and not place and size in self.held):
+                    last.setdefault(name, size)
+                elif is_float and size in self._settings and place < len(pattern.axes) - 1:
+                    inner.setdefault(name, size)
         return [sizes for sizes in (last, inner and inner | last) if sizes]
 
-    def after(self, failure: Finding, sizes: Sizes, space: SizeSpace) -> list[Sizes]:
-        """Those whose numbers the error names come first."""
-        told = {
-            int(n) for n in re.findall(r"\b\d{1,9}\b", " ".join([failure.message, *failure.notes]))
-        }
-        guesses = [
-            {name: size}
-            for size in dict.fromkeys([*self._of_weights, *self._named])
-            for name in space.names
-            if size > 1
-            and self._may_be(name, size, space.fixed, is_told={size, sizes[name]} <= told)
-        ]
-        guesses.sort(
-            key=lambda guess: -sum((n in told) + (sizes[k] in told) for k, n in guess.items())
-        )
-        constants = {name: size for name, size in self._constants.items() if name in space.names}
-        runs = {axis.run or ANY_RUN for p in self._patterns for axis in p.axes if axis.variadic}
-        by_runs = [{name: run} for name in sorted(runs - space.fixed.keys()) for run in self._runs]
-        return [guess for guess in (constants, *guesses) if guess][:_MAX_GUESSES] + by_runs
 
-    def _may_be(self, name: str, size: int, fixed: Sizes, *, is_told: bool) -> bool:
-        """A batch or a length that took the size of a neighbouring axis would hide their swap."""
-        is_feature = False
-        for pattern in self._patterns:
-            names = [axis.size and axis.size.name for axis in pattern.axes]
-            if name in names:
-                alike = sum(fixed.get(other or "") == size for other in set(names))
-                if alike and (alike >= self._named[size] or names[0] == name):
-                    return False
-                is_float = not pattern.dtypes.allows("int64")
-                is_feature |= is_float and name in (names[-1], names[1 if len(names) == 4 else -1])
-                is_feature |= is_told and is_float and names.index(name) > 1
-        return is_feature and (is_told or size in self._of_weights)
+def is_torch_module(subject: object) -> bool:
+    return is_instance_of(subject, "torch.nn", "Module")
+
+
+def _parts_of(subject: object) -> list[object]:
+    values = list(fields_of(subject).values())
+    values += subject.children() if is_torch_module(subject) else []  # type: ignore[attr-defined]
+    plain = (each for each in values if not is_array(each) and not inspect.ismodule(each))
+    return [each for each in plain if hasattr(each, "__dict__") and not isinstance(each, type)]
+
+
+def _properties(subject: object) -> dict[str, int]:
+    """The sizes that a class of the user's computes, as its annotations say."""
+    found = {}
+    for owner in filter(name_of, type(subject).__mro__):
+        for name, member in vars(owner).items():
+            hints = getattr(getattr(member, "fget", None), "__annotations__", {})
+            if type(member) is property and hints.get("return") in (int, "int"):
+                with contextlib.suppress(Exception):
+                    found[name] = int(getattr(subject, name))
+    return found
 
 
 def _weight_shapes(subject: Any) -> list[tuple[int, ...]]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ast
+import contextlib
 import fnmatch
+import functools
 import os
 import re
 import sys
@@ -17,6 +19,7 @@ from shapespec.integrations import catalog
 _SKIPPED_FOLDERS = {"__pycache__", "build", "dist", "node_modules", "site-packages", "venv"}
 _LIBRARIES = ("shapespec", *catalog.ANNOTATE_ARRAYS)
 _MENTION = re.compile("|".join((*_LIBRARIES, r"Spec\(")).encode())
+_RELATIVE = re.compile(rb"from\s+(\.+)")
 _MAX_BYTES = 8 << 20
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -80,16 +83,45 @@ def annotations_of(function: Function) -> list[ast.expr]:
     return [hint for hint in (*(a.annotation for a in arguments), function.returns) if hint]
 
 
+@functools.cache
 def package_root(file: Path) -> Path:
     """The folder that must be on `sys.path` for the file to be imported under its full name."""
     root = file.parent
-    tree = None if (root / "__init__.py").exists() else parse(file)
+    for _ in range(_levels_above(file)):  # a namespace package
+        root = root.parent
+    while True:
+        while (root / "__init__.py").exists() and root != root.parent and root.name.isidentifier():
+            root = root.parent
+        # Any file of the package may reach above it, into a folder that has no `__init__.py`.
+        top = root / file.relative_to(root).parts[0]
+        if root == root.parent or not top.is_dir() or not _reaches_above(top):
+            return root
+        root = root.parent
+
+
+def _levels_above(file: Path) -> int:
+    """How far its relative imports reach: 1 is its own folder."""
+    tree = parse(file) if file.is_file() and _RELATIVE.search(file.read_bytes()) else None
     imports = (n for n in ast.walk(tree) if isinstance(n, ast.ImportFrom)) if tree else ()
-    for _ in range(max((node.level for node in imports), default=0)):  # a namespace package
-        root = root.parent
-    while (root / "__init__.py").exists() and root != root.parent and root.name.isidentifier():
-        root = root.parent
-    return root
+    return max((node.level for node in imports), default=0)
+
+
+@functools.cache
+def _reaches_above(folder: Path) -> bool:
+    files = _walk(folder, folder, ())
+    return any(_may_reach(f, len(f.relative_to(folder).parts)) for f in files)
+
+
+def _may_reach(file: Path, depth: int) -> bool:
+    with contextlib.suppress(OSError):
+        dots = _RELATIVE.findall(file.read_bytes())
+        return any(len(each) > depth for each in dots) and _levels_above(file) > depth
+    return False
+
+
+def forget_packages() -> None:
+    _reaches_above.cache_clear()
+    package_root.cache_clear()
 
 
 class Survey:
@@ -112,7 +144,15 @@ class Survey:
                     return bool(_MENTION.search(stream.read(_MAX_BYTES).replace(b"\0", b"")))
             except OSError as error:
                 raise UsageError(f"can't read {file}: {error.strerror}") from None
-        hints = [hint for function in functions_in(tree) for hint in annotations_of(function)]
+        return self.leads_to_a_spec(file, functions_in(tree))
+
+    def count_annotated(self, file: Path) -> int:
+        """For a file that can't be imported."""
+        tree = parse(file)
+        return sum(self.leads_to_a_spec(file, [f]) for f in functions_in(tree)) if tree else 1
+
+    def leads_to_a_spec(self, file: Path, functions: Iterable[Function]) -> bool:
+        hints = [hint for function in functions for hint in annotations_of(function)]
         pending = [(file, name) for hint in hints for name in _dotted_names(hint)]
         seen = set(pending)
         while pending:

@@ -12,31 +12,40 @@ import re
 import sys
 from abc import ABC
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
-from pathlib import Path
 from typing import Any, Protocol, get_args
 
 from shapespec import integrations
 from shapespec.contracts.building import CannotBuildError
 from shapespec.contracts.errors import ContractError
+from shapespec.contracts.hints import annotation_node
+from shapespec.contracts.nodes import Node
 from shapespec.contracts.scopes import Scope
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError
-from shapespec.core.objects import is_instance_of
-from shapespec.report.locations import Location
-from shapespec.static.failures import finding_for
-from shapespec.static.given import Entry, Factories, GivenError, Table, is_factory, record_class
-from shapespec.static.refusals import is_refusal
+from shapespec.core.walking import breadth_first
+from shapespec.run.job.recipes import name_of
+from shapespec.static.arguments import Arguments, resolved, with_sizes_for
+from shapespec.static.arrays import Arrays
+from shapespec.static.budget import raise_if_out_of_memory
+from shapespec.static.given import (
+    Entry,
+    Factories,
+    GivenError,
+    MissingError,
+    Table,
+    is_factory,
+    record_class,
+)
+from shapespec.static.made_up import Numbers
+from shapespec.static.refusals import is_about_shapes
 
 _Parameter = inspect.Parameter
 _GATHERING = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 # Sizes for the dims that a model is built with. Any usual number of heads divides them.
 _WIDTHS = (96, 192, 48, 384, 288, 480, 144, 240)
-_OF_SHAPES = ("shape-mismatch", "dtype-mismatch", "index-range")
-_SHAPE_WORDS = re.compile(r"\b(shapes?|reshape|broadcast\w*|dimensions?|axis|axes|indices)\b")
 _KEY_NAMES = ("key", "rng", "rng_key", "prng_key", "prng")
-_SAMPLES = {int: "2", float: "0.5", bool: "false", str: '"..."'}
 NOTHING = _Parameter.empty
 
 
@@ -60,33 +69,19 @@ class Supplies:
     examples: Examples
 
 
-class MissingError(CannotBuildError):
-    """A parameter has no value. Giving one for `name` would unlock the function."""
-
-    def __init__(self, message: str, name: str, hint: object) -> None:
-        super().__init__(message)
-        self.name, self.hint = name, hint
-
-    @property
-    def sample(self) -> str:
-        """A value to paste into the settings."""
-        hint = str if self.hint is Path or str in get_args(self.hint)[1:] else self.hint
-        plain = next((text for cls, text in _SAMPLES.items() if hint is cls), None)
-        return plain or f'{{ factory = "tests/tiny.py:make_{self.name}" }}'
-
-
 @dataclass
 class Subjects:
     """For one call. `widths` are the sizes that we have chosen for constructors' arguments."""
 
     supplies: Supplies
     given: Mapping[str, Any]
-    backend: str
+    arrays: Arrays
+    numbers: Numbers
     sizes: Sizes = field(default_factory=dict)
     widths: int = 0
     # The arguments with which each object was built, by its id.
     built_with: dict[int, dict[str, Any]] = field(default_factory=dict)
-    _open: set[str] = field(default_factory=set)
+    _open: set[object] = field(default_factory=set)  # the names and classes that are being built
 
     def given_value(self, name: str, hint: object) -> object:
         if name not in self.given or name in self._open:
@@ -97,14 +92,33 @@ class Subjects:
         finally:
             self._open.remove(name)
 
-    def receiver(self, owner: type) -> object:
-        if example := self.supplies.examples.instance(owner):
+    def instance(self, cls: type, what: str) -> object:
+        """The one that a script has built, or else a new one of a class of the user's."""
+        if example := self.supplies.examples.instance(cls):
             return example(self)
+        is_buildable = name_of(cls) is not None and not getattr(cls, "_is_protocol", False)
+        if cls in self._open or not (is_buildable or what == "self"):
+            message = f"the argument {what} has no spec or default, and is not given"
+            raise MissingError(message, re.findall(r"[^\W\d]\w*", what)[-1], cls)
         # The methods of an abstract class run on one that completes it.
-        every: list[type] = owner.__subclasses__()
-        heirs = [heir for heir in every if not inspect.isabstract(heir)]
-        is_abstract = inspect.isabstract(owner) or ABC in owner.__bases__
-        return self.build(heirs[0] if is_abstract and heirs else owner, "self")
+        every = breadth_first([cls], type.__subclasses__)
+        heirs = [heir for heir in every if heir is not cls and not inspect.isabstract(heir)]
+        is_abstract = inspect.isabstract(cls) or ABC in cls.__bases__
+        self._open.add(cls)
+        try:
+            return self.build(heirs[0] if is_abstract and heirs else cls, what)
+        finally:
+            self._open.remove(cls)
+
+    def builder(self, node: Node, sizes: Sizes | None = None) -> Arguments:
+        """For a value that is needed once the evaluation has begun."""
+        known = with_sizes_for(node, self.sizes | (sizes or {}), self.numbers)
+        arrays = replace(self.arrays, sizes=known, end=None)
+        return Arguments(known, arrays.make, None, self.given, self.numbers, self)
+
+    def passed(self, function: object, name: str) -> object:
+        example = self.supplies.examples.argument(function, name)
+        return NOTHING if example is None else example(self)
 
     def usual(self, function: object, name: str, hint: object) -> object:
         """For a parameter that has no default and is not given."""
@@ -116,7 +130,9 @@ class Subjects:
         if made is not None:
             return made
         is_key = "key" in str(hint).lower() and "jax" in str(hint)
-        if is_key or (self.backend == "jax" and name in _KEY_NAMES and hint not in (str, int)):
+        if is_key or (
+            self.arrays.backend == "jax" and name in _KEY_NAMES and hint not in (str, int)
+        ):
             return import_module("jax.random").key(0)
         return NOTHING
 
@@ -135,8 +151,9 @@ class Subjects:
         except (CannotBuildError, ContractError, GivenError):
             raise
         except (Exception, SystemExit) as error:
+            raise_if_out_of_memory(error)
             is_shapes = not isinstance(error, InconclusiveError) and self.widths < 2
-            if is_shapes and _is_about_shapes(error):
+            if is_shapes and is_about_shapes(error):
                 raise  # with two sizes of our choosing, we may have picked a pair that can't be
             problem = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise CannotBuildError(f"building {what} raised {problem}") from error
@@ -156,8 +173,14 @@ class Subjects:
             return NOTHING
         if (value := self.usual(getattr(factory, "__init__", factory), name, hint)) is not NOTHING:
             return value
-        if (cls := record_class(hint)) and not required_by(cls):
-            return cls()
+        if cls := record_class(hint):
+            return self.instance(cls, name)
+        node = annotation_node(Any if hint is NOTHING else hint, Scope({}, {}, []))
+        try:
+            return self.builder(node).plain(node, hint, name)
+        except CannotBuildError as error:
+            if isinstance(error, MissingError) and error.name != name:
+                raise
         raise MissingError(f"building {what} needs {name}, which is not given", name, hint)
 
     def _value(self, value: object, hint: object, name: str) -> object:
@@ -186,10 +209,6 @@ def widths_for(factories: list[Any], dims: list[str], given: Mapping[str, Any]) 
     }
 
 
-def is_torch_module(subject: object) -> bool:
-    return is_instance_of(subject, "torch.nn", "Module")
-
-
 def parameters_of(factory: Callable[..., object]) -> dict[str, _Parameter]:
     return {p.name: p for p in _signature(factory) if p.kind not in _GATHERING}
 
@@ -214,19 +233,6 @@ def _signature(factory: Any) -> list[_Parameter]:
     module = getattr(sys.modules.get(getattr(factory, "__module__", "")), "__dict__", {})
     scope = Scope({**module, **getattr(inspect.unwrap(function), "__globals__", {})}, {}, [])
     return [p.replace(annotation=resolved(p.annotation, scope)) for p in parameters[own:]]
-
-
-def resolved(hint: object, scope: Scope) -> object:
-    for _ in range(2):  # it may be quoted although all annotations are
-        hint = scope.resolve(hint) if isinstance(hint, str) else hint
-    return hint
-
-
-def _is_about_shapes(error: BaseException) -> bool:
-    """NumPy and JAX raise plain errors, so go by the words of one that the code did not raise."""
-    finding = finding_for(error, Location())
-    is_plain = isinstance(error, ValueError | TypeError | IndexError) and not is_refusal(finding)
-    return finding.code in _OF_SHAPES or (is_plain and bool(_SHAPE_WORDS.search(str(error))))
 
 
 def _fresh(value: object) -> object:

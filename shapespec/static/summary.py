@@ -28,6 +28,7 @@ def check_project(
     report_files: Sequence[Path] = (),
     baseline_file: Path | None = None,
     patterns: Sequence[str] = (),
+    min_checked: float | None = None,
 ) -> Report:
     """With a baseline, `update` writes that and not the lock file."""
     project = Project(paths, update=update and baseline_file is None)
@@ -44,6 +45,7 @@ def check_project(
     finally:
         gc.unfreeze()
         gc.set_threshold(*thresholds)
+    _settle_inner_functions(outcomes)
     report = Report(project.reportable([f for outcome in outcomes for f in outcome.findings]))
     report.assumptions = [line for outcome in outcomes for line in outcome.assumptions]
     counts = Counter(outcome.status for outcome in outcomes)
@@ -65,7 +67,35 @@ def check_project(
         report.findings.append(Finding("warning", "nothing-checked", message))
     elif not counts["checked"] and not counts["failed"]:
         report.findings.append(nothing_checked(skipped=bool(skipped)))
+    _add_share(
+        report, outcomes, project.settings.min_checked if min_checked is None else min_checked
+    )
     return report
+
+
+def _settle_inner_functions(outcomes: list[Outcome]) -> None:
+    """Their contracts were enforced when the functions around them called them."""
+    called = {location for outcome in outcomes for location in outcome.called}
+    errors = [error for outcome in outcomes for error in outcome.errors]
+    for outcome in outcomes:
+        file, lines = outcome.location.file, outcome.lines
+        if lines and (file, lines[0]) in called:
+            has_failed = any(error.file == file and error.line in lines for error in errors)
+            outcome.status = "failed" if has_failed else "checked"
+            outcome.detail = "in the calls to it"
+
+
+def _add_share(report: Report, outcomes: list[Outcome], least: float) -> None:
+    total = sum(each.functions for each in outcomes)
+    judged = sum(e.functions for e in outcomes if e.status != "skipped" and not e.is_import)
+    percent = 100 * judged / total if total else 0.0
+    report.details |= {"functions": total, "percent_checked": percent}
+    share = f"{int(percent)}% of {plural(total, 'function')} got a verdict"
+    report.summary += f"; {share}" * bool(total)
+    if percent < least:
+        message = f"{share}, and at least {least:g}% must"
+        help = "see why the others were skipped, and give what they need in the settings"
+        report.findings.append(Finding("error", "too-few-checked", message, help=help))
 
 
 def _refuse_to_overwrite(what: str, files: Sequence[Path], kept: Sequence[Path | None]) -> None:
@@ -112,4 +142,5 @@ def _as_data(outcome: Outcome) -> dict[str, object]:
     file, line = outcome.location
     reason = "reason" if outcome.status == "skipped" else "detail"
     head = {"name": outcome.name, "file": file, "line": line, "status": outcome.status}
-    return {**head, reason: outcome.detail}
+    is_loose = outcome.status == "failed" and 0 < len(outcome.errors) <= outcome.loose
+    return {**head, reason: outcome.detail, **({"loose": True} if is_loose else {})}

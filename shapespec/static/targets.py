@@ -44,9 +44,13 @@ class Target:
     kind: Kind = "function"
     layers: list[Any] = field(default_factory=list)  # its decorators' wrappers, then itself
     given: dict[str, Any] = field(default_factory=dict)
+    lines: range | None = None  # of an inner function
 
 
-def find_targets(module: ModuleType, file: Path) -> list[Target]:
+NO_BODY = "it has no body"
+
+
+def find_targets(module: ModuleType, file: Path, survey: sources.Survey) -> list[Target]:
     tree = sources.parse(file)
     nodes = {_first_line(node): node for node in (sources.functions_in(tree) if tree else ())}
     targets: dict[int, Target | None] = {}
@@ -56,12 +60,13 @@ def find_targets(module: ModuleType, file: Path) -> list[Target]:
         if isinstance(function, FunctionType) and function.__globals__ is vars(module):
             line = function.__code__.co_firstlineno
             if line in nodes and targets.get(line) is None:
-                targets[line] = _target(member, layers, owner, nodes[line], file)
+                targets[line] = _target(member, layers, owner, nodes[line], file, survey)
     for line, node in nodes.items():
         overload = any("overload" in ast.unparse(d) for d in node.decorator_list)
         if line not in targets and not overload and _names_a_spec(node, module):
             reason = "it can't be reached from its module, so only calls to it are checked"
-            targets[line] = Target(node.name, Location(str(file), node.lineno), skip=reason)
+            at, lines = Location(str(file), node.lineno), range(line, (node.end_lineno or line) + 1)
+            targets[line] = Target(node.name, at, skip=reason, lines=lines)
     return [target for _, target in sorted(targets.items()) if target is not None]
 
 
@@ -72,6 +77,7 @@ def layers_of(member: object) -> list[Any]:
     layers = [member.__func__ if isinstance(member, (staticmethod, classmethod)) else member]
     while len(layers) < _MAX_WRAPPERS and callable(layers[-1]):
         inner = inspect.getattr_static(layers[-1], "__wrapped__", None)
+        inner = layers[-1].__wrapped__ if isinstance(inner, property) else inner
         inner = _forwarded_to(layers[-1]) if inner is None else inner
         if not callable(inner) or any(inner is layer for layer in layers):
             break
@@ -103,7 +109,12 @@ def _members(scope: object, module: str, seen: set[type]) -> Iterator[tuple[Any,
 
 
 def _target(
-    member: object, layers: list[Any], owner: type | None, node: sources.Function, file: Path
+    member: object,
+    layers: list[Any],
+    owner: type | None,
+    node: sources.Function,
+    file: Path,
+    survey: sources.Survey,
 ) -> Target | None:
     target = Target(layers[-1].__qualname__, Location(str(file), node.lineno), layers=layers)
     if owner is not None and not isinstance(member, staticmethod):
@@ -115,7 +126,7 @@ def _target(
         target.error = error
         return target
     if contract.result_is_plain and contract.parameters.keys() <= {"self"}:
-        if not contract.missing:
+        if not contract.missing or not survey.leads_to_a_spec(file, [node]):
             return None
         target.skip = f"its annotations use {contract.missing[0]}, which is undefined at run time"
     for holder in (owner, *reversed(layers)):
@@ -143,7 +154,7 @@ def _reason_to_skip(node: sources.Function, file: Path) -> str | None:
     for line in range(_first_line(node), max(node.body[0].lineno, node.lineno + 1)):
         if comment := _SKIP_COMMENT.search(linecache.getline(str(file), line)):
             return comment[1] or "a comment says so"
-    return "it has no body" if all(map(_is_filler, node.body)) else None
+    return NO_BODY if all(map(_is_filler, node.body)) else None
 
 
 def _is_filler(statement: ast.stmt) -> bool:

@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
-import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from shapespec.contracts.building import ANY_RUN, CannotBuildError
-from shapespec.contracts.errors import ContractError
 from shapespec.contracts.nodes import array_nodes
 from shapespec.contracts.sampling import EVENS, SizeSpace
-from shapespec.contracts.signature import Contract, as_size
+from shapespec.contracts.signature import as_size
 from shapespec.core.dims.expressions import Sizes
-from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
 from shapespec.report.locations import error_location
 from shapespec.report.text import plural
 from shapespec.run.kernel.releases import UnsupportedReleaseError
+from shapespec.static.arguments import OBJECT
+from shapespec.static.attempts import Attempt, Attempts, Unsuited
+from shapespec.static.budget import Allowance
 from shapespec.static.calling import Caller, Case
-from shapespec.static.failures import finding_for
-from shapespec.static.given import GivenError, given_for
+from shapespec.static.given import GivenError
+from shapespec.static.made_up import Numbers
+from shapespec.static.narrowing import Narrowing, guesses, with_observed_result
 from shapespec.static.outcomes import Outcome, sizes_text
-from shapespec.static.refusals import (
-    is_about_the_setup,
-    is_refusal,
-    may_follow_from,
-    reads_our_tracer,
-)
-from shapespec.static.sizes import Guesses, named_sizes
-from shapespec.static.subjects import MissingError, Subjects, Supplies, widths_for
+from shapespec.static.refusals import is_refusal
+from shapespec.static.sizes import Ties, declared_sizes, named_sizes
+from shapespec.static.subjects import Subjects, Supplies, widths_for
 from shapespec.static.switches import Switch
 from shapespec.static.targets import Target
 
@@ -40,50 +35,27 @@ _LARGE_SIZES = (130, 4100, 1_100_000)
 _LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
 _PROVEN = "for all sizes"
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
+_HARMLESS = "the code went on and its result fits, so the annotation may be what is wrong"
+_OTHERS_WORK = "it works {}; if it is not meant for more, take the rest out of its annotation"
 
 
-class _Unsuited(CannotBuildError):
-    """The code refuses what it was built or called with, whatever the arrays are."""
+class Checker:
+    """Fills in an outcome. After a failure it goes on from a case that passes, if it finds one."""
 
-
-def check_target(target: Target, supplies: Supplies) -> Outcome:
-    outcome = Outcome(target.name, target.location, "skipped", target.skip or "")
-    if target.error is not None:
-        finding = Finding("error", "contract", f"{target.name}: {target.error}", *target.location)
-        return replace(outcome, status="failed", detail="bad annotation", findings=[finding])
-    if target.skip is None and target.contract is not None:
-        try:
-            _Checker(target, target.contract, supplies, outcome).run()
-        except CannotBuildError as error:
-            outcome.detail = str(error)
-            outcome.missing = (
-                (error.name, error.sample) if isinstance(error, MissingError) else None
-            )
-        except GivenError:
-            raise
-        except UnsupportedReleaseError as error:  # has no line, so all functions share one finding
-            outcome.detail = str(error)
-            outcome.findings = [Finding("warning", "unsupported", str(error), help=error.help)]
-        except Exception as error:  # outside the function, so no fault of its own
-            outcome.detail = f"its arguments could not be made: {type(error).__name__}: {error}"
-            message = f"can't follow {target.name}(): {outcome.detail}"
-            outcome.findings = [Finding("warning", "unsupported", message, *target.location)]
-    return outcome
-
-
-class _Checker:
     def __init__(
-        self, target: Target, contract: Contract, supplies: Supplies, outcome: Outcome
+        self,
+        target: Target,
+        supplies: Supplies,
+        allowance: Allowance,
+        numbers: Numbers,
+        outcome: Outcome,
     ) -> None:
-        given = given_for(target, supplies.given)
-        self.target, self.contract, self.given, self.outcome = target, contract, given, outcome
-        self.caller = Caller(target, contract, given, supplies)
-        nodes = [
-            n for name, n in contract.parameters.items() if name != "self" or name not in given
-        ]
-        self.patterns = [array.pattern for node in nodes for array in array_nodes(node)]
-        self.guesses = Guesses(self.patterns)
-        self.guesses.learn_call(contract.parameters, supplies.examples.shapes(contract.function))
+        self.caller = caller = Caller(target, supplies, allowance, numbers)
+        self.contract, self.given, self.outcome = caller.contract, caller.given, outcome
+        self.attempts, self.allowance = Attempts(caller), allowance
+        self.patterns = [a.pattern for node in caller.specified.values() for a in array_nodes(node)]
+        self.ties = Ties(self.contract.function.__globals__)
+        self.narrowed = Narrowing()  # beyond what the annotations say
         self.space = self._space({})
         self.tried: set[str] = set()
         self.selects: dict[Switch, bool] = {}  # whether the first case fails with it
@@ -91,47 +63,37 @@ class _Checker:
     def run(self) -> None:
         if (failure := self._build_objects()) is not None:
             return self._report(Case({}, label="as its objects are built"), failure)
-        base, failure = self._first_case()
-        if failure is not None:
-            self._report(base, failure)
-            # So that a known fault with an optional argument hides no new one without it.
-            if (plain := self._without_optional_arrays(base)) is None:
-                return None
-            with contextlib.suppress(CannotBuildError):
-                later = self._attempt(plain)
-                if later is not None and later.severity == "error" and not is_refusal(later):
-                    self._report(plain, later)
+        if (base := self._passing_case()) is None:
             return None
-        for case in self._cases(base):
-            try:
-                failure = self._attempt(case)
-            except _Unsuited:
-                continue
-            if failure is None or (case.picks != base.picks and is_refusal(failure)):
-                continue
-            if not self._is_for_another_setting(base, case):
-                return self._report(case, failure)
+        outcome = self.outcome
+        outcome.has_passed = True
+        self._try_sizes(base)
+        self._try_alternatives(base)
         for case in self._range_ends(base):
-            failure = self._attempt(case)
+            failure = self._attempt(case).failure
             if failure is not None and _is_about_range(failure):
                 return self._report(case, failure)
-        self.outcome.status, self.outcome.detail = (
-            "checked",
-            f"in {plural(len(self.tried), 'case')}",
-        )
-        if open_paths := self.caller.plan(base).made_up:
-            self.outcome.assume(
-                ", ".join(f"made up the {w} of {path}" for path, w in open_paths.items())
-            )
-        elif self.caller.backend != "torch" and self.space.names:
+        if outcome.status == "failed" or outcome.detail:
+            return None
+        outcome.status, outcome.detail = "checked", f"in {plural(len(self.tried), 'case')}"
+        open_paths = self.caller.plan(base).made_up
+        if open_paths:
+            outcome.assume(", ".join(f"made up the {w} of {p}" for p, w in open_paths.items()))
+        if self.attempts.needs_values:
+            outcome.assume("it needs values, which were drawn at random")
+        elif not open_paths and self.caller.backend != "torch" and self.space.names:
             self._try_all_sizes(base)
-        if self.outcome.status == "checked" and self.outcome.detail != _PROVEN:
+        if outcome.status == "checked" and outcome.detail != _PROVEN:
             with contextlib.suppress(CannotBuildError):
                 self._search_large_sizes(base, _sizes_above_constants(self.contract.function))
 
-    def _space(self, fixed: Sizes) -> SizeSpace:
+    def _space(self, fixed: Sizes, more: Narrowing | None = None) -> SizeSpace:
         sized = [source.name for source in self.contract.size_arguments if not source.attributes]
-        return SizeSpace(self.patterns, fixed, [*sized, *self.caller.sized.values()])
+        conditions = [each.conditions() for each in (self.narrowed, more) if each]
+        fixed = fixed | (more.sizes if more else {})
+        return SizeSpace(
+            [*self.patterns, *conditions], fixed, [*sized, *self.caller.sized.values()]
+        )
 
     def _build_objects(self) -> Finding | None:
         """Fix the sizes that are given, or that follow from defaults and from the objects built."""
@@ -147,31 +109,34 @@ class _Checker:
                 fixed[dim] = size
 
         def look(arguments: dict[str, Any], subjects: Subjects) -> None:
-            objects = [v for k, v in arguments.items() if k in contract.plain or k in given]
-            sizes = named_sizes(objects, subjects.built_with)
+            objects = {k: v for k, v in arguments.items() if k not in self.caller.specified}
+            sizes = named_sizes(objects.values(), subjects.built_with)
             own = {dim: sizes[dim] for dim in dims if dim in sizes and dim not in arguments}
+            declared = declared_sizes(arguments.get("self"))
+            fixed.update({dim: declared[dim] for dim in dims if dim in declared})
             watcher.built_for = own
             fixed.update(own)
             for source in contract.size_arguments:
                 size = as_size(source.read(arguments[source.parameter]))
-                if source.attributes and size is None and "self" not in contract.parameters:
+                if source.attributes and size is None and "self" not in self.caller.specified:
                     raise CannotBuildError(f"{source.name} is not a size")
                 if source.attributes and size is not None:
                     fixed[source.name] = size
-            self.guesses.learn(objects, sizes, contract.function.__globals__)
+            self.ties.learn(objects, subjects.built_with)
 
         draft = self._case(SizeSpace(patterns, fixed, dims).choose() or self._space(fixed).choose())
-        if contract.plain or given:
+        if contract.signature.parameters.keys() - self.caller.specified.keys() or given:
             try:
                 self.caller.inspect_objects(draft, dict(fixed), look)
             except (CannotBuildError, GivenError, UnsupportedReleaseError):
-                raise
+                if watcher.failure is None:
+                    raise
             except Exception as error:
                 if watcher.failure is None and error_location(error).file is None:
                     raise
-                return self._explain(error, draft) if watcher.failure is None else self._breach()
-        else:
-            self.guesses.learn([], {}, contract.function.__globals__)
+                return watcher.failure or self.attempts.explain(error, draft)
+            if watcher.failure is not None:
+                return watcher.failure
         self.space = self._space(fixed)
         return None
 
@@ -184,39 +149,158 @@ class _Checker:
         }
         return replace(like or Case({}), sizes=starred | sizes, label=label)
 
-    def _first_case(self) -> tuple[Case, Finding | None]:
+    def _passing_case(self) -> Case | None:
+        """The case that the others vary. What fails on the way to it is reported."""
         base = self._case(self.space.choose())
-        failure, unsuited = None, False
         try:
-            failure = self._attempt(base)
-        except _Unsuited:
-            unsuited = True
-        if unsuited or (failure and is_refusal(failure)):  # "pass either ids or embeddings"
-            base = self._unrefused(base, -1 if unsuited else self.caller.watcher.lines) or base
-            failure = self._attempt(base)
-        base, failure, fitted = self._fit_all(base, failure)
+            first = self._attempt(base)
+        except Unsuited:
+            if (found := self._with_other_members(Attempt(base, lines=-1))) is None:
+                raise
+            first = found
+        if first.failure and is_refusal(first.failure):  # "pass either ids or embeddings"
+            first = self._with_other_members(first) or first
+        first, fitted = self._narrow(first, only_tied=True)
         if fitted:
             self.outcome.assume(f"{sizes_text(fitted)}, as the code was built for that")
-        return base, failure
+        self._keep(first)
+        if first.failure is None:
+            return first.case
+        if first.failure.severity != "error":
+            return self._report(first.case, first.failure)  # type: ignore[func-returns-value]
+        return self._after_failure(first, first.failure)
 
-    def _unrefused(self, base: Case, reached: int) -> Case | None:
+    def _after_failure(self, first: Attempt, failure: Finding) -> Case | None:
+        """Tell a loose annotation from a fault, and see to it that it hides no other failure."""
+        space = self.space
+        last, _ = self._narrow(first, only_tied=False)
+        narrowed, space_narrowed, self.space = self.narrowed, self.space, space
+        if last.failure is not None and (other := self._other_members_pass(first)):
+            help = _OTHERS_WORK.format(other.case.label)
+            self.narrowed = Narrowing()
+            self._report(first.case, replace(failure, help=failure.help or help), is_loose=True)
+            return self._keep(other).case
+        if narrowed:
+            help = narrowed.advice(self.caller.specified, is_enough=last.failure is None)
+            failure = replace(failure, help=help)
+        self._report(first.case, failure, is_loose=bool(narrowed) and narrowed.is_plausible)
+        self.space = space_narrowed
+        if last.failure is None:
+            return self._keep(last).case if narrowed.is_plausible else None
+        if narrowed.sizes and last.failure.severity == "error":
+            self._report(last.case, last.failure)
+        # So that a known fault with an optional argument hides no new one without it.
+        plain = self._without_optional_arrays(last.case)
+        later = plain and self._attempt_if_suited(plain)
+        hidden = later.failure if later else None
+        if later and hidden and hidden.severity == "error" and not is_refusal(hidden):
+            self._report(later.case, hidden)
+        return None
+
+    def _other_members(self, base: Case) -> Iterator[Case]:
+        """Also with objects for all the unions of one argument, as in a tree of properties."""
+        yield from filter(None, [*self._alternatives(base), self._without_optional_arrays(base)])
+        unions = self.caller.plan(base).may_be_objects
+        for name in self.caller.specified:
+            if own := [path for path in unions if path.partition(".")[0] == name]:
+                picks = {**base.picks, **dict.fromkeys(own, OBJECT)}
+                yield Case(base.sizes, picks, f"with no array in {name}")
+
+    def _with_other_members(self, refused: Attempt) -> Attempt | None:
         """The first that passes, or else the one that gets furthest, if beyond the refusal."""
-        best = None
-        for other in filter(None, [*self._alternatives(base), self._without_optional_arrays(base)]):
-            with contextlib.suppress(_Unsuited):
-                if (failure := self._attempt(other)) is None:
-                    return other
-                if not is_refusal(failure) and self.caller.watcher.lines > reached:
-                    best, reached = other, self.caller.watcher.lines
+        best = refused
+        for other in filter(None, map(self._attempt_if_suited, self._other_members(refused.case))):
+            if other.failure is None:
+                return other
+            if not is_refusal(other.failure) and other.lines > best.lines:
+                best = other
+        return None if best is refused else best
+
+    def _other_members_pass(self, failed: Attempt) -> Attempt | None:
+        """With at most the sizes that its objects ask for. A flag would only skip the fault."""
+        cases = (c for c in self._other_members(failed.case) if "=" not in c.label)
+        for other in filter(None, map(self._attempt_if_suited, cases)):
+            if other.failure is None or other.lines > failed.lines:
+                space = self.space
+                if (fitted := self._narrow(other, only_tied=True)[0]).failure is None:
+                    return fitted
+                self.space = space
+        return None
+
+    def _narrow(self, attempt: Attempt, *, only_tied: bool) -> tuple[Attempt, Sizes]:
+        """Narrow the space for as long as the call gets further. Also gives the tied sizes."""
+        tied: Sizes = {}
+        while attempt.failure and attempt.failure.severity == "error":
+            if (better := self._step(attempt, attempt.failure, only_tied)) is None:
+                break
+            guess, attempt = better
+            self.space, self.narrowed = self._space(self.space.fixed, guess), self.narrowed | guess
+            tied |= guess.sizes if guess.is_tied else {}
+        return attempt, tied
+
+    def _step(
+        self, failed: Attempt, failure: Finding, only_tied: bool
+    ) -> tuple[Narrowing, Attempt] | None:
+        base, names, best = failed.case, self.space.names, None
+        arrays = self.caller.plan(base).paths
+        seen = self.ties.observed(
+            arrays, self.caller.supplies.examples.shapes(self.contract.function)
+        )
+        options = [
+            Narrowing({k: v for k, v in s.items() if k in names}, is_tied=True) for s in seen
+        ]
+        if not failed.has_returned:  # or a wrong result could pass for a right one
+            used = [pattern for _, pattern in arrays]
+            dims = {name for pattern in used for name in pattern.names}
+            free = [n for n in names if n in dims and n not in self.narrowed.equal]
+            options += guesses(failure, used, base.sizes, free + self._free_runs(), self.ties)
+        for guess in (each for each in options if each and (each.is_tied or not only_tied)):
+            sizes = self._space(self.space.fixed, guess).choose()
+            later = sizes and self._attempt_if_suited(self._case(sizes, base))
+            if later and later.failure is None:
+                return guess, later
+            if later and guess.is_plausible and later.lines > (best[1] if best else failed).lines:
+                best = guess, later
         return best
 
-    def _fit_all(self, case: Case, failure: Finding | None) -> tuple[Case, Finding | None, Sizes]:
-        fitted: Sizes = {}
-        while failure is not None and (better := self._fit(case, failure)) is not None:
-            guess, case, failure = better
-            fitted |= guess
-            self.space = self._space(self.space.fixed | guess)
-        return case, failure, fitted
+    def _free_runs(self) -> list[str]:
+        runs = {axis.run or ANY_RUN for p in self.patterns for axis in p.axes if axis.variadic}
+        return sorted(runs - self.space.fixed.keys())
+
+    def _try_sizes(self, base: Case) -> None:
+        """Up to the first failure, since one fault shows at many sizes."""
+        for attempt in filter(None, map(self._attempt_if_suited, self._sizes(base))):
+            if self._keep(attempt).failure is not None:
+                return self._report(attempt.case, attempt.failure)
+        return None
+
+    def _try_alternatives(self, base: Case) -> None:
+        cases = list(self._alternatives(base))
+        if base.picks and self.outcome.status != "failed":
+            cases += self._alternatives(Case(base.sizes))
+        for attempt in filter(None, map(self._attempt_if_suited, cases)):
+            case, failure = attempt.case, attempt.failure
+            if failure is None:
+                self._keep(attempt)
+            elif not is_refusal(failure) and not self._is_for_another_setting(base, case):
+                self._report_alternative(attempt, failure)
+
+    def _report_alternative(self, attempt: Attempt, failure: Finding) -> None:
+        """A member of a union may bring dims of its own."""
+        if any((f.file, f.line) == (failure.file, failure.line) for f in self.outcome.errors):
+            return
+        space, before = self.space, self.narrowed
+        last, _ = self._narrow(attempt, only_tied=False)
+        narrowed, self.space, self.narrowed = self.narrowed, space, before
+        if last.failure is None and narrowed == before:
+            return
+        is_loose = last.failure is None and narrowed.is_plausible
+        if last.failure is None:
+            failure = replace(failure, help=narrowed.advice(self.caller.specified, is_enough=True))
+        elif " as " in attempt.case.label and failure.severity == "error" and not failure.help:
+            member = attempt.case.label.partition(" as ")[2]
+            failure = replace(failure, help=f"if it is not meant for {member}, take that out")
+        self._report(attempt.case, failure, is_loose=is_loose)
 
     def _is_for_another_setting(self, base: Case, case: Case) -> bool:
         """Whether a union's member works under a setting at which the first members don't."""
@@ -239,14 +323,14 @@ class _Checker:
 
     def _passes(self, case: Case, *, fits: bool = True) -> bool:
         """Sizes that we fit hold for this case alone."""
-        space, tried, findings = self.space, set(self.tried), list(self.outcome.findings)
+        space, tried = self.space, set(self.tried)
         try:
-            failure = self._attempt(case)
-            return (self._fit_all(case, failure)[1] if fits else failure) is None
+            attempt = self._attempt(case)
+            return (self._narrow(attempt, only_tied=True)[0] if fits else attempt).failure is None
         except CannotBuildError:
             return False
         finally:
-            self.space, self.tried, self.outcome.findings = space, tried, findings
+            self.space, self.tried = space, tried
 
     def _without_optional_arrays(self, base: Case) -> Case | None:
         parameters = self.contract.signature.parameters
@@ -261,45 +345,15 @@ class _Checker:
             Case(base.sizes, {**base.picks, **picks}, "with no optional array") if picks else None
         )
 
-    def _fit(self, base: Case, failure: Finding) -> tuple[Sizes, Case, Finding | None] | None:
-        """A size with which the call gets further: code may work only at the width of a weight."""
-        watcher = self.caller.watcher
-        guesses, reached, best = self.guesses.observed(self.space), watcher.lines, None
-        if not watcher.has_returned:  # or a wrong result could pass for a right one
-            guesses += self.guesses.after(failure, base.sizes, self.space)
-        for guess in guesses:
-            if sizes := self.space.choose(guess):
-                later = self._attempt(case := self._case(sizes, base))
-                if later is None:
-                    return guess, case, None
-                if watcher.lines > reached:
-                    best, reached, has_returned = (
-                        (guess, case, later),
-                        watcher.lines,
-                        watcher.has_returned,
-                    )
-        if best is not None:
-            watcher.lines, watcher.has_returned = reached, has_returned
-        return best
-
-    def _breach(self) -> Finding:
-        assert self.caller.watcher.failure is not None
-        error, where = self.caller.watcher.failure
-        return Finding("error", "contract", str(error), *where)
-
-    def _cases(self, base: Case) -> Iterator[Case]:
+    def _sizes(self, base: Case) -> Iterator[Case]:
         if sizes := self.space.choose(usual=EVENS):
             yield self._case(sizes, base)
         for pinned in self.space.edges():
             yield self._case(self.space.choose(pinned), base, f"at {sizes_text(pinned)}")
-        runs = {axis.run or ANY_RUN for p in self.patterns for axis in p.axes if axis.variadic}
-        for run in sorted(runs - self.space.fixed.keys()):
+        for run in self._free_runs():
             for sizes_of_run in ((*base.sizes[run], 9), (1,), ()):
                 sizes = base.sizes | {run: sizes_of_run}
                 yield Case(sizes, base.picks, f"at {sizes_text({run: sizes_of_run})}")
-        yield from self._alternatives(base)
-        if base.picks:
-            yield from self._alternatives(Case(base.sizes))
 
     def _range_ends(self, base: Case) -> Iterator[Case]:
         """Cases with real ids at each end of their range, unless we chose that end."""
@@ -318,66 +372,55 @@ class _Checker:
                 except CannotBuildError as error:
                     self.outcome.assume(f"{label} was not tried: {error}")
                 else:
-                    if index != base.picks.get(path, 0):
+                    if index != base.picks.get(path, 0) % len(labels):
                         yield case
 
-    def _attempt(self, case: Case) -> Finding | None:
-        watcher = self.caller.watcher
+    def _attempt(self, case: Case) -> Attempt:
+        self.allowance.check_time()
         self.tried.add(repr((sorted(case.sizes.items()), sorted(case.picks.items()))))
-        try:
-            notes = self.caller.call(case).warnings
-        except (CannotBuildError, GivenError):
-            raise
-        except (Exception, SystemExit) as error:
-            if watcher.failure is None:
-                return self._explain(error, case)
-        if watcher.failure is not None:
-            return self._breach()
-        for code, message, at in notes:
-            where = at if at.file == self.target.location.file else self.target.location
-            finding = Finding("error" if code in ERRORS else "warning", code, message, *where)
-            if code in ERRORS or code in INCONCLUSIVE:
-                return finding
-            if (code, where.line) not in [(f.code, f.line) for f in self.outcome.findings]:
-                self.outcome.findings.append(finding)
-        return None
+        self.outcome.trying = self._sizes_text(case)
+        return self.attempts.of(case)
 
-    def _explain(self, error: BaseException, case: Case) -> Finding:
-        if isinstance(error, UnsupportedReleaseError):
-            raise error
-        for path, what in self.caller.plan(case).made_up.items():
-            if may_follow_from(error, what):
-                raise CannotBuildError(
-                    f"its annotations leave the {what} of {path} open: {error!r}"
-                )
-        kinds = {each.kind for each in self.contract.signature.parameters.values()}
-        if inspect.Parameter.VAR_POSITIONAL in kinds and re.search("missing.*argument", str(error)):
-            raise CannotBuildError(f"its annotations leave its arguments open: {error!r}")
-        if is_about_the_setup(error):
-            raise _Unsuited(f"it does not run as it is set up: {type(error).__name__}: {error}")
-        if reads_our_tracer(error) and not self.caller.is_jitted:
-            message = "it reads an array's values, and only shapes are known"
-            return Finding("warning", "unknown-value", message, *error_location(error))
-        in_stream = isinstance(error, ContractError)
-        return finding_for(
-            error, self.caller.watcher.last_exit if in_stream else self.target.location
-        )
+    def _attempt_if_suited(self, case: Case) -> Attempt | None:
+        try:
+            return self._attempt(case)
+        except CannotBuildError:
+            return None
+
+    def _keep(self, attempt: Attempt) -> Attempt:
+        """Report what came up beside its failure. That of a mere guess is dropped."""
+        outcome, code = self.outcome, self.contract.function.__code__
+        outcome.called |= attempt.called
+        own = {line for *_, line in code.co_lines()}
+        for finding in (*attempt.warnings, *attempt.harmless):
+            if any((f.code, f.line) == (finding.code, finding.line) for f in outcome.findings):
+                continue
+            if finding.severity == "error":
+                finding = replace(finding, help=_HARMLESS)
+                if finding.file == code.co_filename and finding.line in own:
+                    self._report(attempt.case, finding)
+                    continue
+            outcome.findings.append(finding)
+        return attempt
 
     def _try_all_sizes(self, base: Case) -> None:
         """Evaluate with named dims, where a pass holds for every size."""
         try:
             sizes = base.sizes | self.space.symbolic()
-            if not self.caller.call(Case(sizes, base.picks)).sampled:
-                self.outcome.detail = _PROVEN
+            is_derived = not self.caller.call(Case(sizes, base.picks)).sampled
         except (Exception, SystemExit):
-            if self.caller.watcher.failure is not None:
-                self._search_large_sizes(base, _LARGE_SIZES)
+            is_derived = False
+        if self.caller.watcher.failure is not None:
+            self._search_large_sizes(base, _LARGE_SIZES)
+        elif is_derived and not self.caller.numbers.made:
+            self.outcome.detail = _PROVEN
 
     def _search_large_sizes(self, base: Case, large: Sequence[int]) -> None:
         def failure_at(name: str, size: int) -> tuple[Case, Finding] | None:
             sizes = self.space.choose({name: size})
             case = sizes and self._case(sizes, base, f"at {name}={size}")
-            failure = self._attempt(case) if case else None
+            attempt = self._attempt_if_suited(case) if case else None
+            failure = attempt.failure if attempt else None
             return (case, failure) if case and failure and failure.code == "contract" else None
 
         for name in self.space.names:
@@ -390,11 +433,19 @@ class _Checker:
                         low, high = (low, middle) if smaller else (middle, high)
                     return self._report(*found)
 
-    def _report(self, case: Case, failure: Finding) -> None:
-        shown = {n: case.sizes[n] for n in self.space.names if case.sizes} | self.space.fixed
+    def _sizes_text(self, case: Case) -> str:
+        shown = {n: case.sizes[n] for n in self.space.names if n in case.sizes} | self.space.fixed
         starred = (name for p in self.patterns for name in p.names if name[0] == "*")
-        runs = {name: case.sizes[name] for name in starred if case.sizes}
-        self.outcome.add_failure(failure, case.label, sizes_text(runs | shown))
+        return sizes_text({name: case.sizes[name] for name in starred if case.sizes} | shown)
+
+    def _report(self, case: Case, failure: Finding, *, is_loose: bool = False) -> None:
+        if not case.label.startswith("at "):
+            dims = {name for pattern in self.patterns for name in pattern.names}
+            failure = with_observed_result(
+                failure, {n: case.sizes[n] for n in case.sizes if n in dims}
+            )
+        self.outcome.loose += is_loose
+        self.outcome.add_failure(failure, case.label, self._sizes_text(case))
 
 
 def _sizes_above_constants(function: Callable[..., object]) -> list[int]:

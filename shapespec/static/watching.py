@@ -11,8 +11,8 @@ import contextlib
 import copy
 import dis
 import inspect
-import time
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -23,22 +23,32 @@ from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
 from shapespec.core.code import original_code
 from shapespec.core.dims.expressions import Sizes
-from shapespec.core.errors import InconclusiveError, ShapeSpecError
+from shapespec.core.errors import ShapeSpecError
 from shapespec.core.trees import is_array
+from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, is_user_file, location_of
 from shapespec.run.job.statements import Progress
 from shapespec.run.kernel.tracing import trace_user_code
+from shapespec.static.budget import Allowance
 from shapespec.static.locals import Locals
 from shapespec.static.targets import contract_in, layers_of
 
-MAX_SECONDS = 120  # for one call; an annotated function may be a whole training loop
+
+@dataclass
+class Breach:
+    """A broken contract. The call goes on, so that a wrong annotation hides no fault after it."""
+
+    finding: Finding
+    is_harmless: bool = False  # a call around it has still returned what it promised
 
 
 class Watcher:
-    """Checks contracts during one call. `failure` keeps the first error, even if it is caught."""
+    """Checks contracts during one call."""
 
-    def __init__(self, contract: Contract, location: Location) -> None:
-        self.failure: tuple[ContractError, Location] | None = None
+    def __init__(self, contract: Contract, location: Location, allowance: Allowance) -> None:
+        self.breaches: list[Breach] = []
+        self.called: set[Location] = set()  # the annotated functions, by their first lines
+        self._allowance = allowance
         self.matcher: Matcher | None = None  # the dims of the outermost call
         self.last_exit = self._definition = location
         self.built_for: Sizes = {}  # the sizes that its objects have fixed
@@ -47,17 +57,25 @@ class Watcher:
         self.lines = 0  # of the user's that have run, which says how far a call got
         self.nodes: dict[ast.AST, Node | None] = {}  # of the annotations on locals
         self._streamed: Sizes = {}
-        self._deadline = 0.0
         self._fitted: dict[int, object] = {}
         self._code = contract.function.__code__
         self._contracts: dict[CodeType, Contract | None] = {self._code: contract}
 
+    @property
+    def failure(self) -> Finding | None:
+        """Whatever goes wrong after this breach may follow from it."""
+        return next((each.finding for each in self.breaches if not each.is_harmless), None)
+
+    def forget(self) -> None:
+        self.breaches, self.called = [], set()
+        self.has_returned, self.lines = False, 0
+
     @contextlib.contextmanager
     def watching(self, streamed: Sizes) -> Iterator[None]:
         """`streamed` are the sizes in the iterators that the function is about to be given."""
-        self.failure = self.matcher = None
+        self.matcher = None
         self.is_called, self.has_returned, self.lines = False, False, 0
-        self._streamed, self._deadline = streamed, time.monotonic() + MAX_SECONDS
+        self._streamed = streamed
         with contextlib.ExitStack() as undo:
             undo.callback(self._fitted.clear)
             trace_user_code(undo, self._on_call)
@@ -65,8 +83,7 @@ class Watcher:
 
     def count_line(self) -> None:
         self.lines += 1
-        if time.monotonic() > self._deadline:
-            raise InconclusiveError(f"it ran for more than {MAX_SECONDS} s")
+        self._allowance.check_time()
 
     def _on_call(self, frame: FrameType) -> _Call:
         code = original_code(frame.f_code)
@@ -75,9 +92,11 @@ class Watcher:
         contract = self._contracts[code]
         if contract is None:
             return _Call(self, frame, None, None)
+        self.called.add(Location(code.co_filename, code.co_firstlineno))
+        matcher = None
         with self.recording_failure(self._caller(frame)):
             matcher = self._check_arguments(contract, frame.f_locals)
-        if code is self._code and self.matcher is None and self.is_called:
+        if matcher and code is self._code and self.matcher is None and self.is_called:
             self.begin(matcher)
         return _Call(self, frame, contract, matcher)
 
@@ -127,8 +146,10 @@ class Watcher:
         try:
             yield
         except ContractError as error:
-            self.failure = self.failure or (error, location)
-            raise
+            finding = Finding("error", "contract", str(error), *location)
+            known = [(each.finding.file, each.finding.line) for each in self.breaches]
+            if self.failure is None and location not in known:
+                self.breaches.append(Breach(finding))
 
 
 class _Call:
@@ -141,6 +162,7 @@ class _Call:
         self._locals = Locals(matcher, watcher.nodes)
         self._result = _Result(contract, matcher) if contract and matcher else None
         self._raised_at: int | None = None
+        self._earlier = len(watcher.breaches)
 
     def __call__(self, frame: FrameType, event: str, value: object) -> None:
         watcher, code = self._watcher, frame.f_code
@@ -157,7 +179,9 @@ class _Call:
                     self._locals.check_attributes(frame)
             if self._result is not None:
                 with watcher.on_exit(frame):
-                    self._result.check(frame, value)
+                    if self._result.check(frame, value):
+                        for breach in watcher.breaches[self._earlier :]:
+                            breach.is_harmless = True
 
 
 class _Result:
@@ -166,7 +190,8 @@ class _Result:
         stream = stream_in(contract.result)
         self._yields = stream and Watch(contract, stream, "yield", matcher)
 
-    def check(self, frame: FrameType, value: object) -> None:
+    def check(self, frame: FrameType, value: object) -> bool:
+        """Whether a result with a spec has been found to fit."""
         code = frame.f_code
         operation = dis.opname[code.co_code[frame.f_lasti]]
         returns = operation.startswith("RETURN_")
@@ -177,6 +202,8 @@ class _Result:
                 self._yields.item(value)
         elif returns and not code.co_flags & inspect.CO_ASYNC_GENERATOR:
             self._contract.check(self._contract.result, value, "return", self._matcher)
+            return not self._contract.result_is_plain
+        return False
 
 
 def _fits_alone(contract: Contract, arguments: Mapping[str, Any]) -> bool:

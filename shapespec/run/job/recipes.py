@@ -21,7 +21,7 @@ import numpy as np
 from shapespec import integrations
 from shapespec.contracts.arrays import framework_of
 from shapespec.contracts.dtype_sets import name_of_dtype
-from shapespec.core.trees import is_array
+from shapespec.core.trees import format_path, is_array, leaves_with_paths
 from shapespec.report.locations import is_user_file
 from shapespec.run.kernel.events import Finish
 from shapespec.run.kernel.identities import token_of
@@ -98,12 +98,10 @@ class _Recorder:
             known = self.recipes.arguments.setdefault(Name(code.co_filename, code.co_qualname), {})
             shapes = self.recipes.shapes.setdefault(Name(code.co_filename, code.co_qualname), {})
             for name, value in given.items():
-                items = enumerate(value[:_MAX_ITEMS] if type(value) is tuple else ())
-                for path, each in [(name, value), *((f"{name}[{n}]", x) for n, x in items)]:
+                for steps, each in leaves_with_paths(value)[:_MAX_ITEMS]:
                     if is_array(each):
-                        shapes.setdefault(path, tuple(map(int, each.shape)))  # type: ignore[attr-defined]
-            plain = {name: value for name, value in given.items() if not is_array(value)}
-            for name, recipe in self._possible(plain.items()).items():
+                        shapes.setdefault(format_path(steps, name), tuple(map(int, each.shape)))
+            for name, recipe in self._possible(given.items()).items():
                 known.setdefault(name, recipe)
                 if isinstance(recipe, BuildRecipe) and (value := given[name]) is not None:
                     is_unfinished = code.co_name in ("__init__", "__post_init__") and value is first

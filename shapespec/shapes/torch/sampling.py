@@ -20,10 +20,11 @@ from shapespec.run.kernel.session import ONE_AT_A_TIME, Session, StopRun, curren
 from shapespec.run.torch import private
 from shapespec.run.torch.engine.calls import operand_notes
 from shapespec.run.torch.engine.layouts import CPU, contiguous
+from shapespec.run.torch.engine.runtime import current
 from shapespec.run.torch.engine.tensor import unknown
 from shapespec.run.torch.installation import install_run
+from shapespec.shapes.branches import on_every_path
 from shapespec.shapes.evaluation import note_sampled, note_warning
-from shapespec.shapes.torch.branches import on_every_path
 from shapespec.shapes.torch.holders import closed, opened
 from shapespec.shapes.torch.size_fitting import Axis, Point, fit_size, small_points
 
@@ -78,6 +79,16 @@ def settings() -> Hashable | None:
     return torch.get_default_dtype(), torch.is_grad_enabled(), *autocast
 
 
+def abstract_tensor(spec: ShapeDtypeStruct, device: torch.device = CPU) -> torch.Tensor:
+    shape: Any = spec.shape
+    return unknown(contiguous(shape, to_torch_dtype(spec.dtype), device))
+
+
+def draw_values() -> None:
+    """From here to its end, the running evaluation draws the values that it is asked for."""
+    current.run.reads_values = True
+
+
 class _Sampler:
     def __init__(
         self,
@@ -105,7 +116,7 @@ class _Sampler:
 
         before = self._session.budget.ops
         try:
-            result = on_every_path(call)
+            result = on_every_path(call, current.run)
         except StopRun as stop:
             raise InconclusiveError(f"the function did not return: {stop}") from None
         except Exception as error:
@@ -142,7 +153,7 @@ class _Sampler:
             return leaf
         shape: Any = tuple(substitute(size, point) for size in leaf.shape)
         spec = ShapeDtypeStruct(shape, leaf.dtype)  # refuses a size that came out negative
-        return unknown(contiguous(shape, to_torch_dtype(spec.dtype), self._device))
+        return abstract_tensor(spec, self._device)
 
 
 def _down_to_the_least_sizes(

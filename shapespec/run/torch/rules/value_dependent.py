@@ -242,6 +242,8 @@ def _compare_all(planned: Planned, operator: Operator, args: Args, kwargs: Kwarg
         return False
     if state_of(first) == state_of(second):
         return True
+    if current.run.decide is not None:
+        return current.run.decide()
     if operator.base is aten.allclose and are_taken_as_close(first, second):
         return True
     if first.shape == second.shape:  # a corner of large tensors stands for them

@@ -11,16 +11,20 @@ from shapespec.core.errors import InconclusiveError, ShapeSpecError
 from shapespec.core.trees import leaves_with_paths
 from shapespec.report.locations import PACKAGE_ROOT, Location, calling_frame, location_of
 from shapespec.run.job.attribution import is_raise
-from shapespec.run.torch.engine.runtime import current
 
 _MAX_PATHS = 16
 _MAX_VISITS = 256  # of one branch in one call; more, and it is a loop's
 
 
-def on_every_path(call: Callable[[], Any]) -> Any:
+class OneSideError(InconclusiveError):
+    """A call raises on one side of a branch, which real values may never take."""
+
+
+def on_every_path(call: Callable[[], Any], asked: Any) -> Any:
     """What `call` returns, if that is the same on each path that it does not itself refuse.
 
     A line takes the same side throughout a call, so a stack of like layers adds no paths.
+    The backend calls `asked.decide` at each branch.
     """
     pending: list[dict[Location, bool]] = [{}]
     results: list[tuple[dict[Location, bool], Any]] = []
@@ -37,7 +41,7 @@ def on_every_path(call: Callable[[], Any]) -> Any:
                 pending.append({**sides, where: True})
             return bool(sides.setdefault(where, False))
 
-        outer, current.run.decide = current.run.decide, decide
+        outer, asked.decide = asked.decide, decide
         try:
             results.append((sides, call()))
         except Exception as error:
@@ -45,13 +49,13 @@ def on_every_path(call: Callable[[], Any]) -> Any:
                 raise
             refusals.append(error)
         finally:
-            current.run.decide = outer
+            asked.decide = outer
     if not results:
         raise next((error for error in refusals if not _is_deliberate(error)), refusals[0])
     sides, first = results[0]
     needs = f"the branch at {next(iter(sides), '')} needs the values of an abstract tensor"
     for slip in (error for error in refusals if not _is_deliberate(error)):
-        raise InconclusiveError(f"{needs}, and one side raises {slip!r}") from slip
+        raise OneSideError(f"{needs}, and one side raises {slip!r}") from slip
     for _, other in results[1:]:
         if _comparable(other) != _comparable(first):
             raise InconclusiveError(f"{needs}: one side gives {first}, and the other {other}")
