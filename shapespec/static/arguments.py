@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 from shapespec.contracts.building import ANY_RUN, Builder, CannotBuildError, MakeArray
-from shapespec.contracts.containers import Either, Fields
+from shapespec.contracts.containers import Each, Either, Fields, Leaves, Record, Stream
 from shapespec.contracts.hints import annotation_node
 from shapespec.contracts.matching import Matcher
 from shapespec.contracts.nodes import Instance, Node, array_nodes
@@ -45,6 +45,7 @@ class Arguments(Builder):
         self.given, self.numbers, self.subjects = given, numbers, subjects
         self.paths: list[tuple[str, Pattern]] = []  # of the arrays that were made
         self.may_be_objects: list[str] = []  # the unions that end in a class of the user's
+        self.lengths: set[int] = set()  # of the lists of plain values, such as a colour
         self._unions: set[str] = set()
         self._hints: dict[str, object] = {}  # of the fields, by their paths
         self._by_fields: type | None = None
@@ -119,6 +120,20 @@ class Arguments(Builder):
         if isinstance(node, Fields):
             return self.subjects and self.subjects.instance(node.cls, path)
         return self.plain(node, hint, path)
+
+    def _record(self, node: Record, path: str) -> dict[Any, Any]:
+        """An optional key is left out if there is no value for it."""
+        fields = {
+            key: field
+            for key, field in node.fields.items()
+            if key not in node.optional or key in self.given or not _needs_text(field)
+        }
+        return super()._record(Record(fields, node.optional, closed=node.closed), path)
+
+    def _many(self, node: Each | Leaves | Stream, path: str) -> object:
+        if not array_nodes(node):
+            self.lengths.add(2 - self.picks.get(f"[]{path}", 0))
+        return super()._many(node, path)
 
     def _plain(self, node: Node, path: str) -> object:
         cls, torch = node.cls if isinstance(node, Instance) else None, sys.modules.get("torch")
@@ -196,6 +211,10 @@ def _stand_in(
         return subjects.builder(result, matcher.sizes).build(result, f"{path}()")
 
     return function
+
+
+def _needs_text(node: Node) -> bool:
+    return any(getattr(each, "cls", None) is str for each in (node, *node.children()))
 
 
 def _name_in(path: str) -> str:

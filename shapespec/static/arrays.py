@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -17,6 +18,7 @@ from shapespec.contracts.examples import fitting_dtype, real_array
 from shapespec.contracts.nodes import ArrayNode
 from shapespec.core.dims.expressions import Sizes
 from shapespec.core.struct import ShapeDtypeStruct
+from shapespec.core.trees import is_array
 from shapespec.run.kernel.patches import Patches
 from shapespec.shapes.branches import on_every_path
 from shapespec.shapes.evaluation import current_evaluation
@@ -51,7 +53,7 @@ class Arrays:
         anywhere = ArrayNode(replace(node.pattern, device=None), node.cls)
         near = 1 if end is None else int(end.evaluate(self.sizes))
         array = real_array(anywhere, shape, dtype, self.sizes, framework, near)
-        if is_plain and self.values != "unknown" and not node.pattern.has_range and shape:
+        if is_plain and self.values != "unknown" and not node.pattern.has_range and is_array(array):
             return self._scattered(array, framework)
         return array
 
@@ -78,7 +80,7 @@ class Arrays:
         if "float" in str(ones.dtype):
             data = draws.uniform(0.05, 0.95, tuple(ones.shape))
         elif self.values == "drawn" and ("int" in str(ones.dtype) or "bool" in str(ones.dtype)):
-            data = draws.permutation(np.arange(np.prod(ones.shape)) % 2).reshape(ones.shape)
+            data = draws.permutation(np.arange(math.prod(ones.shape)) % 2).reshape(ones.shape)
         else:
             return ones
         if framework == "torch":

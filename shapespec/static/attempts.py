@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from shapespec.contracts.building import CannotBuildError
 from shapespec.contracts.errors import ContractError
+from shapespec.contracts.patterns import Pattern
 from shapespec.report.codes import ERRORS, INCONCLUSIVE
 from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, error_location
@@ -60,16 +61,18 @@ class Attempts:
                 return attempt
             self.needs_values = attempt.failure
         drawn = self._run(case, "drawn")
-        if drawn.failure is None or drawn.failure.code == "contract":
+        # Ints may be lengths or counts, which have to agree with the sizes of other arrays.
+        has_ints = any(_holds_ints(pattern) for _, pattern in self._caller.plan(case).paths)
+        if drawn.failure is None or (drawn.failure.code == "contract" and not has_ints):
             return drawn
         # The code may count on values that we did not draw, such as equally many in each row.
         other = self._run(case, "ones")
-        if other.failure is None or other.failure.code == "contract":
+        if other.failure is None or (other.failure.code == "contract" and not has_ints):
             return other
-        is_sure = drawn.error is not None and (
-            isinstance(drawn.error, _WHATEVER_THE_VALUES) or is_about_shapes(drawn.error)
-        )
-        if drawn.failure.severity != "error" or (is_sure and other.lines <= drawn.lines):
+        error, is_same = drawn.error, drawn.failure.message == other.failure.message
+        is_sure = error is None or isinstance(error, _WHATEVER_THE_VALUES) or is_about_shapes(error)
+        recurs = is_same if has_ints else other.lines <= drawn.lines
+        if drawn.failure.severity != "error" or (is_sure and recurs):
             return drawn
         assert self.needs_values is not None
         note = f"with drawn values: {drawn.failure.message.partition(chr(10))[0]}"
@@ -86,6 +89,7 @@ class Attempts:
         except (Exception, SystemExit) as error:
             if watcher.failure is None:
                 attempt.failure, attempt.error = self.explain(error, case), error
+        self._caller.absences.raise_if_to_blame(watcher.failure and watcher.failure.message)
         attempt.lines, attempt.has_returned = watcher.lines, watcher.has_returned
         attempt.called = set(watcher.called)
         attempt.harmless = [each.finding for each in watcher.breaches if each.is_harmless]
@@ -104,6 +108,7 @@ class Attempts:
         if isinstance(error, UnsupportedReleaseError):
             raise error
         raise_if_out_of_memory(error)
+        caller.absences.raise_if_to_blame(error)
         for path, what in caller.plan(case).made_up.items():
             if may_follow_from(error, what):
                 raise CannotBuildError(
@@ -119,3 +124,7 @@ class Attempts:
             return Finding("warning", "unknown-value", message, *error_location(error))
         in_stream = isinstance(error, ContractError)
         return finding_for(error, caller.watcher.last_exit if in_stream else caller.target.location)
+
+
+def _holds_ints(pattern: Pattern) -> bool:
+    return any("int" in dtype for dtype in pattern.dtypes.typical()[:1])

@@ -24,6 +24,7 @@ from shapespec.contracts.streams import Watch, stream_in
 from shapespec.core.dims.expressions import Sizes
 from shapespec.shapes.eval_shape import evaluate
 from shapespec.shapes.evaluation import Evaluation
+from shapespec.static.absent import Absences, is_absent
 from shapespec.static.arguments import Arguments, has_constructor, resolved
 from shapespec.static.arrays import Arrays, Values
 from shapespec.static.budget import Allowance
@@ -81,6 +82,7 @@ class Caller:
         self.receiver = next(iter(parameters), None) if target.kind != "function" else None
         self.sized = _sized_parameters(contract)
         self._switches: list[Switch] = []
+        self.absences = Absences()
         # The parameters whose arrays we make. The others are objects, with sizes of their own.
         self.specified = {
             name: node
@@ -128,6 +130,7 @@ class Caller:
             subjects = self._subjects(Arrays(self.backend, fixed))
             with self.watcher.watching({}):
                 arguments = self._arguments(self._builder(case, lambda *_: None, subjects))
+            arguments = {k: None if is_absent(v) else v for k, v in arguments.items()}
             self._switches = switches_in(arguments, self._hints)
             look(arguments, subjects)
 
@@ -138,6 +141,7 @@ class Caller:
     def call(self, case: Case, values: Values = "unknown") -> Evaluation:
         """The arguments are built twice: to list their arrays, and then around abstract ones."""
         self.watcher.forget()
+        self.absences = Absences()
         arrays = Arrays(self.backend, case.sizes, values, case.end)
         listed: list[Any] = []
         self._arguments(self._builder(case, lambda *a: listed.append(arrays.describe(*a)), None))
@@ -188,7 +192,15 @@ class Caller:
         return builder
 
     def _subjects(self, arrays: Arrays) -> Subjects:
-        return Subjects(self.supplies, self.given, arrays, self.numbers, arrays.sizes, self.widths)
+        return Subjects(
+            self.supplies,
+            self.given,
+            arrays,
+            self.numbers,
+            self.absences,
+            arrays.sizes,
+            self.widths,
+        )
 
     def _arguments(self, builder: Arguments) -> dict[str, Any]:
         contract, subjects, arguments = self.contract, builder.subjects, dict[str, Any]()
@@ -223,7 +235,9 @@ class Caller:
         if self._builds_receiver:
             # The one that was called with the arguments that we take from the same call.
             seen = subjects.passed(self.contract.function, self.receiver or "")
-            return self._moved(subjects.instance(owner, "self") if seen is NOTHING else seen)
+            if seen is NOTHING:
+                seen = subjects.or_absent(lambda: subjects.instance(owner, "self"))
+            return self._moved(seen)
         return owner if self.target.kind == "classmethod" else owner.__new__(owner)
 
     def _plain(self, builder: Arguments, name: str) -> object:
@@ -244,8 +258,8 @@ class Caller:
         if (value := subjects.usual(function, name, hint)) is not NOTHING:
             return self._moved(value)
         if isinstance(node, Fields):
-            return subjects.instance(node.cls, name)
-        return self._moved(builder.plain(node, hint, name))
+            return subjects.or_absent(lambda: subjects.instance(node.cls, name))
+        return self._moved(subjects.or_absent(lambda: builder.plain(node, hint, name)))
 
     def _invoke(self, arguments: dict[str, Any]) -> object:
         bound = inspect.BoundArguments(self.contract.signature, arguments)

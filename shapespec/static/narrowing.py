@@ -13,7 +13,9 @@ from shapespec.contracts.nodes import ArrayNode, Node, array_nodes
 from shapespec.contracts.patterns import Pattern
 from shapespec.core.dims.expressions import Sizes, parse_expression
 from shapespec.report.findings import Finding
+from shapespec.static.arguments import Arguments
 from shapespec.static.outcomes import sizes_text
+from shapespec.static.refusals import is_refusal
 from shapespec.static.sizes import Ties, unnamed_axis
 
 _MAX_GUESSES = 8  # of each kind
@@ -68,7 +70,8 @@ class Narrowing:
         )
 
     def _spelt(self, array: ArrayNode) -> str:
-        words = []
+        words: list[str] = []
+        known = {**self.sizes, **self.equal}
         for place, axis in enumerate(array.pattern.axes):
             run = axis.run or ANY_RUN
             size = self.sizes.get(unnamed_axis(array.pattern, place) or "")
@@ -76,8 +79,9 @@ class Narrowing:
                 words += map(str, self.sizes[run])
             else:
                 text = str(axis if size is None else size)
-                known = {**self.sizes, **self.equal}
-                words.append(re.sub(r"\*?\w+", lambda m, k=known: str(k.get(m[0], m[0])), text))
+                text = re.sub(r"\*?\w+", lambda m: str(known.get(m[0], m[0])), text)
+                is_number = re.fullmatch(r"[\d+*()-]+", text)
+                words.append(str(parse_expression(text).evaluate({})) if is_number else text)
         if not array.strict:
             return f"{array.pattern.dtypes}[{', '.join(words)}]"
         cls = getattr(array.cls, "__name__", "Any").rpartition(".")[2]
@@ -86,13 +90,15 @@ class Narrowing:
 
 
 def guesses(
-    failure: Finding, patterns: Sequence[Pattern], sizes: Sizes, free: Sequence[str], ties: Ties
+    failure: Finding, plan: Arguments, free: Sequence[str], ties: Ties
 ) -> Iterator[Narrowing]:
     """The likeliest first. `free` are the dims and runs that nothing has fixed."""
+    patterns, sizes = [pattern for _, pattern in plan.paths], plan.sizes
     words = " ".join([failure.message, *failure.notes])
     told = list(dict.fromkeys(int(n) for n in re.findall(r"(?<![\w.:])\d{1,6}\b", words)))
     dims = [name for name in free if name[0] != "*"]
-    suspects = [name for name in dims if {sizes[name], sizes[name] - 1} & {*told}] or dims
+    suspects = [name for name in dims if {sizes[name], sizes[name] - 1} & {*told}]
+    suspects = suspects or dims * is_refusal(failure)
 
     def likeliest(pairs: Iterable[tuple[str, int]]) -> list[tuple[str, int]]:
         new = (pair for pair in dict.fromkeys(pairs) if sizes.get(pair[0]) != pair[1])
@@ -104,11 +110,16 @@ def guesses(
         yield Narrowing(dict(reversed(tied)), is_tied=True)
     yield from (Narrowing({name: size}, is_tied=True) for name, size in tied)
 
-    widths = [name for name in dims if _is_width(name, patterns)]
     unnamed = {unnamed_axis(p, n) for p in patterns for n in range(len(p.axes))} - sizes.keys()
-    widths += sorted(filter(None, unnamed))
+    # What we chose ourselves may not go together: the sizes of `_`, and the lengths of lists.
+    if len(unnamed - {None}) > 1:
+        yield Narrowing(dict.fromkeys(sorted(filter(None, unnamed)), 6), is_tied=True)
+    for name, length in likeliest(itertools.product(suspects, plan.lengths & {*told})):
+        yield Narrowing({name: length}, is_tied=True)
+
+    widths = [name for name in dims if _is_width(name, patterns)] + sorted(filter(None, unnamed))
     held = [size for size in ties.held if size > 1]
-    for name, size in likeliest(itertools.product(widths, held)):
+    for name, size in likeliest(itertools.product(widths, held))[: None if told else 2]:
         yield Narrowing({name: size})
 
     pairs = [pair for pair in itertools.permutations(suspects, 2) if "".join(pair).isidentifier()]
@@ -138,9 +149,9 @@ def with_observed_result(failure: Finding, sizes: Sizes) -> Finding:
     names = {n + k: f"{name}{k:+}" for k in (-1, 1) for n, name in names.items()} | names
     found = [
         f"{path}: {dtype}[{', '.join(names.get(int(n), n) for n in re.findall('[0-9]+', axes))}]"
-        for path, dtype, axes in _RESULT.findall(failure.message)
+        for path, dtype, axes in dict.fromkeys(_RESULT.findall(failure.message))
     ]
-    help = f"if the code is right, this is what it gives: {', '.join(found[:4])}"
+    help = f"if the code is right, this would hold for {', '.join(found[:4])}"
     return replace(failure, help=help) if found else failure
 
 

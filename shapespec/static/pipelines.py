@@ -33,17 +33,10 @@ from shapespec.static.sources import package_root
 Pipeline = Loader | Script
 
 _UPDATE = "if the change is meant, run `shapespec check --update` and commit the lock file"
-# The project's own options might start workers, stop at the first failure or write a report.
 _PYTEST_FLAGS = (
-    "-qq",
-    "-o",
-    "addopts=",
-    "-p",
-    "no:cacheprovider",
-    "--tb=no",
-    "-rN",
-    "-W",
-    "ignore",
+    *("-o", "addopts="),  # the project's own might start workers, or stop at the first failure
+    *("-p", "shapespec.static.pytest_examples", "-p", "no:cacheprovider"),
+    *("-qq", "--tb=no", "-rN", "-W", "ignore", "--continue-on-collection-errors"),
 )
 _TESTS_SECONDS = 600
 

@@ -14,7 +14,8 @@ from abc import ABC
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any, Protocol, get_args
+from pathlib import Path
+from typing import Any, Protocol, TypeVar, get_args, get_origin
 
 from shapespec import integrations
 from shapespec.contracts.building import CannotBuildError
@@ -26,6 +27,7 @@ from shapespec.core.dims.expressions import Sizes
 from shapespec.core.errors import InconclusiveError
 from shapespec.core.walking import breadth_first
 from shapespec.run.job.recipes import name_of
+from shapespec.static.absent import Absences
 from shapespec.static.arguments import Arguments, resolved, with_sizes_for
 from shapespec.static.arrays import Arrays
 from shapespec.static.budget import raise_if_out_of_memory
@@ -77,6 +79,7 @@ class Subjects:
     given: Mapping[str, Any]
     arrays: Arrays
     numbers: Numbers
+    absences: Absences
     sizes: Sizes = field(default_factory=dict)
     widths: int = 0
     # The arguments with which each object was built, by its id.
@@ -116,6 +119,13 @@ class Subjects:
         arrays = replace(self.arrays, sizes=known, end=None)
         return Arguments(known, arrays.make, None, self.given, self.numbers, self)
 
+    def or_absent(self, make: Callable[[], object]) -> object:
+        try:
+            return make()
+        except CannotBuildError as error:
+            self.absences.used = None  # that only kept this value from being made
+            return self.absences.stand_in(error)
+
     def passed(self, function: object, name: str) -> object:
         example = self.supplies.examples.argument(function, name)
         return NOTHING if example is None else example(self)
@@ -152,6 +162,7 @@ class Subjects:
             raise
         except (Exception, SystemExit) as error:
             raise_if_out_of_memory(error)
+            self.absences.raise_if_to_blame(error)
             is_shapes = not isinstance(error, InconclusiveError) and self.widths < 2
             if is_shapes and is_about_shapes(error):
                 raise  # with two sizes of our choosing, we may have picked a pair that can't be
@@ -173,6 +184,9 @@ class Subjects:
             return NOTHING
         if (value := self.usual(getattr(factory, "__init__", factory), name, hint)) is not NOTHING:
             return value
+        return self.or_absent(lambda: self._made_up(name, hint, what))
+
+    def _made_up(self, name: str, hint: object, what: str) -> object:
         if cls := record_class(hint):
             return self.instance(cls, name)
         node = annotation_node(Any if hint is NOTHING else hint, Scope({}, {}, []))
@@ -185,7 +199,7 @@ class Subjects:
 
     def _value(self, value: object, hint: object, name: str) -> object:
         if not isinstance(value, Entry):
-            return self.build(value, name) if is_factory(value, hint) else _fresh(value)
+            return self.build(value, name) if is_factory(value, hint) else _fresh(value, hint)
         cls = self.supplies.factories.find(value) if value.factory else record_class(hint)
         hints = {k: p.annotation for k, p in parameters_of(cls).items()} if cls else {}
         parts = {k: self._value(v, hints.get(k), k) for k, v in value.arguments.items()}
@@ -232,10 +246,25 @@ def _signature(factory: Any) -> list[_Parameter]:
         return []
     module = getattr(sys.modules.get(getattr(factory, "__module__", "")), "__dict__", {})
     scope = Scope({**module, **getattr(inspect.unwrap(function), "__globals__", {})}, {}, [])
-    return [p.replace(annotation=resolved(p.annotation, scope)) for p in parameters[own:]]
+    hints = [resolved(p.annotation, scope) for p in parameters[own:]]
+    hints = [_filled_in(hint, factory) if isinstance(hint, TypeVar) else hint for hint in hints]
+    return [p.replace(annotation=hint) for p, hint in zip(parameters[own:], hints, strict=True)]
 
 
-def _fresh(value: object) -> object:
+def _filled_in(variable: TypeVar, cls: object) -> object:
+    """What `class Sub(Base[X])` puts for a type variable of its base."""
+    for owner in getattr(cls, "__mro__", ()):
+        for base in vars(owner).get("__orig_bases__", ()):
+            variables = getattr(get_origin(base), "__parameters__", ())
+            filled = dict(zip(variables, get_args(base), strict=False)).get(variable, variable)
+            if not isinstance(filled, TypeVar):
+                return filled
+    return variable
+
+
+def _fresh(value: object, hint: object) -> object:
+    if hint is Path and isinstance(value, str):
+        return Path(value)
     return copy.deepcopy(value) if type(value) is list else value
 
 

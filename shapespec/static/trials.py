@@ -20,7 +20,7 @@ from shapespec.static.arguments import OBJECT
 from shapespec.static.attempts import Attempt, Attempts, Unsuited
 from shapespec.static.budget import Allowance
 from shapespec.static.calling import Caller, Case
-from shapespec.static.given import GivenError
+from shapespec.static.given import GivenError, MissingError
 from shapespec.static.made_up import Numbers
 from shapespec.static.narrowing import Narrowing, guesses, with_observed_result
 from shapespec.static.outcomes import Outcome, sizes_text
@@ -33,6 +33,8 @@ from shapespec.static.targets import Target
 _RUN_SIZES = (2, 4, 6, 8, 10, 12)
 _LARGE_SIZES = (130, 4100, 1_100_000)
 _LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
+_MAX_GUESSES = 40  # at narrower annotations, for one function
+_NO_SIZE_HELPS = (AttributeError, KeyError, NameError, ImportError)
 _PROVEN = "for all sizes"
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
 _HARMLESS = "the code went on and its result fits, so the annotation may be what is wrong"
@@ -57,6 +59,7 @@ class Checker:
         self.ties = Ties(self.contract.function.__globals__)
         self.narrowed = Narrowing()  # beyond what the annotations say
         self.space = self._space({})
+        self.guesses_left = _MAX_GUESSES
         self.tried: set[str] = set()
         self.selects: dict[Switch, bool] = {}  # whether the first case fails with it
 
@@ -242,7 +245,10 @@ class Checker:
         self, failed: Attempt, failure: Finding, only_tied: bool
     ) -> tuple[Narrowing, Attempt] | None:
         base, names, best = failed.case, self.space.names, None
-        arrays = self.caller.plan(base).paths
+        if isinstance(failed.error, _NO_SIZE_HELPS):
+            return None
+        plan = self.caller.plan(base)
+        arrays = plan.paths
         seen = self.ties.observed(
             arrays, self.caller.supplies.examples.shapes(self.contract.function)
         )
@@ -250,11 +256,14 @@ class Checker:
             Narrowing({k: v for k, v in s.items() if k in names}, is_tied=True) for s in seen
         ]
         if not failed.has_returned:  # or a wrong result could pass for a right one
-            used = [pattern for _, pattern in arrays]
-            dims = {name for pattern in used for name in pattern.names}
+            dims = {name for _, pattern in arrays for name in pattern.names}
             free = [n for n in names if n in dims and n not in self.narrowed.equal]
-            options += guesses(failure, used, base.sizes, free + self._free_runs(), self.ties)
+            runs = [] if "broadcast" in base.label else self._free_runs()
+            options += guesses(failure, plan, free + runs, self.ties)
         for guess in (each for each in options if each and (each.is_tied or not only_tied)):
+            self.guesses_left -= not guess.is_tied
+            if self.guesses_left < 0 and not guess.is_tied:
+                break
             sizes = self._space(self.space.fixed, guess).choose()
             later = sizes and self._attempt_if_suited(self._case(sizes, base))
             if later and later.failure is None:
@@ -384,7 +393,9 @@ class Checker:
     def _attempt_if_suited(self, case: Case) -> Attempt | None:
         try:
             return self._attempt(case)
-        except CannotBuildError:
+        except CannotBuildError as error:
+            if isinstance(error, MissingError) and case.label.startswith("with "):
+                self.outcome.assume(f"{case.label.removeprefix('with ')} was not tried: {error}")
             return None
 
     def _keep(self, attempt: Attempt) -> Attempt:
@@ -440,7 +451,7 @@ class Checker:
 
     def _report(self, case: Case, failure: Finding, *, is_loose: bool = False) -> None:
         if not case.label.startswith("at "):
-            dims = {name for pattern in self.patterns for name in pattern.names}
+            dims = {*self.space.names, *self.space.fixed}
             failure = with_observed_result(
                 failure, {n: case.sizes[n] for n in case.sizes if n in dims}
             )

@@ -83,6 +83,8 @@ def _with_other_numbers(
         other = _check(target, supplies, allowance, Numbers(series), _blank(target))
         if other.status == "checked" and series.is_telling:
             return other
+        if failed and _is_the_same(failed[0], other):
+            return failed[0]
         passed += [other] * (other.has_passed and series.is_telling)
         failed += [other] * (other.status == "failed")
         is_suited = other.status == "checked"
@@ -98,6 +100,12 @@ def _with_other_numbers(
     name = re.findall(r"[^\W\d]\w*", next(iter([*numbers.made, *numbers.named])))[-1]
     detail = f"it does not take just any {name}, which is not given"
     return replace(_blank(target), detail=detail, missing=(name, "2"))
+
+
+def _is_the_same(first: Outcome, second: Outcome) -> bool:
+    """Whether the numbers had no part in the errors."""
+    places = [[(error.line, error.message) for error in each.errors] for each in (first, second)]
+    return places[0] == places[1] and not any(map(is_refusal, first.errors))
 
 
 def _common(failed: list[Outcome], numbers: Numbers) -> Outcome | None:
