@@ -70,6 +70,7 @@ class Fields(Node):
 
     def __init__(self, cls: type, fields: dict[str, Node]) -> None:
         self.cls, self.fields = cls, fields
+        self.has_own_dims = False  # which each instance binds for itself
 
     def fits(self, value: object, sizes: Sizes) -> bool:
         if not isinstance(value, self.cls):
@@ -82,6 +83,13 @@ class Fields(Node):
     def walk(self, value: object, path: str, matcher: Matcher) -> None:
         if not isinstance(value, self.cls):
             return self.reject(value, path, matcher)
+        if not self.has_own_dims:
+            return self._walk_fields(value, path, matcher)
+        own = Matcher()
+        own.try_out(functools.partial(self._walk_fields, value, path))
+        matcher.mismatches += own.mismatches
+
+    def _walk_fields(self, value: object, path: str, matcher: Matcher) -> None:
         for name, node in self.fields.items():
             item = getattr(value, name, _MISSING)
             if item is not _MISSING:

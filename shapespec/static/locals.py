@@ -15,6 +15,7 @@ from shapespec.core.errors import ShapeSpecError
 from shapespec.run.job.loops import loops_around
 from shapespec.run.job.statements import assigned
 from shapespec.static.sizes import named_sizes
+from shapespec.static.targets import scope_to_instances
 
 
 class Locals:
@@ -68,4 +69,5 @@ def _node(hint: object, frame: FrameType) -> Node | None:
         node = annotation_node(hint, Scope(frame.f_globals, {}, []))
     except (ShapeSpecError, TypeError):
         return None
+    scope_to_instances([node])
     return node if array_nodes(node) else None

@@ -8,19 +8,21 @@ import functools
 import inspect
 import linecache
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any, Literal
 
 from shapespec.contracts.checked import GIVEN, SKIP
+from shapespec.contracts.containers import Fields
 from shapespec.contracts.hints import annotation_node
-from shapespec.contracts.nodes import array_nodes
+from shapespec.contracts.nodes import Node, array_nodes
 from shapespec.contracts.scopes import Scope, type_names
 from shapespec.contracts.signature import Contract
 from shapespec.core.errors import ShapeSpecError
 from shapespec.core.objects import closure_of
+from shapespec.core.walking import breadth_first
 from shapespec.integrations import catalog
 from shapespec.report.locations import Location
 from shapespec.static import sources
@@ -96,7 +98,20 @@ def _forwarded_to(wrapper: object) -> FunctionType | None:
 
 @functools.lru_cache(maxsize=4096)
 def contract_in(function: Callable[..., object], owner: type | None) -> Contract:
-    return Contract(function, type_names(vars(owner)) if owner else {}, owner)
+    contract = Contract(function, type_names(vars(owner)) if owner else {}, owner)
+    for name, node in (*contract.parameters.items(), ("return", contract.result)):
+        scope_to_instances(node.children() if name == "self" else [node])
+    return contract
+
+
+def scope_to_instances(nodes: Iterable[Node]) -> None:
+    """With another library's annotations, the dims of a class's fields belong to one instance.
+
+    Only its own methods share them.
+    """
+    for node in breadth_first(nodes, lambda each: each.children()):
+        if isinstance(node, Fields):
+            node.has_own_dims = all(array.strict for array in array_nodes(node))
 
 
 def _members(scope: object, module: str, seen: set[type]) -> Iterator[tuple[Any, type | None]]:

@@ -35,7 +35,7 @@ def test_the_text(project, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert lines[0].startswith("error[contract]: scores() fails at B=1: ")
     assert f"  --> bad.py:{marked_line(project / 'bad.py')}" in lines
-    assert lines[-1] == "failed: 1 checked, 1 failed, 0 skipped"
+    assert lines[-1] == "failed: 1 checked, 1 failed, 0 skipped; 100% of 2 functions got a verdict"
 
 
 def test_json_on_stdout_is_not_mixed_with_what_the_code_prints(project):

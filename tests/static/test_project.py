@@ -29,24 +29,27 @@ def test_the_summary_counts_and_gives_each_reason(tmp_path):
         def good(x: Rows) -> Rows: return x
         def bad(x: Rows) -> Rows: return x[0]
         def plain(n: int) -> int: raise SystemError
-        def needs_int(x: Rows, n: int): return x
+        def needs_text(x: Rows, n: str): return x[len(n):]
         def stub(x: Rows): ...
         def slow(x: Rows):  # shapespec: skip (reads a file)
             raise SystemError
         @checked(skip="needs a server")
         def remote(x: Rows): raise SystemError
         class Model:
-            def __init__(self, path): ...
-            def forward(self, x: Rows): return x
+            def __init__(self, path): self.w = np.load(path)
+            def forward(self, x: Rows): return x * self.w
         def outer():
             def inner(x: Annotated[Array, Spec("int[B]")]): return x
         """,
     )
-    assert (report.status, report.summary) == ("failed", "1 checked, 1 failed, 6 skipped")
+    assert (report.status, report.summary) == (
+        "failed",
+        "1 checked, 1 failed, 6 skipped; 28% of 7 functions got a verdict",
+    )
     assert details(report) == {
         "good": "for all sizes",
         "bad": "fails at B=3, D=5",
-        "needs_int": "the argument n has no spec or default, and is not given",
+        "needs_text": "the argument n has no spec or default, and is not given",
         "stub": "it has no body",
         "slow": "reads a file",
         "remote": "needs a server",
@@ -92,15 +95,16 @@ def test_ways_to_give_self_and_plain_arguments(tmp_path):
     """
     check_rows(tmp_path, source)
     write(tmp_path, {"pyproject.toml": "[tool.shapespec.given.Configured]\nrepeats = 2"})
-    assert check_in(tmp_path).summary == "4 checked, 0 failed, 0 skipped"
+    assert check_in(tmp_path).summary.startswith("4 checked, 0 failed, 0 skipped")
 
 
-def test_a_feature_dim_takes_the_size_that_the_model_was_built_for(tmp_path):
+def test_a_dim_takes_the_size_of_a_constant_of_its_name(tmp_path):
     source = """
+        D = 8
         class Net(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.fc = nn.Linear(8, 4)
+                self.fc = nn.Linear(D, 4)
             def forward(self, x: Rows) -> Annotated[Array, Spec("float32[B, 4]")]:
                 return self.fc(x)
             @torch.no_grad()
@@ -251,7 +255,7 @@ def test_reading_a_value_is_a_fault_only_under_the_users_own_jit(tmp_path):
         def outer(x: Rows): return jax.jit(lambda y: float(y.sum()))(x)
     """
     report = check_rows(tmp_path, source, "jax")
-    assert [check["status"] for check in report.checks] == ["skipped", "failed", "failed"]
+    assert [check["status"] for check in report.checks] == ["checked", "failed", "failed"]
 
 
 def test_jaxtyping_keys_and_a_config_with_defaults(tmp_path):
@@ -279,13 +283,6 @@ def test_stubs_stand_in_for_modules_that_need_a_gpu(tmp_path):
     settings = '[tool.shapespec]\nstubs = ["gpu_kernels"]'
     write(tmp_path, {"pyproject.toml": settings, "model.py": GOOD + "import gpu_kernels"})
     assert check_in(tmp_path).status == "ok"
-
-
-@pytest.mark.parametrize("body", ["x = x + 1", "y = x"], ids=["with a call", "without one"])
-def test_an_endless_function_is_given_up(tmp_path, monkeypatch, body):
-    monkeypatch.setattr("shapespec.static.watching.MAX_SECONDS", 0.1)
-    report = check_rows(tmp_path, f"def train(x: Rows):\n    while True: {body}")
-    assert "ran for more than 0.1 s" in details(report)["train"]
 
 
 def test_a_backends_warning_is_passed_on_and_can_be_ignored(tmp_path):

@@ -174,8 +174,8 @@ CORRECT = {
         def project(x: Float[np.ndarray, "b i"], w: Float[np.ndarray, "i o"]):
             return x @ w
         class Layer:
-            def __init__(self):
-                self.w = np.zeros((32, 32))
+            def __init__(self, d=32):
+                self.w = np.zeros((d, d))
             def f(self, x: Float[np.ndarray, "b d"]) -> Float[np.ndarray, "b d"]:
                 return project(x, self.w)
     """,
@@ -423,11 +423,11 @@ def test_an_inner_axis_takes_the_size_at_which_a_script_ran(check):
 
 
 def test_a_refusal_is_not_blamed_on_a_member_that_fails_before_it(check):
-    assert_fails_here(
-        check("""
+    report = check("""
         def f(x: Float[Tensor, "b t"] | Float[Tensor, "b t 2"], y: Float[Tensor, "b s"]):
-            _, t = x.shape
+            _, t = x.shape  # here
             if t != y.shape[1]:
                 raise ValueError("lengths differ")  # here
         """)
-    )
+    assert_fails_here(report)
+    assert "lengths differ" in report["findings"][0]["message"]

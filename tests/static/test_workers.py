@@ -31,7 +31,7 @@ def check(folder, functions, *, one_core=False, settings=""):
 
 def test_the_report_is_that_of_one_core(tmp_path):
     extra = [
-        "def needs(x: X, size: int):\n    return x\n",
+        "def needs(x: X, size: str):\n    return size.upper()\n",
         *(f"def where{n}(x: X):\n    print('in', os.getpid())\n" for n in range(2)),
     ]
     alone, expected = check(tmp_path, extra, one_core=True)
@@ -42,7 +42,7 @@ def test_the_report_is_that_of_one_core(tmp_path):
     ]
     printed = [(done.stdout + done.stderr).splitlines() for done in (alone, shared)]
     assert [len({line for line in lines if line[:3] == "in "}) for lines in printed] == [1, 2]
-    assert "size = 2" in shared.stdout
+    assert 'size = "..."' in shared.stdout
 
 
 def test_the_work_of_a_worker_that_dies_is_done_again(tmp_path):
