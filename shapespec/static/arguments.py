@@ -109,7 +109,12 @@ class Arguments(Builder):
             for owner in reversed(node.cls.__mro__)
             for name, hint in inspect.get_annotations(owner).items()
         }
-        return super()._fields(node, path)
+        given = {
+            name: self._field(field, name, f"{path}.{name}")
+            for name, field in node.fields.items()
+            if name in self.given and not array_nodes(field)
+        }
+        return super()._fields(node, path) | given
 
     def _field(self, node: Node, name: object, path: str) -> object:
         if array_nodes(node) or (getattr(node, "cls", None) is int and name in self.sizes):

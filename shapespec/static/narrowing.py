@@ -147,6 +147,8 @@ def with_observed_result(failure: Finding, sizes: Sizes) -> Finding:
     if failure.help or len(names) < sum(type(size) is int for size in sizes.values()):
         return failure
     names = {n + k: f"{name}{k:+}" for k in (-1, 1) for n, name in names.items()} | names
+    literals = re.findall(r"expected \w+\[(.*?)\], got", failure.message)
+    names |= {int(n): n for n in re.findall(r"(?<![\w+*/-])\d+\b", " ".join(literals))}
     found = [
         f"{path}: {dtype}[{', '.join(names.get(int(n), n) for n in re.findall('[0-9]+', axes))}]"
         for path, dtype, axes in dict.fromkeys(_RESULT.findall(failure.message))

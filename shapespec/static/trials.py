@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -33,7 +34,8 @@ from shapespec.static.targets import Target
 _RUN_SIZES = (2, 4, 6, 8, 10, 12)
 _LARGE_SIZES = (130, 4100, 1_100_000)
 _LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
-_MAX_GUESSES = 40  # at narrower annotations, for one function
+# The search for a narrower annotation only explains a failure, so it may be cut short.
+_MAX_GUESSES, _MAX_MEMBERS, _SEARCH_SECONDS = 40, 6, 4.0
 _NO_SIZE_HELPS = (AttributeError, KeyError, NameError, ImportError)
 _PROVEN = "for all sizes"
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
@@ -59,7 +61,7 @@ class Checker:
         self.ties = Ties(self.contract.function.__globals__)
         self.narrowed = Narrowing()  # beyond what the annotations say
         self.space = self._space({})
-        self.guesses_left = _MAX_GUESSES
+        self.guesses, self.search_seconds = 0, 0.0
         self.tried: set[str] = set()
         self.selects: dict[Switch, bool] = {}  # whether the first case fails with it
 
@@ -175,14 +177,15 @@ class Checker:
 
     def _after_failure(self, first: Attempt, failure: Finding) -> Case | None:
         """Tell a loose annotation from a fault, and see to it that it hides no other failure."""
+        if other := self._other_members_pass(first):
+            if self._lacks_a_part(other.case, first):
+                return self._keep(other).case
+            help = _OTHERS_WORK.format(other.case.label)
+            self._report(first.case, replace(failure, help=failure.help or help), is_loose=True)
+            return self._keep(other).case
         space = self.space
         last, _ = self._narrow(first, only_tied=False)
         narrowed, space_narrowed, self.space = self.narrowed, self.space, space
-        if last.failure is not None and (other := self._other_members_pass(first)):
-            help = _OTHERS_WORK.format(other.case.label)
-            self.narrowed = Narrowing()
-            self._report(first.case, replace(failure, help=failure.help or help), is_loose=True)
-            return self._keep(other).case
         if narrowed:
             help = narrowed.advice(self.caller.specified, is_enough=last.failure is None)
             failure = replace(failure, help=help)
@@ -221,8 +224,12 @@ class Checker:
 
     def _other_members_pass(self, failed: Attempt) -> Attempt | None:
         """With at most the sizes that its objects ask for. A flag would only skip the fault."""
-        cases = (c for c in self._other_members(failed.case) if "=" not in c.label)
-        for other in filter(None, map(self._attempt_if_suited, cases)):
+        others = [c for c in self._other_members(failed.case) if _is_other_member(c.label)]
+        # The last ones change most, and the search may not get through all.
+        cases = sorted(others, key=lambda case: not case.label.startswith("with no "))[
+            :_MAX_MEMBERS
+        ]
+        for other in filter(None, map(self._guess, cases)):
             if other.failure is None or other.lines > failed.lines:
                 space = self.space
                 if (fitted := self._narrow(other, only_tied=True)[0]).failure is None:
@@ -261,11 +268,12 @@ class Checker:
             runs = [] if "broadcast" in base.label else self._free_runs()
             options += guesses(failure, plan, free + runs, self.ties)
         for guess in (each for each in options if each and (each.is_tied or not only_tied)):
-            self.guesses_left -= not guess.is_tied
-            if self.guesses_left < 0 and not guess.is_tied:
-                break
-            sizes = self._space(self.space.fixed, guess).choose()
-            later = sizes and self._attempt_if_suited(self._case(sizes, base))
+            if sizes := self._space(self.space.fixed, guess).choose():
+                later = (self._attempt_if_suited if guess.is_tied else self._guess)(
+                    self._case(sizes, base)
+                )
+            else:
+                continue
             if later and later.failure is None:
                 return guess, later
             if later and guess.is_plausible and later.lines > (best[1] if best else failed).lines:
@@ -291,7 +299,9 @@ class Checker:
             case, failure = attempt.case, attempt.failure
             if failure is None:
                 self._keep(attempt)
-            elif not is_refusal(failure) and not self._is_for_another_setting(base, case):
+            elif is_refusal(failure) or self._lacks_a_part(base, attempt):
+                continue
+            elif not self._is_for_another_setting(base, case):
                 self._report_alternative(attempt, failure)
 
     def _report_alternative(self, attempt: Attempt, failure: Finding) -> None:
@@ -310,6 +320,22 @@ class Checker:
             member = attempt.case.label.partition(" as ")[2]
             failure = replace(failure, help=f"if it is not meant for {member}, take that out")
         self._report(attempt.case, failure, is_loose=is_loose)
+
+    def _lacks_a_part(self, passing: Case, failed: Attempt) -> bool:
+        """Whether one more array leads the code to a part that its object was built without."""
+        nones = [
+            {
+                labels[case.picks.get(path, 0)]
+                for path, labels in self.caller.plan(case).choices.items()
+            }
+            for case in (passing, failed.case)
+        ]
+        before, after = ({each for each in labels if each.endswith(" as None")} for labels in nones)
+        is_lacking = "NoneType" in str(failed.error) and after < before
+        if is_lacking := is_lacking and self.caller.receiver is not None:
+            names = ", ".join(sorted(each.removesuffix(" as None") for each in before - after))
+            self.outcome.assume(f"{names} is meant for an object that is set up in another way")
+        return is_lacking
 
     def _is_for_another_setting(self, base: Case, case: Case) -> bool:
         """Whether a union's member works under a setting at which the first members don't."""
@@ -398,6 +424,15 @@ class Checker:
                 self.outcome.assume(f"{case.label.removeprefix('with ')} was not tried: {error}")
             return None
 
+    def _guess(self, case: Case) -> Attempt | None:
+        if self.guesses >= _MAX_GUESSES or self.search_seconds > _SEARCH_SECONDS:
+            return None
+        started = time.process_time()
+        attempt = self._attempt_if_suited(case)
+        self.guesses += 1
+        self.search_seconds += time.process_time() - started
+        return attempt
+
     def _keep(self, attempt: Attempt) -> Attempt:
         """Report what came up beside its failure. That of a mere guess is dropped."""
         outcome, code = self.outcome, self.contract.function.__code__
@@ -468,6 +503,10 @@ def _sizes_above_constants(function: Callable[..., object]) -> list[int]:
     )
     numbers = (abs(value) for value in (*code.co_consts, *defaults, *named) if type(value) is int)
     return sorted(number + 1 for number in numbers if number in _LIMITS)[-1:]
+
+
+def _is_other_member(label: str) -> bool:
+    return " as " in label or label.startswith("with no ")
 
 
 def _is_about_range(failure: Finding) -> bool:

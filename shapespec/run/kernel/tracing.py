@@ -39,7 +39,7 @@ def trace_user_code(undo: ExitStack[Any], begin: Begin, running: Iterable[FrameT
         return isinstance(trace, _FrameTrace) and trace.begin == begin
 
     def on_call(frame: FrameType, *_: object) -> Any:
-        if is_ours(frame.f_trace):  # a generator goes on
+        if frame.f_trace is not None and is_ours(frame.f_trace):  # a generator goes on
             return frame.f_trace
         listener = begin(frame) if is_user_file(frame.f_code.co_filename) else None
         return listener and _FrameTrace(begin, listener, frame.f_trace)
