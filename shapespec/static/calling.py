@@ -16,8 +16,8 @@ from typing import Any
 from shapespec import integrations
 from shapespec.contracts.arrays import framework_of, is_spec
 from shapespec.contracts.building import CannotBuildError, MakeArray
-from shapespec.contracts.containers import Fields
-from shapespec.contracts.nodes import ArrayNode, OneOf, array_nodes
+from shapespec.contracts.containers import Each, Fields, Leaves
+from shapespec.contracts.nodes import ArrayNode, Node, OneOf, array_nodes
 from shapespec.contracts.scopes import Scope
 from shapespec.contracts.signature import Contract
 from shapespec.contracts.streams import Watch, stream_in
@@ -83,12 +83,18 @@ class Caller:
         self.sized = _sized_parameters(contract)
         self._switches: list[Switch] = []
         self.absences = Absences()
+        # A script or a test knows the keys that an annotation leaves open.
+        self._as_passed = {
+            name
+            for name, node in contract.parameters.items()
+            if _has_open_keys(node) and supplies.examples.argument(contract.function, name)
+        }
         # The parameters whose arrays we make. The others are objects, with sizes of their own.
         self.specified = {
             name: node
             for name, node in contract.parameters.items()
             if not has_constructor(node) and not (name == "self" and name in self.given)
-            if not isinstance(self.given.get(name), Entry)
+            if not isinstance(self.given.get(name), Entry) and name not in self._as_passed
         }
 
     @property
@@ -211,6 +217,8 @@ class Caller:
             if is_given and (plain is not None or key == "self" or is_table):
                 hint = self.target.owner if key == "self" else self._hints[name]
                 arguments[name] = subjects and self._moved(subjects.given_value(key, hint))
+            elif name in self._as_passed:
+                arguments[name] = subjects and subjects.passed(contract.function, name)
             elif plain is None:
                 arguments[name] = builder.build(contract.parameters[name], name)
             elif name == self.receiver:
@@ -314,6 +322,10 @@ def _sized_parameters(contract: Contract) -> dict[str, str]:
         if contract.signature.parameters[name].default is _Parameter.empty
     }
     return implied | {s.parameter: s.name for s in contract.size_arguments if not s.attributes}
+
+
+def _has_open_keys(node: Node) -> bool:
+    return isinstance(node, Leaves) or (isinstance(node, Each) and node.is_mapping)
 
 
 def _is_kept(wrapper: Any) -> bool:

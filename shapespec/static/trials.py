@@ -35,8 +35,9 @@ _RUN_SIZES = (2, 4, 6, 8, 10, 12)
 _LARGE_SIZES = (130, 4100, 1_100_000)
 _LIMITS = range(8, 4097)  # the constants that may be a greatest length, and are cheap to exceed
 # The search for a narrower annotation only explains a failure, so it may be cut short.
-_MAX_GUESSES, _MAX_MEMBERS, _SEARCH_SECONDS = 40, 6, 4.0
+_MAX_GUESSES, _MAX_MEMBERS, _SEARCH_SECONDS = 40, 6, 3.0
 _NO_SIZE_HELPS = (AttributeError, KeyError, NameError, ImportError)
+_MAX_FAILURES = 3  # of one function
 _PROVEN = "for all sizes"
 _RANGE_ENDS = {"high": "greatest", "low": "least"}
 _HARMLESS = "the code went on and its result fits, so the annotation may be what is wrong"
@@ -61,7 +62,7 @@ class Checker:
         self.ties = Ties(self.contract.function.__globals__)
         self.narrowed = Narrowing()  # beyond what the annotations say
         self.space = self._space({})
-        self.guesses, self.search_seconds = 0, 0.0
+        self.failures, self.guesses, self.search_seconds = 0, 0, 0.0
         self.tried: set[str] = set()
         self.selects: dict[Switch, bool] = {}  # whether the first case fails with it
 
@@ -160,9 +161,12 @@ class Checker:
         try:
             first = self._attempt(base)
         except Unsuited:
-            if (found := self._with_other_members(Attempt(base, lines=-1))) is None:
+            refused = Attempt(base, lines=-1)
+            if (found := self._with_objects(refused) or self._with_other_members(refused)) is None:
                 raise
             first = found
+        if isinstance(first.error, AttributeError):
+            first = self._with_objects(first) or first
         if first.failure and is_refusal(first.failure):  # "pass either ids or embeddings"
             first = self._with_other_members(first) or first
         first, fitted = self._narrow(first, only_tied=True)
@@ -204,13 +208,20 @@ class Checker:
         return None
 
     def _other_members(self, base: Case) -> Iterator[Case]:
-        """Also with objects for all the unions of one argument, as in a tree of properties."""
         yield from filter(None, [*self._alternatives(base), self._without_optional_arrays(base)])
+
+    def _with_objects(self, failed: Attempt) -> Attempt | None:
+        """One class may hold arrays in one argument, and an object for each of them in another."""
+        base = failed.case
         unions = self.caller.plan(base).may_be_objects
-        for name in self.caller.specified:
-            if own := [path for path in unions if path.partition(".")[0] == name]:
-                picks = {**base.picks, **dict.fromkeys(own, OBJECT)}
-                yield Case(base.sizes, picks, f"with no array in {name}")
+        for name in reversed(self.caller.specified):
+            own = [path for path in unions if path.partition(".")[0] == name and path != name]
+            case = Case(base.sizes, {**base.picks, **dict.fromkeys(own, OBJECT)})
+            other = self._attempt_if_suited(case) if own else None
+            if other and not isinstance(other.error, AttributeError) and other.lines > failed.lines:
+                self.outcome.assume(f"{name} is meant to hold no arrays")
+                return other
+        return None
 
     def _with_other_members(self, refused: Attempt) -> Attempt | None:
         """The first that passes, or else the one that gets furthest, if beyond the refusal."""
@@ -293,9 +304,11 @@ class Checker:
 
     def _try_alternatives(self, base: Case) -> None:
         cases = list(self._alternatives(base))
-        if base.picks and self.outcome.status != "failed":
+        if base.picks and OBJECT not in base.picks.values() and self.outcome.status != "failed":
             cases += self._alternatives(Case(base.sizes))
         for attempt in filter(None, map(self._attempt_if_suited, cases)):
+            if self.failures >= _MAX_FAILURES:
+                return
             case, failure = attempt.case, attempt.failure
             if failure is None:
                 self._keep(attempt)
@@ -400,14 +413,14 @@ class Checker:
 
     def _alternatives(self, base: Case) -> Iterator[Case]:
         for path, labels in self.caller.plan(base).choices.items():
-            for index, label in enumerate(labels):
+            for index, label in enumerate(labels if base.picks.get(path) != OBJECT else ()):
                 case = Case(base.sizes, {**base.picks, path: index}, f"with {label}")
                 try:
                     self.caller.plan(case)
                 except CannotBuildError as error:
                     self.outcome.assume(f"{label} was not tried: {error}")
                 else:
-                    if index != base.picks.get(path, 0) % len(labels):
+                    if index != base.picks.get(path, 0):
                         yield case
 
     def _attempt(self, case: Case) -> Attempt:
@@ -490,6 +503,7 @@ class Checker:
             failure = with_observed_result(
                 failure, {n: case.sizes[n] for n in case.sizes if n in dims}
             )
+        self.failures += 1
         self.outcome.loose += is_loose
         self.outcome.add_failure(failure, case.label, self._sizes_text(case))
 

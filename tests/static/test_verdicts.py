@@ -269,6 +269,18 @@ def test_the_dims_of_fields_belong_to_an_instance(check):
     assert statuses(report) == ["failed", "checked", "failed"], str(report)
 
 
+def test_a_tree_may_hold_objects_in_place_of_its_arrays(check):
+    code = """
+        class Flags:
+            trainable = True
+        class Params(NamedTuple):
+            w: Float[Array, "d"] | Flags
+        def step(params: Params, flags: Params, grad: Float[Array, "b d"]) -> Params:
+            return Params(params.w - grad.sum({})) if flags.w.trainable else params
+    """
+    assert [check(code.format(axis)).status for axis in (0, 1)] == ["ok", "failed"]
+
+
 def test_annotations_and_defaults_that_we_once_tripped_over(check):
     code = """
         from gpu_only import Scorer
