@@ -112,7 +112,7 @@ class Arguments(Builder):
         given = {
             name: self._field(field, name, f"{path}.{name}")
             for name, field in node.fields.items()
-            if name in self.given and not array_nodes(field)
+            if self._is_given(name, field) and not array_nodes(field)
         }
         return super()._fields(node, path) | given
 
@@ -120,11 +120,15 @@ class Arguments(Builder):
         if array_nodes(node) or (getattr(node, "cls", None) is int and name in self.sizes):
             return super()._field(node, name, path)
         hint = self._hints.get(path)
-        if isinstance(name, str) and name in self.given:
+        if isinstance(name, str) and self._is_given(name, node):
             return self.subjects and self.subjects.given_value(name, hint)
         if isinstance(node, Fields):
             return self.subjects and self.subjects.instance(node.cls, path)
         return self.plain(node, hint, path)
+
+    def _is_given(self, name: str, node: Node) -> bool:
+        """A text is also given for the items of a list of that name."""
+        return name in self.given and not (isinstance(self.given[name], str) and type(node) is Each)
 
     def _record(self, node: Record, path: str) -> dict[Any, Any]:
         """An optional key is left out if there is no value for it."""

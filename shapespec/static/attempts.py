@@ -90,7 +90,8 @@ class Attempts:
             if watcher.failure is None:
                 attempt.failure, attempt.error = self.explain(error, case), error
         self._caller.absences.raise_if_to_blame(watcher.failure and watcher.failure.message)
-        attempt.lines, attempt.has_returned = watcher.lines, watcher.has_returned
+        reached = watcher.breach or watcher
+        attempt.lines, attempt.has_returned = reached.lines, reached.has_returned
         attempt.called = set(watcher.called)
         attempt.harmless = [each.finding for each in watcher.breaches if each.is_harmless]
         attempt.failure = watcher.failure or attempt.failure

@@ -15,9 +15,10 @@ class Series(NamedTuple):
 
 SERIES = (
     Series((4, 8, 12, 16, 6, 24), True),
+    Series((1,), False),
     Series((24, 12, 4, 2, 6, 8), True),
     Series((2, 4), True),
-    *(Series((size,), False) for size in (1, 4, 3, 5, 7)),  # the last are the first dims' sizes
+    *(Series((size,), False) for size in (4, 3, 5, 7)),  # the last are the first dims' sizes
 )
 
 

@@ -30,6 +30,7 @@ class Outcome:
     lines: range | None = None  # of an inner function, which only calls to it can check
     called: set[Location] = field(default_factory=set)  # the annotated functions that it ran
     loose: int = 0  # how many of its errors a narrower annotation would end
+    of_weights: set[int | None] = field(default_factory=set)  # the lines that need their sizes
     has_passed: bool = False  # in some case
     trying: str = ""  # the sizes of the last case
 

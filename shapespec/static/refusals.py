@@ -11,7 +11,7 @@ from types import FrameType
 from shapespec.contracts.signature import as_size
 from shapespec.core.trees import is_array, leaves_with_paths
 from shapespec.report.findings import Finding
-from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file
+from shapespec.report.locations import PACKAGE_ROOT, Location, error_location, is_user_file
 from shapespec.run.job.loops import parse_file
 from shapespec.run.job.recipes import name_of
 from shapespec.static.failures import finding_for
@@ -29,6 +29,8 @@ def is_refusal(failure: Finding) -> bool:
 def is_about_the_setup(error: BaseException) -> bool:
     """Whether no array or size had a part in it, as when a model was given no tokenizer."""
     frames = list(traceback.walk_tb(error.__traceback__))
+    if isinstance(error, FileNotFoundError):  # a file or a program that this machine lacks
+        return True
     if isinstance(error, AttributeError) and _is_set_elsewhere(error):
         return True
     if isinstance(error, TypeError) and _calls_a_missing_part(error):
@@ -51,6 +53,8 @@ def may_follow_from(error: BaseException, made_up: str) -> bool:
     """Whether the "keys" or the "length" that we made up for an argument may be to blame."""
     if made_up == "length":
         is_about_length = re.search("to unpack|index out of range", str(error)) is not None
+        if isinstance(error, AssertionError):
+            return _compares_lengths(error)
         return is_about_length and isinstance(error, IndexError | ValueError)
     return isinstance(error, KeyError)
 
@@ -63,6 +67,11 @@ def reads_our_tracer(error: BaseException) -> bool:
         return False
     origin = re.search(r"while tracing the function \S+ at (\S+)", str(error))
     return origin is None or origin[1].startswith(PACKAGE_ROOT)
+
+
+def _compares_lengths(error: AssertionError) -> bool:
+    tests = _guard(*error_location(error)) or ()
+    return any(getattr(node, "id", "") == "len" for test in tests for node in ast.walk(test))
 
 
 def _guard(file: str | None, line: int | None) -> list[ast.expr] | None:

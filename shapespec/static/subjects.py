@@ -191,7 +191,10 @@ class Subjects:
             return self.instance(cls, name)
         node = annotation_node(Any if hint is NOTHING else hint, Scope({}, {}, []))
         try:
-            return self.builder(node).plain(node, hint, name)
+            builder = self.builder(node)
+            value = builder.plain(node, hint, name)
+            if not builder.made_up:  # such as a list's length, which the object may count on
+                return value
         except CannotBuildError as error:
             if isinstance(error, MissingError) and error.name != name:
                 raise

@@ -195,6 +195,8 @@ class Checker:
             failure = replace(failure, help=help)
         self._report(first.case, failure, is_loose=bool(narrowed) and narrowed.is_plausible)
         self.space = space_narrowed
+        if narrowed.sizes and all(size in self.ties.held for size in narrowed.sizes.values()):
+            self.outcome.of_weights.add(failure.line)
         if last.failure is None:
             return self._keep(last).case if narrowed.is_plausible else None
         if narrowed.sizes and last.failure.severity == "error":

@@ -77,29 +77,41 @@ def _with_other_numbers(
     """Keep the errors that come with every series of numbers that the code accepts."""
     if first.status == "skipped" and (first.missing or first.findings):
         return first
+    if first.has_passed and first.errors and all(map(_is_of_a_member, first.errors)):
+        return first  # the numbers suit it, and another member of a union does not
     failed, passed = [first] * (first.status == "failed"), [first] * first.has_passed
     is_suited = False  # by numbers with which a pass shows nothing
     for series in SERIES[1:]:
         other = _check(target, supplies, allowance, Numbers(series), _blank(target))
         if other.status == "checked" and series.is_telling:
             return other
-        if failed and _is_the_same(failed[0], other):
+        is_suited |= other.status == "checked" or (other.has_passed and not first.has_passed)
+        if series.is_telling and failed and not is_suited and _is_the_same(failed[0], other):
             return failed[0]
         passed += [other] * (other.has_passed and series.is_telling)
         failed += [other] * (other.status == "failed")
-        is_suited = other.status == "checked"
-        if is_suited or (len(failed) > 2 and not _common(failed, numbers)):
-            break
+        if series is SERIES[3] and (
+            is_suited or (len(failed) > 2 and not _common(failed, numbers))
+        ):
+            break  # no telling series is left
     if not is_suited and (common := _common(failed, numbers)):
         return common
     if passed:
-        kept = [finding for finding in passed[0].findings if finding.severity != "error"]
-        return replace(passed[0], status="checked", detail="at some sizes", findings=kept)
+        best = passed[0]
+        kept = [f for f in best.findings if f.severity != "error" or _is_of_a_member(f)]
+        if any(map(_is_of_a_member, kept)):
+            return replace(best, findings=kept)
+        best.assume("it fails at some sizes, which the made-up ints may not suit")
+        return replace(best, status="checked", detail="at some sizes", findings=kept)
     if not failed and not is_suited:
         return first
     name = re.findall(r"[^\W\d]\w*", next(iter([*numbers.made, *numbers.named])))[-1]
     detail = f"it does not take just any {name}, which is not given"
     return replace(_blank(target), detail=detail, missing=(name, "2"))
+
+
+def _is_of_a_member(error: Finding) -> bool:
+    return "() fails with " in error.message
 
 
 def _is_the_same(first: Outcome, second: Outcome) -> bool:
@@ -111,14 +123,18 @@ def _is_the_same(first: Outcome, second: Outcome) -> bool:
 def _common(failed: list[Outcome], numbers: Numbers) -> Outcome | None:
     """A series that the code refuses on purpose says nothing about the lines below."""
     taken = [each for each in failed if not all(map(is_refusal, each.errors))]
-    if not taken and numbers.is_passed:
+    if not taken:
         return None
-    failed = taken or failed
+    failed = [each for each in taken if each.has_passed] or taken
 
     def recurs(error: Finding) -> bool:
         same = [e for each in failed for e in each.errors if e.line == error.line]
         messages = [each.message for each in same]
-        is_alike = len(set(messages)) < len(messages) or _AT_ANY_SIZE.search(error.message)
+        is_alike = (
+            len(set(messages)) < len(messages)
+            or error.line in failed[0].of_weights
+            or _AT_ANY_SIZE.search(error.message)
+        )
         return len(same) >= max(len(failed), 2) and bool(is_alike or not numbers.is_passed)
 
     for each in failed[:1]:

@@ -39,6 +39,8 @@ class Breach:
     """A broken contract. The call goes on, so that a wrong annotation hides no fault after it."""
 
     finding: Finding
+    lines: int  # that had run by then
+    has_returned: bool
     is_harmless: bool = False  # a call around it has still returned what it promised
 
 
@@ -62,9 +64,13 @@ class Watcher:
         self._contracts: dict[CodeType, Contract | None] = {self._code: contract}
 
     @property
+    def breach(self) -> Breach | None:
+        """Whatever goes wrong after this one may follow from it."""
+        return next((each for each in self.breaches if not each.is_harmless), None)
+
+    @property
     def failure(self) -> Finding | None:
-        """Whatever goes wrong after this breach may follow from it."""
-        return next((each.finding for each in self.breaches if not each.is_harmless), None)
+        return self.breach.finding if self.breach else None
 
     def forget(self) -> None:
         self.breaches, self.called = [], set()
@@ -149,7 +155,7 @@ class Watcher:
             finding = Finding("error", "contract", str(error), *location)
             known = [(each.finding.file, each.finding.line) for each in self.breaches]
             if self.failure is None and location not in known:
-                self.breaches.append(Breach(finding))
+                self.breaches.append(Breach(finding, self.lines, self.has_returned))
 
 
 class _Call:
