@@ -153,8 +153,9 @@ class Arguments(Builder):
             if isinstance(text := self.given.get(_name_in(path)), str):
                 return text
             raise _missing(path, str)
-        if torch is not None and cls in (torch.device, torch.dtype):
-            return torch.device("cpu") if cls is torch.device else torch.float32
+        for usual in (torch.device("cpu"), torch.float32) if torch else ():
+            if type(usual) is cls:
+                return usual
         if cls is not None and cls.__module__.startswith("numpy.random"):
             return sys.modules["numpy"].random.default_rng(0)
         try:

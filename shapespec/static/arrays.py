@@ -47,7 +47,12 @@ class Arrays:
         framework = node.framework or self.backend
         end = getattr(node.pattern, self.end) if self.end and integer_limits(dtype) else None
         is_plain = end is None and dtype != "key" and node.cls not in _NUMBERS
-        if is_plain and framework == self.backend and not self.are_real and self.values != "ones":
+        is_drawn_by_torch = self.values == "drawn" and not self.are_real and "int" not in dtype
+        if (
+            is_plain
+            and framework == self.backend
+            and (self.values == "unknown" or is_drawn_by_torch)
+        ):
             dtype = fitting_dtype(node.pattern, dtype, self.sizes, framework)
             return ShapeDtypeStruct(shape, dtype)
         anywhere = ArrayNode(replace(node.pattern, device=None), node.cls)

@@ -123,7 +123,7 @@ def guesses(
         yield Narrowing({name: size})
 
     pairs = [pair for pair in itertools.permutations(suspects, 2) if "".join(pair).isidentifier()]
-    pairs.sort(key=lambda pair: _share_an_array(*pair, patterns))
+    pairs.sort(key=lambda pair: _share_an_array(pair[0], pair[1], patterns))
     equal = [(a, b, "") for a, b in pairs if dims.index(a) > dims.index(b)][:_MAX_GUESSES]
     apart = [(a, b, "-1") for a, b in pairs if not _share_an_array(a, b, patterns)]
     for a, b, offset in equal + apart[: _MAX_GUESSES // 2]:

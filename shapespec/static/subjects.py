@@ -7,6 +7,7 @@ what its annotation lets us make.
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import re
 import sys
@@ -146,7 +147,14 @@ class Subjects:
             return import_module("jax.random").key(0)
         return NOTHING
 
-    def build(self, factory: Any, what: str, arguments: Mapping[str, Any] | None = None) -> Any:
+    def build(
+        self,
+        factory: Any,
+        what: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        makes_up: bool = True,
+    ) -> Any:
         """Call a factory or a class with these arguments, and the known values of its others."""
         parameters = parameters_of(factory)
         values = {
@@ -154,7 +162,15 @@ class Subjects:
         }
         for name, parameter in parameters.items():
             if name not in values:
-                value = self._argument(factory, what, parameter, takes_given=arguments is None)
+                value = self._argument(factory, parameter, takes_given=arguments is None)
+                if value is NOTHING and parameter.default is NOTHING:
+                    make = functools.partial(self._made_up, name, parameter.annotation, what)
+                    if makes_up:
+                        value = self.or_absent(make)
+                    elif (cls := record_class(parameter.annotation)) and not required_by(cls):
+                        value = cls()
+                    else:
+                        raise _needed(what, name, parameter.annotation)
                 values |= {} if value is NOTHING else {name: value}
         try:
             made = factory(**values)
@@ -172,7 +188,7 @@ class Subjects:
         self.built_with.setdefault(id(made), defaults | values)
         return made
 
-    def _argument(self, factory: Any, what: str, given: _Parameter, *, takes_given: bool) -> object:
+    def _argument(self, factory: Any, given: _Parameter, *, takes_given: bool) -> object:
         name, hint, is_needed = given.name, given.annotation, given.default is NOTHING
         if not takes_given and not is_needed:
             return NOTHING
@@ -182,9 +198,7 @@ class Subjects:
             return self.sizes[name]
         if not is_needed:
             return NOTHING
-        if (value := self.usual(getattr(factory, "__init__", factory), name, hint)) is not NOTHING:
-            return value
-        return self.or_absent(lambda: self._made_up(name, hint, what))
+        return self.usual(getattr(factory, "__init__", factory), name, hint)
 
     def _made_up(self, name: str, hint: object, what: str) -> object:
         if cls := record_class(hint):
@@ -198,7 +212,7 @@ class Subjects:
         except CannotBuildError as error:
             if isinstance(error, MissingError) and error.name != name:
                 raise
-        raise MissingError(f"building {what} needs {name}, which is not given", name, hint)
+        raise _needed(what, name, hint)
 
     def _value(self, value: object, hint: object, name: str) -> object:
         if not isinstance(value, Entry):
@@ -211,7 +225,7 @@ class Subjects:
         for key in () if _gathers(cls) else parts.keys() - hints.keys():
             raise value.error(f"has {key!r}, which {getattr(cls, '__name__', cls)} does not take")
         try:
-            return self.build(cls, name, parts)
+            return self.build(cls, name, parts, makes_up=False)
         except CannotBuildError as error:
             raise value.error(f"can't be built: {error}") from None
 
@@ -263,6 +277,10 @@ def _filled_in(variable: TypeVar, cls: object) -> object:
             if not isinstance(filled, TypeVar):
                 return filled
     return variable
+
+
+def _needed(what: str, name: str, hint: object) -> MissingError:
+    return MissingError(f"building {what} needs {name}, which is not given", name, hint)
 
 
 def _fresh(value: object, hint: object) -> object:

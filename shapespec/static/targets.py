@@ -79,7 +79,7 @@ def layers_of(member: object) -> list[Any]:
     layers = [member.__func__ if isinstance(member, (staticmethod, classmethod)) else member]
     while len(layers) < _MAX_WRAPPERS and callable(layers[-1]):
         inner = inspect.getattr_static(layers[-1], "__wrapped__", None)
-        inner = layers[-1].__wrapped__ if isinstance(inner, property) else inner
+        inner = inner.__get__(layers[-1]) if isinstance(inner, property) else inner
         inner = _forwarded_to(layers[-1]) if inner is None else inner
         if not callable(inner) or any(inner is layer for layer in layers):
             break

@@ -220,7 +220,11 @@ class Checker:
             own = [path for path in unions if path.partition(".")[0] == name and path != name]
             case = Case(base.sizes, {**base.picks, **dict.fromkeys(own, OBJECT)})
             other = self._attempt_if_suited(case) if own else None
-            if other and not isinstance(other.error, AttributeError) and other.lines > failed.lines:
+            if (
+                other
+                and not isinstance(other.error, AttributeError)
+                and other.lines >= failed.lines
+            ):
                 self.outcome.assume(f"{name} is meant to hold no arrays")
                 return other
         return None
@@ -300,8 +304,8 @@ class Checker:
     def _try_sizes(self, base: Case) -> None:
         """Up to the first failure, since one fault shows at many sizes."""
         for attempt in filter(None, map(self._attempt_if_suited, self._sizes(base))):
-            if self._keep(attempt).failure is not None:
-                return self._report(attempt.case, attempt.failure)
+            if (failure := self._keep(attempt).failure) is not None:
+                return self._report(attempt.case, failure)
         return None
 
     def _try_alternatives(self, base: Case) -> None:
