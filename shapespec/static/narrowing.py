@@ -138,7 +138,8 @@ def guesses(
         yield Narrowing({name: size}, is_plausible=False)
 
     for name in (name for name in free if name[0] == "*"):
-        yield from (Narrowing({name: run}) for run in (*ties.runs, (), (3, 5)))
+        yield from (Narrowing({name: run}) for run in (*ties.runs, (3, 5)))
+        yield Narrowing({name: ()}, is_plausible=False)
 
 
 def with_observed_result(failure: Finding, sizes: Sizes) -> Finding:

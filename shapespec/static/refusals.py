@@ -18,7 +18,9 @@ from shapespec.static.failures import finding_for
 
 _OF_SHAPES = ("shape-mismatch", "dtype-mismatch", "index-range")
 _PLAIN_ERRORS = (ValueError, TypeError, IndexError, RuntimeError)
-_SHAPE_WORDS = re.compile(r"\b(shapes?|reshape|broadcast\w*|dimensions?|axis|axes|indices)\b")
+_SHAPE_WORDS = re.compile(
+    r"\b(shapes?|sizes?|reshape|broadcast\w*|dimensions?|axis|axes|indices)\b"
+)
 
 
 def is_refusal(failure: Finding) -> bool:

@@ -63,6 +63,7 @@ class Checker:
         self.narrowed = Narrowing()  # beyond what the annotations say
         self.space = self._space({})
         self.failures, self.guesses, self.search_seconds = 0, 0, 0.0
+        self.passed_by: list[Attempt] = []  # the failures that a narrower annotation has ended
         self.tried: set[str] = set()
         self.selects: dict[Switch, bool] = {}  # whether the first case fails with it
 
@@ -195,6 +196,9 @@ class Checker:
             failure = replace(failure, help=help)
         self._report(first.case, failure, is_loose=bool(narrowed) and narrowed.is_plausible)
         self.space = space_narrowed
+        for each in self.passed_by[1:]:
+            if each.failure is not None:
+                self._report(each.case, each.failure, is_loose=narrowed.is_plausible)
         if narrowed.sizes and all(size in self.ties.held for size in narrowed.sizes.values()):
             self.outcome.of_weights.add(failure.line)
         if last.failure is None:
@@ -260,6 +264,7 @@ class Checker:
         while attempt.failure and attempt.failure.severity == "error":
             if (better := self._step(attempt, attempt.failure, only_tied)) is None:
                 break
+            self.passed_by += [attempt] * (not better[0].is_tied)
             guess, attempt = better
             self.space, self.narrowed = self._space(self.space.fixed, guess), self.narrowed | guess
             tied |= guess.sizes if guess.is_tied else {}
@@ -510,8 +515,9 @@ class Checker:
                 failure, {n: case.sizes[n] for n in case.sizes if n in dims}
             )
         self.failures += 1
-        self.outcome.loose += is_loose
+        known = len(self.outcome.errors)
         self.outcome.add_failure(failure, case.label, self._sizes_text(case))
+        self.outcome.loose += is_loose and len(self.outcome.errors) > known
 
 
 def _sizes_above_constants(function: Callable[..., object]) -> list[int]:

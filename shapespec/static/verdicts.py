@@ -80,6 +80,7 @@ def _with_other_numbers(
     if first.has_passed and first.errors and all(map(_is_of_a_member, first.errors)):
         return first  # the numbers suit it, and another member of a union does not
     failed, passed = [first] * (first.status == "failed"), [first] * first.has_passed
+    telling = list(failed)
     is_suited = False  # by numbers with which a pass shows nothing
     for series in SERIES[1:]:
         other = _check(target, supplies, allowance, Numbers(series), _blank(target))
@@ -90,10 +91,13 @@ def _with_other_numbers(
             return failed[0]
         passed += [other] * (other.has_passed and series.is_telling)
         failed += [other] * (other.status == "failed")
+        telling += [other] * (other.status == "failed" and series.is_telling)
         if series is SERIES[3] and (
             is_suited or (len(failed) > 2 and not _common(failed, numbers))
         ):
             break  # no telling series is left
+    if not passed and len(telling) > 1 and all(map(_returns_wrongly, telling)):
+        return telling[0]  # it took each of these numbers, and broke its promise
     if not is_suited and (common := _common(failed, numbers)):
         return common
     if passed:
@@ -108,6 +112,10 @@ def _with_other_numbers(
     name = re.findall(r"[^\W\d]\w*", next(iter([*numbers.made, *numbers.named])))[-1]
     detail = f"it does not take just any {name}, which is not given"
     return replace(_blank(target), detail=detail, missing=(name, "2"))
+
+
+def _returns_wrongly(outcome: Outcome) -> bool:
+    return f"the result of {outcome.name}() " in outcome.errors[0].message
 
 
 def _is_of_a_member(error: Finding) -> bool:

@@ -214,8 +214,10 @@ def test_ints_are_made_up_and_are_never_to_blame(check):
             return x.reshape(len(x), heads, width)
         def along(x: Float[Array, "b d"], axis: int) -> Float[Array, "b d"]:
             return x.cumsum(axis)
+        def blank(x: Float[Array, "b"], height: int) -> Float[Array, "3 h"]:
+            return np.zeros((height, 3))
     """)
-    assert statuses(report) == ["checked", "failed", "skipped", "skipped"], str(report)
+    assert statuses(report) == ["checked", "failed", "skipped", "skipped", "failed"], str(report)
 
 
 def test_a_value_that_is_never_used_is_not_needed(check):
