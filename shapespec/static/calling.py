@@ -137,6 +137,8 @@ class Caller:
             with self.watcher.watching({}):
                 arguments = self._arguments(self._builder(case, lambda *_: None, subjects))
             arguments = {k: None if is_absent(v) else v for k, v in arguments.items()}
+            if self._is_constructor:  # there is nothing to see in its object yet
+                arguments[self.receiver or ""] = None
             self._switches = switches_in(arguments, self._hints)
             look(arguments, subjects)
 

@@ -289,11 +289,13 @@ def test_annotations_and_defaults_that_we_once_tripped_over(check):
         def bare(x: Float[Array, "n"]) -> tuple[Float, Float]: return x.sum(), 0.5
         def default(x: Float[Array, "n"], w=torch.ones(2), scorer: Scorer = None): return x
         def union(x: Float[Array, "n"], scale: Iterable[float] | Float[Array, ""]): return x
+        class Table(nn.Module):
+            def __init__(self, rows: Float[Array, "n"]): super().__init__()
         def outer(x: Float[Array, "n"]):
             def inner(y: Float[Array, "n"]) -> Float[Array, "n"]: return y
             return inner(x)
     """
-    assert statuses(check(code, "torch", "stubs = ['gpu_only']")) == ["checked"] * 5
+    assert statuses(check(code, "torch", "stubs = ['gpu_only']")) == ["checked"] * 6
 
 
 def test_equinox_modules_are_built_by_their_constructors(check, tmp_path):
