@@ -130,9 +130,12 @@ def _share_of(loader: LoaderUse, uses: Uses, has_peers: bool) -> _Share:
 def compare(by_rank: Mapping[int, _Notes]) -> Iterator[Finding | ReportPart]:
     listed = []
     is_everyone = len(by_rank) == next(iter(by_rank.values())).world_size
+    training = {r for r, n in by_rank.items() if any(x.is_trained_on for x in n.shares.values())}
     for name in dict.fromkeys(name for notes in by_rank.values() for name in notes.shares):
         shares = {rank: n.shares[name] for rank, n in by_rank.items() if name in n.shares}
-        account = _Account(name, shares, is_everyone)
+        # Ranks that train may know their loader by another name.
+        lacks_ranks = any(x.is_trained_on for x in shares.values()) and bool(training - {*shares})
+        account = _Account(name, shares, is_everyone and not lacks_ranks)
         overlaps = (account.overlap(ranks) for ranks in _peers(by_rank, shares))
         if finding := next(filter(None, overlaps), None) or account.left_out():
             yield finding

@@ -262,3 +262,21 @@ def test_reading_that_changes_a_sample(name, workers):
 @pytest.mark.parametrize("name", STEADY)
 def test_reading_that_changes_nothing(name):
     assert trace_loader(DataLoader(Kept(STEADY[name]), 50)).findings == []
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested")
+def test_batches_whose_leaves_have_no_plain_shape():
+    class Odd:
+        def shape(self): ...
+
+    def collate(rows):
+        return torch.nested.nested_tensor(rows), Odd()
+
+    rows = [torch.ones(n) for n in range(1, 9)]
+    assert dry_run(lambda: list(DataLoader(rows, 4, collate_fn=collate))).findings == []
+
+
+def test_ranks_that_know_their_loader_by_different_names(tmp_path):
+    look = "with torch.no_grad():\n    for loader in [held_out] * (not rank):\n        list(loader)"
+    parts = {"before": f"{DDP}\nown = loader\n{look}\nloader = own\ndel own, held_out"}
+    assert_quiet(tmp_path, ranks=2, **RANKS | parts)

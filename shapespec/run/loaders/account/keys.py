@@ -61,13 +61,16 @@ def keys_of_rows(array: NDArray[Any]) -> Keys:
 
 
 def largest_array(batch: object) -> NDArray[Any] | None:
-    arrays = [leaf for _, leaf in batch_leaves(batch) if hasattr(leaf, "shape") and leaf.shape]
-    largest = max(arrays, key=_size, default=None)
-    return host_array(largest) if largest is not None and _size(largest) else None
+    largest = max((leaf for _, leaf in batch_leaves(batch)), key=_size, default=None)
+    return host_array(largest) if _size(largest) else None
 
 
-def _size(array: Any) -> int:
-    return math.prod(size if type(size) is int else 0 for size in array.shape)
+def _size(leaf: object) -> int:
+    """0 for a scalar, and for what is no dense array. A nested tensor may have no shape."""
+    shape = None if getattr(leaf, "is_nested", False) is True else getattr(leaf, "shape", None)
+    if not isinstance(shape, tuple) or not shape:
+        return 0
+    return math.prod(size if type(size) is int else 0 for size in shape)
 
 
 def keys_of_batch(batch: object) -> Keys | None:
