@@ -29,7 +29,7 @@ LIBRARY_OBJECTS = (
     *(np, np.ones(1), dict, list, set, str, builtins, io.FileIO, os, os.path, Path),
 )
 LIBRARY_NAMES = {name for each in LIBRARY_OBJECTS for name in dir(each)}
-LIBRARY_NAMES |= {"module", "param_groups", "state", "set_epoch", "setup"}
+LIBRARY_NAMES |= {"module", "param_groups", "state", "set_epoch", "setup", "pad_token"}
 
 
 def own_names(tree):

@@ -129,7 +129,8 @@ def gather_ranks(job: Job, options: RunOptions, folder: str, seconds: float) -> 
         outcome.node = job.world.place_of(outcome.rank).node
     report = found[0].report if _is_one_process(job) else merge(found, job.world.size, seconds)
     has_met = _is_one_process(job) or any(outcome.has_joined for outcome in found)
-    if job.is_launched and report.status == "ok" and any(outcome.steps for outcome in found):
+    has_trained = any(outcome.steps and not outcome.ended_early for outcome in found)
+    if job.is_launched and report.status == "ok" and has_trained:
         if not has_met:
             report.findings.append(never_met(job.world.size))
         elif job.world.copies > 1:

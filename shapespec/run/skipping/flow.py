@@ -153,11 +153,14 @@ class Statement:
 class Flow:
     def __init__(self, files: Iterable[str], running: list[FrameType]) -> None:
         self._running = running
+        modules = map(own_attributes, list(sys.modules.values())[::-1])
+        tables = {x["__file__"]: x for x in modules if isinstance(x.get("__file__"), str)}
+        tables |= {frame.f_code.co_filename: frame.f_globals for frame in running[::-1]}
         self._active = self.statements = [
             statement
             for file in files
             for statement in self._within(
-                Statement(ast.Pass(), file, Scope(GLOBAL, self._globals(file)), (), (), "", None),
+                Statement(ast.Pass(), file, Scope(GLOBAL, tables.get(file, {})), (), (), "", None),
                 loops.parse_file(file),
             )
         ]
@@ -203,13 +206,6 @@ class Flow:
             if isinstance(each.node, ast.For) or (each.around and is_inner and not is_sometimes):
                 fresh |= each.sets - each.adds_to
         return updated - fresh
-
-    def _globals(self, file: str) -> dict[str, Any]:
-        tables = [frame.f_globals for frame in self._running if frame.f_code.co_filename == file]
-        modules = map(own_attributes, list(sys.modules.values()))
-        return next(iter(tables), None) or next(
-            (x for x in modules if x.get("__file__") == file), {}
-        )
 
     def _scope(self, outer: Statement, function: Function, prefix: str) -> Scope:
         scope = Scope(prefix + function.name, outer.scope.values, function)
