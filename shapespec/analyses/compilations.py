@@ -45,4 +45,4 @@ def _lines(data: dict[str, Any], unchecked: int) -> Iterator[str]:
         for (where, reason), count in list(entries.items())[:_MAX_SHOWN]:
             yield f"{title} at {where}: {reason}" + f" ({count} times)" * (count > 1)
         if len(entries) > _MAX_SHOWN:
-            yield f"and {len(entries) - _MAX_SHOWN} more {key}, which --format json lists"
+            yield f"and {len(entries) - _MAX_SHOWN} more {key}, which --json lists"

@@ -8,38 +8,43 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from shapespec.report.findings import Severity
 from shapespec.report.locations import Location, user_location
 from shapespec.report.modules import folded
-from shapespec.report.text import format_bytes
+from shapespec.report.text import format_apart, format_bytes
+from shapespec.run.keeping.timeline import ROLES, Log, Phase, PhaseStart, StepLog, timeline
 from shapespec.run.kernel import reserve
-from shapespec.run.kernel.events import Allocation, Conclude, Release, Replay, Role, Step, StepEnd
+from shapespec.run.kernel.events import (
+    Allocation,
+    Backward,
+    Conclude,
+    Release,
+    Replay,
+    Step,
+    StepEnd,
+)
+from shapespec.run.kernel.learning import Inference, Model, ModelCall
 from shapespec.run.kernel.session import Session
 
-_ROLES: tuple[Role, ...] = get_args(Role)
-_CHART_WIDTH, _TIMELINE_WIDTH = 48, 240
+_CHART_WIDTH = 48
 _BARS = "▁▂▃▄▅▆▇█"
 _MAX_LOG = 1 << 19
 _MAX_LISTED, _MAX_SHOWN = 5000, 3
 _HELP = "use a smaller batch, activation checkpointing or lower precision, or shard the model"
 
-Log = list[Allocation | Release]
-
 
 def listen(session: Session) -> None:
     devices = _Devices()
-
-    def end_step(_: object) -> None:
-        for usage in devices.values():
-            usage.end_step()
-
     session.events.on(Allocation, devices.allocate)
     session.events.on(Release, devices.free)
     session.events.on(Replay, devices.note_replay)
-    session.events.on(StepEnd, end_step)
-    session.events.on(Step, lambda step: end_step(step) if step.optimizer is None else None)
+    session.events.on(ModelCall, devices.note_call)
+    session.events.at(Inference, lambda: devices.begin("evaluation"))
+    session.events.at(Backward, lambda: devices.begin("backward"))
+    session.events.on(Step, devices.note_step)
+    session.events.at(StepEnd, devices.end_step)
     session.events.at(Conclude, lambda: _report(session, list(devices.values())))
 
 
@@ -48,12 +53,15 @@ class _Usage:
 
     def __init__(self, device: str) -> None:
         self.device = device
-        self.live = self.peak = 0
+        self.live = self.peak = self.step_peak = 0
         self.has_peak = self.has_new_peak = self.has_replay = False  # of this step
         self.peak_location = Location()
         self.alive: set[Allocation] = set()
         self.log: Log = []
-        self._highest: tuple[Log, list[Allocation]] = [], []  # with what was alive at its end
+        self.starts: list[PhaseStart] = []
+        self.highest = StepLog([], [], [])
+        self.training: StepLog | None = None  # the highest step that was not replayed
+        self._is_first = True
 
     def note_peak(self, allocation: Allocation) -> None:
         _, file, line, is_backward, _ = allocation.site
@@ -62,14 +70,21 @@ class _Usage:
         self.peak_location = Location(file, line) if is_here else user_location()
 
     def end_step(self) -> None:
-        if self.has_new_peak or (self.has_peak and not self.has_replay):
-            self._highest = self.log, list(self.alive)
-        self.log = []
-        self.has_peak = self.has_new_peak = self.has_replay = False
+        is_highest = self.has_new_peak or (self.has_peak and not self.has_replay)
+        step = StepLog(self.log, [], self.starts, self.step_peak, self.has_replay, self._is_first)
+        is_lower = self.training is not None and step.top < self.training.top
+        if is_typical := not (is_lower or self.has_replay) and step.trains:
+            self.training = step
+        if is_highest:
+            self.highest = step
+        if is_highest or is_typical:
+            step.at_end.extend(self.alive)
+        self.log, self.starts, self.step_peak = [], [], 0
+        self.has_peak = self.has_new_peak = self.has_replay = self._is_first = False
 
     def peak_if_fused(self) -> int:
         """The least that a compiler could bring the highest step down to."""
-        log, at_end = self._highest
+        log, at_end = self.highest.entries, self.highest.at_end
         live = peak = sum(map(_unfusable, at_end))
         for entry in reversed(log):
             if isinstance(entry, Release):
@@ -81,7 +96,7 @@ class _Usage:
 
     def pooled_aside(self) -> int:
         """The sum of the most that each stream but the default one holds in the highest step."""
-        log, at_end = self._highest
+        log, at_end = self.highest.entries, self.highest.at_end
         live, most = Counter[int](), Counter[int]()
         for entry in (*map(Release, at_end), *reversed(log)):
             each, sign = (entry.allocation, 1) if isinstance(entry, Release) else (entry, -1)
@@ -90,39 +105,15 @@ class _Usage:
                 most[each.pool] = max(most[each.pool], live[each.pool])
         return most.total()
 
-    def replay(self) -> tuple[set[Allocation], list[dict[str, Any]]]:
-        """What was alive at the peak, and the highest moment in each stretch of that step."""
-        self.end_step()
-        log, at_end = self._highest
-        new = {entry for entry in log if isinstance(entry, Allocation)}
-        alive = {*at_end, *(entry.allocation for entry in log if isinstance(entry, Release))} - new
-        roles: dict[str, int] = dict.fromkeys(_ROLES, 0)
-        for allocation in alive:
-            roles[allocation.role] += allocation.nbytes
-        moments: dict[int, dict[str, Any]] = {}
-        live, count, at_peak = sum(roles.values()), 0, None
-        for entry in log:
-            if isinstance(entry, Release):
-                alive.remove(entry.allocation)
-                roles[entry.allocation.role] -= entry.allocation.nbytes
-                live -= entry.allocation.nbytes
-                continue
-            alive.add(entry)
-            roles[entry.role] += entry.nbytes
-            live += entry.nbytes
-            stretch, count = count * _TIMELINE_WIDTH // len(new), count + 1
-            if stretch not in moments or live > moments[stretch]["bytes"]:
-                moments[stretch] = {"bytes": live, **roles, **entry.site._asdict()}
-            if at_peak is None and live == self.peak:
-                at_peak = alive.copy()
-        return at_peak or set(), list(moments.values())
-
 
 def _unfusable(allocation: Allocation) -> int:
     return 0 if allocation.site.may_fuse and allocation.role == "activations" else allocation.nbytes
 
 
 class _Devices(dict[str, _Usage]):
+    def __init__(self) -> None:
+        self._trained: set[Model] = set()
+
     def __missing__(self, device: str) -> _Usage:
         return self.setdefault(device, _Usage(device))
 
@@ -131,11 +122,42 @@ class _Devices(dict[str, _Usage]):
         usage.alive.add(allocation)
         usage.log.append(allocation)
         usage.live += allocation.nbytes
-        if usage.live > usage.peak:
-            usage.note_peak(allocation)
+        if usage.live > usage.step_peak:
+            usage.step_peak = usage.live
+            if usage.live > usage.peak:
+                usage.note_peak(allocation)
         if usage.live == usage.peak:
             usage.has_peak = True
         if len(usage.log) > _MAX_LOG:
+            usage.end_step()
+
+    def begin(self, phase: Phase, model: Model | None = None, is_in_doubt: bool = False) -> None:
+        for usage in self.values():
+            # JAX computes the loss and its gradient, and mostly the update too, in one call.
+            own = "step" if phase == "backward" and usage.device.startswith("jax") else phase
+            if own == "step" and usage.starts[-1:] == [PhaseStart(len(usage.log), "update")]:
+                usage.starts.pop()
+            usage.starts.append(PhaseStart(len(usage.log), own, model, is_in_doubt))
+            if len(usage.starts) > _MAX_LOG:
+                usage.end_step()
+
+    def note_call(self, call: ModelCall) -> None:
+        if not call.model.has_weights:
+            return
+        if call.records_gradients:
+            self._trained |= {call.model} if call.is_training else set()
+            self.begin("forward")
+        else:
+            is_sure = call.model in self._trained and not call.is_training
+            self.begin("evaluation", call.model, not is_sure)
+
+    def note_step(self, step: Step) -> None:
+        if step.optimizer is None:
+            self.end_step()
+        self.begin("update")
+
+    def end_step(self) -> None:
+        for usage in self.values():
             usage.end_step()
 
     def note_replay(self, _: Replay) -> None:
@@ -158,7 +180,8 @@ def _report(session: Session, devices: list[_Usage]) -> None:
     if fullest is None:
         return
     is_jax = fullest.device.startswith("jax")
-    alive, timeline = fullest.replay()
+    fullest.end_step()
+    alive, moments = fullest.highest.at_peak()[1], timeline(fullest.highest, fullest.training)
     idle = fullest.pooled_aside() - sum(each.nbytes for each in alive if each.pool)
     extra = reserve.for_torch(fullest.peak, idle, communicates=session.world_size > 1)
     extra = reserve.for_jax(session.card) if is_jax else extra
@@ -166,11 +189,11 @@ def _report(session: Session, devices: list[_Usage]) -> None:
         "peak_bytes": fullest.peak,
         "reserve_bytes": extra.total,
         "device": fullest.device,
-        **{str(role): sum(each.nbytes for each in alive if each.role == role) for role in _ROLES},
+        **{str(role): sum(each.nbytes for each in alive if each.role == role) for role in ROLES},
         **fullest.peak_location._asdict(),
-        "step": _maxima([moment["bytes"] for moment in timeline], _CHART_WIDTH),
+        "step": _maxima([moment["bytes"] for moment in moments], _CHART_WIDTH),
         **_shares(alive),
-        "timeline": timeline,
+        "timeline": moments,
     }
     if is_jax:
         guessed = any(each.sharding_is_guessed for each in alive)
@@ -185,24 +208,27 @@ def _report(session: Session, devices: list[_Usage]) -> None:
 
 
 def _check_limit(session: Session, usage: _Usage, extra: reserve.Reserve) -> None:
-    peak, card, where = f"the peak of {format_bytes(usage.peak)}", session.card, usage.peak_location
+    peak, card, where = usage.peak, session.card, usage.peak_location
     if session.max_memory is not None:
-        if usage.peak > session.max_memory:
-            message = f"{peak} exceeds {format_bytes(session.max_memory)}"
+        if peak > session.max_memory:
+            message = "the peak of {} exceeds {}".format(*format_apart(peak, session.max_memory))
             session.add("error", "out-of-memory", message, help=_HELP, location=where)
     elif session.gpu is not None:
-        if usage.peak + extra.total > card.memory:
-            is_close = usage.peak <= card.memory
-            peak += f", with a reserve of {format_bytes(extra.total)}," * is_close
-            message = f"{peak} exceeds the {format_bytes(card.memory)} of {card.name}"
+        if peak + extra.total > card.memory:
+            is_close = peak <= card.memory
+            needed, room = format_apart(peak + extra.total * is_close, card.memory)
+            if is_close:
+                needed = f"{format_bytes(peak)}, which is {needed} with the reserve,"
+            message = f"the peak of {needed} exceeds the {room} of {card.name}"
             notes = (extra.help,) * bool(is_close and extra.help)
             severity: Severity = "error"
             if (least := usage.peak_if_fused()) + extra.total <= card.memory:
                 severity = "warning"
-                notes = (f"torch.compile may fuse more, down to {format_bytes(least)}",)
+                notes = (f"torch.compile may fuse more, down to {format_apart(least, peak)[0]}",)
             session.add(severity, "out-of-memory", message, notes=notes, help=_HELP, location=where)
-    elif usage.peak > card.memory:
-        message = f"{peak} exceeds the {format_bytes(card.memory)} of a large GPU"
+    elif peak > card.memory:
+        needed, room = format_apart(peak, card.memory)
+        message = f"the peak of {needed} exceeds the {room} of a large GPU"
         help = f"name your card with --gpu and their number with --ranks, or {_HELP}"
         session.add("warning", "out-of-memory", message, help=help, location=where)
 
@@ -222,7 +248,7 @@ def _shares(alive: set[Allocation]) -> dict[str, list[dict[str, Any]]]:
 def _lines(memory: dict[str, Any], extra: reserve.Reserve | None) -> Iterator[str]:
     peak, where = memory["peak_bytes"], Location(memory["file"], memory["line"])
     yield f"peak {format_bytes(peak)} on {memory['device']}, at {where}"
-    yield ", ".join(f"{role.replace('_', ' ')} {format_bytes(memory[role])}" for role in _ROLES)
+    yield ", ".join(f"{role.replace('_', ' ')} {format_bytes(memory[role])}" for role in ROLES)
     if extra is not None:
         parts = ", ".join(f"{name} {format_bytes(n)}" for name, n in extra.parts.items())
         yield f"reserve {format_bytes(extra.total)} on top: {parts}"

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from dataclasses import replace
+from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from shapespec.cli import run
@@ -16,7 +17,7 @@ from shapespec.report.findings import Finding, Report
 from shapespec.report.gpus import find_gpu
 from shapespec.report.settings import load_settings
 from shapespec.report.sizes import parse_size
-from shapespec.report.text import format_bytes, plural, printable
+from shapespec.report.text import format_apart, plural, printable
 
 if TYPE_CHECKING:
     from shapespec.run.driver.fitting import Fit, Outcome, Trial
@@ -55,10 +56,20 @@ def execute(args: argparse.Namespace) -> Report:
         reserve = report.details.get("memory", {}).get("reserve_bytes", 0)
         needed = report.peak_bytes + reserve * (args.max_memory is None)
         trials.append(Trial(number, _outcome(report, needed > limit, trials), needed, report))
-        print(printable(f"shapespec: {_described(trials[-1])}"), file=sys.stderr, flush=True)
+        print(printable(f"shapespec: {_described(trials[-1], limit)}"), file=sys.stderr, flush=True)
         return trials[-1]
 
-    return _report(search(run_with, limit), limit)
+    found = search(run_with, limit)
+    return _report(found, limit, _argument(args.script_args), has_reserve=args.max_memory is None)
+
+
+def _argument(words: list[str]) -> str:
+    """The words that hold the number, each with the flag before it."""
+    return " ".join(
+        f"{before} {word}" if before.startswith("-") and word == _PLACE else word
+        for before, word in pairwise(["", *words])
+        if _PLACE in word
+    )
 
 
 def _limit_of(args: argparse.Namespace) -> int:
@@ -97,36 +108,48 @@ def _outcome(report: Report, is_over: bool, earlier: list[Trial]) -> Outcome:
     return "fits" if report.status == "ok" and not is_idle else "fails"
 
 
-def _described(trial: Trial) -> str:
+def _described(trial: Trial, limit: int) -> str:
     if trial.outcome != "fails":
         verb = "fits" if trial.outcome == "fits" else "is too large"
-        return f"{trial.number} {verb}: it needs {format_bytes(trial.needed)}"
+        needed, room = format_apart(trial.needed, limit)
+        if trial.outcome == "too large" and trial.needed <= limit:
+            return f"{trial.number} {verb}: it needs {needed} at first, and runs out later"
+        return f"{trial.number} {verb}: it needs {needed} of {room}"
     findings = sorted(trial.report.findings, key=lambda found: found.severity != "error")
     reason = findings[0].message.partition("\n")[0] if findings else "it takes no step"
     return f"{trial.number} fails, and not for memory: {reason}"
 
 
-def _report(fit: Fit, limit: int) -> Report:
+def _report(fit: Fit, limit: int, argument: str, *, has_reserve: bool) -> Report:
     largest = fit.largest if fit.limit is not None else None
     shown = fit.largest or fit.limit or fit.trials[0]
     report, runs = shown.report, plural(len(fit.trials), "run")
     report.details |= {
+        "argument": argument,
+        "limit_bytes": limit,
+        "counts_reserve": has_reserve,
         "largest": largest and largest.number,
         "headroom_bytes": largest and limit - largest.needed,
         "limited_by": fit.limit and ("memory" if fit.limit.outcome == "too large" else "failure"),
         "trials": [
-            {"number": t.number, "outcome": t.outcome, "peak_bytes": t.report.peak_bytes}
+            {
+                "number": t.number,
+                "outcome": t.outcome,
+                "peak_bytes": t.report.peak_bytes,
+                "needed_bytes": t.needed,
+            }
             for t in fit.trials
         ],
     }
-    kept = {name: lines for name, lines in report.sections.items() if name in ("memory", "cost")}
-    report.sections = {**kept, "runs": [_described(trial) for trial in fit.trials]}
+    report.sections["runs"] = [_described(trial, limit) for trial in fit.trials]
+    needed, room = format_apart(shown.needed, limit)
+    card = report.details.get("gpu")
+    needs = f"it needs {needed}{' with the reserve' * has_reserve}, of {room}"
+    needs += f" on {card['name']}" if card and has_reserve else ""
     if largest is not None and fit.limit is not None:
-        report.summary = (
-            f"the largest that fits is {largest.number}, with a peak of "
-            f"{format_bytes(report.peak_bytes)} and {format_bytes(limit - largest.needed)} of "
-            f"headroom; {_described(fit.limit)}"
-        )
+        given = f" ({argument.replace(_PLACE, str(largest.number))})" * (argument != _PLACE)
+        after = _described(fit.limit, limit)
+        report.summary = f"the largest that fits is {largest.number}{given}: {needs}; {after}"
     elif fit.largest is not None:
         message = f"the memory does not grow with {_PLACE}, up to {fit.largest.number:,}"
         help = "check that the script uses this argument, and that its data does not cap it"
@@ -135,8 +158,8 @@ def _report(fit: Fit, limit: int) -> Report:
     elif fit.limit is not None:
         found = [each for each in report.findings if each.code != "out-of-memory"]
         own = next((each for each in report.findings if each.code == "out-of-memory"), None)
-        message = f"even at {shown.number} it needs {format_bytes(shown.needed)}"
-        error = own or Finding("error", "out-of-memory", f"{message}, of {format_bytes(limit)}")
+        message = f"even at {shown.number} {needs}"
+        error = own or Finding("error", "out-of-memory", message)
         report.findings = [replace(error, severity="error"), *found]
         report.summary = f"nothing fits: {message}"
     else:

@@ -12,6 +12,7 @@ from importlib import import_module
 from shapespec import __version__
 from shapespec.cli.output import ReportFile, show_report, streams_kept
 from shapespec.core.errors import ShapeSpecError
+from shapespec.report.command import command_line
 from shapespec.report.findings import Report
 from shapespec.report.text import printable
 
@@ -41,13 +42,13 @@ def build_parser(commands: Sequence[str] = tuple(COMMANDS)) -> argparse.Argument
         command = subparsers.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         if name in commands:
             import_module(f"shapespec.cli.{name}").add_arguments(command)
-            _add_output_arguments(command)
+            _add_output_arguments(command, has_details=name != "inspect")
     return parser
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    script_args: list[str] = []
+    typed, script_args = list(words), list[str]()
     if words[:1] and words[0] in _RUN_SCRIPTS and "--" in words:
         split = words.index("--")
         words, script_args = words[:split], words[split + 1 :]
@@ -67,7 +68,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with ReportFile(args.json, "JSON") as json_file, ReportFile(args.html, "HTML") as html_file:
             with streams_kept(args.owns_process, divert_output=is_piped):
                 report: Report = import_module(f"shapespec.cli.{args.command}").execute(args)
-            show_report(report, args.format, to_stderr=is_piped)
+            report.details["command"] = command_line(["shapespec", *typed])
+            show_report(report, args.format, verbose=args.verbose, to_stderr=is_piped)
             json_file.write(report)
             html_file.write(report)
     except ShapeSpecError as error:
@@ -89,8 +91,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _add_output_arguments(parser: argparse.ArgumentParser) -> None:
+def _add_output_arguments(parser: argparse.ArgumentParser, *, has_details: bool) -> None:
     group = parser.add_argument_group("output")
+    parser.set_defaults(verbose=False)
+    if has_details:
+        group.add_argument("-v", "--verbose", action="store_true", help="print the whole report")
     group.add_argument("--json", metavar="FILE", help="also write the report as JSON; - for stdout")
     group.add_argument("--html", metavar="FILE", help="also write the report as one web page")
     group.add_argument(

@@ -13,7 +13,7 @@ from typing import Literal
 from shapespec.core.errors import UsageError
 from shapespec.report.findings import Report
 from shapespec.report.github import annotation
-from shapespec.report.text import report_lines
+from shapespec.report.layout import report_lines
 
 _LEFT_OPEN: list[object] = []  # a wrapper that is collected closes the descriptor under it
 
@@ -83,12 +83,12 @@ def streams_kept(owns_process: bool, *, divert_output: bool) -> Iterator[None]:
         sys.stdout, sys.stderr = streams.values()
 
 
-def show_report(report: Report, style: str, *, to_stderr: bool = False) -> None:
+def show_report(report: Report, style: str, *, verbose: bool, to_stderr: bool = False) -> None:
     from rich.console import Console
     from rich.text import Text
 
     console = Console(stderr=to_stderr, soft_wrap=True)
-    lines = list(report_lines(report))
+    lines = list(report_lines(report, verbose=verbose))
     if style == "github":
         lines[:0] = [("", annotation(finding)) for finding in report.findings]
     for line_style, line in lines:

@@ -40,7 +40,7 @@ def execute(args: argparse.Namespace) -> Report:
         return report
     files = comments_by_file(report.details.setdefault("shapes", []))
     sources = {display_path(file): list(annotated(file, files[file])) for file in files}
-    report.sections = report.sections | sources if args.html else sources
+    report.sections = sources | report.sections
     return report
 
 

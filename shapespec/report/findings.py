@@ -82,10 +82,14 @@ class Report:
         }
         return dict(with_cells(data))
 
-    def __str__(self) -> str:
-        from shapespec.report.text import report_lines
+    def to_text(self, *, verbose: bool = False) -> str:
+        """The report as the command line shows it, with `-v` if `verbose`."""
+        from shapespec.report.layout import report_lines
 
-        return "\n".join(text for _, text in report_lines(self))
+        return "\n".join(text for _, text in report_lines(self, verbose=verbose))
+
+    def __str__(self) -> str:
+        return self.to_text()
 
     def _repr_html_(self) -> str:
         """For Jupyter."""

@@ -1,18 +1,18 @@
-"""Reports as text for people."""
+"""Numbers and findings as text for people."""
 
 from __future__ import annotations
 
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable
 
 from shapespec.report.codes import INCONCLUSIVE
-from shapespec.report.findings import Finding, Report
+from shapespec.report.findings import Finding
 from shapespec.report.locations import Location, display_path
 from shapespec.report.notebooks import place_of
 
 StyledLine = tuple[str, str]  # a style name for a terminal, and the text
 
-_STYLES = {
+STYLES = {
     "ok": "bold green",
     "error": "bold red",
     "failed": "bold red",
@@ -20,7 +20,7 @@ _STYLES = {
     "inconclusive": "bold magenta",
 }
 _MAX_LINE = 500
-_MAX_ASSUMPTIONS = 12
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 
 
 def printable(text: str) -> str:
@@ -38,12 +38,33 @@ def plural(count: int, noun: str, nouns: str | None = None) -> str:
     return f"{count:,} {noun if count == 1 else nouns or noun + 's'}"
 
 
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.1f} TiB"
+def format_bytes(count: float, digits: int = 1) -> str:
+    power = _power_of(count)
+    return f"{count / 1024**power:.{digits if power else 0}f} {_UNITS[power]}"
+
+
+def format_apart(*sizes: int) -> list[str]:
+    """Sizes that are compared, with as many digits as it takes to tell unequal ones apart."""
+    units = {size: 1024 ** _power_of(size) for size in sizes}
+    for digits in (1, 2, 3):
+        if len({round(size / unit, digits) * unit for size, unit in units.items()}) == len(units):
+            return [format_bytes(size, digits) for size in sizes]
+    return [f"{size:,} B" for size in sizes]
+
+
+def _power_of(count: float) -> int:
+    return sum(count >= 1024**power for power in range(1, len(_UNITS)))
+
+
+def format_spans(numbers: Iterable[int]) -> str:
+    """As in `0, 8-15`."""
+    spans: list[list[int]] = []
+    for number in sorted(numbers):
+        if spans and spans[-1][1] == number - 1:
+            spans[-1][1] = number
+        else:
+            spans.append([number, number])
+    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
 
 
 def format_flops(count: float) -> str:
@@ -70,7 +91,7 @@ def source_line(file: str, line: int) -> str:
 def finding_lines(finding: Finding) -> list[StyledLine]:
     label = "inconclusive" if finding.code in INCONCLUSIVE else finding.severity
     first, *rest = finding.message.splitlines() or [""]
-    lines = [(_STYLES[label], f"{label}[{finding.code}]: {first}")]
+    lines = [(STYLES[label], f"{label}[{finding.code}]: {first}")]
     lines += [("", f"  {line}") for line in rest]
     if finding.file is not None:
         where = Location(finding.file, finding.line) if finding.line else display_path(finding.file)
@@ -81,19 +102,3 @@ def finding_lines(finding: Finding) -> list[StyledLine]:
     if finding.help:
         lines.append(("cyan", f"  help: {finding.help}"))
     return [(style, printable(text)) for style, text in lines]
-
-
-def report_lines(report: Report) -> Iterator[StyledLine]:
-    for finding in report.findings:
-        yield from finding_lines(finding)
-        yield "", ""
-    assumptions = report.assumptions[:_MAX_ASSUMPTIONS]
-    if hidden := len(report.assumptions) - len(assumptions):
-        assumptions.append(f"and {hidden} more, which --json lists")
-    for title, lines in {**report.sections, "assumptions": assumptions}.items():
-        if lines:
-            yield "bold", printable(f"{title}:")
-            yield from (("", printable(f"  {line}")) for line in lines)
-            yield "", ""
-    summary = f": {report.summary}" if report.summary else ""
-    yield _STYLES[report.status], printable(report.status + summary)

@@ -1,59 +1,108 @@
+import contextlib
+import html
 import json
-import os
 import re
-import shutil
-import subprocess
+from pathlib import Path
 
 import pytest
 
 from shapespec import Finding, Report
 from shapespec.cli.main import main
 from shapespec.report.html import page
+from tests.cli.pages import CHROMIUM, COMMANDS, HOSTILE, evaluate, stored, write_pages
 
-HOSTILE = "</script><img src=x onerror=alert(1)>"
-JOB = f"""
-import torch, torch.distributed as dist
-dist.init_process_group("nccl")
-torch.cuda.set_device(dist.get_rank())
-model = torch.nn.Sequential(torch.nn.Linear(8, 64), torch.nn.Linear(64, 3)).cuda()
-optimizer = torch.optim.Adam(model.parameters())
-for batch in torch.utils.data.DataLoader([{{"{HOSTILE}": torch.ones(8)}}] * 12, 4):
-    model(batch["{HOSTILE}"].cuda()).sum().backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    dist.barrier()
-if dist.get_rank():
-    dist.all_reduce(torch.ones(1).cuda())  # {HOSTILE}
-"""
+in_a_browser = pytest.mark.skipif(not CHROMIUM, reason="needs Chromium")
 
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("html")
-    (folder / "job.py").write_text(JOB)
-    words = ["--ranks", "2", "--gpu", "a100", "--html", str(folder / "page.html")]
-    assert main(["shapes", str(folder / "job.py"), *words]) == 1
-    return folder / "page.html"
+def folder(tmp_path_factory):
+    with contextlib.chdir(folder := tmp_path_factory.mktemp("html")):
+        write_pages(folder)
+    return folder
 
 
-def test_it_has_each_section_and_needs_no_network(written):
-    text = written.read_text()
+def markup(folder, name):
+    return (folder / f"{name}.html").read_text()
+
+
+def words(text, element="body"):
+    inner = re.search(f"<{element}[^>]*>(.*?)</{element}>", text, re.DOTALL)[1]
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", inner)).split())
+
+
+def test_it_has_each_section_and_needs_no_network(folder):
+    text = markup(folder, "run")
     titles = set(re.findall("<h2>(.*?)</h2>", text))
-    assert titles >= {"Findings", "Collectives", "Memory", "Cost", "Modules", "Loaders", "Shapes"}
-    assert "<mark>all_reduce" in text and "<mark>nothing more" in text
+    assert titles >= {"Memory", "Modules", "Cost", "Learning rate", "Samples", "Loaders"}
     assert not re.search(r"https?:|url\(|<link", text) and "default-src 'none'" in text
+    for fact in ("train_loader trained 27 0 0", "val_loader 1 batch ", "B is 3 to 4"):
+        assert fact in words(text)
 
 
-def test_the_users_text_stays_text(written):
-    assert "<img" not in written.read_text() and "&lt;img" in written.read_text()
+def test_each_page_names_its_command_and_card(folder):
+    for name, line in COMMANDS.items():
+        command, rest = line.split(" ", 1)
+        assert re.search(
+            f"shapespec {command} .* {re.escape(rest)}", words(markup(folder, name), "header")
+        )
+    assert "Card NVIDIA A100-SXM4-80GB, with 79.2 GiB" in words(markup(folder, "run"), "header")
+    assert "Card None was named" in words(markup(folder, "shapes"), "header")
+
+
+def test_fit_begins_with_its_answer(folder):
+    text, data = markup(folder, "fit"), json.loads((folder / "fit.json").read_text())
+    assert words(text, "h1") == f"ok --batch-size {data['largest']} is the largest that fits"
+    assert "Tesla T4, with 14.7 GiB" in words(text, "header")
+    for trial in data["trials"]:
+        assert (trial["needed_bytes"] <= data["limit_bytes"]) == (trial["outcome"] == "fits")
+    pairs = re.findall(r"([\d.,]+ \w*B) of ([\d.,]+ \w*B)", words(text, "table"))
+    assert len(pairs) == len(data["trials"]) and all(a != b for a, b in pairs)
+
+
+def test_a_hang_ends_at_the_marked_row(folder):
+    text = markup(folder, "hang")
+    *before, last = re.findall("<tr.*?</tr>", re.search("<tbody>.*?</tbody>", text)[0])
+    assert re.findall(r"<mark>(\w+)", last) == ["barrier", "all_reduce", "broadcast"]
+    assert len(before) == 4 and "mark" not in "".join(before) and "after 6 steps" in last
+    assert "Ranks ran all 3" in words(text) and not re.search("not run|alone", words(text))
+
+
+def test_the_peak_has_one_line_and_the_chart_names_its_phases(folder):
+    text, memory = markup(folder, "run"), json.loads((folder / "run.json").read_text())["memory"]
+    assert re.findall(r"</svg><span>(\w+)", text) == ["forward", "backward", "update"]
+    lines = re.findall(r"peak(?:,| .{0,25},) at train.py:(\d+)", words(text), re.IGNORECASE)
+    assert lines == [str(memory["line"])] * 2 and "Sorted by memory at the peak" in text
+
+
+def test_the_error_comes_first_and_cuts_are_announced(folder):
+    text = markup(folder, "crowded")
+    assert "the only error" in re.search("<article.*?</article>", text)[0]
+    for notice in ("Not shown: 6 more warnings", "first 3,000 of 3,100 lines", "100 more lines"):
+        assert notice in words(text)
+    for fact in ("ranks 0, 1023: the first and the last", "Graph break", "(3 times)"):
+        assert fact in words(text)
+
+
+def test_the_users_text_stays_text(folder):
+    assert "<img" not in markup(folder, "hang") and "&lt;img" in markup(folder, "hang")
     finding = Finding("error", HOSTILE, HOSTILE, f'"{HOSTILE}', 1, (HOSTILE,), HOSTILE)
-    assert "<img" not in page(Report([finding], [HOSTILE], 0, HOSTILE, {}, {HOSTILE: [HOSTILE]}))
+    details = {"command": HOSTILE, "gpu": {"name": HOSTILE, "memory_bytes": 1}}
+    assert "<img" not in page(
+        Report([finding], [HOSTILE], 0, HOSTILE, details, {HOSTILE: [HOSTILE]})
+    )
 
 
 def test_a_report_of_any_size_gives_a_small_page():
     blocks = [{"file": __file__, "line": 1, "end_line": n} for n in range(50_000)]
-    report = Report(assumptions=["x" * 5000] * 5000, details={"unreached": blocks})
-    assert len(page(report)) < 1 << 20
+    text = page(Report(assumptions=["x" * 5000] * 5000, details={"unreached": blocks}))
+    assert len(text) < 1 << 20 and "49,800 more blocks" in text and "4,800 more lines" in text
+
+
+def test_a_stored_report_of_an_earlier_release_is_shown():
+    report = stored(Path(__file__).with_name("hang_of_0_2_0.json"))
+    assert "<mark>all_reduce" in page(report) and 'id="chart"' in page(report)
+    assert report.to_text(verbose=True).splitlines()[-1].startswith("failed: ")
+    assert "ranks: ran all 3" in str(report)
 
 
 def test_one_file_is_not_both_reports(tmp_path):
@@ -61,31 +110,57 @@ def test_one_file_is_not_both_reports(tmp_path):
         main(["check", "--json", str(tmp_path / "a"), "--html", str(tmp_path / "a")])
 
 
-DRIVER = """<iframe width="360"></iframe><script>
-const frame = document.querySelector("iframe");
-frame.onload = () => {
-  const inner = frame.contentDocument, chart = inner.getElementById("chart"), seen = [];
-  const look = () => seen.push(inner.querySelector("figcaption > :not([hidden])").textContent);
-  chart.focus();
-  look();
-  inner.activeElement.dispatchEvent(new KeyboardEvent("keydown", {key: "Home"}));
-  look();
-  chart.dispatchEvent(new PointerEvent("pointermove", {clientX: 150}));
-  look();
-  const root = inner.documentElement, fits = root.scrollWidth <= root.clientWidth;
-  document.title = JSON.stringify([new Set(seen).size, fits, inner.images.length]);
-};
-frame.src = "page.html";
-</script>"""
+# Text is clipped if it leaves the window, its cell, or anything that hides or scrolls its overflow.
+CLIPPED = """(page) => {
+  for (const each of page.querySelectorAll("details")) each.open = true;
+  const root = page.documentElement, range = page.createRange(), clipped = [];
+  const holds = (element) =>
+    element.matches("td, th, pre, .phase") ||
+    page.defaultView.getComputedStyle(element).overflowX !== "visible";
+  const texts = page.createTreeWalker(page.body, NodeFilter.SHOW_TEXT);
+  let seen = 0;
+  while (texts.nextNode()) {
+    range.selectNodeContents(texts.currentNode);
+    const text = range.getBoundingClientRect(), boxes = [{left: 0, right: root.clientWidth}];
+    if (!text.width) continue;
+    seen += 1;
+    for (let up = texts.currentNode.parentElement; up !== root; up = up.parentElement) {
+      if (holds(up)) boxes.push(up.getBoundingClientRect());
+    }
+    const leaves = (box) =>
+      text.left < box.left - 1 || text.right > box.right + 1 || text.bottom > box.bottom + 1;
+    if (boxes.some(leaves)) clipped.push(texts.currentNode.data);
+  }
+  return {seen, clipped: clipped.slice(0, 5), scrolls: root.scrollWidth > root.clientWidth};
+}"""
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
-def test_in_a_browser(written):
-    """The chart follows the keys and the pointer, and a narrow window needs no sideways scroll."""
-    (driver := written.with_name("driver.html")).write_text(DRIVER)
-    flags = "headless disable-gpu no-first-run disable-background-networking disable-sync dump-dom"
-    flags += " disable-component-update disable-quic allow-file-access-from-files"
-    flags += " no-sandbox" * (os.geteuid() == 0) + f" user-data-dir={written.parent}/profile"
-    command = ["chromium", *(f"--{flag}" for flag in flags.split()), driver.as_uri()]
-    shown = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    assert json.loads(re.search("<title>(.*?)</title>", shown)[1]) == [3, True, 0]
+@in_a_browser
+def test_no_text_is_clipped(folder):
+    unwrapped = markup(folder, "shapes").replace("white-space: pre-wrap", "overflow: auto")
+    (folder / "unwrapped.html").write_text(unwrapped)
+    frames = [(name, width) for name in (*COMMANDS, "crowded") for width in (400, 1280)]
+    results = evaluate(folder, [*frames, ("unwrapped", 400)], CLIPPED)
+    assert results.pop(("unwrapped", 400))["clipped"]  # so the measure works
+    assert {key: x for key, x in results.items() if x["clipped"] or x["scrolls"]} == {}
+    assert all(each["seen"] > 5 for each in results.values())
+
+
+MOVES = """(page) => {
+  const chart = page.getElementById("chart"), seen = [];
+  const look = () => seen.push(page.querySelector("figcaption > :not([hidden])").textContent);
+  look();
+  chart.dispatchEvent(new KeyboardEvent("keydown", {key: "Home"}));
+  look();
+  const clientX = chart.lastChild.getBoundingClientRect().left + 1;
+  chart.dispatchEvent(new PointerEvent("pointermove", {clientX}));
+  look();
+  return [new Set(seen).size, Number(chart.getAttribute("aria-valuenow"))];
+}"""
+
+
+@in_a_browser
+def test_the_chart_follows_the_keys_and_the_pointer(folder):
+    timeline = json.loads((folder / "run.json").read_text())["memory"]["timeline"]
+    update = [moment["phase"] for moment in timeline].index("update")
+    assert evaluate(folder, [("run", 400)], MOVES) == {("run", 400): [3, update]}

@@ -8,6 +8,7 @@ from typing import Any
 
 from shapespec.report.html.markup import Markup, tag
 from shapespec.report.locations import Location
+from shapespec.report.text import plural
 
 _SIZE, _MARGIN = 1000, 30
 _WIDEST_GAP = 0.02  # of the job; across a wider one the rate is not known
@@ -37,7 +38,12 @@ def curve(data: dict[str, Any]) -> Markup | None:
     box = f"0 {-_MARGIN} {_SIZE} {_SIZE + 2 * _MARGIN}"
     return tag(
         "figure",
-        tag("div", tag("span", f"{top:.3g}"), tag("span", f"{last:,} steps →"), class_="axis"),
+        tag(
+            "div",
+            tag("span", f"{top:.3g}"),
+            tag("span", f"{plural(int(last), 'step')} →"),
+            class_="axis",
+        ),
         tag("svg", lines, viewBox=box, preserveAspectRatio="none", aria_hidden="true"),
         tag(
             "figcaption",

@@ -77,7 +77,10 @@ def dry_run(
         partial(remember_job, fn),
     )
     allowed = read_hosts([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
-    return run_job(job, replace(options, gpu=gpu, allowed=allowed, data=entries.read_entries(data)))
+    options = replace(options, gpu=gpu, allowed=allowed, data=entries.read_entries(data))
+    report = run_job(job, options)
+    report.details["command"] = f"dry_run({getattr(fn, '__name__', type(fn).__name__)})"
+    return report
 
 
 def run_job(job: Job, options: RunOptions) -> Report:
@@ -100,6 +103,8 @@ def run_job(job: Job, options: RunOptions) -> Report:
     if "signal" in report.details and not options.owns_process:
         signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
+    card = options.card
+    report.details["gpu"] = card and {"name": card.name, "memory_bytes": card.memory}
     cost.publish(report)
     unreached.publish(report)
     coverage.publish(report)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from shapespec.core.errors import SpecValueError
+from shapespec.report.text import format_spans
 
 MAX_RANKS = 1 << 20
 _SPAN = re.compile(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?")
@@ -29,13 +30,7 @@ def chosen_ranks(choice: str | Iterable[int] | None, world_size: int) -> list[in
 
 
 def format_ranks(ranks: Iterable[int]) -> str:
-    spans: list[list[int]] = []
-    for rank in sorted(ranks):
-        if spans and spans[-1][1] == rank - 1:
-            spans[-1][1] = rank
-        else:
-            spans.append([rank, rank])
-    return ", ".join(str(low) if low == high else f"{low}-{high}" for low, high in spans)
+    return format_spans(ranks)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -49,6 +49,11 @@ def compare_communication(outcomes: Sequence[RankOutcome]) -> list[Finding]:
     ]
 
 
+def parting_calls(outcomes: Sequence[RankOutcome]) -> dict[int, Collective | None]:
+    """The call of each rank in the first mismatch or hang. None is for one that makes no more."""
+    return _Replay(outcomes).parting_calls()
+
+
 class _Replay:
     def __init__(self, outcomes: Sequence[RankOutcome]) -> None:
         self._ranks = {outcome.rank: outcome for outcome in outcomes}
@@ -77,6 +82,16 @@ class _Replay:
                 abandoned.setdefault((finding.file, finding.line), finding)
         ends = abandoned.values() or list(self._deadlock())
         yield from ends or islice(chain(self._mixed_up_groups(), self._blocked_pairs()), 1)
+
+    def parting_calls(self) -> dict[int, Collective | None]:
+        while sum(map(self._advance, self._ranks)):
+            pass
+        waiting = {rank: at[1] for rank in self._ranks if (at := self._waiting_at(rank))}
+        unfinished = (slot for slot in self._posted if not self._is_complete(slot))
+        slots = chain(filter(self._disagreement, self._posted), filter(self._abandoned, unfinished))
+        if slot := next(slots, None):
+            return {rank: self._posted[slot].get(rank, waiting.get(rank)) for rank in slot.members}
+        return dict(waiting)
 
     def _mixed_up_groups(self) -> Iterator[Finding]:
         """torch numbers groups by the calls of `new_group`, and members meet under that number."""

@@ -236,7 +236,9 @@ def _group_data(group: list[RankOutcome]) -> dict[str, Any]:
 def _group_lines(group: list[RankOutcome]) -> Iterator[str]:
     first = group[0]
     who = name_ranks(outcome.rank for outcome in group)
-    yield f"{who}: {_status_of(first)} alone, {plural(first.steps, 'optimizer step')}"
+    own = {"ok": "no error", "failed": "failed", "inconclusive": "could not be followed"}
+    steps = plural(first.steps, "optimizer step")
+    yield f"{who}: {own[_status_of(first)]} in {steps}, before the ranks were compared"
     # The ranges of values are the first rank's alone.
     for line in first.report.sections.get("loaders", []):
         yield "  " + re.sub(r", values -?\d+\.\.-?\d+", "", line)
@@ -259,7 +261,10 @@ def _uneven_loaders(outcomes: Sequence[RankOutcome]) -> Iterator[Finding]:
                 )
     for (name, _, location), ranks_by_length in lengths.items():
         if len(ranks_by_length) > 1:
-            notes = tuple(f"{name_ranks(r)}: {n:,} batches" for n, r in ranks_by_length.items())
+            notes = tuple(
+                f"{name_ranks(r)}: {plural(n, 'batch', 'batches')}"
+                for n, r in ranks_by_length.items()
+            )
             message = f"{name} is longer on some ranks, which would hang at the end of the epoch"
             yield Finding("error", "collective-mismatch", message, location[0], location[1], notes)
 

@@ -1,44 +1,55 @@
-"""The collectives of the ranks around the place where they part, for the report of a hang."""
+"""The collectives of the ranks up to the place where they part, for the report of a hang."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import zip_longest
 from typing import Any
 
 from shapespec.report.findings import Finding
+from shapespec.run.kernel.events import Collective
 from shapespec.run.kernel.rank_lists import name_ranks
+from shapespec.run.ranks.matching import parting_calls
 from shapespec.run.ranks.outcomes import RankOutcome
 
-_BEFORE, _AFTER = 4, 8
-_MAX_COLUMNS = 16
+_BEFORE = 4
+_KEYS = "what", "file", "line", "step"
 
 
 def side_by_side(outcomes: Sequence[RankOutcome], hang: Finding) -> list[dict[str, Any]]:
-    """A column for each set of ranks that make the same calls there."""
-    first = max(_parting(outcomes, hang) - _BEFORE, 0)
-    columns: dict[tuple[tuple[Any, ...], ...], list[int]] = {}
-    for outcome in outcomes:
-        calls = outcome.collectives[first : first + _BEFORE + _AFTER]
-        key = tuple((str(call), *call.location) for call in calls)
-        columns.setdefault(key, []).append(outcome.rank)
+    """A column for each set of ranks that make the same calls there.
+
+    `parts_at` is the place in `calls` of the last one, or their number if the rank makes no more.
+    """
+    parting = parting_calls(outcomes) or _named_by(hang, outcomes)
+    columns: dict[tuple[int, int, tuple[tuple[Any, ...], ...]], list[int]] = {}
+    for outcome in (each for each in outcomes if each.rank in parting):
+        made, last = outcome.collectives, parting[outcome.rank]
+        place = next((n for n, call in enumerate(made) if call is last), len(made))
+        first = max(place - _BEFORE, 0)
+        calls = tuple((_text(call), *call.location, call.step) for call in made[first : place + 1])
+        columns.setdefault((first, place - first, calls), []).append(outcome.rank)
     return [
         {
             "name": name_ranks(ranks),
             "ranks": ranks,
             "first": first,
-            "calls": [dict(zip(("what", "file", "line"), call, strict=True)) for call in calls],
+            "parts_at": parts_at,
+            "calls": [dict(zip(_KEYS, call, strict=True)) for call in calls],
         }
-        for calls, ranks in list(columns.items())[:_MAX_COLUMNS]
+        for (first, parts_at, calls), ranks in columns.items()
     ]
 
 
-def _parting(outcomes: Sequence[RankOutcome], hang: Finding) -> int:
-    """The stages of a pipeline differ from the start, so prefer a row with the finding's line."""
-    differing = []
-    for number, row in enumerate(zip_longest(*(each.collectives for each in outcomes))):
-        if len({call and (call.name, call.signature) for call in row}) > 1:
-            if any(call and call.location == (hang.file, hang.line) for call in row):
-                return number
-            differing.append(number)
-    return differing[0] if differing else max(len(each.collectives) for each in outcomes) - _AFTER
+def _text(call: Collective) -> str:
+    return str(call) if call.peer is None else f"{call} with rank {call.peer}"
+
+
+def _named_by(hang: Finding, outcomes: Sequence[RankOutcome]) -> dict[int, Collective | None]:
+    """For calls that match, and on which NCCL would block all the same. The notes name them."""
+    notes, found = "\n".join(hang.notes), dict[int, Collective | None]()
+    for outcome in outcomes:
+        for call in outcome.collectives:
+            if _text(call) in notes and f"{call.location}, after {call.step:,} step" in notes:
+                found[outcome.rank] = call
+                break
+    return found

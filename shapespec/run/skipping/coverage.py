@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from shapespec.report.coverage import PARTS, what_ran, which_steps
 from shapespec.report.findings import Report
 from shapespec.run.job.frames import Stack
 from shapespec.run.kernel.session import Session
@@ -19,12 +20,11 @@ NOTHING_READ = "the restart read none of the files that the job had saved"
 
 GAVE_UP = "gave up"  # in a report's details: why, from a session to `publish`
 
-_MAX_SPANS = 5
-
 
 class Coverage(NamedTuple):
     spans: list[tuple[int, int]]  # the first and the last step of each stretch that ran
     total: float | None  # the job's steps: infinite if it has no end, None if that is not known
+    parts: tuple[str, ...] = ()  # of `PARTS`
     has_restarted: bool = False
 
 
@@ -42,14 +42,14 @@ def spans_of(
     return spans
 
 
-def of(session: Session, jumps: Jumps) -> Coverage:
+def of(session: Session, jumps: Jumps, parts: tuple[str, ...]) -> Coverage:
     last = session.budget.position
     # A loop that we can't see may read a shortened epoch's loader again, until it has enough.
     spans = spans_of(last, session.budget.gaps, [] if jumps.has_no_loop else jumps.cuts)
     if not (session.stopped or session.raised):
-        return Coverage(spans, last + jumps.left_out)
+        return Coverage(spans, last + jumps.left_out, parts)
     is_outrun = jumps.planned is not None and jumps.planned < last  # by a later loop
-    return Coverage(spans, None if is_outrun else jumps.planned)
+    return Coverage(spans, None if is_outrun else jumps.planned, parts)
 
 
 def when(session: Session, jumps: Jumps, lines: Stack) -> str:
@@ -84,6 +84,7 @@ def data_of(covered: Coverage) -> dict[str, Any]:
         "steps": [list(span) for span in covered.spans],
         "total_steps": None if total is None or total == math.inf else int(total),
         "is_endless": total == math.inf,
+        "parts": list(covered.parts),
         "restarted": covered.has_restarted,
     }
 
@@ -99,6 +100,7 @@ def add_steps(report: Report, other: Report) -> None:
         else:
             spans.append([first, last])
     data["steps"], data["restarted"] = spans, data["restarted"] or theirs["restarted"]
+    data["parts"] = [part for part in PARTS if part in data["parts"] + theirs["parts"]]
     if data["total_steps"] is not None and spans:
         data["total_steps"] = max(data["total_steps"], spans[-1][1])
 
@@ -110,20 +112,8 @@ def publish(report: Report) -> None:
         reasons = ["the job fails" if report.status == "failed" else "the run is inconclusive"]
     data = report.details.setdefault("coverage", data_of(Coverage([], None)))
     data |= {"complete": not reasons, "reason": reasons[0] if reasons else None}
+    if data["steps"]:
+        report.sections["coverage"] = [report.summary, f"ran {which_steps(data)}"]
+        report.summary += f"; {what_ran(report)}"
     if reasons and report.status == "ok":
         report.summary = f"incomplete, as {reasons[0]}; {report.summary}"
-    report.summary += _summary(report)
-
-
-def _summary(report: Report) -> str:
-    data = report.details.get("coverage")
-    if not data or not data["steps"]:
-        return ""
-    spans = [f"{a:,}" if a == b else f"{a:,}-{b:,}" for a, b in data["steps"]]
-    if len(spans) > _MAX_SPANS:
-        spans[_MAX_SPANS - 2 : -1] = ["..."]
-    total = "an endless loop" if data["is_endless"] else "an unknown number"
-    total = total if data["total_steps"] is None else f"{data['total_steps']:,}"
-    word = "step" if data["steps"] == [[1, 1]] else "steps"
-    restart = ", and a restart" if data["restarted"] else ""
-    return f"; covered {word} {', '.join(spans)} of {total}{restart}"

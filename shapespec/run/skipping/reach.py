@@ -41,6 +41,7 @@ from shapespec.run.loaders.records import GoesWhole, Records
 from shapespec.run.skipping import coverage, schedules, skips, unreached, waiting
 from shapespec.run.skipping.judge import Judge
 from shapespec.run.skipping.jumps import Jumps, LateCodeBegins, StepsSpent
+from shapespec.run.skipping.parts import JobParts
 from shapespec.run.skipping.restart import Checkpoints, Remembered
 from shapespec.run.skipping.state import put_back
 
@@ -72,10 +73,11 @@ class Reach:
         self._jumps.following.passed = passed
         self._jumps.doubts.short_lines |= passed
         self._tensors: set[str] = set()
+        self._loop_files: set[str] = set()  # on the stack at the first step
         self._given_up: list[Location] = []
         self._notes: list[str] = []
         self._reasons: list[str] = []  # why a part of the job was given up on
-        self._meter = skips.Meter(session)
+        self._meter, self._parts = skips.Meter(session), JobParts(session)
         self._first_run: coverage.Coverage | None = None  # once the job is started again
         self._first_lines: set[Location] = set()
         self._restart_steps = self._backwards_at_restart = 0
@@ -123,7 +125,7 @@ class Reach:
                 self._reasons.append(coverage.NOTHING_SAVED)
             return
         session.conclude()
-        self._first_run = coverage.of(session, jumps)
+        self._first_run = coverage.of(session, jumps, self._parts.so_far())
         self._first_lines = self._lines_not_run()
         session.events.emit(StepsSpent())
         jumps.begin_late_code()
@@ -181,6 +183,7 @@ class Reach:
         session, jumps = self._session, self._jumps
         if not session.budget.position:
             self._tensors = unreached.names_of_tensors()
+            self._loop_files = {frame.f_code.co_filename for frame in frames.user_frames()}
             jumps.following.begin_training(has_skipped=session.budget.first_skip is not None)
         if self._first_run is not None:
             if (
@@ -304,7 +307,9 @@ class Reach:
         if session.raised and self._given_up and report.status == "ok":
             session.stopped = session.stopped or "stopped in late code"
         unforeseen = jumps.conditions.unforeseen()
-        blocks = unreached.find(jumps.following, self._tensors, self._given_up, unforeseen)
+        blocks = unreached.find(
+            jumps.following, self._tensors, self._given_up, unforeseen, self._loop_files
+        )
         # A job may be there to write an untrained checkpoint, and have no training code at all.
         only_saves = files_of(session).saves and not (budget.backwards or any(blocks.values()))
         is_untrained = not (budget.position or session.raised or session.stopped or only_saves)
@@ -317,7 +322,7 @@ class Reach:
                 location=budget.optimizer_line,
             )
         report.details[unreached.KEY] = blocks
-        covered = self._first_run or coverage.of(session, jumps)
+        covered = self._first_run or coverage.of(session, jumps, self._parts.so_far())
         has_resumed = self._first_run is not None and self._checkpoints.was_read
         if self._restart_with is not None and self._first_run is not None and not has_resumed:
             self._reasons.append(coverage.NOTHING_READ)

@@ -27,6 +27,7 @@ class Unreached(NamedTuple):
     matters: bool
     text: str
     is_open: bool  # whether a skipped step might have led to it
+    distance: tuple[bool, ...] = ()  # from the training loop; see `find`
 
 
 Files = dict[str, list[Unreached]]  # each file that was followed
@@ -52,14 +53,19 @@ def find(
     tensors: set[str],
     given_up: Iterable[Location] = (),
     unforeseen: Collection[Location] = (),
+    loop_files: Collection[str] = (),
 ) -> Files:
     """`given_up` has the lines at which the run could not go on, and `unforeseen` those of tests
-    that a skipped step might have turned."""
+    that a skipped step might have turned.
+
+    Nearest to the job are the blocks in `loop_files`, then those in files of which a function ran.
+    In each, a branch that was not taken comes before a function that was never called.
+    """
     open_branches: set[ast.stmt] = set()
     found: dict[str, list[CodeBlock]] = {}
-    reached: set[ast.stmt] = set()  # a function may have been given probes more than once
+    entered: dict[str, set[ast.stmt]] = {}  # a function may have been given probes more than once
     for probes, extents in following.extents.items():
-        blocks = found.setdefault(probes.file, [])
+        blocks, reached = found.setdefault(probes.file, []), entered.setdefault(probes.file, set())
         for number, block in enumerate(probes.blocks):
             if probes.ran[number]:
                 reached.add(block.statements[0])
@@ -67,12 +73,30 @@ def find(
                 blocks.append(block)
                 if _is_open(block, probes, unforeseen):
                     open_branches.add(block.statements[0])
-    for blocks in found.values():
-        blocks[:] = [each for each in blocks if each[0][0] not in reached]
+    for file, blocks in found.items():
+        blocks[:] = [each for each in blocks if each[0][0] not in entered[file]]
     for name, at in given_up:
         if name in found and (path := loops.statements_around(name, at or 0)[1:]):
             found[name].append(CodeBlock([path[-1]], False))  # type: ignore[list-item]
-    return {file: list(_described(file, b, tensors, open_branches)) for file, b in found.items()}
+    files: Files = {}
+    for file, blocks in found.items():
+        bodies = _first_lines_of_functions(file) if blocks else set()
+        is_idle = not any(first.lineno in bodies for first in entered[file])
+        files[file] = [
+            each._replace(distance=(file not in loop_files, is_idle, each.line in bodies))
+            for each in _described(file, blocks, tensors, open_branches)
+        ]
+    return files
+
+
+def _first_lines_of_functions(file: str) -> set[int]:
+    """Of their bodies, after any docstring."""
+    functions = (node for node in ast.walk(loops.parse_file(file)) if isinstance(node, Function))
+    return {
+        first.lineno
+        for node in functions
+        for first in node.body[ast.get_docstring(node, False) is not None :][:1]
+    }
 
 
 def _is_open(block: CodeBlock, probes: Probes, unforeseen: Collection[Location]) -> bool:
@@ -163,17 +187,17 @@ def has_open_branch(report: Report) -> bool:
 def publish(report: Report) -> None:
     files: Files = report.details.pop(KEY, {})
     blocks = [(file, block) for file, each in files.items() for block in each]
+    blocks.sort(key=lambda each: each[1].distance)
     report.details["unreached"] = [
         {"file": file, "line": block.line, "end_line": block.end_line} for file, block in blocks
     ]
     if report.status != "ok":  # all that follows an error is unreached
         return
-    mattering = [each for each in blocks if each[1].matters]
-    longest = sorted(mattering, key=lambda each: each[1].line - each[1].end_line)[:_MAX_SHOWN]
+    mattering = [(file, block) for file, block in blocks if block.matters]
+    mattering.sort(key=lambda each: (each[1].distance, each[1].line - each[1].end_line))
     lines = [
         f"{Location(file, block.line).up_to(block.end_line)}: {block.text}"
-        for file, block in mattering
-        if (file, block) in longest
+        for file, block in mattering[:_MAX_SHOWN]
     ]
     if lines and (more := len(blocks) - len(lines)):
         lines.append(f"and {plural(more, 'more block')}, which --json lists")

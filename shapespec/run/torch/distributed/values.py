@@ -145,7 +145,7 @@ class Exchange:
         for data, splits in heard:
             flat = torch.frombuffer(bytearray(data), dtype=dtype) if data else self._own[0][:0]
             return flat, splits
-        session.assume("values from ranks that were not run were taken to be like this rank's own")
+        session.assume("values that no other rank sent were taken to be like this rank's own")
         if self.kind in ("broadcast", "scatter", "recv"):
             session.note_guess()
         session.guessed_sizes |= self.kind == "recv" and is_integral(dtype)
