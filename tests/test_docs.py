@@ -40,9 +40,12 @@ def test_every_code_is_explained():
 
 def test_the_readme_shows_a_real_report(capsys, monkeypatch):
     monkeypatch.chdir(ROOT)
+    clean, faulty = re.findall(r"```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[:2]
+    main(["run", "docs/examples/train_gpt.py"])
+    printed = capsys.readouterr().out
+    assert printed.endswith(clean) and len(printed.splitlines()) <= 15
     main(["run", "docs/examples/train_gpt.py", "--", "--fault"])
-    shown = re.search(r"```text\n(.*?)```", PAGES[0].read_text(), re.DOTALL)[1]
-    assert shown in capsys.readouterr().out
+    assert faulty in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", ["contracts", "contracts_torch", "token_pipeline"])

@@ -60,7 +60,7 @@ class _Usage:
         self.log: Log = []
         self.starts: list[PhaseStart] = []
         self.highest = StepLog([], [], [])
-        self.training: StepLog | None = None  # the highest step that was not replayed
+        self.training: StepLog | None = None  # the step to draw
         self._is_first = True
 
     def note_peak(self, allocation: Allocation) -> None:
@@ -71,9 +71,8 @@ class _Usage:
 
     def end_step(self) -> None:
         is_highest = self.has_new_peak or (self.has_peak and not self.has_replay)
-        step = StepLog(self.log, [], self.starts, self.step_peak, self.has_replay, self._is_first)
-        is_lower = self.training is not None and step.top < self.training.top
-        if is_typical := not (is_lower or self.has_replay) and step.trains:
+        step = StepLog(self.log, [], self.starts, self.step_peak, self._is_first)
+        if is_typical := step.is_better_than(self.training):
             self.training = step
         if is_highest:
             self.highest = step

@@ -59,7 +59,8 @@ def _facts(report: Report) -> Iterator[tuple[str, str | None]]:
     """At most 13 lines."""
     sections, details = report.sections, report.details
     yield "ranks", headlines.ranks_run(report)
-    yield "peak", None if _lacks_memory(report) else headlines.peak(report)
+    is_told = _lacks_memory(report) or details.get("largest")
+    yield "peak", None if is_told else headlines.peak(report)
     yield "time", headlines.step_time(report) if report.status == "ok" else None
     yield "compile", next(iter(sections.get("compile", [])), None)
     files = details.get("files", {})

@@ -66,7 +66,7 @@ def test_time_follows_the_card_and_hours_the_length():
     assert slow.cost["step_seconds"] > 5 * fast.cost["step_seconds"]
     assert fast.cost["step_seconds"] > fast.cost["flops_per_step"] / 67e12
     assert fast.cost["gpu_hours"] == pytest.approx(fast.cost["step_seconds"] * 10_000 / 3600)
-    assert "estimate for eager execution" in str(fast)
+    assert "estimate for eager execution" in fast.to_text(verbose=True)
 
 
 def test_an_overlapped_collective_still_takes_memory_bandwidth():

@@ -76,7 +76,7 @@ def test_the_split_at_the_peak():
     roles = [report.memory[role] for role in ("parameters", "gradients", "optimizer_state")]
     assert roles == [weight, weight, 2 * weight + 512]
     assert sum(roles) + report.memory["activations"] == report.peak_bytes
-    assert report.memory["file"] == __file__ and "one step: " in str(report)
+    assert report.memory["file"] == __file__ and "one step: " in report.to_text(verbose=True)
 
 
 def test_views_count_once_and_freed_memory_not_at_all():

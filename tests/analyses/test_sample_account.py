@@ -101,7 +101,9 @@ def test_the_report_has_the_figures(tmp_path):
         {"name": "loader", "use": "trained", "samples": 200, "repeated": 0, "skipped": 8},
         {"name": "held_out", "use": "scored", "samples": 48, "repeated": 0, "skipped": 0},
     ]
-    assert "loader, trained: 200 samples; in an epoch 0 repeated and 8 skipped" in str(report)
+    assert "loader, trained: 200 samples; in an epoch 0 repeated and 8 skipped" in report.to_text(
+        verbose=True
+    )
 
 
 class Twice(data.Sampler):

@@ -128,7 +128,7 @@ def test_a_late_fault_is_found_on_its_line(library, script, place, tmp_path, mon
     report = run_script("train.py", [place])
     if place == "nowhere":
         assert report.findings == [] and not report.sections["late code"], str(report)
-        assert report.summary.endswith("of 2,000, and a restart"), str(report)
+        assert report.coverage["total_steps"] == 2000 and report.coverage["restarted"], str(report)
     else:
         assert report.status == "failed", str(report)
         (found,) = report.findings

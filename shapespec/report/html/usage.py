@@ -23,7 +23,8 @@ def memory(data: dict[str, Any], lines: list[str]) -> Content:
 
 def _share(text: str, part: float, whole: float) -> Content:
     bar = tag("span", class_="bar", style=f"width:{part / whole:.1%}")
-    return [tag("span", bar, class_="track"), f"{text}, {part / whole:.0%}"] if part else None
+    track = tag("span", bar, class_="track")
+    return tag("span", track, f"{text}, {part / whole:.0%}", class_="share") if part else None
 
 
 def _lines(data: dict[str, Any]) -> Content:

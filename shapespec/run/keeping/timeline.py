@@ -33,12 +33,29 @@ class StepLog(NamedTuple):
     at_end: list[Allocation]  # what was alive then
     starts: list[PhaseStart]
     top: int = 0  # the most bytes that were alive
-    is_replayed: bool = False
     is_first: bool = False  # of the job, so it has the building of the model
 
     @property
     def trains(self) -> bool:
         return any(start.phase in ("backward", "step") for start in self.starts)
+
+    @property
+    def detail(self) -> int:
+        """The entries from its first forward pass on. A replayed call leaves only a few."""
+        places = (start.at for start in self.starts if start.phase == "forward")
+        return len(self.entries) - next(places, 0)
+
+    def is_better_than(self, other: StepLog | None) -> bool:
+        """As the picture of a training step: it is higher, or as high and shows more."""
+        if other is None or other.is_first:
+            return self.trains
+        is_alike = abs(self.top - other.top) <= _ALIKE * other.top
+        return self.trains and (self.detail > other.detail if is_alike else self.top > other.top)
+
+    def stands_for(self, other: StepLog) -> bool:
+        """It shows the same step in more detail, and lacks only a little that was kept since."""
+        is_alike = 0 <= other.top - self.top <= _ALIKE * other.top
+        return is_alike and not self.is_first and self.detail > other.detail
 
     def at_start(self) -> set[Allocation]:
         freed = (entry.allocation for entry in self.entries if isinstance(entry, Release))
@@ -67,35 +84,31 @@ class _Stretch:
 
 def timeline(peak: StepLog, training: StepLog | None) -> list[Moment]:
     """A training step, and the part of the job that has the peak if that lies outside it."""
-    if (
-        training
-        and peak.is_replayed
-        and 0 <= (more := peak.top - training.top) <= _ALIKE * peak.top
-    ):
-        # A replayed step shows few of its allocations. This one lacks only what the job has kept.
-        kept = Allocation("", more)
-        peak = training._replace(at_end=[*training.at_end, kept])
     place = peak.at_peak()[0]
-    logs = [(peak, _shown(_stretches(peak), place))]
-    outside = [x for x in logs[0][1] if place in x.entries and x.phase in _NOT_TRAINING]
+    shown = _shown(_stretches(peak, place), place)
+    outside = [each for each in shown if place in each.entries and each.phase in _NOT_TRAINING]
+    logs = [(peak, shown)]
     if training is not None and (outside or not peak.trains):
-        logs = [(peak, outside or logs[0][1])]
-        logs.insert(int(peak.is_first), (training, _shown(_stretches(training), -1)))
-    entries = (log.entries[n] for log, shown in logs for each in shown for n in each.entries)
+        logs = [(peak, outside or shown)]
+        logs.insert(int(peak.is_first), (training, _shown(_stretches(training, -1), -1)))
+    elif training is not None and training.stands_for(peak):
+        kept = Allocation("", peak.top - training.top)
+        return timeline(training._replace(at_end=[*training.at_end, kept]), None)
+    entries = (log.entries[n] for log, parts in logs for each in parts for n in each.entries)
     total = sum(isinstance(entry, Allocation) for entry in entries)
-    return [moment for log, shown in logs for moment in _moments(log, shown, total)]
+    return [moment for log, parts in logs for moment in _moments(log, parts, total)]
 
 
-def _stretches(log: StepLog) -> list[_Stretch]:
-    """What comes before a pass, as the copy of its batch, counts as a part of that pass."""
+def _stretches(log: StepLog, peak: int) -> list[_Stretch]:
+    """What precedes a pass, as the copy of its batch, is a part of it unless it has the peak."""
     starts, size = _settled(log.starts), len(log.entries)
     if not starts:
         return [_Stretch("other", range(size))]
     found = []
     if starts[0].phase == "backward":  # of a model that is no module
         found.append(_Stretch("forward", range(starts[0].at)))
-    elif log.is_first:
-        found.append(_Stretch("setup", range(starts[0].at)))
+    elif log.is_first or 0 <= peak < starts[0].at:
+        found.append(_Stretch("setup" if log.is_first else "other", range(starts[0].at)))
     for start, after in zip(starts, [*starts[1:], None], strict=True):
         first, end = found[-1].entries.stop if found else 0, after.at if after else size
         if start.phase == "backward":

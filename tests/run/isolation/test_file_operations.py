@@ -203,7 +203,9 @@ def test_a_shell_can_remove_nothing_or_is_named(level):
     report, _ = supervised(lambda: os.system("rm -rf out 2> /dev/null"), level)
     if level == "python":
         assert report.guard["programs"] == ["rm -rf out 2> /dev/null"]
-        assert "ran unguarded" in str(report) and "rm -rf out" in str(report)
+        assert "ran unguarded" in report.to_text(verbose=True) and "rm -rf out" in report.to_text(
+            verbose=True
+        )
     else:
         assert tree() == before
 

@@ -60,7 +60,7 @@ def test_only_what_was_prepared_stays(level):
     assert tree() == PREPARED
     assert names(report.files["kept"]) == ["data/corpus.bin", "data/tokens.bin"]
     assert names(report.files["discarded"]) == MADE_UP
-    assert "discarded: data/cache.npy, features.npy" in str(report)
+    assert "discarded: data/cache.npy, features.npy" in report.to_text(verbose=True)
 
 
 def test_a_live_process_is_guarded_when_asked():
@@ -236,7 +236,7 @@ def test_a_project_that_holds_a_mount_is_guarded(level, folders):
     Path("train.py").write_text(
         "import os\nassert not os.system('echo new > old && echo new > data/old && cat data/old')"
     )
-    run = shlex.join(["unshare", "-Urm", *command("train.py")])
+    run = shlex.join(["unshare", "-Urm", *command("train.py"), "-v"])
     line = f"mount -t tmpfs none data && echo old > data/old && {run} && cat data/old"
     output = subprocess.check_output(["unshare", "-Urm", "sh", "-c", line], text=True)
     assert output.startswith("new\n") and output.endswith("old\n") and "by an overlay" in output

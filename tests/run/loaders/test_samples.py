@@ -47,7 +47,9 @@ def test_the_odd_sample_is_trained_on(kind):
     rows = [{"x": odd if i == place else usual(i)} for i in range(COUNT)]
     seen, report = samples_in_steps(DataLoader(rows, 4, shuffle=place % 2, collate_fn=list))
     assert any(row is rows[place] for row in seen) and len(seen) < 200
-    assert "scanned 3,000 of 3,000 samples (100%) and found 1 odd one" in str(report)
+    assert "scanned 3,000 of 3,000 samples (100%) and found 1 odd one" in report.to_text(
+        verbose=True
+    )
 
 
 @pytest.mark.parametrize(
@@ -119,4 +121,6 @@ def test_slow_samples_are_reused_and_batches_keep_their_size(workers, monkeypatc
 
     report = dry_run(job)
     assert report.findings == [] and set(sizes[:-1]) == {64} and sizes[-1] == 5
-    assert len(distinct) < sum(sizes) / 2 and "were copies of others" in str(report)
+    assert len(distinct) < sum(sizes) / 2 and "were copies of others" in report.to_text(
+        verbose=True
+    )

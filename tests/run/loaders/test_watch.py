@@ -66,7 +66,7 @@ def test_first_batches_then_the_last_then_evaluation(workers):
     assert (train["name"], val["name"], report.findings) == ("train_loader", "val_loader", [])
     assert train["spec"] == {"batch": "float32[B, 1]"}
     assert train["coverage"]["length"] == 1001 and train["coverage"]["last_batch"] == "read"
-    assert "train_loader: read" in str(report)
+    assert "train_loader: read" in report.to_text(verbose=True)
     assert not multiprocessing.active_children()
 
 

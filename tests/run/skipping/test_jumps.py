@@ -452,7 +452,7 @@ def test_an_endless_loop_stops_when_nothing_new_is_ahead(tmp_path):
 def test_without_late_code_the_run_ends_at_the_budget(tmp_path):
     report = run(tmp_path, REACHED["every n steps"][0], late=False)
     assert (report.status, report.steps) == ("ok", 20)
-    assert report.summary.endswith("covered steps 1-20 of 100,000")
+    assert report.summary.endswith("ran 20 of 100,000 steps")
     assert "wrong()" in unreached_text(report)
 
 

@@ -36,7 +36,7 @@ def _from_the_start(monkeypatch):
 
 def test_turns_that_are_alike_are_left_out(tmp_path):
     short, whole = (run(tmp_path, JOB.format(**PLAIN), late=late) for late in (True, False))
-    assert short.findings == [] and "were all alike" in str(short)
+    assert short.findings == [] and "were all alike" in short.to_text(verbose=True)
     assert 5 * short.operations < whole.operations and short.peak_bytes == whole.peak_bytes
 
 
@@ -68,5 +68,5 @@ def test_a_comprehension_keeps_its_length(tmp_path, form):
     job = JOB.format(**PLAIN).replace("scores = evaluate(Net().cuda())", "net = Net().cuda()")
     job += f"with torch.no_grad():\n    scores = {scores}\nassert len(scores) == 30\n"
     short, whole = (run(tmp_path, job, late=late) for late in (True, False))
-    assert short.findings == [] and "were all alike" in str(short)
+    assert short.findings == [] and "were all alike" in short.to_text(verbose=True)
     assert 3 * short.operations < whole.operations

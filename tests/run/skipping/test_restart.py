@@ -27,9 +27,8 @@ LOAD = "model.load_state_dict(saved['model']); optimizer.load_state_dict(saved['
 def test_a_job_that_resumes_is_started_again_and_leaves_no_file(tmp_path, guarded):
     report = run(tmp_path, RESUMING.format(LOAD), protect_files=guarded)
     assert report.findings == [] and report.steps == 20
-    assert report.summary.endswith("of 3,000, and a restart") and report.summary.startswith(
-        "ran to"
-    )
+    assert report.summary.startswith("ran to")
+    assert str(report).endswith("of 3,000 steps, the save, the end and a restart")
     assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
 
 

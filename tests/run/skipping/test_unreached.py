@@ -27,7 +27,18 @@ def test_json_has_every_block_and_the_text_those_with_tensors(tmp_path):
         *(("train.py", top + 5, top + 6), ("train.py", top + 8, top + 8)),
     }
     assert f"train.py:{top + 5}-{top + 6}: wrong()" in str(report)
-    assert "no tensor here" not in str(report) and str(report).endswith("of 100")
+    assert "no tensor here" not in report.to_text(verbose=True)
+
+
+def test_the_jobs_own_evaluation_comes_before_an_unused_module(tmp_path):
+    unused = "import torch\ndef unused(x):\n" + "    x = torch.relu(x)\n" * 30
+    (tmp_path / "zoo.py").write_text(unused)
+    body = "import zoo\nfor step in range(3):\n    train()\n    if step == 9:\n        wrong()\n"
+    report = run(tmp_path, body)
+    lines = report.sections["not reached"]
+    assert lines[0].endswith(": wrong()") and "zoo.py:3-32" in lines[-1]
+    assert lines[0] in str(report) and "zoo.py" not in str(report)
+    assert report.unreached[-1]["file"].endswith("zoo.py")
 
 
 def test_the_code_after_the_loop_is_unreached_without_late_code(tmp_path):

@@ -48,7 +48,7 @@ def test_a_healthy_program_is_counted_as_torch_counts_it(program):
     error, expected = real_run(program)
     assert error is None
     report = dry_run(lambda: program(torch.compile, "cuda"), protect_files=False)
-    assert report.status == "ok" and "not checked" not in str(report), report
+    assert report.status == "ok" and "not checked" not in report.to_text(verbose=True), report
     assert counts(report) == expected
 
 

@@ -62,8 +62,8 @@ def test_a_break_is_listed_and_is_no_finding():
     (entry,) = report.compile["breaks"]
     assert report.status == "ok" and not report.findings and marked(entry)
     assert "Data-dependent" in entry["reason"] or "generic_jump" in entry["reason"]
-    for text in str(report), page(report):
-        assert f"test_compiling.py:{entry['line']}: " in text and "Inductor" in text
+    for text in report.to_text(verbose=True), page(report):
+        assert f"test_compiling.py:{entry['line']}" in text and "Inductor" in text
     assert not any("self.layer" in str(block) for block in report.unreached)
 
 

@@ -155,4 +155,4 @@ def test_a_batch_that_was_left_on_the_host():
 def test_the_strided_layout_is_inconclusive():
     report = dry_run(lambda: torch.nested.as_nested_tensor([computed(2, 4), computed(3, 4)]))
     assert [finding.code for finding in report.findings] == ["unsupported"]
-    assert "torch.jagged" in str(report)
+    assert "torch.jagged" in report.to_text(verbose=True)

@@ -104,7 +104,7 @@ def stubs(request):
 def test_the_verdict_is_that_of_a_gpu(job, stubs):
     report = dry_run(job, gpu="h100", stubs=stubs)
     assert report.status == LAUNCHES[job], str(report)
-    assert ("was supplied" in str(report)) == bool(stubs)
+    assert ("was supplied" in report.to_text(verbose=True)) == bool(stubs)
 
 
 def test_a_launch_makes_unknown_only_what_it_stores_to(stubs):
