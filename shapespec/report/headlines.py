@@ -20,7 +20,7 @@ def verdict(report: Report) -> str:
         return report.summary
     kinds = Counter(f.severity for f in report.findings if f.code not in INCONCLUSIVE)
     counts = " and ".join(plural(kinds[kind], kind) for kind in sorted(kinds))
-    reason = report.status == "ok" and report.details["coverage"].get("reason")
+    reason: str | None = report.details["coverage"].get("reason") if report.status == "ok" else None
     return "; ".join(filter(None, [reason and f"incomplete, as {reason}", counts, ran]))
 
 
@@ -53,10 +53,9 @@ def ranks_run(report: Report) -> str | None:
     if not (ranks := report.details.get("ranks")):
         return None
     run, size = ranks["run"], ranks["world_size"]
-    if len(run) == size:
-        return f"ran all {size:,}"
     listed = format_spans(run)
-    return f"ran {len(run):,} of {size:,}" + f" ({listed})" * (len(listed) <= _MAX_RANKS_TEXT)
+    is_named = len(run) < size and len(listed) <= _MAX_RANKS_TEXT
+    return f"ran {len(run):,} of {size:,}" + f" ({listed})" * is_named
 
 
 def why_chosen(report: Report) -> list[str]:

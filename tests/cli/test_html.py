@@ -64,7 +64,7 @@ def test_a_hang_ends_at_the_marked_row(folder):
     *before, last = re.findall("<tr.*?</tr>", re.search("<tbody>.*?</tbody>", text)[0])
     assert re.findall(r"<mark>(\w+)", last) == ["barrier", "all_reduce", "broadcast"]
     assert len(before) == 4 and "mark" not in "".join(before) and "after 6 steps" in last
-    assert "Ranks ran all 3" in words(text) and not re.search("not run|alone", words(text))
+    assert "Ranks ran 3 of 3" in words(text) and not re.search("not run|alone", words(text))
 
 
 def test_the_peak_has_one_line_and_the_chart_names_its_phases(folder):
@@ -102,7 +102,7 @@ def test_a_stored_report_of_an_earlier_release_is_shown():
     report = stored(Path(__file__).with_name("hang_of_0_2_0.json"))
     assert "<mark>all_reduce" in page(report) and 'id="chart"' in page(report)
     assert report.to_text(verbose=True).splitlines()[-1].startswith("failed: ")
-    assert "ranks: ran all 3" in str(report)
+    assert "ranks: ran 3 of 3" in str(report)
 
 
 def test_one_file_is_not_both_reports(tmp_path):

@@ -49,7 +49,7 @@ def test_a_late_fault_names_its_cell_and_line_in_every_form(capsys):
     annotation = re.search(r"::error file=job.ipynb,line=(\d+),.*in cell 3, line 7", text)
     assert "%time model" in Path(name).read_text().splitlines()[int(annotation[1]) - 1]
     shown = Path("r.html").read_text()
-    assert "job.ipynb:cell 3:7" in shown and 'marked"><span class="number">7</span>  ' in shown
+    assert "job.ipynb:cell 3:7" in shown and 'marked"><span class="number">7</span><span> ' in shown
 
 
 def test_callers_are_named_by_their_cells_and_await_works():

@@ -119,7 +119,7 @@ def test_rules_come_from_a_file_of_their_own(run):
     ("flags", "expected"),
     [
         ([], "ok: "),
-        (["--ranks", "2", "--steps", "3"], "ok: ran 2 of 2 ranks"),
+        (["--ranks", "2", "--steps", "3"], "ranks: ran 2 of 2"),
         (["--", "--fault"], "error[index-range]: token id 50257 is outside an embedding"),
         (["--", "--fault", "device"], "error[device-mismatch]"),
         (["--", "--fault", "last-batch"], "in batch 312 of train_loader"),
