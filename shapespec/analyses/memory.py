@@ -136,6 +136,8 @@ class _Devices(dict[str, _Usage]):
             own = "step" if phase == "backward" and usage.device.startswith("jax") else phase
             if own == "step" and usage.starts[-1:] == [PhaseStart(len(usage.log), "update")]:
                 usage.starts.pop()
+            if own == "forward" and all(each.phase == "evaluation" for each in usage.starts):
+                usage.step_peak = usage.live
             usage.starts.append(PhaseStart(len(usage.log), own, model, is_in_doubt))
             if len(usage.starts) > _MAX_LOG:
                 usage.end_step()

@@ -16,10 +16,10 @@ def what_ran(report: Report) -> str:
     data = report.details.get("coverage")
     if not data or not data["steps"]:
         return ""
-    parts = [_steps(data)]
-    if report.status == "ok":  # or one of them may be what went wrong
-        parts += [f"the {part}" for part in data.get("parts", ())]
-        parts += ["a restart"] * data["restarted"]
+    if report.status != "ok":  # one of the other parts may be what went wrong
+        return f"ran {_steps(data) if data['total_steps'] else plural(_count(data), 'step')}"
+    parts = [_steps(data), *(f"the {part}" for part in data.get("parts", ()))]
+    parts += ["a restart"] * data["restarted"]
     return "ran " + " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
 
 

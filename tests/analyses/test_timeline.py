@@ -37,6 +37,20 @@ def test_an_evaluation_is_shown_only_if_it_has_the_peak(passes, scored_rows, mor
     assert found[: -3 - len(more)] in ([], ["forward", "backward"] * (passes > 1))
 
 
+def test_a_peak_between_steps_is_no_part_of_the_forward_pass():
+    def job():
+        model = torch.nn.Linear(64, 8).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(6):
+            if step == 3:
+                torch.ones(1 << 24, device="cuda")
+            model(torch.ones(4, 64).cuda()).sum().backward()
+            optimizer.step(), optimizer.zero_grad()
+
+    timeline = dry_run(job).memory["timeline"]
+    assert [moment["phase"] for moment in timeline if moment["bytes"] > 1 << 24] == ["other"]
+
+
 def test_a_jitted_step_is_one_phase():
     jax = pytest.importorskip("jax")
 

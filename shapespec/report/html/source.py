@@ -98,5 +98,6 @@ def unreached(blocks: list[dict[str, Any]]) -> Markup | None:
         for block in blocks[:MAX_ITEMS]
     ]
     listed = table(("Lines", "Starts with"), rows), cut(len(blocks) - len(rows), "block")
-    title = f"{plural(len(blocks), 'block')} never ran, with those nearest to the loop first"
+    title = f"{plural(len(blocks), 'block')} never ran"
+    title += "; those nearest to the training loop come first" * (len(blocks) > 1)
     return tag("details", tag("summary", title), listed) if rows else None

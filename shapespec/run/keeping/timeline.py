@@ -32,7 +32,7 @@ class StepLog(NamedTuple):
     entries: Log
     at_end: list[Allocation]  # what was alive then
     starts: list[PhaseStart]
-    top: int = 0  # the most bytes that were alive
+    top: int = 0  # the most bytes that were alive, from its first forward pass on
     is_first: bool = False  # of the job, so it has the building of the model
 
     @property
@@ -90,7 +90,8 @@ def timeline(peak: StepLog, training: StepLog | None) -> list[Moment]:
     logs = [(peak, shown)]
     if training is not None and (outside or not peak.trains):
         logs = [(peak, outside or shown)]
-        logs.insert(int(peak.is_first), (training, _shown(_stretches(training, -1), -1)))
+        step = _shown(_stretches(training, place if training is peak else -1), -1)
+        logs.insert(int(peak.is_first), (training, step))
     elif training is not None and training.stands_for(peak):
         kept = Allocation("", peak.top - training.top)
         return timeline(training._replace(at_end=[*training.at_end, kept]), None)
