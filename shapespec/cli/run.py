@@ -29,6 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser, steps: int = 20) -> None:
     )
     parser.add_argument("--ranks", type=int, metavar="N", help="run as N ranks, as torchrun would")
     parser.add_argument("--only-ranks", metavar="LIST", help="run only these, such as 0,8-15")
+    parser.add_argument(
+        "--all-ranks", action="store_true", help="run every rank, also of more than 64"
+    )
     parser.add_argument("--gpu", metavar="NAME", help="the card to run on, such as h100 or t4")
     parser.add_argument("--max-memory", metavar="SIZE", help="fail above this peak, such as 80GiB")
     parser.add_argument("--full", action="store_true", help="scan every batch of each loader")
@@ -98,6 +101,7 @@ def execute(args: argparse.Namespace, **options: bool) -> Report:
         steps=args.steps,
         ranks=args.ranks,
         only_ranks=args.only_ranks,
+        all_ranks=args.all_ranks,
         stubs=tuple(name.strip() for names in args.stub for name in names.split(",")),
         rules=args.rules,
         gpu=args.gpu,

@@ -39,15 +39,16 @@ from shapespec.run.isolation.policy import Level, Policy
 from shapespec.run.isolation.progress import Heartbeat
 from shapespec.run.isolation.supervisor import Supervision, supervise
 from shapespec.run.job import recipes, seeding
+from shapespec.run.job.following import compile_ahead
 from shapespec.run.job.verdict import record_error, summary_of
 from shapespec.run.kernel import processes
-from shapespec.run.kernel.mailbox import ENDED, Mailbox
+from shapespec.run.kernel.mailbox import ENDED, MAX_TOGETHER, Mailbox
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.rank_lists import chosen_ranks
 from shapespec.run.kernel.session import Session, activate
 from shapespec.run.kernel.stack import call_with_room
 from shapespec.run.loaders import watch
-from shapespec.run.ranks import outcomes
+from shapespec.run.ranks import choosing, outcomes
 from shapespec.run.ranks.imports import freeze_imports, import_shared, is_jax_job
 from shapespec.run.ranks.launch import run_ranks
 from shapespec.run.ranks.merging import add_children, merge, never_met
@@ -103,6 +104,8 @@ def lead_ranks(job: Job, options: RunOptions, policy: Policy, folder: str) -> No
             guard.Files(policy, patches).share()
             install_stubs(patches, options.stubs)
             import_shared(job.imports())
+            if len(ranks) > 1 and not options.notes_shapes:
+                compile_ahead(job.files())
     # One process with many devices gets no launcher's variables.
     job = replace(job, world=World(job.world.nodes)) if is_alone and job.world.size > 1 else job
 
@@ -128,6 +131,9 @@ def gather_ranks(job: Job, options: RunOptions, folder: str, seconds: float) -> 
     for outcome in found:
         outcome.node = job.world.place_of(outcome.rank).node
     report = found[0].report if _is_one_process(job) else merge(found, job.world.size, seconds)
+    if (choice := _choice_of(job, options)) is not None:
+        report.details["ranks"]["chosen"] = choice.reasons()
+        report.details[choosing.KEY] = choice, choosing.next_choice(choice, job.world.nodes, found)
     has_met = _is_one_process(job) or any(outcome.has_joined for outcome in found)
     has_trained = any(outcome.steps and not outcome.ended_early for outcome in found)
     if job.is_launched and report.status == "ok" and has_trained:
@@ -179,6 +185,8 @@ def run_session(
             passed=options.passed_errors,
             restart_with=options.restart_with,
         )
+        if session.mailbox is not None and _choice_of(job, options) is not None:
+            session.extension(Jumps).note_first_runs()
         if options.notes_shapes:
             session.extension(Jumps).following.arrays = session.extension(LineSpecs).note
         if options.late:
@@ -276,8 +284,20 @@ def _is_one_process(job: Job) -> bool:
 def _ranks_of(job: Job, options: RunOptions) -> list[int]:
     if job.is_command and job.world.size == 1:  # the choice is among the ranks that it starts
         return [0]
+    if (choice := _choice_of(job, options)) is not None:
+        return choice.numbers
     ranks = chosen_ranks(options.only_ranks, job.world.size)
     return [0] if _is_one_process(job) else ranks
+
+
+def _choice_of(job: Job, options: RunOptions) -> choosing.Choice | None:
+    """None where all ranks run, or those that the user has named."""
+    is_open = options.only_ranks is None and not options.all_ranks
+    if not is_open or job.world.size <= MAX_TOGETHER or _is_one_process(job):
+        return None
+    if options.choice is not None and options.choice.world_size == job.world.size:
+        return options.choice
+    return choosing.first_choice(job.world.nodes)
 
 
 def _seed(session: Session) -> None:

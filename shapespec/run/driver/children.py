@@ -90,6 +90,7 @@ class Children:
             if hasattr(os, name) and os.name == "posix":
                 patches.wrap(os, name, around)
         patches.when_imported("multiprocessing.process", self._follow_targets)
+        patches.when_imported("multiprocessing.managers", self._fork_managers)
         patches.when_imported("multiprocessing.util", self._follow_spawns)
         if not owns_process and "multiprocessing.forkserver" in sys.modules:
             # A server from before the run would fork children that know nothing of it.
@@ -326,6 +327,18 @@ class Children:
 
         session.patches.wrap(module.BaseProcess, "_bootstrap", bootstrap)
         session.patches.wrap(module.BaseProcess, "start", start)
+
+    def _fork_managers(self, module: ModuleType) -> None:
+        """A spawned manager imports the whole job again. One rank shows whether that works."""
+
+        def build(original: Original, manager: Any, /, *args: Any, **kwargs: Any) -> None:
+            mailbox = self._session.mailbox
+            is_shown = mailbox is not None and self._session.rank != min(mailbox.ranks)
+            if is_shown and type(manager) is module.SyncManager and "ctx" in kwargs:
+                kwargs["ctx"] = kwargs["ctx"] and kwargs["ctx"].get_context("fork")
+            original(manager, *args, **kwargs)
+
+        self._session.patches.wrap(module.BaseManager, "__init__", build)
 
     def _follow_spawns(self, module: ModuleType) -> None:
         def spawn(original: Original, path: Any, argv: Sequence[Any], descriptors: Any) -> int:

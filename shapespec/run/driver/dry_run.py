@@ -16,7 +16,7 @@ from shapespec.report.gpus import find_gpu
 from shapespec.report.settings import load_settings
 from shapespec.report.silencing import without_silenced
 from shapespec.report.sizes import parse_size
-from shapespec.run.driver import reruns
+from shapespec.run.driver import large_worlds, reruns
 from shapespec.run.driver.attempt import attempt
 from shapespec.run.driver.launching.torchrun import default_world
 from shapespec.run.driver.options import Job, RunOptions
@@ -51,18 +51,20 @@ def dry_run(
     gpu: str | None = None,
     allow_hosts: Iterable[str] = (),
     data: entries.Given = None,
+    all_ranks: bool = False,
 ) -> Report:
     """Call `fn()` as if on a GPU, and report whether it would survive.
 
     Host data is real; weights and device memory are abstract. An endless loop stops after `steps`
     optimizer steps. With `ranks`, `fn` runs once a rank, each in a process of its own, or only as
-    `only_ranks` ("0,8-15"). `full` scans every batch of each loader, `max_memory` ("80GiB") fails
-    a run whose peak exceeds it, `stubs` names modules that need a GPU to import, and `timeout` ends
-    the run after so many seconds. `protect_files` keeps existing files from being changed, and
-    removes the new ones that may hold made-up values, unless `keep_files` is set. With `late`,
-    the run goes on to the job's later evaluations, saves, last step and restart. `gpu` ("h100")
-    names the card, whose memory is then the limit. Only reads leave the run, except to the hosts
-    in `allow_hosts`. `data` maps paths that the job reads to local samples or to specs.
+    `only_ranks` ("0,8-15"). Of more than 64 ranks, some stand for the rest unless `all_ranks` is
+    set. `full` scans every batch of each loader, `max_memory` ("80GiB") fails a run whose peak
+    exceeds it, `stubs` names modules that need a GPU to import, and `timeout` ends the run after so
+    many seconds. `protect_files` keeps existing files from being changed, and removes the new ones
+    that may hold made-up values, unless `keep_files` is set. With `late`, the run goes on to the
+    job's later evaluations, saves, last step and restart. `gpu` ("h100") names the card, whose
+    memory is then the limit. Only reads leave the run, except to the hosts in `allow_hosts`.
+    `data` maps paths that the job reads to local samples or to specs.
     """
     require_no_arguments(fn, "dry_run's function")
     limit = None if max_memory is None else parse_size(max_memory)
@@ -74,10 +76,12 @@ def dry_run(
         fn,
         default_world(None if ranks == 1 else ranks),
         cache(lambda: imports_of_function(fn)),
-        partial(remember_job, fn),
+        remember=partial(remember_job, fn),
     )
     allowed = read_hosts([allow_hosts] if isinstance(allow_hosts, str) else allow_hosts)
-    options = replace(options, gpu=gpu, allowed=allowed, data=entries.read_entries(data))
+    options = replace(
+        options, gpu=gpu, allowed=allowed, all_ranks=all_ranks, data=entries.read_entries(data)
+    )
     report = run_job(job, options)
     report.details["command"] = f"dry_run({getattr(fn, '__name__', type(fn).__name__)})"
     return report
@@ -100,6 +104,9 @@ def run_job(job: Job, options: RunOptions) -> Report:
         report = _all_attempts(job, options)
         while (supplied := _with_what_was_missing(report, options)) != options:
             report = _all_attempts(job, options := supplied)
+        if options.all_ranks and large_worlds.lacks_late_code(report, options):
+            late = _all_attempts(job, replace(options, all_ranks=False))
+            report = large_worlds.with_late_code(report, late)
     if "signal" in report.details and not options.owns_process:
         signal.raise_signal(report.details["signal"])  # it was meant for the caller too
     report.findings = without_silenced(report.findings, settings.ignore)
@@ -134,14 +141,22 @@ def _all_attempts(job: Job, options: RunOptions) -> Report:
             raise _CutOff
         return reports[-1]
 
+    def again(options: RunOptions) -> Report:
+        return retries.with_retries(partial(once, options), options.outlook)[0]
+
     def whole(options: RunOptions) -> Report:
         assert start_afresh is not None
         start_afresh()
-        return retries.with_retries(partial(once, options), options.outlook)[0]
+        return again(options)
 
     report = None
     try:
         report, outlook = retries.with_retries(partial(once, options), Outlook())
+        for _ in range(large_worlds.MAX_ROUNDS):
+            if (choice := large_worlds.better_choice(report, options)) is None:
+                break
+            options = replace(options, choice=choice)
+            report = reruns.in_place_of(report, partial(again, replace(options, outlook=outlook)))
         loops = report.details.get(library_loops.KEY)
         if start_afresh is not None and loops and reruns.may_get_further(report, options):
             options = replace(options, library_loops=loops)
@@ -151,6 +166,7 @@ def _all_attempts(job: Job, options: RunOptions) -> Report:
     except _CutOff:
         # The first attempt's verdict stands where only the whole run was out of time.
         report = reports[-1] if report is None or "signal" in reports[-1].details else report
+    large_worlds.note_ranks_left_out(report)
     for key in (retries.STOP_KEY, skips.KEY, library_loops.KEY, NEW_FOLDERS):
         report.details.pop(key, None)
     kept = (path for each in reports for path in each.details["files"]["kept"])

@@ -14,6 +14,7 @@ from shapespec.run.driver.launching.launch import World
 from shapespec.run.isolation.data.entries import Entry
 from shapespec.run.isolation.network.hosts import Host
 from shapespec.run.kernel.session import GPUS_PER_NODE, Session
+from shapespec.run.ranks.choosing import Choice
 from shapespec.run.values.draws import Outlook
 
 
@@ -40,6 +41,8 @@ class RunOptions:
     keeps_evaluations: bool = False
     passed_errors: frozenset[Location] = frozenset()
     library_loops: frozenset[str] = frozenset()  # the modules to follow; see `library_loops`
+    all_ranks: bool = False
+    choice: Choice | None = None  # of a large world, once an attempt has shown which ranks matter
     rules: str | None = None  # a Python file to run first, which registers shape rules
     gpu: str | None = None  # None: as the settings say, or no card in particular
     card: Gpu | None = None  # the one that `gpu` names
@@ -57,6 +60,8 @@ class RunOptions:
         ):
             if not isinstance(value, int) or isinstance(value, bool) or value < 1:
                 raise SpecValueError(f"{name} must be a whole number of at least 1, got {value!r}")
+        if self.all_ranks and self.only_ranks is not None:
+            raise UsageError("--all-ranks runs every rank, so it can't go with --only-ranks")
         if self.restart_with is not None and not self.late:
             raise UsageError("a restart is late code, so --restart-with can't go with --no-late")
         seconds = 1 if self.timeout is None else self.timeout
@@ -90,6 +95,7 @@ class Job:
     start: Callable[[], object]
     world: World = field(default_factory=World)
     imports: Callable[[], set[str]] = set  # the libraries that it uses, for ranks to share
+    files: Callable[[], list[str]] = list  # the user's modules that it is sure to import
     # Before it first runs: returns what undoes its changes to the caller's objects, if that can be.
     remember: Callable[[], Callable[[], object] | None] = lambda: bool
     is_command: bool = False  # it is inconclusive if nothing was traced

@@ -66,10 +66,16 @@ def _wants_whole(options: RunOptions) -> bool:
 
 def further_of(first: Report, attempt: Callable[[], Report]) -> Report:
     """A second attempt's report, unless that attempt did not get as far as the first."""
-    second, steps = attempt(), first.details.get("steps", 0)
-    if _steps_of(second) < steps and _remove_prepared(first):
-        second = attempt()
-    return first if _steps_of(second) < steps else second
+    second = in_place_of(first, attempt)
+    return first if _steps_of(second) < first.details.get("steps", 0) else second
+
+
+def in_place_of(first: Report, attempt: Callable[[], Report]) -> Report:
+    """Another attempt's report, which the files of the first one have not stopped."""
+    second = attempt()
+    if _steps_of(second) < first.details.get("steps", 0) and _remove_prepared(first):
+        return attempt()
+    return second
 
 
 def _past_unconfirmed(report: Report, options: RunOptions, attempt: Attempt) -> Report:

@@ -32,7 +32,7 @@ from shapespec.run.driver.options import Job, RunOptions
 from shapespec.run.job.loops import parse_file
 from shapespec.run.kernel.patches import Patches, forget_modules
 from shapespec.run.kernel.session import current_session
-from shapespec.run.ranks.imports import imports_of_script, is_jax_job
+from shapespec.run.ranks.imports import files_imported_at_once, imports_of_script, is_jax_job
 from shapespec.run.skipping.reach import with_probes
 
 _Program = tuple[str, Callable[[], object]]  # its file, and what starts it
@@ -88,7 +88,8 @@ def prepare_job(launch: Launch, options: RunOptions, patches: Patches) -> Job:
     imports = cache(lambda: imports_of_script(path))
     start_job = with_rules(start_rank, options.rules)
     world = with_all_devices(world, imports)
-    return Job(start_job, world, imports, is_command=launch.is_command, is_launched=True)
+    files = cache(lambda: files_imported_at_once(path))
+    return Job(start_job, world, imports, files, is_command=launch.is_command, is_launched=True)
 
 
 def with_all_devices(world: World, imports: Callable[[], set[str]]) -> World:

@@ -63,6 +63,7 @@ class Following:
         self._patches, self._listener = patches, listener
         self._open: set[Location] = set()
         self._started = time.time()
+        self.watches_at_once = False  # whether tests report from their first run on
         self.passed: frozenset[Location] = frozenset()  # statements whose errors the job goes past
         self.arrays: Callable[[str, int, object], None] | None = None  # see `array_probes`
 
@@ -203,10 +204,18 @@ class Following:
         if probes not in self.probes:
             self.probes.append(probes)
             probes.attach(self._listener)
+            probes.watched[:] = bytes([self.watches_at_once]) * len(probes.watched)
             probes.arrays = self.arrays if is_user_file(probes.file) else None
             self._patches.callback(probes.detach)
         if is_user_file(probes.file):
             self.extents.setdefault(probes, []).append(lines)
+
+
+def compile_ahead(files: Iterable[str]) -> None:
+    """Give modules their probes now, so that the processes that are forked later need not."""
+    for file in files:
+        _rewritten(file, None, None, frozenset())
+        gc.freeze()  # or the collector would search each tree again and again
 
 
 def _rewritten(

@@ -351,6 +351,7 @@ class Collective(NamedTuple):
     step: int
     blocks: bool = True
     peer: int | None = None  # of a send or receive; None receives from any rank
+    root: int | None = None  # of a broadcast or a scatter
     tag: int = 0
     gpu: int | None = None  # the one that NCCL would use
     store_key: str | None = None  # under which the group's members find each other

@@ -14,9 +14,10 @@ T = TypeVar("T")
 
 ENDED = "ended"
 RANKS_STARTED = "SHAPESPEC_RANKS_STARTED"  # a variable: only the first so many will ever join
+MAX_TOGETHER = 64  # ranks that are alive at once, as they must be to agree on late code
 _WAITING = "waiting"
 _JOINED = "joined"
-_POLL_SECONDS = 0.01
+_SHORTEST_POLL, _LONGEST_POLL = 0.002, 0.1  # seconds
 _JOIN_SECONDS = 60.0  # it may have to import torch on a busy machine
 _INSISTINGS = 20
 _open, _replace, _remove = open, os.replace, os.remove  # bound before the file hooks patch them
@@ -45,8 +46,11 @@ class Mailbox:
             return []
         if self._is_pending(rank, key):
             self.post(_WAITING, (rank, key))
+            began = time.monotonic()
             while self._is_pending(rank, key):
-                self._pause(rank, key)
+                # A long wait is polled seldom, or many ranks would keep the cores busy with it.
+                time.sleep(min(_SHORTEST_POLL + (time.monotonic() - began) / 8, _LONGEST_POLL))
+                self._check_on(rank, key)
         return self._read(rank, key)
 
     def once_for_all(self, key: str, work: Callable[[], T]) -> T:
@@ -74,8 +78,8 @@ class Mailbox:
     def give_up_on(self, rank: int, key: str) -> None:
         self.post(f"without-{rank}-{key}")
 
-    def _pause(self, rank: int, key: str) -> None:
-        time.sleep(_POLL_SECONDS)
+    def _check_on(self, rank: int, key: str) -> None:
+        """The launcher does this for the ranks that it has started."""
 
     def _is_pending(self, rank: int, key: str) -> bool:
         endings = (rank, key), (rank, ENDED), (self._rank, f"without-{rank}-{key}")
@@ -101,8 +105,7 @@ class SelfStartedMailbox(Mailbox):
         self.world, self._started = folder, time.monotonic()
         self.post(_JOINED, os.getpid())
 
-    def _pause(self, rank: int, key: str) -> None:
-        time.sleep(_POLL_SECONDS)
+    def _check_on(self, rank: int, key: str) -> None:
         if joined := self._read(rank, _JOINED):
             is_hopeless = not processes.is_alive(joined[0]) or self._is_in_a_circle()
         else:

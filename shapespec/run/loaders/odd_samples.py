@@ -129,9 +129,16 @@ class SampleExtremes:
 
 
 def scan(
-    fetch: Callable[[list[int]], Sequence[object]], indices: Sequence[int], extremes: SampleExtremes
+    fetch: Callable[[list[int]], Sequence[object]],
+    indices: Sequence[int],
+    extremes: SampleExtremes,
+    sharers: int = 1,
 ) -> None:
-    """Measure as many samples as the time allows, in stretches from all parts of the data."""
+    """Measure as many samples as the time allows, in stretches from all parts of the data.
+
+    `sharers` is how many ranks divide the data, and so the time, between them.
+    """
+    seconds = SECONDS / sharers
     began, wall = time.thread_time(), time.monotonic()
     for chunk in _chunks(indices):
         try:
@@ -144,10 +151,10 @@ def scan(
         elif not _add_singly(fetch, chunk, extremes):
             return
         spent = max(time.thread_time() - began, (time.monotonic() - wall) / 2)
-        reach = extremes.read * SECONDS / max(spent, 1e-6)
-        if spent > SECONDS and 2 * reach < len(indices):  # what is over half done is finished
+        reach = extremes.read * seconds / max(spent, 1e-6)
+        if spent > seconds and 2 * reach < len(indices):  # what is over half done is finished
             return
-        useful = max(min(_WORTHWHILE, len(indices)), _MIN_SHARE * len(indices))
+        useful = max(min(_WORTHWHILE / sharers, len(indices)), _MIN_SHARE * len(indices))
         if spent > _TRIAL_SECONDS and reach < useful:
             return
 

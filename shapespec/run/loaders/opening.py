@@ -93,6 +93,7 @@ class _OuterReader(StreamReader):
         if self._steered is None and self.position < 0 and mirrors:
             self._steered, inner.choose = inner, lambda position: self.choose(position)
             self.seekable, self.can_infer_last = inner.seekable, inner.can_infer_last
+            self.sharers = inner.sharers
             self.samples, self.batch_size = inner.samples, inner.batch_size
             self.order = inner.order
         return self._batches_of(inner)

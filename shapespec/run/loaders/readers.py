@@ -23,6 +23,7 @@ class Reader(Protocol):
     batch_size: int | None
     dataset: object
     order: Order | None  # of an indexed dataset; it fills as the sampler is walked
+    sharers: int  # the running ranks that each get a part of the samples
     seekable: bool
     can_infer_last: bool  # a batch of the last one's size can be made from earlier samples
     choose: Callable[[int], int]  # from the next position to the one that is to be read
@@ -111,7 +112,7 @@ class StreamReader:
         self.rows: int | None = None
         self.remarks: list[tuple[Path, Diagnosis]] = []
         self.indices: Sequence[Any] | None = None
-        self.repeats = 0
+        self.repeats, self.sharers = 0, 1
         self.source: BatchSource | None = None
 
     def seek_odd_samples(self, given: int) -> OddSamples | None:

@@ -55,7 +55,8 @@ class Scan(Iterator[Item]):
         self._stream_count = STREAM_BATCHES if count is None else count
         if reader.seekable and not full:
             end = min(reader.length or 0, math.inf if stop is None else stop)
-            reader.choose = _Route(spread(self._start, int(end), self._count), self._time_share())
+            own = min(max(self._count // reader.sharers, MIN_BATCHES), self._count)
+            reader.choose = _Route(spread(self._start, int(end), own), self._time_share())
 
     def __next__(self) -> Item:
         if self.reached_end or self._has_read_enough():

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import ast
 import gc
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from importlib import import_module
 from importlib.machinery import PathFinder, SourceFileLoader
+from itertools import islice
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from shapespec.core.code import names_in
+from shapespec.core.walking import breadth_first
 from shapespec.integrations import catalog
 from shapespec.report.locations import is_user_file
-from shapespec.report.notebooks import is_notebook
-from shapespec.run.job.loops import parse_file
+from shapespec.run.job.loops import MAX_FILES, parse_file, statements_in
 from shapespec.run.job.user_code import is_user_function, within_reach
 from shapespec.run.kernel.events import Allocation
 from shapespec.run.kernel.session import Session
@@ -45,6 +48,21 @@ def imports_of_script(path: str) -> set[str]:
             pending += new
             seen |= new
     return names
+
+
+def files_imported_at_once(path: str) -> list[str]:
+    """The user's modules that a script imports outside functions, and those that these do."""
+
+    def imported(file: str) -> Iterator[str]:
+        for node in statements_in(parse_file(file)):
+            if isinstance(node, ast.Import):
+                yield from (found for alias in node.names for found in _user_files(alias.name))
+            elif isinstance(node, ast.ImportFrom):
+                search = [str(Path(file).parents[: node.level][-1])] if node.level else None
+                for alias in node.names:
+                    yield from _user_files(f"{node.module or ''}.{alias.name}".lstrip("."), search)
+
+    return list(islice(breadth_first([os.path.abspath(path)], imported, key=str), MAX_FILES))
 
 
 def imports_of_function(fn: Callable[..., object]) -> set[str]:
@@ -107,12 +125,7 @@ def freeze_imports(session: Session) -> None:
 
 
 def _imported_in(path: str) -> Iterator[str]:
-    try:
-        with open(path, "rb") as file:
-            tree = parse_file(path) if is_notebook(path) else ast.parse(file.read())
-    except (OSError, SyntaxError, ValueError, RecursionError):
-        return
-    for node in ast.walk(tree):
+    for node in ast.walk(parse_file(os.path.abspath(path))):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
@@ -121,8 +134,7 @@ def _imported_in(path: str) -> Iterator[str]:
             yield ast.unparse(node)
 
 
-def _user_files(name: str) -> Iterator[str]:
-    search: list[str] | None = None
+def _user_files(name: str, search: list[str] | None = None) -> Iterator[str]:
     for part in name.split("."):
         spec = PathFinder.find_spec(part, search)
         if spec is None or (spec.origin and not is_user_file(spec.origin)):

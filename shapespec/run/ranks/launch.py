@@ -10,10 +10,9 @@ from functools import partial
 
 from shapespec.run.isolation import journal, linux
 from shapespec.run.kernel import processes
-from shapespec.run.kernel.mailbox import ENDED, Mailbox
+from shapespec.run.kernel.mailbox import ENDED, MAX_TOGETHER, Mailbox
 from shapespec.run.ranks.outcomes import lost_outcome
 
-_MAX_PROCESSES = 64  # at once, with those that wait for another rank
 _MAX_SLEEPERS = 1024  # ranks that poll for each other's files can only end if all are started
 _POLL_SECONDS = 0.02
 _SPIN_SECONDS = 3.0
@@ -75,7 +74,7 @@ def run_ranks(
 def _has_room(unblocked: list[_Rank], count: int, scratch: str) -> bool:
     for rank in unblocked:
         rank.look(scratch)
-    if count >= _MAX_PROCESSES:
+    if count >= MAX_TOGETHER:
         return count < _MAX_SLEEPERS and bool(unblocked) and all(r.is_idle for r in unblocked)
     busy = sum(not rank.may_wait_for_another() for rank in unblocked)
     return busy < _cores()

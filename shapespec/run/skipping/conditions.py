@@ -193,6 +193,7 @@ class Conditions:
     def __init__(self, as_number: Callable[[object], Number | None]) -> None:
         self.now = 0  # the step at which the loop's current turn began
         self.tests: dict[Hashable, Test] = {}
+        self.is_watching = False
         self.has_news = False  # whether a test ran for the first time in this step
         self._as_number = as_number
         self._visited: set[int] = set()
@@ -205,17 +206,22 @@ class Conditions:
             return
         if was_run:
             self._visited.add(self.now)
-        self.now, self.has_news = now, False
+        self.now, self.has_news, self.is_watching = now, False, True
         self._runs.clear()
         for probes in everything:
             probes.watched[:] = b"\1" * len(probes.watched)
 
+    def read(self, formula: Formula, index: int, value: object) -> Number | list[Number] | None:
+        """An operand as a number, or as the members of a container."""
+        if formula.is_membership and index + 1 == len(formula.operands):
+            return _members(value)
+        if formula.is_bare and type(value) in (list, deque):
+            return len(value)  # type: ignore[arg-type]
+        return self._as_number(value)
+
     def operand(self, probes: Probes, test: int, index: int, value: object) -> None:
         formula = probes.formulas[test]
-        is_last = index + 1 == len(formula.operands)
-        number = _members(value) if is_last and formula.is_membership else self._as_number(value)
-        if number is None and formula.is_bare and type(value) in (list, deque):
-            number = len(value)  # type: ignore[arg-type]
+        is_last, number = index + 1 == len(formula.operands), self.read(formula, index, value)
         values = self._partial.setdefault(formula, [])
         values[index:] = [number]
         if number is None:

@@ -28,7 +28,9 @@ from shapespec.run.job.formulas import Formula
 from shapespec.run.job.loops import loops_around
 from shapespec.run.job.open_files import on_open
 from shapespec.run.job.rewriting import LoopNode, Probes, probes_in
+from shapespec.run.job.sightings import Sightings
 from shapespec.run.kernel.events import Fetch, Step
+from shapespec.run.kernel.mailbox import MAX_TOGETHER
 from shapespec.run.kernel.session import Session
 from shapespec.run.loaders.passes import Pass
 from shapespec.run.loaders.records import Records, Shortened
@@ -44,7 +46,6 @@ from shapespec.run.values.draws import Draws
 
 T = TypeVar("T")
 
-MAX_RANKS = 16  # they must all be alive at once to agree
 _MAX_STEPS = 600
 _MIN_WORK, _WORK_PER_TRACED = 400_000, 6
 # Where a step, or an evaluation between two steps, is costly, there is room for so many.
@@ -100,6 +101,7 @@ class Jumps:
         self._late_steps = self._wait_until = self._work_at_step = self._longest_stretch = 0
         self._work_limit = math.inf
         self._skips_repeats = self._is_watching = False
+        self._sightings: Sightings | None = None
         self.repeats = Repeats(session, self.following, self.conditions, self._slots)
         session.events.on(Step, self._note_step)
         session.events.on(Fetch, self._note_fetch)
@@ -131,6 +133,11 @@ class Jumps:
         """For a library that runs the loop: the numbers in these objects are the job's counters."""
         self.state.movable += classes
 
+    def note_first_runs(self) -> None:
+        """From now on, keep what each test reads when it first runs."""
+        self._sightings = self._session.provide(Sightings())
+        self.following.watches_at_once = True
+
     def halt(self) -> None:
         """No more jumps, and no end to the steps on their account."""
         self.is_on = self.is_spent = False
@@ -138,8 +145,8 @@ class Jumps:
     def switch_on(self) -> None:
         session = self._session
         self._skips_repeats = not (session.full or self._budget.keeps_evaluations)
-        if session.mailbox is not None and len(session.mailbox.ranks) > MAX_RANKS:
-            self.obstacle = f"late code is reached on up to {MAX_RANKS} ranks; see --only-ranks"
+        if session.mailbox is not None and len(session.mailbox.ranks) > MAX_TOGETHER:
+            self.obstacle = f"late code is reached on up to {MAX_TOGETHER} ranks at a time"
             return
         self.is_on = True
         on_open(session, self._logs.note_open)
@@ -164,6 +171,13 @@ class Jumps:
     def operand(self, probes: Probes, test: int, index: int, value: object) -> None:
         if threading.get_ident() == self._session.owner[1]:
             with suppress(Exception):  # an array may have no shape, or no dtype yet
+                if self._sightings is not None:
+                    formula = probes.formulas[test]
+                    number = self.conditions.read(formula, index, value)
+                    is_wanted = self._sightings.operand(formula, index, number, depth=2)
+                    if not self.conditions.is_watching:
+                        probes.watched[test] = is_wanted
+                        return
                 self.conditions.operand(probes, test, index, value)
 
     def clock_reader(self, function: Callable[[], object]) -> Any:

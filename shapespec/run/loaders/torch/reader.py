@@ -153,7 +153,9 @@ class DataLoaderReader:
                 session and (session.world_size > 1 or loader.num_workers > 1)
             )
         self.source: BatchSource | None = None
-        intent = samplers.shuffles(nested), samplers.serves_several_ranks(nested)
+        intent = samplers.shuffles(nested), samplers.replicas(nested) > 1
+        mailbox = session.mailbox if (session := current_session()) else None
+        self.sharers = min(samplers.replicas(nested), len(mailbox.ranks)) if mailbox else 1
         self._facts = token_of(loader.dataset), *intent, loader.num_workers
         self.iterator = start(private.copy_of(loader, feed, collator))
 
@@ -187,7 +189,7 @@ class DataLoaderReader:
         private.stop_workers(self.iterator)
 
     def seek_odd_samples(self, given: int) -> OddSamples | None:
-        found = find_odd_samples(self._loader, given) if self.seekable else None
+        found = find_odd_samples(self._loader, given, self.sharers) if self.seekable else None
         if found is not None:
             self._feed.wanted.update(found.indices)
         return found

@@ -40,8 +40,10 @@ def shuffles(samplers: list[Any]) -> bool:
     return any(isinstance(s, _SHUFFLING) or getattr(s, "shuffle", None) is True for s in samplers)
 
 
-def serves_several_ranks(samplers: list[Any]) -> bool:
-    return any(isinstance(s, data.DistributedSampler) and s.num_replicas > 1 for s in samplers)
+def replicas(samplers: list[Any]) -> int:
+    """Between how many ranks the samples are divided."""
+    shared = (s.num_replicas for s in samplers if isinstance(s, data.DistributedSampler))
+    return max(shared, default=1)
 
 
 def empty_order(loader: data.DataLoader[Any], samplers: list[Any]) -> Order | None:

@@ -30,14 +30,18 @@ _MIN_FRESH = 4
 _MAX_COLUMN = 1 << 28
 
 
-def find_odd_samples(loader: data.DataLoader[Any], given: int) -> OddSamples | None:
+def find_odd_samples(loader: data.DataLoader[Any], given: int, sharers: int) -> OddSamples | None:
     sampler = getattr(loader.batch_sampler, "sampler", None)
     indices: Sequence[int] = range(length_of(loader.dataset) or 0)
     if isinstance(sampler, data.SubsetRandomSampler):
         indices = sampler.indices
+    if sharers > 1 and getattr(type(sampler), "__iter__", None) is data.DistributedSampler.__iter__:
+        indices = sorted(sampler or ())  # no other sample would come to this rank
+    else:
+        sharers = 1
     if loader.batch_sampler is None or not len(indices):
         return None
-    search = partial(_search, loader.dataset, indices, given)
+    search = partial(_search, loader.dataset, indices, given, sharers)
     in_memory = type(loader.dataset) in (list, data.TensorDataset)
     if in_memory or not loader.num_workers:
         with ExitStack() as undo:
@@ -54,10 +58,10 @@ def find_odd_samples(loader: data.DataLoader[Any], given: int) -> OddSamples | N
     return found  # type: ignore[no-any-return]
 
 
-def _search(dataset: Any, indices: Sequence[int], given: int) -> OddSamples:
+def _search(dataset: Any, indices: Sequence[int], given: int, sharers: int) -> OddSamples:
     extremes = SampleExtremes(_as_array)
     if not _add_columns(dataset, indices, extremes):
-        odd_samples.scan(partial(_fetch, dataset), indices, extremes)
+        odd_samples.scan(partial(_fetch, dataset), indices, extremes, sharers)
     return extremes.result(len(indices), given)
 
 

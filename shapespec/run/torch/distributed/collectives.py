@@ -256,7 +256,8 @@ def _record(
     if (root := given.get("root_rank", given.get("src"))) is not None:
         signature, text = (*signature, root), f"{text} with root {_member(group, root)}"
     gpu = nccl_gpu(given.get("process_group", given.get("group_name")), device_of(shown[0]))
-    record(kind, group, signature, text, blocks=blocks, gpu=gpu)
+    source = _member(group, root) if root is not None and kind in ("broadcast", "scatter") else None
+    record(kind, group, signature, text, blocks=blocks, gpu=gpu, root=source)
 
 
 def _emit_traffic(

@@ -89,7 +89,8 @@ def _join(name: str, group: Any, root: int | None = None, is_placed: bool = Fals
     members = find_group(group)
     # Their bytes travel through the current GPU, unless the group can use the host.
     gpu = nccl_gpu(group, as_device("cuda")) if uses_only_nccl(group) and not is_placed else None
-    record(name, members, (root,), "" if root is None else f"with root {root}", gpu=gpu)
+    text, source = "" if root is None else f"with root {root}", None if "gather" in name else root
+    record(name, members, (root,), text, gpu=gpu, root=source)
     return members
 
 
