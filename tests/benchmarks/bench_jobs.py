@@ -3,10 +3,12 @@
 `JOBS` names more scripts, as `path:target` with commas between. Each is run from its own folder.
 """
 
+import compileall
 import os
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -37,11 +39,19 @@ def every_step(source):
     return float(python(source, "-c", EVERY_STEP.format(root=str(ROOT))))
 
 
-def comparisons():
+@contextmanager
+def released():
+    """A folder with the source of the last release."""
     command = ["git", "archive", "--format=zip", RELEASED, "shapespec"]
     archive = subprocess.check_output(command, cwd=ROOT)
     with tempfile.TemporaryDirectory() as old, ZipFile(BytesIO(archive)) as files:
         files.extractall(old)
+        compileall.compile_dir(old, quiet=1)
+        yield old
+
+
+def comparisons():
+    with released() as old:
         sides = partial(every_step, ROOT), partial(every_step, old)
         work = "1,000 steps of a 12-layer transformer, every one run"
         yield Comparison(work, "0.2.0", *sides, 10, rounds=1, unit="s")
