@@ -106,6 +106,7 @@ def lead_ranks(job: Job, options: RunOptions, policy: Policy, folder: str) -> No
             import_shared(job.imports())
             if len(ranks) > 1 and not options.notes_shapes:
                 compile_ahead(job.files())
+        processes.disown_finalizers()  # torch's would copy much of the shared memory in each rank
     # One process with many devices gets no launcher's variables.
     job = replace(job, world=World(job.world.nodes)) if is_alone and job.world.size > 1 else job
 

@@ -28,7 +28,7 @@ def install_stubs(patches: Patches, names: Collection[str]) -> None:
         if not all(part.isidentifier() for part in name.split(".")):
             raise SpecValueError(f"{name!r} is not the name of a module to stub")
     finder, fallback = _StubFinder(names), _FallbackFinder(())
-    covered = [name for name in list(sys.modules) if names and finder.covers(name)]
+    covered = list(filter(finder.covers, list(sys.modules))) if names else []
     loaded = {name: sys.modules.pop(name) for name in covered}
     sys.meta_path.insert(0, finder)
     sys.meta_path.append(fallback)

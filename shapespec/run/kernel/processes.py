@@ -11,6 +11,7 @@ import sys
 import time
 import traceback
 import warnings
+import weakref
 from _thread import start_new_thread
 from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
@@ -75,6 +76,12 @@ def leave(status: int, *, closes_files: bool = True) -> NoReturn:
         _close_files()
     flush_streams()
     _exit(status)
+
+
+def disown_finalizers() -> None:
+    """In a forked process: at its exit, finalize only the objects that it has made itself."""
+    for finalizer in list(vars(weakref.finalize)["_registry"]):
+        finalizer.atexit = False
 
 
 def flush_streams() -> None:
