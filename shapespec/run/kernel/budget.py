@@ -10,7 +10,7 @@ from weakref import WeakSet
 from shapespec.report.locations import Location, user_location
 from shapespec.report.text import plural
 from shapespec.run.kernel.bus import Events
-from shapespec.run.kernel.events import Backward, GoesOn, IsLate, Jump, Step
+from shapespec.run.kernel.events import Backward, GoesOn, IsLate, Jump, Overruns, Step
 
 # Bounds on loops that never step an optimizer, for each step of the budget.
 BACKWARDS_PER_STEP = 64
@@ -58,7 +58,7 @@ class Budget:
         is_new = optimizer is None or optimizer in self._in_this_step or not self._in_this_step
         if is_new and self._joined_at in (None, self.position):
             if not self.is_late:
-                if self.steps < max(self.max_steps, self.allowance) and not self._has_seen_enough:
+                if self._may_trace_another():
                     self.steps += 1
                 elif not any(self._events.ask(GoesOn())):
                     self._stop(AT_THE_BUDGET)
@@ -70,6 +70,11 @@ class Budget:
             self.note_progress()
         if optimizer is not None:
             self._in_this_step.add(optimizer)
+
+    def _may_trace_another(self) -> bool:
+        may = self.steps < max(self.max_steps, self.allowance) and not self._has_seen_enough
+        is_past = self.steps >= self.max_steps and not self.is_whole
+        return any([may, *self._events.ask(Overruns(may))]) if is_past else may
 
     @property
     def _has_seen_enough(self) -> bool:

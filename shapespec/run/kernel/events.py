@@ -282,6 +282,13 @@ class Query(Generic[A]):
     """An event that gets answers; see `Events.ask`."""
 
 
+@dataclass
+class Overruns(Query[bool]):
+    """Does any rank trace a step past the budget, to end its first epoch? Some have no loader."""
+
+    own: bool
+
+
 class GoesOn(Query[bool]):
     """The traced steps are spent. Is there reason to make more?"""
 

@@ -31,6 +31,7 @@ from shapespec.run.kernel.events import (
     Found,
     GoesOn,
     IsLate,
+    Overruns,
     Release,
     SetsAside,
     Step,
@@ -97,6 +98,7 @@ class Reach:
             self._checkpoints = Checkpoints(session, restart_with)
             session.events.at(LateCodeBegins, self._begin)
             session.events.on(Found, self._screen)
+            session.events.answer(Overruns, self._any_rank_overruns)
 
     def start(self, job: Callable[[], object], *, is_child: bool) -> None:
         session, jumps = self._session, self._jumps
@@ -145,6 +147,9 @@ class Reach:
                 session.stopped, session.exited = ending
             if undo is not None:
                 undo()
+
+    def _any_rank_overruns(self, question: Overruns) -> bool:
+        return self._jumps.is_on and any(self._jumps.votes.ask("overrun", question.own))
 
     def _spare_the_caller(self, job: Callable[[], object]) -> None:
         """The counters and lists that outlive the run are left as the traced steps left them."""

@@ -322,3 +322,22 @@ def test_accelerate_on_two_ranks():
             parts[1].zero_grad()
 
     assert clean(job, ranks=2).steps == 5
+
+
+def test_ranks_without_a_loader_go_into_late_code_with_those_that_have_one():
+    def job():
+        has_loader = join() == 0
+        batches = iter(DataLoader(range(100_000), 2)) if has_loader else None
+        model = nn.Linear(2, 1).cuda()
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(40_000):
+            ids = next(batches).cuda() if has_loader else torch.zeros(2, dtype=int, device="cuda")
+            dist.broadcast(ids, 0)
+            model(ids.float()).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            if step == 5:
+                dist.all_gather_object(ranks := [None, None], dist.get_rank())
+                assert ranks == [0, 1]
+
+    assert clean(job, ranks=2, steps=3).coverage["complete"]

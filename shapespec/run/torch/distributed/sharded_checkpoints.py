@@ -128,9 +128,11 @@ def _entries(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any, Any]]:
 
 
 def _local(value: Any) -> Any:
-    """This rank's part of a tensor."""
+    """This rank's part of a tensor. None for a class that only describes its parts to torch."""
     while isinstance(value, torch.Tensor) and (inner := private.inner_tensors(value)):
         value = inner[0]
+    if hasattr(type(value), "__create_write_items__"):
+        return None
     return value.detach() if isinstance(value, torch.Tensor) else value
 
 
@@ -140,10 +142,15 @@ def _fill(state: dict[str, Any], saved: Mapping[str, Any]) -> None:
     for name, part, key in _entries(states):
         if name not in saved:  # another rank may have saved it
             continue
-        if not isinstance(target := _local(part[key]), torch.Tensor):
-            part[key] = saved[name]
-        elif target.shape == getattr(saved[name], "shape", None) and not saved[name].is_meta:
-            target.copy_(saved[name])
+        target, stored = _local(part[key]), saved[name]
+        if not isinstance(part[key], torch.Tensor):
+            part[key] = stored
+        elif (
+            target is not None
+            and target.shape == getattr(stored, "shape", None)
+            and not stored.is_meta
+        ):
+            target.copy_(stored)
     for key, loaded in states.items():
         if _is_stateful(state[key]):
             state[key].load_state_dict(loaded)
