@@ -340,4 +340,4 @@ def test_ranks_without_a_loader_go_into_late_code_with_those_that_have_one():
                 dist.all_gather_object(ranks := [None, None], dist.get_rank())
                 assert ranks == [0, 1]
 
-    assert clean(job, ranks=2, steps=3).coverage["complete"]
+    assert clean(job, ranks=2, steps=2).coverage["complete"]

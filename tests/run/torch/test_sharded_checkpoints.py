@@ -51,7 +51,6 @@ class Described(torch.Tensor):
         raise NotImplementedError
 
 
-@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("is_real", [True, False])
 def test_a_sharded_checkpoint_takes_a_tensor_that_only_describes_its_part(is_real, tmp_path):
     def save():
@@ -65,4 +64,4 @@ def test_a_sharded_checkpoint_takes_a_tensor_that_only_describes_its_part(is_rea
     if is_real:
         save()
         load()
-    assert dry_run(load if is_real else lambda: (save(), load())).findings == []
+    clean(load if is_real else lambda: (save(), load()))
