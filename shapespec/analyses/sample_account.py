@@ -131,6 +131,7 @@ def compare(by_rank: Mapping[int, _Notes]) -> Iterator[Finding | ReportPart]:
     listed = []
     is_everyone = len(by_rank) == next(iter(by_rank.values())).world_size
     training = {r for r, n in by_rank.items() if any(x.is_trained_on for x in n.shares.values())}
+    twins = _twins(by_rank)
     for name in dict.fromkeys(name for notes in by_rank.values() for name in notes.shares):
         shares = {rank: n.shares[name] for rank, n in by_rank.items() if name in n.shares}
         # Ranks that train may know their loader by another name.
@@ -140,10 +141,30 @@ def compare(by_rank: Mapping[int, _Notes]) -> Iterator[Finding | ReportPart]:
         if finding := next(filter(None, overlaps), None) or account.left_out():
             yield finding
         use = "trained" if account.first.is_trained_on else "scored"
+        if twins & shares.keys() and (own := {r: x for r, x in shares.items() if r not in twins}):
+            account = _Account(name, own, is_everyone and not lacks_ranks)
         listed.append({"name": name, "use": use, **account.figures()})
     if listed:
         lines = [figure_line(f"{each['name']}, {each['use']}", each) for each in listed]
         yield ReportPart("data", listed, lines)
+
+
+def _twins(by_rank: Mapping[int, _Notes]) -> set[int]:
+    """Ranks that train another part of the model on an earlier rank's batches, so repeat none."""
+    trained = {
+        rank: [x for x in n.shares.values() if x.is_trained_on] for rank, n in by_rank.items()
+    }
+    shares = {rank: each[0] for rank, each in trained.items() if each and each[0].orders}
+    peers, alike = list(_peers(by_rank, shares)), dict[object, list[int]]()
+    for rank, share in shares.items():
+        if share.identity is not None:
+            alike.setdefault((share.identity, hash(share.order.indices.tobytes())), []).append(rank)
+    return {
+        rank
+        for first, *others in alike.values()
+        for rank in others
+        if not any(first in group and rank in group for group in peers)
+    }
 
 
 def _peers(by_rank: Mapping[int, _Notes], shares: Mapping[int, _Share]) -> Iterator[list[int]]:

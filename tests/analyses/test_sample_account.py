@@ -186,6 +186,24 @@ def test_ranks_that_overlap(parts, tmp_path):
     assert report.data[0]["repeated"] > 50
 
 
+def test_the_stages_of_a_pipeline_share_their_batches_and_repeat_none():
+    def job():
+        torch.distributed.init_process_group("nccl")
+        torch.cuda.set_device(torch.distributed.get_rank())
+        stage = torch.nn.Linear(1, 1).cuda()
+        optimizer = torch.optim.SGD(stage.parameters(), lr=0.1)
+        for (x,) in DataLoader(data.TensorDataset(torch.arange(80.0)[:, None]), 8):
+            output = stage(x.cuda())
+            torch.autograd.Variable._execution_engine.run_backward(
+                (output,), (torch.ones_like(output),), False, False, (), True, True
+            )
+            optimizer.step()
+            optimizer.zero_grad()
+
+    (account,) = dry_run(job, ranks=2).data
+    assert (account["use"], account["samples"], account["repeated"]) == ("trained", 80, 0)
+
+
 def test_ranks_that_leave_a_share_to_a_rank_that_is_not_there(tmp_path):
     report = on_ranks(
         tmp_path, "DataLoader(big, 8, sampler=DistributedSampler(big, 4, rank, False))"

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from shapespec.report.locations import Location
-from shapespec.run.kernel.events import Backward, Fetch
+from shapespec.run.kernel.events import Backward, Fetch, Step
 from shapespec.run.kernel.identities import token_of
 from shapespec.run.kernel.learning import Inference, Model, ModelCall
 from shapespec.run.kernel.reading import is_reading
@@ -85,6 +85,8 @@ class Uses:
         session.events.on(ModelCall, self._call)
         session.events.at(Inference, self._infer)
         session.events.at(Backward, self._backward)
+        # A pipeline's schedule may call autograd's engine itself, so that only its steps show.
+        session.events.at(Step, lambda: None if session.budget.backwards else self._stepped())
 
     def begin(self, name: str, dataset: object, order: Order | None) -> PassUse:
         loader = self.loaders.get(name) or LoaderUse(name)
@@ -137,6 +139,10 @@ class Uses:
         for each in self.in_use if is_result_used else ():
             each.loader.scored += 1
             each.follows |= self._latest.get(model) or self._latest.get(None, set())
+
+    def _stepped(self) -> None:
+        if self._models:
+            self._backward()
 
     def _backward(self) -> None:
         if not self._has_trained:  # what a model made of data until now, as features, is no score
