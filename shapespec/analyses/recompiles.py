@@ -88,9 +88,11 @@ class _Recompiles:
         failures[self._session.budget.position] = guard
         sizes = [int(size) for text in failures.values() for size in _SIZES.findall(text)]
         is_padded = bool(sizes) and sum(size % _BUCKET > 0 for size in sizes) <= 1
+        # A guard with few values, as on the grad mode, fails beside whatever has really changed.
+        keeps_changing = len(set(failures.values())) >= _TOO_MANY
         if event.passed_limit is not None:
             outcome = f"passes the limit of {event.passed_limit} compiles, and then runs uncompiled"
-        elif len(failures) >= _TOO_MANY and not is_padded and not _are_phases([*failures]):
+        elif keeps_changing and not is_padded and not _are_phases([*failures]):
             outcome = "compiles again and again"
         else:
             return

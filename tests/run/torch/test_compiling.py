@@ -190,6 +190,24 @@ def test_compiling_step_after_step_is_a_warning_below_the_limit(sizes, warns):
     assert len(report.findings) == warns
 
 
+def test_warming_up_each_phase_with_and_without_gradients_is_no_warning():
+    def job():
+        layer = nn.Linear(4, 1).cuda()
+        model = torch.compile(layer, dynamic=False, backend="eager")
+        optimizer = torch.optim.SGD(layer.parameters(), lr=0.1)
+        with torch._dynamo.config.patch(recompile_limit=64):
+            for phase in range(6):
+                batch = torch.ones(8 << phase, 4, device="cuda")
+                with torch.no_grad():
+                    model(batch)
+                model(batch).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+
+    report = run(job)
+    assert report.findings == [] and report.compile["graphs"] == 12
+
+
 def test_a_shape_of_a_late_phase_is_compiled():
     def job():
         model = torch.compile(nn.Linear(4, 1).cuda(), backend="eager")
