@@ -54,7 +54,8 @@ def outside_cause(session: Session, error: BaseException) -> Diagnosis | None:
         return None
     if _is_our_slip(error):
         return Diagnosis("unsupported", f"shapespec could not follow this line ({what})")
-    if session.first_guess is not None and isinstance(error, _ABOUT_VALUES):
+    is_check = session.guessed_at == session.budget.position and is_raise(error)
+    if is_check or (session.first_guess is not None and isinstance(error, _ABOUT_VALUES)):
         return Diagnosis("unknown-value", f"{what}, which may come from a rank that was not run")
     if session.world_size == 1 and _wants_more_gpus(error):
         return Diagnosis("unsupported", what, help="a dry run has one GPU; --ranks N gives it N")

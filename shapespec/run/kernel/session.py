@@ -102,7 +102,8 @@ class Session:
     collectives: list[Collective] = field(default_factory=list)  # if there are several ranks
     has_joined: bool = False  # a process group of several ranks
     first_guess: int | None = None  # the collectives made until a rank's message was made up
-    guessed_sizes: bool = False  # whether that was integers, which may be the shape of what follows
+    guessed_at: int | None = None  # the step of the latest such guess
+    guessed_sizes: bool = False  # whether one was integers, which may be the shape of what follows
 
     def __post_init__(self, max_steps: int) -> None:
         self.gpus = min(self.world_size, GPUS_PER_NODE)  # of this rank's node
@@ -160,6 +161,7 @@ class Session:
         self.events.answer(Explain, lambda query: explain(query.error))
 
     def note_guess(self) -> None:
+        self.guessed_at = self.budget.position
         if self.first_guess is None:
             self.first_guess = len(self.collectives)
 

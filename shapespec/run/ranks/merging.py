@@ -38,6 +38,11 @@ def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> R
         report.assumptions.append(
             f"only {name_ranks(run)} of {world_size} ran; the others were not compared"
         )
+    if guessed := [outcome.rank for outcome in outcomes if outcome.guessed]:
+        report.assumptions.append(
+            f"the samples and weights of {name_ranks(guessed)} were not compared, since a message "
+            "from another rank had to be guessed"
+        )
     groups = _alike(outcomes)
     report.details = {
         **{key: value for each in reversed(reports) for key, value in each.details.items()},

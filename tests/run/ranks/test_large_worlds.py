@@ -141,6 +141,18 @@ def test_each_stage_of_a_pipeline_runs_and_hears_its_own_senders():
     assert {0, 32, 64, 96, 31, 63, 95, 127, 126} <= set(run) and len(run) <= 20
 
 
+def test_a_check_of_what_absent_ranks_would_send_is_no_error():
+    class OverlappingShards(Exception): ...
+
+    def job():
+        rank = join()
+        dist.all_gather_object(shards := [None] * 128, rank)
+        if len(set(shards)) < 128:
+            raise OverlappingShards
+
+    assert [finding.code for finding in dry_run(job, ranks=128).findings] == ["unknown-value"]
+
+
 def test_there_is_a_second_member_of_each_kind_of_group():
     across = Collective("all_reduce", Group(tuple(range(0, 1024, 64))), (), "", None, 0)
     outcomes = [RankOutcome(0, Report(), [across])]
