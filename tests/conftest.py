@@ -40,6 +40,7 @@ QUICK = (
     "run/ranks/test_ranks.py",
     "run/test_dry_run.py",
     "run/torch/replay/test_adam.py",
+    "run/torch/test_compiling.py",
     "run/torch/test_isolation.py",
     "run/torch/test_sparse.py",
     "run/torch/test_values.py",
@@ -51,7 +52,7 @@ QUICK = (
 )
 # Of these slow files, only the tests whose names start so.
 QUICK_PARTS = {"test_ranks.py": "test_ranks_that_fail", "test_draws.py": "test_a_scale"}
-QUICK_PARTS["test_data.py"] = "test_bad_entries"
+QUICK_PARTS |= {"test_data.py": "test_bad_entries", "test_compiling.py": "test_passing_the_limit"}
 QUICK_FILES = {path for pattern in QUICK for path in Path(__file__).parent.glob(pattern)}
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from shapespec.report.findings import Finding, Report
 from shapespec.run.isolation import journal, progress
 from shapespec.run.isolation.interrupts import describe_status
-from shapespec.run.job.sightings import Sighting, Sightings, TestPlace
+from shapespec.run.job.first_runs import FirstRun, FirstRuns, TestPlace
 from shapespec.run.job.verdict import traced
 from shapespec.run.kernel.events import Collective
 from shapespec.run.kernel.session import Session
@@ -30,7 +30,7 @@ class RankOutcome:
     world: str | None = None  # the same for ranks that the job started itself, and that meet
     has_joined: bool = False  # a process group of several ranks
     notes: dict[str, object] = field(default_factory=dict)  # see `analyses.compare`
-    sightings: dict[TestPlace, Sighting] = field(default_factory=dict)  # if ranks were chosen
+    first_runs: dict[TestPlace, FirstRun] = field(default_factory=dict)  # if ranks were chosen
 
     @property
     def guessed(self) -> bool:
@@ -45,7 +45,7 @@ def outcome_of(session: Session) -> RankOutcome:
     outcome.position = session.budget.position
     outcome.world = session.mailbox.world if session.mailbox else None
     outcome.notes, outcome.has_joined = session.notes, session.has_joined
-    outcome.sightings = (session.find(Sightings) or Sightings()).found
+    outcome.first_runs = (session.find(FirstRuns) or FirstRuns()).found
     return outcome
 
 

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shapespec.report.locations import Location
-from shapespec.run.job.sightings import Sighting, TestPlace
+from shapespec.run.job.first_runs import FirstRun, TestPlace
 from shapespec.run.ranks.outcomes import RankOutcome
 
 _MAX_TESTS = 256  # that depend on the rank
@@ -57,10 +57,10 @@ def singled_out(
 def _tests(
     outcomes: Sequence[RankOutcome], world_size: int, known: list[Coordinate]
 ) -> list[_Test]:
-    by_place: dict[TestPlace, dict[int, Sighting]] = defaultdict(dict)
+    by_place: dict[TestPlace, dict[int, FirstRun]] = defaultdict(dict)
     for outcome in outcomes:
-        for place, sighting in outcome.sightings.items():
-            by_place[place][outcome.rank] = sighting
+        for place, first_run in outcome.first_runs.items():
+            by_place[place][outcome.rank] = first_run
     varying = {
         place: seen
         for place, seen in by_place.items()
@@ -75,7 +75,7 @@ def _tests(
     return tests
 
 
-def _coordinates(world_size: int, seen: Iterable[Mapping[int, Sighting]]) -> Iterator[Coordinate]:
+def _coordinates(world_size: int, seen: Iterable[Mapping[int, FirstRun]]) -> Iterator[Coordinate]:
     """By the numbers that the job divides by, and then by those that divide the world."""
     firsts = (next(iter(each.values())) for each in seen)
     moduli = {n for each in firsts for n in each.formula.moduli(each.operands)}
@@ -87,7 +87,7 @@ def _coordinates(world_size: int, seen: Iterable[Mapping[int, Sighting]]) -> Ite
 
 
 def _outcomes(
-    seen: Mapping[int, Sighting], world_size: int, coordinates: list[Coordinate]
+    seen: Mapping[int, FirstRun], world_size: int, coordinates: list[Coordinate]
 ) -> NDArray[np.bool_] | None:
     formula, ranks = next(iter(seen.values())).formula, np.array(list(seen))
     operands: list[Any] = []

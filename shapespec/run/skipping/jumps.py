@@ -23,12 +23,12 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from shapespec.report.locations import is_user_file, user_frames_of
 from shapespec.run.job import frames
+from shapespec.run.job.first_runs import FirstRuns
 from shapespec.run.job.following import Following
 from shapespec.run.job.formulas import Formula
 from shapespec.run.job.loops import loops_around
 from shapespec.run.job.open_files import on_open
 from shapespec.run.job.rewriting import LoopNode, Probes, probes_in
-from shapespec.run.job.sightings import Sightings
 from shapespec.run.kernel.events import Fetch, Step
 from shapespec.run.kernel.mailbox import MAX_TOGETHER
 from shapespec.run.kernel.session import Session
@@ -101,7 +101,7 @@ class Jumps:
         self._late_steps = self._wait_until = self._work_at_step = self._longest_stretch = 0
         self._work_limit = math.inf
         self._skips_repeats = self._is_watching = False
-        self._sightings: Sightings | None = None
+        self._first_runs: FirstRuns | None = None
         self.repeats = Repeats(session, self.following, self.conditions, self._slots)
         session.events.on(Step, self._note_step)
         session.events.on(Fetch, self._note_fetch)
@@ -135,7 +135,7 @@ class Jumps:
 
     def note_first_runs(self) -> None:
         """From now on, keep what each test reads when it first runs."""
-        self._sightings = self._session.provide(Sightings())
+        self._first_runs = self._session.provide(FirstRuns())
         self.following.watches_at_once = True
 
     def halt(self) -> None:
@@ -171,10 +171,10 @@ class Jumps:
     def operand(self, probes: Probes, test: int, index: int, value: object) -> None:
         if threading.get_ident() == self._session.owner[1]:
             with suppress(Exception):  # an array may have no shape, or no dtype yet
-                if self._sightings is not None:
+                if self._first_runs is not None:
                     formula = probes.formulas[test]
                     number = self.conditions.read(formula, index, value)
-                    is_wanted = self._sightings.operand(formula, index, number, depth=2)
+                    is_wanted = self._first_runs.operand(formula, index, number, depth=2)
                     if not self.conditions.is_watching:
                         probes.watched[test] = is_wanted
                         return

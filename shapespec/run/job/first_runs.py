@@ -10,10 +10,10 @@ from shapespec.report.locations import Location
 from shapespec.run.job.formulas import Formula
 
 _MAX_RUNS = 8  # of one test, which several lines may call
-_MAX_SIGHTINGS = 20_000
+_MAX_TESTS = 20_000
 
 
-class Sighting(NamedTuple):
+class FirstRun(NamedTuple):
     formula: Formula
     operands: list[Any]  # whole numbers; the last is a list of them in a test of membership
 
@@ -22,9 +22,9 @@ class Sighting(NamedTuple):
 TestPlace = tuple[Location, int, Location]
 
 
-class Sightings:
+class FirstRuns:
     def __init__(self) -> None:
-        self.found: dict[TestPlace, Sighting] = {}
+        self.found: dict[TestPlace, FirstRun] = {}
         self._runs = Counter[Formula]()
         self._partial: dict[Formula, list[Any]] = {}
 
@@ -37,11 +37,11 @@ class Sightings:
         if index + 1 == len(formula.operands):
             self._runs[formula] += 1
             is_whole = len(operands) == index + 1 and all(type(x) in (int, list) for x in operands)
-            if is_whole and not formula.is_rounded and len(self.found) < _MAX_SIGHTINGS:
+            if is_whole and not formula.is_rounded and len(self.found) < _MAX_TESTS:
                 first, caller = formula.operands[0], sys._getframe(depth + 1).f_back
                 called_at = Location(caller.f_code.co_filename, caller.f_lineno) if caller else None
                 place = Location(formula.file, first.lineno), first.col_offset
                 self.found.setdefault(
-                    (*place, called_at or Location()), Sighting(formula, operands[:])
+                    (*place, called_at or Location()), FirstRun(formula, operands[:])
                 )
         return True
