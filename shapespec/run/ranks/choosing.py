@@ -24,6 +24,7 @@ _ENDS = "the first and the last"
 _STAGES = "the other stages of their pipelines"
 _ROOTS = "they broadcast to the others"
 _PAIRS = "a second member of each kind of group"
+_FINDERS = "they had a finding in an earlier attempt"
 _NODES = "each GPU of a node, and a second node"
 
 Wanted = tuple[int, str]  # a rank, and why
@@ -56,7 +57,13 @@ def next_choice(choice: Choice, nodes: Sequence[int], outcomes: Sequence[RankOut
     known = [Coordinate(1, size), Coordinate(1, nodes[0]), Coordinate(nodes[0], size)]
     found = singled_out(outcomes, size, [*known, *filter(None, map(_coordinate, layout.groups))])
     singled = [(rank, f"{line} treats it differently") for rank, line in found]
-    better = _choose(nodes, layout, (*choice.singled, *singled))
+    finders = {
+        (finding.code, finding.file, finding.line): (outcome.rank, _FINDERS)
+        for outcome in reversed(outcomes)
+        for finding in outcome.report.findings
+        if not outcome.guessed
+    }
+    better = _choose(nodes, layout, (*choice.singled, *singled, *finders.values()))
     is_new = not set(better.numbers) <= set(choice.numbers)
     return better if is_new else choice._replace(left_out=better.left_out)
 

@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from shapespec import ShapeSpecError, dry_run
-from shapespec.report.findings import Report
+from shapespec.report.findings import Finding, Report
 from shapespec.run.kernel.events import Collective, Group
 from shapespec.run.ranks import choosing
 from shapespec.run.ranks.outcomes import RankOutcome
@@ -158,6 +158,14 @@ def test_there_is_a_second_member_of_each_kind_of_group():
     outcomes = [RankOutcome(0, Report(), [across])]
     choice = choosing.next_choice(choosing.first_choice([8] * 128), [8] * 128, outcomes)
     assert choice.numbers == sorted([*FIRST_CHOICE, 64])
+
+
+def test_a_rank_that_has_failed_stays_when_pipelines_take_the_room():
+    send = Collective("send", Group(tuple(range(0, 1024, 64))), (), "", None, 0, peer=64)
+    failed = RankOutcome(5, Report([Finding("error", "exception", "no such file")]))
+    outcomes = [RankOutcome(0, Report(), [send]), failed]
+    choice = choosing.next_choice(choosing.first_choice([8] * 128), [8] * 128, outcomes)
+    assert choice.numbers == sorted(first + 64 * n for first in (0, 5, 63) for n in range(16))
 
 
 def test_all_ranks_run_the_first_steps_and_some_the_late_code():
