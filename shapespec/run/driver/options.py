@@ -35,13 +35,13 @@ class RunOptions:
     allowed: tuple[Host, ...] = ()
     unreachable: tuple[Host, ...] = ()  # see `Policy`
     data: tuple[Entry, ...] = ()
+    all_ranks: bool = False
     # For `reruns`: the work that a run may take, what it must not skip, and the errors to pass.
     work_limit: int | None = None
     keeps_steps: bool = False
     keeps_evaluations: bool = False
     passed_errors: frozenset[Location] = frozenset()
     library_loops: frozenset[str] = frozenset()  # the modules to follow; see `library_loops`
-    all_ranks: bool = False
     choice: Choice | None = None  # of a large world, once an attempt has shown which ranks matter
     rules: str | None = None  # a Python file to run first, which registers shape rules
     gpu: str | None = None  # None: as the settings say, or no card in particular

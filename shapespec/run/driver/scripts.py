@@ -88,7 +88,7 @@ def prepare_job(launch: Launch, options: RunOptions, patches: Patches) -> Job:
     imports = cache(lambda: imports_of_script(path))
     start_job = with_rules(start_rank, options.rules)
     world = with_all_devices(world, imports)
-    files = cache(lambda: files_imported_at_once(path))
+    files = partial(files_imported_at_once, path)
     return Job(start_job, world, imports, files, is_command=launch.is_command, is_launched=True)
 
 

@@ -66,10 +66,10 @@ class _Replay:
         self._scripts = {outcome.rank: list(self._slots(outcome)) for outcome in outcomes}
         self._posted: dict[_Slot, dict[int, Collective]] = defaultdict(dict)
         self._position = dict.fromkeys(self._ranks, 0)
-
-    def findings(self) -> Iterator[Finding]:
         while sum(map(self._advance, self._ranks)):
             pass
+
+    def findings(self) -> Iterator[Finding]:
         disagreements = (self._disagreement(slot) for slot in self._posted)
         # After the first, ranks are out of step, and all that follows is noise.
         if first := next(filter(None, disagreements), None):
@@ -84,8 +84,6 @@ class _Replay:
         yield from ends or islice(chain(self._mixed_up_groups(), self._blocked_pairs()), 1)
 
     def parting_calls(self) -> dict[int, Collective | None]:
-        while sum(map(self._advance, self._ranks)):
-            pass
         waiting = {rank: at[1] for rank in self._ranks if (at := self._waiting_at(rank))}
         unfinished = (slot for slot in self._posted if not self._is_complete(slot))
         slots = chain(filter(self._disagreement, self._posted), filter(self._abandoned, unfinished))
