@@ -5,25 +5,23 @@ Triton comes with torch's CUDA build. Where it is missing, we supply what define
 
 from __future__ import annotations
 
-import ast
 import inspect
 import math
 import operator
 import sys
-import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
+from shapespec.integrations._triton_stores import source_of, stored_to
 from shapespec.run.kernel.session import Diagnosis, diagnosed
 from shapespec.shapes import rules
 
 Arguments = Mapping[str, Any]
 
-_READS = ("load", "program_id", "arange")  # their results are no pointers
 _WARP, _MAX_THREADS = 32, 1024
 _PROPERTIES = {
     "max_shared_mem": "shared_memory_per_block_optin",
@@ -56,7 +54,7 @@ class Compiled:
     ) -> None:
         self.name, self.asm = fn.__name__, defaultdict[str, str](str)
         self.metadata = SimpleNamespace(**{**vars(options), "shared": 1024, "name": self.name})
-        self._names, self._stored = list(inspect.signature(fn).parameters), _stored_to(source)
+        self._names, self._stored = list(inspect.signature(fn).parameters), stored_to(fn, source)
         self._too_large = too_large
 
     def __getitem__(self, grid: Sequence[Any]) -> Callable[..., None]:
@@ -154,41 +152,12 @@ def _run(arguments: dict[str, Any], stored: set[str]) -> None:
 
 
 @cache
-def _stored_to(source: str) -> set[str]:
-    """The variables from which a pointer is made that a store, an atomic or a helper gets."""
-    nodes, stored = list(ast.walk(ast.parse(source))), set[str]()
-    for call in (node for node in nodes if isinstance(node, ast.Call)):
-        if isinstance(call.func, ast.Name):
-            given = [*call.args, *(keyword.value for keyword in call.keywords)]
-            stored.update(name for each in given for name in _pointers(each))
-        elif isinstance(call.func, ast.Attribute) and call.func.attr.startswith(
-            ("store", "atomic")
-        ):
-            given = [call.func.value, *(call.args or [k.value for k in call.keywords])[:1]]
-            stored.update(name for each in given for name in _pointers(each))
-    count = 0
-    while count < (count := len(stored)):
-        for node in nodes:
-            if isinstance(node, ast.Assign) and stored & set(_pointers(node.targets[0])):
-                stored.update(_pointers(node.value))
-    return stored
-
-
-def _pointers(node: ast.AST) -> Iterator[str]:
-    if isinstance(node, ast.Name):
-        yield node.id
-    elif not (isinstance(node, ast.Call) and getattr(node.func, "attr", "") in _READS):
-        for child in ast.iter_child_nodes(node):
-            yield from _pointers(child)
-
-
-@cache
 def traced_launch(function: Callable[..., object]) -> object:
     """What `torch.compile` is shown of a kernel."""
     from shapespec.run.torch.compiling.stand_ins import KernelLaunch
 
     names = list(inspect.signature(function).parameters)
-    return KernelLaunch(names, _stored_to(_source_of(function)))
+    return KernelLaunch(names, stored_to(function, source_of(function)))
 
 
 class TracedDescriptor:
@@ -227,15 +196,10 @@ class _Kernel:
             error = KeyError(f"Keyword argument {name} was specified but unrecognised")
             raise diagnosed(error, Diagnosis("exception"))
         (bound := signature.bind(*args, **kwargs)).apply_defaults()
-        compiled = Compiled(self.fn, _source_of(self.fn), SimpleNamespace(**_OPTIONS | options))
+        compiled = Compiled(self.fn, source_of(self.fn), SimpleNamespace(**_OPTIONS | options))
         if not warmup:
             compiled.launch(grid(bound.arguments) if callable(grid) else grid, bound.args)
         return compiled
-
-
-@cache
-def _source_of(function: Callable[..., object]) -> str:
-    return textwrap.dedent(inspect.getsource(function))
 
 
 def _jit(fn: Callable[..., object] | None = None, **_: object) -> object:

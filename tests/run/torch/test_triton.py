@@ -118,6 +118,40 @@ def test_a_launch_makes_unknown_only_what_it_stores_to(stubs):
     assert only_finding(lambda: job("cpu"), stubs=stubs).code == "device-mismatch"
 
 
+def kernel_with_helpers():
+    global read, place, write
+    kernel()
+
+    @triton.jit
+    def read(table, offsets):
+        return tl.load(table + offsets)
+
+    @triton.jit
+    def place(base, table, offsets):
+        return base + read(table, offsets)
+
+    @triton.jit
+    def write(values, pointers):
+        tl.store(pointers, values)
+
+    @triton.jit
+    def scatter(source, order, target, BLOCK: tl.constexpr):
+        offsets = tl.arange(0, min(BLOCK, 8))
+        write(read(source, offsets), pointers=place(target, order, offsets))
+
+    return scatter
+
+
+def test_a_helper_that_only_reads_leaves_its_arguments_known(stubs):
+    def job():
+        (source, target), order = arrays(), torch.arange(8, device="cuda")
+        kernel_with_helpers()[(1,)](source, order, target, BLOCK=8)
+        assert source.tolist() == [1] * 64 and order.tolist() == list(range(8))
+        assert target.tolist() != [0] * 64
+
+    clean(job, stubs=stubs)
+
+
 def test_a_real_launch_would_find_nothing_of_ours():
     pytest.importorskip("triton")
     double = kernel()
