@@ -664,6 +664,19 @@ def import_lazy_modules() -> None:
         import_module(f"torch.{name}")
 
 
+def has_only_our_modes() -> bool:
+    return bool(_C._len_torch_dispatch_stack() == 1 == _C._len_torch_function_stack())
+
+
+def take_modes() -> tuple[object, object]:
+    return pop_function_mode(), _C._pop_torch_dispatch_stack(None)
+
+
+def put_modes(modes: tuple[object, object]) -> None:
+    push_function_mode(modes[0])
+    _C._push_on_torch_dispatch_stack(modes[1])
+
+
 def has_other_modes() -> bool:
     """Whether the job has a dispatch mode of its own, such as a counter of FLOPs."""
     return bool(_C._len_torch_dispatch_stack() > 1)

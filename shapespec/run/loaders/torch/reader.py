@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch.utils.data import DataLoader, default_collate, get_worker_info
@@ -27,7 +28,13 @@ from shapespec.run.loaders.state import generators_of
 from shapespec.run.loaders.torch import private, rereading, samplers
 from shapespec.run.loaders.torch.collation import Remark, explain_failure, surprises
 from shapespec.run.loaders.torch.indices import IndexFeed, Ticket
-from shapespec.run.loaders.torch.samples import BuildTime, SampleReuse, find_odd_samples
+from shapespec.run.loaders.torch.samples import (
+    BuildTime,
+    SampleReuse,
+    find_odd_samples,
+    read_samples,
+)
+from shapespec.run.torch.engine.host_work import HostWork
 
 _MAX_REREAD = 32
 
@@ -60,6 +67,7 @@ class Collator:
     collate: Callable[[Any], Any]
     batched: bool
     reuse: SampleReuse | None = None
+    work: HostWork | None = None
 
     watched: int = 0  # for how many more batches the generators are looked at
     _generators: dict[str, tuple[Callable[[], int], int]] = field(default_factory=dict)
@@ -75,9 +83,11 @@ class Collator:
         if self.watched:
             self.watched -= 1
             self._generators = {name: (read, read()) for name, read in generators_of(dataset)}
-        if self.reuse is None or not isinstance(indices, list):
+        if self.work is None or not isinstance(indices, list):
             return None
-        parcel = self(self.reuse.samples(dataset.__getitem__, indices))
+        if self.reuse is None:
+            return self(read_samples(self.work, dataset, indices))
+        parcel = self(self.reuse.samples(partial(self.work.run, dataset.__getitem__), indices))
         parcel.label.seconds, parcel.label.repeats = self.reuse.waited, self.reuse.repeats
         return parcel
 
@@ -148,6 +158,7 @@ class DataLoaderReader:
         if is_plain or private.hands_on_batches(loader):
             collator = Collator(collator, loader.batch_sampler is not None, self._reuse())
             session = current_session()
+            collator.work = HostWork() if session and not session.full else None
             collator.rereads = session is None or session.extension(_Reread).is_new(loader.dataset)
             collator.watched = 2 * bool(
                 session and (session.world_size > 1 or loader.num_workers > 1)

@@ -23,6 +23,7 @@ from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.state import seed_globals
 from shapespec.run.loaders.torch import private
 from shapespec.run.loaders.torch.arrays import as_array
+from shapespec.run.torch.engine.host_work import HostWork
 
 BUILD_SECONDS = 8.0  # for all the slow batches of a run; after that they hold repeats
 _SLOW_SECONDS = 0.1  # for one batch
@@ -61,7 +62,7 @@ def find_odd_samples(loader: data.DataLoader[Any], given: int, sharers: int) -> 
 def _search(dataset: Any, indices: Sequence[int], given: int, sharers: int) -> OddSamples:
     extremes = SampleExtremes(_as_array)
     if not _add_columns(dataset, indices, extremes):
-        odd_samples.scan(partial(_fetch, dataset), indices, extremes, sharers)
+        odd_samples.scan(partial(_listed, HostWork(), dataset), indices, extremes, sharers)
     return extremes.result(len(indices), given)
 
 
@@ -91,10 +92,16 @@ def _as_array(value: object) -> NDArray[Any] | None:
     return as_array(value) if is_integral else None
 
 
-def _fetch(dataset: Any, indices: list[int]) -> Sequence[object]:
-    many = getattr(dataset, "__getitems__", None)
-    samples = many(indices) if many else [dataset[index] for index in indices]
+def _listed(work: HostWork, dataset: Any, indices: list[int]) -> Sequence[object]:
+    samples = read_samples(work, dataset, indices)
     return samples if isinstance(samples, list) else []
+
+
+def read_samples(work: HostWork, dataset: Any, indices: list[int]) -> Any:
+    """As torch's own fetcher does."""
+    if many := getattr(dataset, "__getitems__", None):
+        return work.run(many, indices, len(indices))
+    return [work.run(dataset.__getitem__, index) for index in indices]
 
 
 class BuildTime:

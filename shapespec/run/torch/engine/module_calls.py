@@ -36,6 +36,8 @@ class ModuleCalls:
     def call(
         self, original: Callable[..., object], module: nn.Module, /, *args: object, **kwargs: object
     ) -> object:
+        if thread.is_host_work:
+            return original(module, *args, **kwargs)
         outer = thread.module
         name = self.name_of(module, outer.name if outer else "")
         if outer is None:

@@ -39,6 +39,7 @@ def emit_narrowing(
     values = values_of(source).detach()
     if values.is_floating_point() and values.flatten()[-_SAMPLED:].frac().any():
         return
+    current.run.host_checks += 1
     if values.abs().max() > limit and not (values.is_floating_point() and values.frac().any()):
         after = values.to(result.dtype).double().numpy()
         event = Narrowed(values.clone().numpy(), after, dtype_text(result.dtype))

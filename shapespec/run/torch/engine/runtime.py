@@ -117,6 +117,7 @@ class Run:
         self.counted_gpus = self.is_stepping = self.is_capturing = self.has_set_device = False
         self.skipped_saves = 0
         self.traced = 0  # the operators that have made or written a tensor, and were not replayed
+        self.host_checks = 0  # of real values, which other values might not pass
         self.trace = 0  # a hash of the plans that autograd may have seen since its last pass
         self.on_write: Callable[[Block | None], None] | None = None  # see `manual_updates`
         self.inputs: deque[View] = deque(maxlen=4)  # the exact data that last met weights
@@ -159,6 +160,7 @@ class _ThreadState(threading.local):
     watcher: Callable[..., Any] | None = None  # it runs each operator; see `replay.watching`
     is_saving = False
     is_unrecorded = False
+    is_host_work = False  # see `host_work`
     cuda_index = 0
     compiled_calls = 0  # how many functions of `torch.compile` are running
     is_in_graph = False  # whether Dynamo has already traced what is running
