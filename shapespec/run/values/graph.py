@@ -13,6 +13,9 @@ Data = NDArray[Any]
 Fills = Mapping["Node", Data]
 Values = dict["Node", Any]  # each in its framework's own form
 
+# The elements that patches may copy for one question, and for one float, which most jobs only log.
+_MAX_PATCHED, _MAX_PATCHED_FOR_SCORE = 1 << 29, 1 << 23
+
 
 class Effect(Enum):
     """What a cheap operation does with numbers, where that matters for a draw."""
@@ -40,6 +43,7 @@ class Recipe(NamedTuple):
     inputs: Sequence[Node]
     run: Callable[[Sequence[Any]], Any]
     effect: Effect | None = None
+    is_patch: bool = False  # it copies a large array to change a small part
 
 
 class Node:
@@ -108,6 +112,8 @@ class Question:
 
     def _walk(self, at_any_cost: bool) -> None:
         seen: set[Node] = set()
+        is_score = self.node.kind == "f" and math.prod(self.node.shape) == 1
+        room = _MAX_PATCHED_FOR_SCORE if is_score else _MAX_PATCHED
         pending: list[tuple[Node, Recipe | None]] = [(self.node, None)]
         while pending:
             node, recipe = pending.pop()
@@ -120,6 +126,9 @@ class Question:
                     self.exact += [node] * node.is_exact
                     continue
                 recipe = node.recipe() or (node.costly_recipe() if at_any_cost else None)
+                if recipe is not None and recipe.is_patch and not at_any_cost:
+                    room -= math.prod(node.shape)
+                    recipe = recipe if room >= 0 else None
                 if recipe is None:
                     self.sources.append(node)
                 else:

@@ -7,6 +7,7 @@ import torch
 from torch import distributions as D
 
 from shapespec import dry_run
+from shapespec.run.torch.values.records import TensorNode
 from tests.run.torch.helpers import clean, computed, only_finding, source_of
 
 
@@ -76,3 +77,22 @@ def test_in_jax():
 
     job()
     assert dry_run(job).findings == []
+
+
+def test_a_score_does_not_copy_a_flat_buffer_for_each_small_write(monkeypatch):
+    replays, original = [], TensorNode._replay
+
+    def counted(node, *args):
+        replays.append(node.geometry.numel)
+        return original(node, *args)
+
+    def job():
+        flat = torch.zeros(1 << 20, device="cuda")
+        for part in flat.split(1 << 12):
+            part.add_(computed(1 << 12).detach())
+        norms.append(flat[: 1 << 12].norm().item())
+
+    norms = []
+    monkeypatch.setattr(TensorNode, "_replay", counted)
+    clean(job)
+    assert 0 <= norms[0] < float("inf") and replays.count(1 << 20) < 32

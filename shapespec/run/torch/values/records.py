@@ -174,7 +174,10 @@ class TensorNode(Node):
 
         effect = call.operator.rules.effect
         is_position = self.kind == "i" and (self.index or call.operator.base not in _VALUES_FIRST)
-        return Recipe(inputs, run, None if effect is Effect.PICKS and not is_position else effect)
+        effect = None if effect is Effect.PICKS and not is_position else effect
+        changed = sum(views[position].geometry.numel for position in call.written)
+        is_patch = self.kind == "f" and 0 < 2 * changed <= self.geometry.numel >= _MIN_SPLIT
+        return Recipe(inputs, run, effect, is_patch)
 
     def is_worth_replaying(self, call: Call) -> bool:
         read = max((view.geometry.numel for view in call.views), default=0)
