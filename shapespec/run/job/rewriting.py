@@ -43,6 +43,7 @@ class CodeBlock(NamedTuple):
     is_handler: bool  # whether only an exception leads to it
     guard: ast.expr | None = None  # the test of the `if` that it is in, or that it follows
     before: int | None = None  # the block that holds that test
+    opens_function: bool = False
 
 
 class Listener(Protocol):
@@ -345,7 +346,8 @@ class _Rewriter:
                 new.append(_placed(ast.Assign([flag], ast.Constant(1)), statement))
                 decider = statements[index - 1] if index > skipped else owner
                 guard = decider.test if isinstance(decider, ast.If) else None
-                blocks.append(CodeBlock(statements[index:], self._in_handler, guard, self._block))
+                facts = guard, self._block, decider is owner and isinstance(owner, Function)
+                blocks.append(CodeBlock(statements[index:], self._in_handler, *facts))
                 self._block = len(blocks) - 1
             new.append(self.visit(statement))
             lines = range(statement.lineno, (statement.end_lineno or 0) + 1)

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import ast
 import copy
+import math
+from bisect import bisect_right
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple
 
 from shapespec.report.findings import Report
@@ -24,10 +28,11 @@ _MAX_TEXT = 60
 class Unreached(NamedTuple):
     line: int
     end_line: int
-    matters: bool
-    text: str
+    column: int
+    is_refusal: bool
     is_open: bool  # whether a skipped step might have led to it
-    distance: tuple[bool, ...] = ()  # from the training loop; see `find`
+    distance: tuple[bool, ...]  # from the training loop; see `find`
+    tensors: set[str]  # the job's names for them
 
 
 Files = dict[str, list[Unreached]]  # each file that was followed
@@ -61,41 +66,34 @@ def find(
     Nearest to the job are the blocks in `loop_files`, then those in files of which a function ran.
     In each, a branch that was not taken comes before a function that was never called.
     """
-    open_branches: set[ast.stmt] = set()
-    found: dict[str, list[CodeBlock]] = {}
+    unrun: dict[str, list[tuple[CodeBlock, Probes | None]]] = {}
     entered: dict[str, set[ast.stmt]] = {}  # a function may have been given probes more than once
+    called: set[str] = set()
     for probes, extents in following.extents.items():
-        blocks, reached = found.setdefault(probes.file, []), entered.setdefault(probes.file, set())
-        for number, block in enumerate(probes.blocks):
-            if probes.ran[number]:
+        blocks, reached = unrun.setdefault(probes.file, []), entered.setdefault(probes.file, set())
+        for block, has_run in zip(probes.blocks, probes.ran[:], strict=False):
+            if has_run:
                 reached.add(block.statements[0])
+                called.update([probes.file] * block.opens_function)
             elif any(_begins_within(block.statements[0], lines) for lines in extents):
-                blocks.append(block)
-                if _is_open(block, probes, unforeseen):
-                    open_branches.add(block.statements[0])
-    for file, blocks in found.items():
-        blocks[:] = [each for each in blocks if each[0][0] not in entered[file]]
+                blocks.append((block, probes))
+    for file, blocks in unrun.items():
+        blocks[:] = [each for each in blocks if each[0].statements[0] not in entered[file]]
     for name, at in given_up:
-        if name in found and (path := loops.statements_around(name, at or 0)[1:]):
-            found[name].append(CodeBlock([path[-1]], False))  # type: ignore[list-item]
-    files: Files = {}
-    for file, blocks in found.items():
-        bodies = _first_lines_of_functions(file) if blocks else set()
-        is_idle = not any(first.lineno in bodies for first in entered[file])
-        files[file] = [
-            each._replace(distance=(file not in loop_files, is_idle, each.line in bodies))
-            for each in _described(file, blocks, tensors, open_branches)
-        ]
-    return files
+        if name in unrun and (path := loops.statements_around(name, at or 0)[1:]):
+            unrun[name].append((CodeBlock([path[-1]], False), None))  # type: ignore[list-item]
 
+    def described(file: str, block: CodeBlock, probes: Probes | None) -> Unreached:
+        first, last = block.statements[0], block.statements[-1]
+        is_refusal = block.is_handler or isinstance(first, ast.Raise)
+        is_open = probes is not None and not is_refusal and _is_open(block, probes, unforeseen)
+        distance = file not in loop_files, file not in called, block.opens_function
+        place = first.lineno, last.end_lineno or first.lineno, first.col_offset
+        return Unreached(*place, is_refusal, is_open, distance, tensors)
 
-def _first_lines_of_functions(file: str) -> set[int]:
-    """Of their bodies, after any docstring."""
-    functions = (node for node in ast.walk(loops.parse_file(file)) if isinstance(node, Function))
     return {
-        first.lineno
-        for node in functions
-        for first in node.body[ast.get_docstring(node, False) is not None :][:1]
+        file: _outermost(described(file, *each) for each in blocks)
+        for file, blocks in unrun.items()
     }
 
 
@@ -111,38 +109,40 @@ def _is_open(block: CodeBlock, probes: Probes, unforeseen: Collection[Location])
 
 def _begins_within(first: ast.stmt, lines: range) -> bool:
     """In the function on these lines, and not with it."""
-    start = min(each.lineno for each in (first, *getattr(first, "decorator_list", ())))
+    start = (getattr(first, "decorator_list", None) or [first])[0].lineno
     return start in lines and not (isinstance(first, Function) and start == lines.start)
 
 
-def _described(
-    file: str, blocks: list[CodeBlock], tensors: set[str], open_branches: set[ast.stmt]
-) -> Iterator[Unreached]:
-    telling = tensors | _names_of_framework(loops.parse_file(file), tensors) if blocks else tensors
-    end = 0
-    for statements, is_handler, *_ in sorted(
-        blocks, key=lambda b: (b[0][0].lineno, -_end_of(b[0]))
-    ):
-        if end >= (end := max(end, _end_of(statements))):  # most lie within another
-            continue
-        first, nodes = statements[0], [node for s in statements for node in ast.walk(s)]
+def _mattering(blocks: Iterable[tuple[str, Unreached]]) -> Iterator[str]:
+    """A line of text for each that would touch tensors."""
+    for file, block in blocks:
+        tree = loops.parse_file(file)
+        statements = [] if block.is_refusal else _statements_of(block, tree)
+        nodes = [node for each in statements for node in ast.walk(each)]
         names = {node.id for node in nodes if isinstance(node, ast.Name)}
-        does_work = any(isinstance(node, ast.Call) for node in nodes)
-        is_refusal = is_handler or isinstance(first, ast.Raise)
-        head = copy.copy(first)
-        if isinstance(head, Function | ast.ClassDef | ast.If | ast.For | ast.While | ast.With):
-            head.body = []  # only its first line is shown
-        text = ast.unparse(head).partition("\n")[0]
-        text = text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
-        matters = does_work and not is_refusal and not names.isdisjoint(telling)
-        yield Unreached(first.lineno, end, matters, text, first in open_branches and not is_refusal)
+        if any(isinstance(node, ast.Call) for node in nodes) and (
+            names & block.tensors or names & _names_of_framework(tree, frozenset(block.tensors))
+        ):
+            head = copy.copy(statements[0])
+            if isinstance(head, Function | ast.ClassDef | ast.If | ast.For | ast.While | ast.With):
+                head.body = []  # only its first line is shown
+            text = ast.unparse(head).partition("\n")[0]
+            text = text if len(text) <= _MAX_TEXT else text[: _MAX_TEXT - 3] + "..."
+            yield f"{Location(file, block.line).up_to(block.end_line)}: {text}"
 
 
-def _end_of(statements: list[ast.stmt]) -> int:
-    return statements[-1].end_lineno or statements[0].lineno
+def _statements_of(block: Unreached, owner: ast.AST) -> list[ast.stmt]:
+    start, found = (block.line, block.column), list[ast.stmt]()
+    for node in ast.iter_child_nodes(owner):
+        if isinstance(node, ast.stmt) and (node.lineno, node.col_offset) >= start:
+            found += [node] * (node.lineno <= block.end_line)
+        elif not isinstance(node, ast.expr) and getattr(node, "end_lineno", math.inf) >= block.line:
+            found += _statements_of(block, node)
+    return found
 
 
-def _names_of_framework(tree: ast.Module, tensors: set[str]) -> set[str]:
+@lru_cache(maxsize=8)
+def _names_of_framework(tree: ast.Module, tensors: frozenset[str]) -> set[str]:
     """What a file imports from a framework, and its functions that use such names."""
     names = set()
     for node in ast.walk(tree):
@@ -175,7 +175,9 @@ def common(reports: Sequence[Report]) -> Files:
 
 
 def _is_inside(block: Unreached, others: list[Unreached]) -> bool:
-    return any(each.line <= block.line and block.end_line <= each.end_line for each in others)
+    """`others` are outermost ones, in order."""
+    place = bisect_right(others, block.line, key=lambda each: each.line)
+    return place > 0 and block.end_line <= others[place - 1].end_line
 
 
 def has_open_branch(report: Report) -> bool:
@@ -193,12 +195,8 @@ def publish(report: Report) -> None:
     ]
     if report.status != "ok":  # all that follows an error is unreached
         return
-    mattering = [(file, block) for file, block in blocks if block.matters]
-    mattering.sort(key=lambda each: (each[1].distance, each[1].line - each[1].end_line))
-    lines = [
-        f"{Location(file, block.line).up_to(block.end_line)}: {block.text}"
-        for file, block in mattering[:_MAX_SHOWN]
-    ]
+    blocks.sort(key=lambda each: (each[1].distance, each[1].line - each[1].end_line))
+    lines = list(islice(_mattering(blocks), _MAX_SHOWN))
     if lines and (more := len(blocks) - len(lines)):
         lines.append(f"and {plural(more, 'more block')}, which --json lists")
     report.sections["not reached"] = lines
