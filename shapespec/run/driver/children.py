@@ -63,6 +63,7 @@ class Children:
         self._programs, self._holding = Programs(session), session.extension(Holding)
         self._started: set[int] = set()
         self._not_awaited: set[int] = set()
+        self._forks: set[int] = set()  # they have not become other programs
         self._is_watching = False
         self._ended = threading.Event()
         self._at_fork: int | None = None  # the operations until then, in a forked child
@@ -272,6 +273,7 @@ class Children:
         files_of(self._session).share()
         parent = os.getpid()
         if pid := original():
+            self._forks.add(pid)
             self._notice(pid)
             return int(pid)
         self._at_fork, self._started, self._is_watching = self._session.budget.ops, set(), False
@@ -360,10 +362,15 @@ class Children:
     def _watch(self) -> None:
         """Kill a child that would really train, and end a job that waits for a stopped one."""
         idle, used = _Idleness(), 0.0
+        news, kinds = journal.Journal(self._folder), set[str]()
         # Where a look at all processes takes long, it is taken less often.
         while not self._ended.wait(max(_WATCH_SECONDS, _REST * (time.thread_time() - used))):
             used = time.thread_time()
             with suppress(OSError):
+                kinds.update(entry[0] for entry in news.news())
+                has_programs = any(map(processes.may_exist, self._started - self._forks))
+                if not has_programs and kinds.isdisjoint(("gone", "unguarded")):
+                    continue
                 alive = self._alive()
                 known = {pid for pid, _ in journal.entries_of(self._folder, "child")}
                 for pid in filter(_has_escaped, alive.keys() - known):
@@ -371,7 +378,7 @@ class Children:
                     reason = "it did not inherit the job's environment"
                     self._journal.add("unfollowed", command.strip(), reason, None, None)
                     processes.send(pid, signal.SIGKILL)
-                if not journal.entries_of(self._folder, "gone"):
+                if "gone" not in kinds:
                     continue
                 alive[0] = processes.Process(0, self._own_ticks())
                 if idle.seconds(alive) > _IDLE_SECONDS:

@@ -37,8 +37,8 @@ class Journal:
             finally:
                 os.close(descriptor)
 
-    def news(self) -> list[Entry]:
-        """What any process has added since the last call."""
+    def news(self, kind: str = "") -> list[Entry]:
+        """What any process has added since the last call, or only that of one kind."""
         try:
             if _stat(self._path).st_size == self._offset:
                 return []
@@ -49,7 +49,8 @@ class Journal:
             return []
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
-        return [json.loads(line) for line in data.splitlines()]
+        start = f'["{kind}"'.encode() if kind else b""
+        return [json.loads(line) for line in data.splitlines() if line.startswith(start)]
 
     def thread_lock(self) -> threading.RLock:
         if self._process != os.getpid():  # the thread that held it was not forked
@@ -77,7 +78,7 @@ class Journal:
 
 def entries_of(folder: str, kind: str) -> list[Entry]:
     """The facts of all entries of one kind."""
-    return [entry[1:] for entry in Journal(folder).news() if entry[0] == kind]
+    return [entry[1:] for entry in Journal(folder).news(kind)]
 
 
 def post(folder: str, name: str, note: object) -> None:
