@@ -27,8 +27,16 @@ def size_of(value: Any) -> int:
         if issubclass(type(value), (list, deque, dict, tuple)):
             return len(value)
         if has_array_class(value):
-            return int(value.nbytes) + sum(1 for _ in autograd_nodes([value]))
+            return int(value.nbytes) + _nodes_behind(value)
     return 0
+
+
+def _nodes_behind(array: Any) -> int:
+    """A trace asks at each line, so a graph is counted once."""
+    notes = getattr(getattr(array, "grad_fn", None), "metadata", {size_of: 0})
+    if size_of not in notes:
+        notes[size_of] = sum(1 for _ in autograd_nodes([array]))
+    return int(notes[size_of])
 
 
 def of_newest(value: Any, gain: int) -> Counter[str]:

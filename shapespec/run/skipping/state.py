@@ -9,12 +9,21 @@ import datetime
 import functools
 import inspect
 import io
+import operator
 import sys
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from types import FrameType, FunctionType, GeneratorType, MethodType, ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    FrameType,
+    FunctionType,
+    GeneratorType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -37,6 +46,7 @@ Path = tuple[Any, ...]  # a scope, a variable, then attributes and keys
 # `token`: only tells that it changed.
 Kind = Literal["number", "list", "count", "size", "token", "value"]
 Number = int | float
+Store = Callable[[Any], None]
 
 _MAX_DEPTH, _MAX_OBJECTS, _MAX_ITEMS, _MAX_ELEMENTS = 7, 1500, 256, 16
 _MAX_PLAIN_FILL, _MAX_OTHER_FILL = 100_000, 300
@@ -72,13 +82,10 @@ class Slot(NamedTuple):
     kind: Kind
     number: Number
     value: Any
-    store: Callable[[Any], None] | None  # None where a library keeps it
+    store: Store | None  # None where a library keeps it
 
 
-class _Place(NamedTuple):
-    path: Path
-    value: Any
-    store: Callable[[Any], None] | None
+_Place = tuple[Path, Any, Store | None]  # no class, since a large job has many thousands
 
 
 class State:
@@ -86,22 +93,27 @@ class State:
         self.movable: tuple[type, ...] = ()  # the classes of libraries whose counters may be moved
         self._as_number = as_number
         self._is_users: dict[type, bool] = {}
+        self._families: dict[type, Hashable] = {}
+        self._are_values: dict[int, tuple[type, bool]] = {}  # by the class's id, within one walk
 
     def slots(self, frames: list[FrameType], others: Iterable[object]) -> dict[Path, Slot]:
         """All that can be found from some frames, outermost first, and some more objects."""
-        roots = [place for frame in frames for place in _variables(frame)]
-        roots += (_Place((type(x).__name__, id(x)), x, None) for x in others)
+        self._are_values.clear()
+        roots = list(_variables(frames))
+        roots += (((type(x).__name__, id(x)), x, None) for x in others)
         places = breadth_first(roots, self._inside, key=self._identity, limit=_MAX_OBJECTS)
-        return {place.path: slot for place in places if (slot := self._slot(place))}
+        return {place[0]: slot for place in places if (slot := self._slot(place))}
 
     def _identity(self, place: _Place) -> int | None:
         """Two variables that hold one number are two counters, unlike two that hold one list."""
-        return None if self._is_value(place.value) else id(place.value)
+        return None if self._is_value(place[1]) else id(place[1])
 
     def _is_value(self, value: object) -> bool:
         """A box, as around a weight in a JAX module, only looks like the array that it holds."""
-        kind = type(value)
-        return kind in _PLAIN or (has_array_class(value) and not issubclass(kind, self.movable))
+        if (known := self._are_values.get(id(kind := type(value)))) is None:
+            is_array = has_array_class(value) and not issubclass(kind, self.movable)
+            known = self._are_values[id(kind)] = kind, kind in _PLAIN or is_array
+        return known[1]
 
     def _slot(self, place: _Place) -> Slot | None:
         _, value, store = place
@@ -121,7 +133,7 @@ class State:
         position = iterators.position_of(value) if store else None
         return None if position is None else Slot("count", position, value, store)
 
-    def _array(self, value: Any, store: Callable[[Any], None] | None) -> Slot:
+    def _array(self, value: Any, store: Store | None) -> Slot:
         with suppress(Exception):  # a lazy or a deleted array
             if (number := self._as_number(value)) is not None:
                 return Slot("number", number, value, store)
@@ -137,45 +149,55 @@ class State:
             if len(value) <= _MAX_ITEMS:
                 for key, item in list(value.items()):
                     if type(key) in (str, int):
-                        yield _Place(
-                            (*path, _member(id(value), key)), item, store and _setter(value, key)
+                        yield (
+                            (*path, _member(id(value), key)),
+                            item,
+                            store and _setter(value, key),
                         )
         elif kind is list or issubclass(kind, tuple):
             if len(value) <= _MAX_ELEMENTS:
                 items = value if kind is list else list(value)
                 for index, (key, item) in enumerate(zip(_fields(value), items, strict=False)):
                     setter = store and _element_setter(kind, items, index, store)
-                    yield _Place((*path, _member(kind, key)), item, setter)
+                    yield ((*path, _member(kind, key)), item, setter)
         elif kind is GeneratorType:
             if value.gi_frame is not None and is_user_file(value.gi_code.co_filename):
                 yield from _locals(value.gi_frame)
         elif kind is functools.partial:
             for index, item in enumerate(wrapped_by(value)):
-                yield _Place((*path, index), item, lambda _: None)
+                yield ((*path, index), item, lambda _: None)
         elif kind is MethodType:
-            yield _Place(path, value.__self__, store)
+            yield (path, value.__self__, store)
         elif kind is FunctionType:
             if is_user_file(value.__code__.co_filename):
                 yield from _function_state(path, value)
         elif issubclass(kind, ModuleType):
             if is_user_module(value):
-                yield from _globals(vars(value))
+                yield from _globals(value.__dict__)
         elif issubclass(kind, type):
             for name, item in vars(value).items() if self._belongs_to_user(value) else ():
-                if not name.startswith("__"):
-                    key = _member(family_of(value), name)
-                    yield _Place((*path, key), item, _attribute_setter(value, name, setattr))
+                if not name.startswith("__") and _may_hold_state(item):
+                    key = _member(self._family_of(value, value), name)
+                    yield (*path, key), item, functools.partial(setattr, value, name)
         elif not str(kind.__module__).startswith("shapespec."):
-            is_open, family = self._is_open(kind), family_of(value)
-            for name, item in islice(attributes_of(value).items(), _MAX_ITEMS):
-                if type(item) in _DICTS and not item:
-                    continue  # a module has a dozen for its hooks
-                if is_open:
-                    yield _Place(
-                        (*path, _member(family, name)), item, _attribute_setter(value, name)
-                    )
-                elif len(path) <= 2 or self._leads_on(item):
-                    yield _Place((*path, _member(family, name)), item, None)
+            yield from self._attributes(path, value)
+
+    def _attributes(self, path: Path, value: object) -> Iterator[_Place]:
+        is_open, family = self._is_open(type(value)), self._family_of(value, type(value))
+        own = own_attributes(value)
+        for name, item in islice(attributes_of(value).items(), _MAX_ITEMS):
+            if type(item) in _DICTS and not item:
+                continue  # a module has a dozen for its hooks
+            if is_open:
+                store = _setter(own, name) if name in own else _slot_setter(value, name)
+                yield (*path, _member(family, name)), item, store
+            elif len(path) <= 2 or self._leads_on(item):
+                yield (*path, _member(family, name)), item, None
+
+    def _family_of(self, owner: object, cls: type) -> Hashable:
+        if cls not in self._families and not issubclass(cls, (dict, *_NAMESPACES)):
+            self._families[cls] = family_of(owner)
+        return self._families.get(cls) or id(owner)
 
     def _leads_on(self, item: Any) -> bool:
         """Whether the inside of a library's object is worth a look."""
@@ -261,35 +283,47 @@ def scope_of(frame: FrameType) -> str:
     return frame.f_code.co_qualname if frame.f_code.co_flags & inspect.CO_OPTIMIZED else ""
 
 
-def _variables(frame: FrameType) -> Iterator[_Place]:
-    if scope_of(frame):
-        yield from _locals(frame)
-    if is_user_file(frame.f_code.co_filename):
-        yield from _globals(frame.f_globals)
+def _variables(frames: list[FrameType]) -> Iterator[_Place]:
+    """The globals of a file come once, however many of its functions are running."""
+    files: set[int] = set()
+    for frame in frames:
+        if scope_of(frame):
+            yield from _locals(frame)
+        if is_user_file(frame.f_code.co_filename) and id(frame.f_globals) not in files:
+            files.add(id(frame.f_globals))
+            yield from _globals(frame.f_globals)
 
 
 def _globals(names: dict[str, Any]) -> Iterator[_Place]:
+    scope = f":{names.get('__name__')}"
     for name, value in list(names.items()):
-        if not name.startswith(("__", "@")):
-            yield _Place((f":{names.get('__name__')}", name), value, _setter(names, name))
+        if not name.startswith(("__", "@")) and _may_hold_state(value):
+            yield (scope, name), value, _setter(names, name)
+
+
+def _may_hold_state(value: Any) -> bool:
+    """Most of a module's names are for what it has imported from libraries."""
+    if type(value) is FunctionType:
+        return is_user_file(value.__code__.co_filename)
+    return type(value) is not BuiltinFunctionType
 
 
 def _locals(frame: FrameType) -> Iterator[_Place]:
     for name, value in locals_of(frame).items():
-        yield _Place((scope_of(frame), name), value, _local_setter(frame, name))
+        yield ((scope_of(frame), name), value, _local_setter(frame, name))
 
 
 def _function_state(path: Path, function: FunctionType) -> Iterator[_Place]:
     scope = function.__code__.co_qualname
     for name, cell in cells_of(function).items():
-        setter = _attribute_setter(cell, "cell_contents")
-        yield _Place((f"{scope}.<{id(cell)}>", name), cell.cell_contents, setter)
+        setter = _slot_setter(cell, "cell_contents")
+        yield ((f"{scope}.<{id(cell)}>", name), cell.cell_contents, setter)
     for name, item in vars(function).items():
-        yield _Place((*path, _member(FunctionType, name)), item, _setter(vars(function), name))
-    yield _Place(path, sys.modules.get(function.__module__), None)
+        yield ((*path, _member(FunctionType, name)), item, _setter(vars(function), name))
+    yield (path, sys.modules.get(function.__module__), None)
 
 
-def _local_setter(frame: FrameType, name: str) -> Callable[[Any], None]:
+def _local_setter(frame: FrameType, name: str) -> Store:
     def store(value: Any) -> None:
         frame.f_locals[name] = value
         if sys.version_info < (3, 13):
@@ -299,21 +333,15 @@ def _local_setter(frame: FrameType, name: str) -> Callable[[Any], None]:
     return store
 
 
-def _setter(owner: Any, key: object) -> Callable[[Any], None]:
-    return lambda value: owner.__setitem__(key, value)
+def _setter(owner: Any, key: object) -> Store:
+    return functools.partial(operator.setitem, owner, key)
 
 
-def _attribute_setter(
-    owner: Any, name: str, assign: Callable[[Any, str, Any], None] = object.__setattr__
-) -> Callable[[Any], None]:
-    if name in (attributes := own_attributes(owner)):
-        return _setter(attributes, name)
-    return lambda value: assign(owner, name, value)
+def _slot_setter(owner: object, name: str) -> Store:
+    return functools.partial(object.__setattr__, owner, name)
 
 
-def _element_setter(
-    kind: Any, items: list[Any], index: int, store: Callable[[Any], None]
-) -> Callable[[Any], None]:
+def _element_setter(kind: Any, items: list[Any], index: int, store: Store) -> Store:
     def assign(value: Any) -> None:
         if index < len(items):
             items[index] = value
