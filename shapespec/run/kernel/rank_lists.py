@@ -29,10 +29,6 @@ def chosen_ranks(choice: str | Iterable[int] | None, world_size: int) -> list[in
     return sorted(ranks)
 
 
-def format_ranks(ranks: Iterable[int]) -> str:
-    return format_spans(ranks)
-
-
 def name_ranks(ranks: Iterable[int]) -> str:
     members = list(ranks)
-    return f"rank{'s' * (len(members) != 1)} {format_ranks(members)}"
+    return f"rank{'s' * (len(members) != 1)} {format_spans(members)}"

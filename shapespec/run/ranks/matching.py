@@ -9,9 +9,9 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from shapespec.report.findings import Finding
-from shapespec.report.text import plural
+from shapespec.report.text import format_spans, plural
 from shapespec.run.kernel.events import Collective, Group
-from shapespec.run.kernel.rank_lists import format_ranks, name_ranks
+from shapespec.run.kernel.rank_lists import name_ranks
 from shapespec.run.ranks.outcomes import RankOutcome
 
 # Ranks may be cut off on either side of the same optimizer step, so one step apart proves nothing.
@@ -286,7 +286,7 @@ def _alike(events: dict[int, Collective]) -> dict[str, list[int]]:
     sides: dict[str, list[int]] = defaultdict(list)
     for rank, event in sorted(events.items()):
         peer = "" if event.peer is None else f" with rank {event.peer}"
-        group = f" in group {format_ranks(event.group.ranks)}" * (event.peer is None)
+        group = f" in group {format_spans(event.group.ranks)}" * (event.peer is None)
         sides[
             f"{event}{peer}{group} at {event.location}, after {plural(event.step, 'step')}"
         ].append(rank)

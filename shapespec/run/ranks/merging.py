@@ -12,9 +12,9 @@ from shapespec import analyses
 from shapespec.report.codes import INCONCLUSIVE
 from shapespec.report.findings import Finding, Report
 from shapespec.report.locations import Location
-from shapespec.report.text import plural
+from shapespec.report.text import format_spans, plural
 from shapespec.run.job.verdict import traced
-from shapespec.run.kernel.rank_lists import format_ranks, name_ranks
+from shapespec.run.kernel.rank_lists import name_ranks
 from shapespec.run.ranks.matching import compare_communication
 from shapespec.run.ranks.outcomes import RankOutcome
 from shapespec.run.ranks.side_by_side import side_by_side
@@ -72,7 +72,7 @@ def merge(outcomes: Sequence[RankOutcome], world_size: int, seconds: float) -> R
         "collectives and transfers",
     )
     report.summary = (
-        f"ran {len(run)} of {world_size} ranks ({format_ranks(run)}); traced up to "
+        f"ran {len(run)} of {world_size} ranks ({format_spans(run)}); traced up to "
         f"{plural(report.details['steps'], 'optimizer step')} each, {messages} in {seconds:.1f} s"
     )
     return report
@@ -204,7 +204,7 @@ def _grouped(outcomes: Sequence[RankOutcome], world_size: int) -> Iterator[Findi
             else "warn"
         )
         verb += "s" * (len(by_rank) == 1)
-        who = f"{len(by_rank)} of {world_size} ranks ({format_ranks(by_rank)})"
+        who = f"{len(by_rank)} of {world_size} ranks ({format_spans(by_rank)})"
         where = f" at {Location(first.file, first.line)}" if first.file else ""
         yield replace(first, message=f"{first.message}\n{who} {verb}{where}", ranks=tuple(by_rank))
 
