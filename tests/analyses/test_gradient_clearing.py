@@ -1,4 +1,7 @@
-from tests.analyses.scripts import assert_found, assert_quiet, cases
+import torch
+
+from shapespec import dry_run
+from tests.analyses.scripts import assert_found, assert_quiet, cases, training
 
 STEP = "optimizer.step()  # here"
 # The gradient that the last step used is not that of its own batch.
@@ -66,3 +69,18 @@ def test_cleared_between_micro_batches(tmp_path):
 )
 def test_quiet(parts, tmp_path):
     assert_quiet(tmp_path, **parts)
+
+
+ENGINE = """torch.autograd.Variable._execution_engine.run_backward(
+    tensors=(loss,), grad_tensors=(torch.ones_like(loss),), keep_graph=False, create_graph=False,
+    inputs=(), allow_unreachable=True, accumulate_grad=True,
+)
+optimizer.step()  # here"""
+
+
+def test_a_pass_that_calls_the_engine_directly_counts(tmp_path):
+    before = torch.autograd.Variable._execution_engine
+    assert_quiet(tmp_path, update="optimizer.zero_grad()\n" + ENGINE)
+    report = dry_run(training(tmp_path, update=ENGINE))
+    assert [finding.code for finding in report.findings] == ["stale-gradients"]
+    assert torch.autograd.Variable._execution_engine is before

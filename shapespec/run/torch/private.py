@@ -314,7 +314,27 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
-    patches.wrap(torch.autograd, "_engine_run_backward", around)
+    """At the engine, which pipelines call directly. `around` gets arguments as torch gives them."""
+
+    class Engine(_C._ImperativeEngine):  # type: ignore[misc]
+        """Unlike torch's own it can be patched. All instances share one state."""
+
+    def run(
+        original: object,
+        /,
+        tensors: object,
+        grad_tensors: object,
+        keep_graph: bool,
+        create_graph: bool,
+        inputs: object = (),
+        allow_unreachable: bool = False,
+        accumulate_grad: bool = False,
+    ) -> Any:
+        flags = {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
+        return around(original, tensors, grad_tensors, keep_graph, create_graph, inputs, **flags)
+
+    patches.set(torch.autograd.Variable, "_execution_engine", engine := Engine())
+    patches.wrap(engine, "run_backward", run)
 
 
 def is_plain_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -20,7 +20,7 @@ PATCHED_BY_NAME = [
     "torch._dynamo.eval_frame._callback_from_stance",
     "torch._dynamo.eval_frame._stance",
     "torch._utils._rebuild_tensor",
-    "torch.autograd._engine_run_backward",
+    "torch.autograd.Variable._execution_engine",
     "torch.cuda._exchange_device",
     "torch.cuda._initialized",
     "torch.cuda._lazy_call",
