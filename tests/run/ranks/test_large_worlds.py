@@ -203,3 +203,36 @@ def test_ranks_divide_the_scan_and_one_finds_the_odd_sample(tokens):
 
     findings = dry_run(job, ranks=4).findings
     assert [len(finding.ranks) for finding in findings] == [1] * (tokens == 10)
+
+
+class Numbered(Rows):
+    def __init__(self, start, odd):
+        self.reads, self.start, self.odd = 0, start, odd
+
+    def __getitem__(self, index):
+        self.reads += 1
+        return torch.tensor(10 if index == self.odd else index % 10), float(self.start + index)
+
+
+def test_ranks_with_the_same_dataset_scan_it_once_and_all_get_the_odd_sample():
+    def job():
+        rank = join()
+        rows, ids = Numbered(0, 4321), set()
+        for before in range(4):  # in turn, so that no two begin at the same instant
+            if rank == before:
+                ids = {int(each) for batch, _ in DataLoader(rows, 4) for each in batch}
+            dist.barrier()
+        assert 10 in ids and (rows.reads > len(rows)) == (rank == 0)
+
+    assert dry_run(job, ranks=4).findings == []
+
+
+def test_shards_of_one_length_are_each_scanned():
+    def job():
+        rank = join()
+        table = nn.Embedding(10, 2).cuda()
+        for ids, _ in DataLoader(Numbered(8000 * rank, 4321 if rank == 3 else None), 4):
+            table(ids.cuda())
+
+    (finding,) = dry_run(job, ranks=4).findings
+    assert (finding.code, list(finding.ranks)) == ("index-range", [3])

@@ -16,13 +16,15 @@ import torch
 from numpy.typing import NDArray
 from torch.utils import data
 
-from shapespec.run.kernel.session import Session
+from shapespec.run.kernel.mailbox import Mailbox
+from shapespec.run.kernel.session import Session, current_session
 from shapespec.run.loaders import odd_samples
 from shapespec.run.loaders.odd_samples import OddSamples, SampleExtremes
 from shapespec.run.loaders.readers import length_of
 from shapespec.run.loaders.state import seed_globals
 from shapespec.run.loaders.torch import private
 from shapespec.run.loaders.torch.arrays import as_array
+from shapespec.run.loaders.torch.rereading import probe_of
 from shapespec.run.torch.engine.host_work import HostWork
 
 BUILD_SECONDS = 8.0  # for all the slow batches of a run; after that they hold repeats
@@ -44,6 +46,9 @@ def find_odd_samples(loader: data.DataLoader[Any], given: int, sharers: int) -> 
         return None
     search = partial(_search, loader.dataset, indices, given, sharers)
     in_memory = type(loader.dataset) in (list, data.TensorDataset)
+    mailbox = session.mailbox if (session := current_session()) else None
+    if mailbox is not None and not in_memory and _is_all(indices, loader.dataset):
+        search = partial(_once_for_all, mailbox, loader.dataset, given, search)
     if in_memory or not loader.num_workers:
         with ExitStack() as undo:
             seed_globals(undo)
@@ -57,6 +62,15 @@ def find_odd_samples(loader: data.DataLoader[Any], given: int, sharers: int) -> 
     except Exception:  # the loader's own workers will say what is wrong
         return None
     return found  # type: ignore[no-any-return]
+
+
+def _once_for_all(
+    mailbox: Mailbox, dataset: Any, given: int, search: Callable[[], OddSamples]
+) -> OddSamples:
+    """For ranks that hold the same dataset whole, as the stages of a pipeline do."""
+    if (probe := probe_of(dataset)) is None:
+        return search()
+    return mailbox.once_for_all(f"scan-{probe}-{len(dataset)}-{given}", search)
 
 
 def _search(dataset: Any, indices: Sequence[int], given: int, sharers: int) -> OddSamples:
