@@ -35,6 +35,7 @@ _TORCH_EXTRAS = (
     "shapespec.run.loaders.watch",
 )
 _MAX_FILES = 500
+_FULL_COLLECTIONS_RARER = 10
 
 
 def imports_of_script(path: str) -> set[str]:
@@ -118,6 +119,10 @@ def freeze_imports(session: Session) -> None:
         nonlocal freezes
         freezes = False
 
+    # What is frozen no longer counts, so full collections would come more often than usual.
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, old * _FULL_COLLECTIONS_RARER)
+    session.patches.callback(gc.set_threshold, young, middle, old)
     session.patches.wrap(SourceFileLoader, "get_code", load)
     session.patches.wrap(gc, "collect", collect)
     session.events.on(Allocation, stop)

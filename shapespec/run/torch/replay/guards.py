@@ -14,7 +14,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import partial
-from itertools import chain
+from itertools import chain, compress, repeat
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -58,13 +58,22 @@ class Guard:
         for count, _ in enumerate(breadth_first(_objects(found), self._objects_in)):
             if count > _MAX_OBJECTS:
                 raise NotReplayable
-        self._sizes, self._ids = list(map(len, self._sized)), list(map(id, self._values()))
-        # While a value is alive no other can get its id.
-        self._kept = [x for x in self._values() if not isinstance(x, nn.Module | torch.Tensor)]
+        self._sizes, values = list(map(len, self._sized)), list(self._values())
+        self._is_weak = [isinstance(x, nn.Module | torch.Tensor) for x in values]
+        self._is_kept = [not is_weak for is_weak in self._is_weak]
+        self._weak = list(map(weakref.ref, compress(values, self._is_weak)))
+        self._kept = list(compress(values, self._is_kept))
 
     def holds(self) -> bool:
-        sizes = list(map(len, self._sized))
-        return sizes == self._sizes and list(map(id, self._values())) == self._ids
+        """No ids are taken, since each would call the audit hooks that libraries add."""
+        if list(map(len, self._sized)) != self._sizes:
+            return False
+        values, alive = list(self._values()), list(map(operator.call, self._weak))
+        return (
+            not any(map(operator.is_, alive, repeat(None)))
+            and all(map(operator.is_, compress(values, self._is_weak), alive))
+            and all(map(operator.is_, compress(values, self._is_kept), self._kept))
+        )
 
     def covers(self, scopes: Scopes) -> bool:
         """Whether a call has run no other code of the job's than the one that it was made for."""
