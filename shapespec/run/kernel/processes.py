@@ -93,6 +93,7 @@ def flush_streams() -> None:
 def _close_files() -> None:
     """A script may leave it to the interpreter's exit to write out its buffers."""
     stream = io.IOBase.__mro__[1]  # the base of all files, without the slow checks of an ABC
+    gc.unfreeze()
     files: list[io.IOBase] = [each for each in gc.get_objects() if issubclass(type(each), stream)]
     for file in files:
         with suppress(Exception):

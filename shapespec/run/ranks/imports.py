@@ -103,6 +103,7 @@ def freeze_imports(session: Session) -> None:
     """Keep the collector from searching all that libraries define, again and again.
 
     That ends with the first abstract array, and the job's own `gc.collect()` still finds all.
+    This is only for a process that ends with the run.
     """
     freezes = True
 
@@ -122,11 +123,10 @@ def freeze_imports(session: Session) -> None:
     # What is frozen no longer counts, so full collections would come more often than usual.
     young, middle, old = gc.get_threshold()
     gc.set_threshold(young, middle, old * _FULL_COLLECTIONS_RARER)
-    session.patches.callback(gc.set_threshold, young, middle, old)
     session.patches.wrap(SourceFileLoader, "get_code", load)
     session.patches.wrap(gc, "collect", collect)
     session.events.on(Allocation, stop)
-    session.patches.callback(gc.unfreeze)  # the exit looks for the files that are still open
+    session.patches.callback(gc.disable)  # all that is left for this process is to report
 
 
 def _imported_in(path: str) -> Iterator[str]:
