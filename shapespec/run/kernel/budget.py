@@ -122,9 +122,13 @@ class Budget:
         self.optimizers += 1
         self.optimizer_line = self.optimizer_line or user_location()
 
+    @property
+    def backwards_since_step(self) -> int:
+        return self.backwards - self._backwards_at_step
+
     def begin_backward(self) -> None:
         self._events.emit(Backward())
-        in_a_row = self.backwards - self._backwards_at_step
+        in_a_row = self.backwards_since_step
         if in_a_row >= BACKWARDS_PER_STEP * max(self.max_steps, 4):
             passes = plural(in_a_row, "backward pass", "backward passes")
             self._stop(f"stopped after {passes} in a row")

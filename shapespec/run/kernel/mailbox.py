@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, TypeVar, cast
 
 from shapespec.run.kernel import processes, real_paths
@@ -17,6 +17,7 @@ RANKS_STARTED = "SHAPESPEC_RANKS_STARTED"  # a variable: only the first so many 
 MAX_TOGETHER = 64  # ranks that are alive at once, as they must be to agree on late code
 _WAITING = "waiting"
 _JOINED = "joined"
+_MEETING = "meeting-"
 _SHORTEST_POLL, _LONGEST_POLL = 0.002, 0.1  # seconds
 _JOIN_SECONDS = 60.0  # it may have to import torch on a busy machine
 _INSISTINGS = 20
@@ -63,6 +64,13 @@ class Mailbox:
         self.post(key, result := work())
         return result
 
+    def meet(self, ranks: Sequence[int], name: str) -> None:
+        """Wait until these have come here too, if all can be alive at once."""
+        if len(self.ranks) <= MAX_TOGETHER:
+            self.post(key := _MEETING + name)
+            for rank in ranks:
+                self.collect(rank, key)
+
     def insist(self, rank: int, key: str) -> list[Any]:
         """Like `collect`, but when all ranks wait for each other, the others give up first."""
         for _ in range(_INSISTINGS):
@@ -96,6 +104,11 @@ class Mailbox:
         return os.path.join(self._folder, f"{rank}-{key}")
 
 
+def first_to_give_up(awaited: Mapping[int, tuple[int, str]]) -> Collection[int]:
+    """Of ranks that all wait for each other. One at a meeting loses nothing by going on."""
+    return [rank for rank, (_, key) in awaited.items() if key.startswith(_MEETING)] or awaited
+
+
 class SelfStartedMailbox(Mailbox):
     """For ranks that a job starts as its own children. No launcher watches them wait."""
 
@@ -118,7 +131,8 @@ class SelfStartedMailbox(Mailbox):
         while rank not in circle and (note := self._awaited_by(rank)):
             circle[rank], rank = note, note[0]
         # A second look, as a rank may have posted and then blocked during the first.
-        return rank == self._rank and all(self._awaited_by(r) == n for r, n in circle.items())
+        is_closed = rank == self._rank and all(self._awaited_by(r) == n for r, n in circle.items())
+        return is_closed and self._rank in first_to_give_up(circle)
 
     def _awaited_by(self, rank: int) -> tuple[int, str] | None:
         return Mailbox(self._folder, (), rank).awaited()

@@ -10,7 +10,7 @@ from functools import partial
 
 from shapespec.run.isolation import journal, linux
 from shapespec.run.kernel import processes
-from shapespec.run.kernel.mailbox import ENDED, MAX_TOGETHER, Mailbox
+from shapespec.run.kernel.mailbox import ENDED, MAX_TOGETHER, Mailbox, first_to_give_up
 from shapespec.run.ranks.outcomes import lost_outcome
 
 _MAX_SLEEPERS = 1024  # ranks that poll for each other's files can only end if all are started
@@ -59,8 +59,8 @@ def run_ranks(
             continue
         # A second look, as a rank may have posted and then blocked during the first.
         if all(rank.mailbox.awaited() == blocked.get(rank.number, ()) for rank in running):
-            for rank in running:
-                rank.mailbox.give_up_on(*blocked[rank.number])
+            for number in first_to_give_up(blocked):
+                Mailbox(folder, ranks, number).give_up_on(*blocked[number])
         time.sleep(_POLL_SECONDS)
         for rank in list(running):
             pid, status = os.waitpid(rank.pid, os.WNOHANG)

@@ -341,3 +341,38 @@ def test_ranks_without_a_loader_go_into_late_code_with_those_that_have_one():
                 assert ranks == [0, 1]
 
     assert clean(job, ranks=2, steps=2).coverage["complete"]
+
+
+@pytest.mark.parametrize("ranks", [20, 128])
+@pytest.mark.parametrize("by_hand", [False, True])
+def test_no_rank_resumes_from_what_another_has_just_saved(ranks, by_hand, tmp_path):
+    def job():
+        rank, layer = join(), nn.Linear(4, 1).cuda()
+        model = layer if by_hand else nn.parallel.DistributedDataParallel(layer)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for _ in range(6):
+            dist.broadcast(torch.zeros(1, device="cuda"), 0)
+        assert not (tmp_path / "latest").exists()
+        for _ in range(3):
+            model(torch.randn(2, 4, device="cuda")).sum().backward()
+            for weight in model.parameters() if by_hand else ():
+                dist.all_reduce(weight.grad)
+            optimizer.step()
+            optimizer.zero_grad()
+            if rank == 0:
+                (tmp_path / "latest").touch()
+
+    assert dry_run(job, ranks=ranks, late=False).status == "ok"
+
+
+def test_a_backward_pass_of_one_rank_alone_holds_nobody_up():
+    def job():
+        rank = join()
+        if rank == 0:
+            mlp().cuda()(torch.ones(64, device="cuda")).sum().backward()
+        dist.barrier()
+        names = ["run-7" if rank == 0 else None]
+        dist.broadcast_object_list(names)
+        assert names == ["run-7"]
+
+    clean(job, ranks=3)

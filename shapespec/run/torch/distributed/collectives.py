@@ -22,7 +22,7 @@ from shapespec.run.torch.distributed.groups import (
     uses_nccl,
     uses_only_nccl,
 )
-from shapespec.run.torch.distributed.objects import meet_at_barrier
+from shapespec.run.torch.distributed.meetings import meet_at_barrier
 from shapespec.run.torch.distributed.values import Exchange
 from shapespec.run.torch.engine.dispatch import NAMESPACE_HANDLERS, run_planned
 from shapespec.run.torch.engine.layouts import dtype_text

@@ -21,6 +21,7 @@ from shapespec.run.kernel.events import Collective, Group
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.session import Diagnosis, diagnosed
 from shapespec.run.torch.distributed import private
+from shapespec.run.torch.distributed.meetings import meet_at_first_gradients
 from shapespec.run.torch.distributed.siblings import join_siblings
 from shapespec.run.torch.engine.runtime import current
 from shapespec.run.torch.rules.placement import device_error
@@ -107,6 +108,8 @@ def record(
         session.events.emit(
             Collective(name, group, signature, text, where, session.budget.position, **details)
         )
+    if name not in ("send", "recv"):
+        meet_at_first_gradients(group)
 
 
 def install_groups(patches: Patches) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import pickle
-from collections import Counter
 from typing import Any
 
 import torch.distributed as dist
@@ -13,18 +12,9 @@ from shapespec.run.kernel.events import Group
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.torch.distributed import private
 from shapespec.run.torch.distributed.groups import find_group, nccl_gpu, record, uses_only_nccl
+from shapespec.run.torch.distributed.meetings import Rounds
 from shapespec.run.torch.engine.runtime import as_device, current
 from shapespec.run.torch.values.drawing import cannot_know
-
-_COLLECTIVES_AS_BARRIERS = 4
-_MAX_AWAITED = 16
-
-
-class Rounds(Counter[str]):
-    def next_key(self, name: str, group: Group) -> str:
-        channel = f"{name}-{hash(group):x}"
-        self[channel] += 1
-        return f"{channel}-{self[channel]}"
 
 
 def install_object_collectives(patches: Patches) -> None:
@@ -39,24 +29,6 @@ def install_object_collectives(patches: Patches) -> None:
     for name, substitute in substitutes.items():
         for module in (dist, private.c10d):
             patches.replace(module, name, substitute)
-
-
-def meet_at_barrier(group: Group, *, is_barrier: bool = True) -> None:
-    """Wait for the others' files; in a large group only for the first rank's, which prepares them.
-
-    Any collective does as a barrier, but only the first few of a job are used as one.
-    """
-    session, rounds = current.run.session, current.run.extension(Rounds)
-    if session.mailbox is None:
-        return
-    key = rounds.next_key("barrier" if is_barrier else "collective", group)
-    if not is_barrier and int(key.rpartition("-")[2]) > _COLLECTIVES_AS_BARRIERS:
-        return
-    awaited = group.ranks if len(group.ranks) <= _MAX_AWAITED else group.ranks[:1]
-    if session.rank in awaited:
-        session.mailbox.post(key)
-    for rank in awaited:
-        session.mailbox.collect(rank, key)
 
 
 def _share(name: str, group: Group, value: Any, *, post: bool = True) -> str:

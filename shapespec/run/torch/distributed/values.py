@@ -18,7 +18,7 @@ import torch.distributed as dist
 from shapespec.run.isolation.trials import Trials
 from shapespec.run.kernel.events import Group
 from shapespec.run.torch import private
-from shapespec.run.torch.distributed.objects import Rounds
+from shapespec.run.torch.distributed.meetings import Rounds
 from shapespec.run.torch.engine import factories
 from shapespec.run.torch.engine.blocks import Block
 from shapespec.run.torch.engine.dispatch import run_planned
