@@ -1,5 +1,10 @@
 """Values that are computed from real data alone stay exact."""
 
+import gc
+import weakref
+
+import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -46,3 +51,21 @@ def test_writes_reach_every_view(names):
     seen = []
     clean(lambda: seen.append(run("cuda")))
     assert seen == [run("cpu")]
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+@pytest.mark.parametrize("rows", [4, 4096])
+def test_the_batches_of_earlier_steps_are_freed(rows, device):
+    def job():
+        model = torch.nn.Sequential(torch.nn.Linear(512, 4), torch.nn.BatchNorm1d(4)).to(device)
+        optimizer, arrays = torch.optim.SGD(model.parameters(), 0.1), []
+        for _ in range(12):
+            array = np.ones((rows, 512), np.float32)
+            arrays.append(weakref.ref(array))
+            model(torch.from_numpy(array).to(device)).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        gc.collect()
+        assert sum(each() is not None for each in arrays) <= 3
+
+    clean(job)

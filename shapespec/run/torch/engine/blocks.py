@@ -137,6 +137,20 @@ class Block:
             self.allocation.role = role
 
 
+class _RealBlock(Block):
+    """It holds an exact node weakly, or the cycle through the storage would never be collected."""
+
+    __slots__ = ("_node",)
+
+    @property
+    def node(self) -> TensorNode | None:
+        return self._node() if isinstance(self._node, weakref.ref) else self._node
+
+    @node.setter
+    def node(self, node: TensorNode | None) -> None:
+        self._node = weakref.ref(node) if node is not None and node.is_exact else node
+
+
 def annotation_of(tensor: torch.Tensor) -> Block | None:
     """The block of a real tensor, if it has one."""
     if tensor.layout is not torch.strided or private.is_transformed(tensor):
@@ -150,7 +164,7 @@ def annotate(tensor: torch.Tensor) -> Block:
     storage = tensor.untyped_storage()
     block: Block | None = getattr(storage, _ANNOTATION, None)
     if block is None:
-        block = Block(storage.nbytes(), None)
+        block = _RealBlock(storage.nbytes(), None)
         block.known = True
         if current.run.active:
             setattr(storage, _ANNOTATION, block)

@@ -53,17 +53,18 @@ def _first_node(tensor: torch.Tensor, geometry: Layout, block: Block) -> TensorN
     whole = block.geometry or geometry
     if whole.nbytes != block.nbytes or not whole.is_dense:
         whole = contiguous((block.nbytes // geometry.dtype.itemsize,), geometry.dtype, CPU)
-    node = block.node = TensorNode(whole)
+    node = TensorNode(whole)
     node.bounds = block.bounds
     is_state = block.allocation is not None and block.allocation.role != "activations"
     node.is_weight = block.is_weight or is_state
     if block.start is not None and not block.known:
-        node = block.node = SetSource(whole, block.start)
+        node = SetSource(whole, block.start)
         node.is_weight = True
     if block.known:
         storage = block.values if isinstance(tensor, AbstractTensor) else tensor.untyped_storage()
         assert storage is not None
         node.is_exact, node.value = True, on_storage(storage, whole, 0)
+    block.node = node
     return node
 
 

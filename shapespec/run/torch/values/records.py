@@ -108,6 +108,7 @@ class TensorNode(Node):
     """Its value is a real tensor of `geometry`, whose storage is that of the whole block."""
 
     __slots__ = (
+        "__weakref__",
         "bounds",
         "call",
         "geometry",
