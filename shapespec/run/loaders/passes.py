@@ -122,6 +122,8 @@ class Pass:
         self._has_skipped = True
         if self._phase is Pass._next_in_order and self._record.length is not None:
             self._phase = Pass._next_refilled
+        while self._cut is None and self.left is not None and len(self._queue) > self.left:
+            self._queue.popleft()  # it held all the rest of a short epoch
 
     def repeat(self, is_on: bool) -> None:
         """While on, give one batch over and over, to wrappers that must count each."""
