@@ -42,6 +42,7 @@ class _Level(NamedTuple):
     statement: Statement
     parts: list[ast.AST]  # the expression that raised
     is_in_comprehension: bool
+    call: ast.Call | None  # if the expression is one
 
 
 class Judge:
@@ -96,13 +97,16 @@ class Judge:
                 inner and frames.is_comprehension(inner.tb_frame.f_code)
             ):
                 parts = _failing_parts(statement, step)
+                call = parts[0] if isinstance(parts[0], ast.Call) else None
                 # A call that is still running has given no result.
-                if isinstance(call := parts[0], ast.Call) and (inner or _is_in_method(call, step)):
+                if call and (inner or _is_in_method(call, step)):
                     parts = [*ast.iter_child_nodes(call.func), *call.args, *call.keywords]
                 around = (x for x in statement.nodes if isinstance(x, _COMPREHENSIONS))
                 inside = [x for x in around if x not in parts and set(parts) & set(ast.walk(x))]
                 parts += [each.iter for x in inside for each in x.generators]
-                yield _Level(step.tb_frame, statement, parts, bool(inside))
+                yield _Level(
+                    step.tb_frame, statement, parts, bool(inside), None if inside else call
+                )
 
     def _read(self, places: set[Place], *, sizes: bool) -> set[Place]:
         """Those that the innermost statement reads. Doubtful arguments are followed into calls."""
@@ -111,7 +115,7 @@ class Judge:
             if outer.statement.scope.reads(outer.parts, sizes=sizes) & places:
                 passed = _doubtful_parameters(outer, inner, places)
                 places = self._flow.spread(places | passed, sizes=sizes)
-        _, statement, parts, _ = self._levels[-1]
+        _, statement, parts, *_ = self._levels[-1]
         if isinstance(statement.node, ast.Raise | ast.Assert) or type(error) is SystemExit:
             parts = [*parts, *(x for x in statement.guards if sizes or not _is_periodic(x))]
         if isinstance(error, AttributeError) and not _is_unset(error.obj):
@@ -122,7 +126,7 @@ class Judge:
 
     def _reads_unset(self, places: set[Place]) -> bool:
         """Whether one is still the None or the 0 that a skipped turn would have replaced."""
-        frame, statement, parts, _ = self._levels[-1]
+        frame, statement, parts, *_ = self._levels[-1]
         known, nodes = frames.variables(frame), (x for part in parts for x in ast.walk(part))
         doubtful = (x for x in nodes if _is_variable(x) and statement.scope.places(x) & places)
         is_missing = isinstance(self._error, AttributeError)
@@ -186,9 +190,20 @@ def _doubtful_parameters(outer: _Level, inner: _Level, places: set[Place]) -> se
     nodes = (node for part in outer.parts for node in ast.walk(part))
     clean = [loops.value_of(x, scope.values) for x in nodes if not scope.reads([x]) & places]
     known = {id(value) for value in clean if value is not None}
-    names = filter(None, [*given.args, given.varargs, given.keywords])
-    unsure = (ast.Name(name) for name in names if id(given.locals.get(name)) not in known)
+    names = {*given.args, given.varargs, given.keywords}
+    names -= {name for name, sources in _arguments(outer, inner) if not sources & places}
+    unsure = (ast.Name(x) for x in names if x and id(given.locals.get(x)) not in known)
     return {place for node in unsure for place in inner.statement.scope.places(node)}
+
+
+def _arguments(outer: _Level, inner: _Level) -> Iterator[tuple[str, set[Place]]]:
+    """What each parameter may have been computed from, if the one calls the other directly."""
+    scope, call = outer.statement.scope, outer.call
+    callee = call and loops.value_of(call.func, scope.values)
+    if call and inspect.isroutine(callee) and getattr(callee, "__code__", 0) is inner.frame.f_code:
+        for position, name in enumerate(inspect.getargvalues(inner.frame).args):
+            named = (each for each in call.keywords if each.arg in (name, None))
+            yield name, scope.reads([call.func, *call.args[: position + 1], *named])
 
 
 def _steps(error: BaseException) -> Iterator[TracebackType]:

@@ -53,6 +53,10 @@ NOT_MOVED = {
     "files": (
         f"{LOOP}    if step % 50 == 0: open(f'{{step}}.txt', 'w').close()\nopen('500.txt').close()"
     ),
+    "a computed argument": (
+        f"seen = set()\n{LOOP}    seen.add(step)\ndef end(n, items): items[n]\n"
+        "end(400 + 500, items=sorted(seen))"
+    ),
     "a member, through a helper": (
         "class Log:\n    def __init__(self): self.rows = {}\n"
         "    def note(self, n): self.rows[n] = 1\ndef last(rows, n): return rows[n]\n"
@@ -72,6 +76,8 @@ FAULTY = {
     },
     "a file with a digit": LOOP + "    if step % 50 == 0: pass\nopen('test.h5')  # FAULT",
     "a doubtful number in the message": SET + "assert model.in_features == 5, len(seen)  # FAULT",
+    "a computed argument beside a doubtful one": SET + "def end(sizes, **more):\n"
+    "    sizes[3]  # FAULT\nend([1, 2] + [3], seen=seen)",
     "beside a doubtful argument": SET + "def end(seen, sizes):\n    sizes[3]  # FAULT\n"
     "sizes = [1]\nend(seen, sizes)",
     "a doubtful tensor on the wrong device": SET + "model(torch.ones(len(seen), 4))  # FAULT",
