@@ -68,7 +68,7 @@ class Mailbox:
         """Wait until these have come here too, if all can be alive at once."""
         if len(self.ranks) <= MAX_TOGETHER:
             self.post(key := _MEETING + name)
-            for rank in ranks:
+            for rank in reversed(ranks):  # the last starts last, so there is only one long wait
                 self.collect(rank, key)
 
     def insist(self, rank: int, key: str) -> list[Any]:
