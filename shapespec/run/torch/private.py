@@ -329,8 +329,9 @@ def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
         inputs: object = (),
         allow_unreachable: bool = False,
         accumulate_grad: bool = False,
+        **flags: object,
     ) -> Any:
-        flags = {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
+        flags |= {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
         return around(original, tensors, grad_tensors, keep_graph, create_graph, inputs, **flags)
 
     patches.set(torch.autograd.Variable, "_execution_engine", engine := Engine())
