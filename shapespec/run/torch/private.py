@@ -314,28 +314,33 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 def wrap_backward(patches: Patches, around: Callable[..., Any]) -> None:
-    """At the engine, which pipelines call directly. `around` gets arguments as torch gives them."""
+    patches.wrap(torch.autograd, "_engine_run_backward", around)
+    patches.set(torch.autograd.Variable, "_execution_engine", _Engine())
 
-    class Engine(_C._ImperativeEngine):  # type: ignore[misc]
-        """Unlike torch's own it can be patched. All instances share one state."""
 
-    def run(
-        original: object,
-        /,
-        tensors: object,
-        grad_tensors: object,
-        keep_graph: bool,
-        create_graph: bool,
-        inputs: object = (),
-        allow_unreachable: bool = False,
-        accumulate_grad: bool = False,
-        **flags: object,
-    ) -> Any:
-        flags |= {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
-        return around(original, tensors, grad_tensors, keep_graph, create_graph, inputs, **flags)
+class _Engine(_C._ImperativeEngine):  # type: ignore[misc]
+    """It sends a direct call, as of a pipeline, the way that torch's own take."""
 
-    patches.set(torch.autograd.Variable, "_execution_engine", engine := Engine())
-    patches.wrap(engine, "run_backward", run)
+    @property
+    def run_backward(self) -> Any:
+        # With a frame of ours in between, the engine's errors would be taken for ours.
+        is_own = sys._getframe(1).f_globals is vars(torch.autograd.graph)
+        return super().run_backward if is_own else _run_engine
+
+
+def _run_engine(
+    tensors: object,
+    grad_tensors: object,
+    keep_graph: bool,
+    create_graph: bool,
+    inputs: object = (),
+    allow_unreachable: bool = False,
+    accumulate_grad: bool = False,
+    **flags: object,
+) -> object:
+    flags |= {"allow_unreachable": allow_unreachable, "accumulate_grad": accumulate_grad}
+    run = vars(torch.autograd)["_engine_run_backward"]
+    return run(tensors, grad_tensors, keep_graph, create_graph, inputs, **flags)
 
 
 def is_plain_backward(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

@@ -21,6 +21,7 @@ PATCHED_BY_NAME = [
     "torch._dynamo.eval_frame._stance",
     "torch._utils._rebuild_tensor",
     "torch.autograd.Variable._execution_engine",
+    "torch.autograd._engine_run_backward",
     "torch.cuda._exchange_device",
     "torch.cuda._initialized",
     "torch.cuda._lazy_call",
