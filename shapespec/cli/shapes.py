@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import os
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from shapespec.cli import run
@@ -47,22 +46,26 @@ def execute(args: argparse.Namespace) -> Report:
 def _annotate(
     report: Report, functions: list[dict[str, Any]], target: str | None, *, writes: bool
 ) -> None:
-    from shapespec.static.annotating import changes_for
+    from shapespec.static.adopting import Adoption, annotated_by, write
 
     roots = os.getcwd(), os.path.dirname(os.path.abspath(target or "job.py"))
-    own = [each for each in functions if any(is_inside(each["file"], root) for root in roots)]
-    changes = changes_for(own)
+    adoption = Adoption([f for f in functions if any(is_inside(f["file"], root) for root in roots)])
+    if is_written := writes and report.status == "ok":
+        adoption.settle()
+    changes = adoption.changes()
     for change in changes:
         for line in change.diff():
             print("\t".join(map(printable, line.split("\t"))))
-    said = f"{plural(sum(c.count for c in changes), 'function')} in {plural(len(changes), 'file')}"
-    if not writes or report.status != "ok":
-        advice = "nothing was written, as the run is not ok" if writes else "--write applies them"
-        report.sections["annotations"] = [f"for {said}; {advice}"]
-        return
-    for change in changes:
-        try:
-            Path(change.file).write_bytes(change.after)
-        except OSError as error:
-            raise UsageError(f"can't write {change.file}: {error.strerror}") from None
-    report.sections["annotations"] = [f"written for {said}"]
+    files = sum(bool(change.functions) for change in changes)
+    said = f"for {plural(len(annotated_by(changes)), 'function')} in {plural(files, 'file')}"
+    if is_written:
+        write(changes)
+        lines = [f"written {said}"]
+    elif writes:
+        lines = [f"{said}; nothing was written, as the run is not ok"]
+    else:
+        lines = [f"{said}; --write checks and applies them"]
+    if fixed := sorted(name for _, name in adoption.fixed):
+        lines.append(f"given sizes in the settings, as they fail at others: {', '.join(fixed)}")
+    lines += [f"left out {name}: {reason}" for name, reason in adoption.left_out.items()]
+    report.sections["annotations"] = lines

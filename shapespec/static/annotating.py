@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ast
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,14 +18,14 @@ from shapespec.report.locations import display_path
 
 _CLASSES = {"torch": ("torch", "Tensor"), "jax": ("jax", "Array"), "numpy": ("numpy", "ndarray")}
 _READ_ANNOTATIONS = ("jit.script", "custom_op", "singledispatch", *catalog.READ_ANNOTATIONS)
-_Function = dict[str, Any]  # see `SeenFunction.described`
+Function = dict[str, Any]  # see `SeenFunction.described`
 
 
 class Change(NamedTuple):
     file: str
     before: bytes
     after: bytes
-    count: int  # type: ignore[assignment]  # of functions
+    functions: Sequence[Function] = ()  # those that it annotates
 
     def diff(self) -> Iterator[str]:
         old, new = (text.decode(errors="replace").splitlines() for text in self[1:3])
@@ -33,7 +33,7 @@ class Change(NamedTuple):
         return difflib.unified_diff(old, new, f"a/{name}", f"b/{name}", lineterm="")
 
 
-def changes_for(functions: list[_Function]) -> list[Change]:
+def changes_for(functions: list[Function]) -> list[Change]:
     files = sorted({each["file"] for each in functions if each["file"].endswith(".py")})
     sources = {file: Path(file).read_bytes() for file in files if Path(file).is_file()}
     trees = {file: ast.parse(source) for file, source in sources.items()}
@@ -47,9 +47,9 @@ def changes_for(functions: list[_Function]) -> list[Change]:
         own = {(f["line"], f["name"]): f for f in functions if f["file"] == file}
         writer = _Writer(own, trees[file], uses_library)
         module = MetadataWrapper(cst.parse_module(source)).visit(writer)
-        if writer.count:
+        if writer.annotated:
             module = AddImportsVisitor(writer.context).transform_module(module)
-            changes.append(Change(file, source, module.bytes, writer.count))
+            changes.append(Change(file, source, module.bytes, writer.annotated))
     return changes
 
 
@@ -77,12 +77,12 @@ class _Writer(cst.CSTTransformer):
     METADATA_DEPENDENCIES = (PositionProvider,)
 
     def __init__(
-        self, functions: dict[tuple[int, str], _Function], tree: ast.Module, uses_library: bool
+        self, functions: dict[tuple[int, str], Function], tree: ast.Module, uses_library: bool
     ) -> None:
         self._functions, self._uses_library, self._bound = functions, uses_library, _bound(tree)
         calls = (node.func for node in ast.walk(tree) if isinstance(node, ast.Call))
         self._is_scripted = any(ast.unparse(call).endswith("jit.script") for call in calls)
-        self.context, self.count = CodemodContext(), 0
+        self.context, self.annotated = CodemodContext(), list[Function]()
 
     def leave_FunctionDef(
         self, original_node: cst.FunctionDef, updated_node: cst.FunctionDef
@@ -103,10 +103,10 @@ class _Writer(cst.CSTTransformer):
         is_whole = optional <= set(seen["seen_none"])
         if node.returns is None and is_whole and (result := seen["values"].get("return")):
             node = node.with_changes(returns=self._annotation(result))
-        self.count += not node.deep_equals(updated_node)
+        self.annotated += [seen] * (not node.deep_equals(updated_node))
         return node
 
-    def _parameter(self, parameter: cst.Param, seen: _Function) -> cst.Param:
+    def _parameter(self, parameter: cst.Param, seen: Function) -> cst.Param:
         choices = seen["values"].get(parameter.name.value)
         if parameter.annotation is not None or not choices:
             return parameter
@@ -132,7 +132,7 @@ class _Writer(cst.CSTTransformer):
     def _array(self, framework: str, family: str, dims: list[str]) -> str:
         cls = self._attribute(*_CLASSES[framework])
         if self._uses_library:
-            kind = "Integer" if family == "int" else family.title()
+            kind = "Integer" if family == "int" else family.title().replace("Uint", "UInt")
             return f'{self._member(catalog.SHAPE_TYPES, kind)}[{cls}, "{" ".join(dims)}"]'
         spec = f'{self._member("shapespec", "Spec")}("{family}[{", ".join(dims)}]")'
         return f"{self._member('typing', 'Annotated')}[{cls}, {spec}]"

@@ -208,6 +208,7 @@ class Caller:
             self.absences,
             arrays.sizes,
             self.widths,
+            self.contract.signature.parameters,
         )
 
     def _arguments(self, builder: Arguments) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from shapespec.static.failures import finding_for
 from shapespec.static.importing import Workspace
 from shapespec.static.lock import Batches, line_of, read_lock, write_lock
 from shapespec.static.outcomes import Outcome
-from shapespec.static.sources import package_root
+from shapespec.static.sources import has_main_guard, package_root
 
 Pipeline = Loader | Script
 
@@ -63,7 +63,7 @@ class Pipelines:
     def starts_on_import(self, file: Path) -> bool:
         """Whether the file is a configured script that has no `__main__` guard."""
         whole = (script for script in self.settings.scripts if script.source.endswith(".py"))
-        return file in map(self._source_file, whole) and b"__main__" not in file.read_bytes()
+        return file in map(self._source_file, whole) and not has_main_guard(file)
 
     def check(self, pipeline: Pipeline) -> Outcome:
         name = key_of(pipeline)

@@ -74,6 +74,14 @@ def parse(file: Path) -> ast.Module | None:
         return None
 
 
+def has_main_guard(script: Path) -> bool:
+    """Without one, importing a script runs its job."""
+    tests = (
+        node.test for node in ast.walk(parse(script) or ast.Pass()) if isinstance(node, ast.If)
+    )
+    return any("__name__" in _dotted_names(test) for test in tests)
+
+
 def functions_in(tree: ast.AST) -> list[Function]:
     return [node for node in ast.walk(tree) if isinstance(node, Function)]
 

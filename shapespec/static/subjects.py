@@ -12,7 +12,7 @@ import inspect
 import re
 import sys
 from abc import ABC
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
@@ -83,6 +83,7 @@ class Subjects:
     absences: Absences
     sizes: Sizes = field(default_factory=dict)
     widths: int = 0
+    of_the_call: Collection[str] = ()  # the parameters of the checked function
     # The arguments with which each object was built, by its id.
     built_with: dict[int, dict[str, Any]] = field(default_factory=dict)
     _open: set[object] = field(default_factory=set)  # the names and classes that are being built
@@ -192,6 +193,8 @@ class Subjects:
         name, hint, is_needed = given.name, given.annotation, given.default is NOTHING
         if not takes_given and not is_needed:
             return NOTHING
+        if given.default is None and name in self.of_the_call:
+            return NOTHING  # such a value is taken either here or at the call
         if name != "self" and (value := self.given_value(name, hint)) is not NOTHING:
             return value
         if name in self.sizes:

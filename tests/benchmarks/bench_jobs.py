@@ -39,6 +39,11 @@ def every_step(source):
     return float(python(source, "-c", EVERY_STEP.format(root=str(ROOT))))
 
 
+def named_jobs():
+    jobs = (job.partition(":") for job in os.environ.get("JOBS", "").split(",") if job)
+    return [(Path(path).resolve(), float(target or 1)) for path, _, target in jobs]
+
+
 @contextmanager
 def released():
     """A folder with the source of the last release."""
@@ -55,10 +60,8 @@ def comparisons():
         sides = partial(every_step, ROOT), partial(every_step, old)
         work = "1,000 steps of a 12-layer transformer, every one run"
         yield Comparison(work, "0.2.0", *sides, 10, rounds=1, unit="s")
-        for job in filter(None, os.environ.get("JOBS", "").split(",")):
-            path, _, target = job.partition(":")
-            script = Path(path).resolve()
+        for script, target in named_jobs():
             words = "-m", "shapespec", "run", script.name
             sides = (partial(python, each, *words, folder=script.parent) for each in (ROOT, old))
             work = f"{script.parent.name}'s {script.name}, default flags"
-            yield Comparison(work, "0.2.0", *map(timed, sides), float(target or 1), 2, "s")
+            yield Comparison(work, "0.2.0", *map(timed, sides), target, 2, "s")

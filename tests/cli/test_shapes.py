@@ -1,4 +1,6 @@
 import json
+import sys
+import tomllib
 
 import pytest
 
@@ -195,3 +197,123 @@ def test_a_jax_function_with_a_batch_and_opaque_weights(tmp_path, monkeypatch):
     assert main(["shapes", "job.py", "--annotate", "--write"]) == 0
     assert 'batch: tuple[Annotated[jax.Array, Spec("float[B, D]")], ' in job.read_text()
     assert main(["check", "--update"]) == 0
+
+
+LAYERS = """\
+import torch
+from torch import nn
+
+
+class Norm(nn.Module):
+    def __init__(self, width, kind):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones({"scaled": width}[kind]))
+
+    def forward(self, x):
+        return x * self.weight
+
+
+class Mixer(nn.Module):
+    def __init__(self, options):
+        super().__init__()
+        self.embed = nn.Embedding(options.tokens, options.width)
+        self.norm = Norm(options.width, "scaled")
+        self.mix = nn.Linear(options.length, options.length)
+
+    def forward(self, ids):
+        return self.mix(self.norm(self.embed(ids)).transpose(1, 2)).transpose(1, 2)
+
+
+def masked(scores, mask=None):
+    return scores * mask
+
+
+def last(model, ids):
+    return model(ids)[:, -1]
+
+
+def limited(hidden):
+    return hidden + torch.ones(10, 24, device=hidden.device)[: hidden.shape[1]]
+
+
+def pixels(images, caption):
+    return images.view(-1, 48) / 255
+"""
+UNGUARDED = """\
+from argparse import Namespace
+import torch
+from layers import Mixer, last, limited, masked, pixels
+
+def score(hidden):
+    return masked(hidden, torch.ones_like(hidden)).sum()
+
+pixels(torch.ones(2, 4, 4, 3, dtype=torch.uint8), "private")
+model = Mixer(Namespace(tokens=50, width=24, length=10, key="abcdefghij0123456789", out="/a/b"))
+for ids in torch.utils.data.DataLoader(torch.randint(50, (16, 10)), 8):
+    (score(model.cuda()(ids.cuda())) + limited(model.embed(ids.cuda())).sum()).backward()
+last(model, ids.cuda())
+"""
+
+
+@pytest.fixture
+def adopt(tmp_path, monkeypatch):
+    pytest.importorskip("libcst")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delitem(sys.modules, "layers", raising=False)
+    (tmp_path / "layers.py").write_text(LAYERS)
+    (tmp_path / "job.py").write_text(UNGUARDED)
+    return lambda *flags: main(["shapes", "job.py", "--annotate", *flags])
+
+
+def test_a_project_without_settings_passes_the_check_after_two_commands(adopt, tmp_path, capsys):
+    assert adopt() == 0 and not (tmp_path / "pyproject.toml").exists()
+    assert adopt("--write") == 0
+    said, layers = capsys.readouterr().out, tmp_path / "layers.py"
+    assert "left out job.py: `check` would run its job" in said and "left out masked: " in said
+    assert (tmp_path / "job.py").read_text() == UNGUARDED
+    source = layers.read_text()
+    assert "def masked(scores, mask=None):" in source and 'Spec("float[B, T, width]")' in source
+    given = tomllib.loads((tmp_path / "pyproject.toml").read_text())["tool"]["shapespec"]["given"]
+    assert given["Norm"] == {"width": 24, "kind": "scaled"} and "Norm.forward" not in given
+    assert given["Mixer"] == {"options": {"tokens": 50, "width": 24, "length": 10}}
+    assert given["Mixer.forward"] == {"T": 10} and "caption" not in given["pixels"]
+    assert given["limited"]["T"] == 7 and given["last"]["model"]["factory"] == "layers.py:Mixer"
+    assert main(["check", "--min-checked", "80"]) == 0
+
+    layers.write_text(source.replace("x * self.weight", "x * self.weight[:, None]"))
+    assert main(["check"]) == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_keep_their_bytes_and_their_entries(adopt, tmp_path, encoding):
+    text = '# café\r\n[tool.shapespec.given]\r\nNorm = { width = 12, kind = "scaled" }'
+    (settings := tmp_path / "pyproject.toml").write_bytes(before := text.encode(encoding))
+    assert adopt("--write") == 0
+    after = settings.read_bytes()
+    assert after.startswith(before) and "\n" not in after.decode(encoding).replace("\r\n", "")
+    given = tomllib.loads(after.decode(encoding))["tool"]["shapespec"]["given"]
+    assert given["Norm"]["width"] == 12 and "Mixer" in given
+
+
+def test_a_module_that_the_check_cannot_import_is_left_alone(adopt, tmp_path, capsys):
+    (layers := tmp_path / "layers.py").write_text(source := LAYERS + "torch.ones(1).cuda()\n")
+    assert adopt("--write") == 0
+    assert layers.read_text() == source and "left out Norm.forward: " in capsys.readouterr().out
+
+
+def test_a_flax_layer_that_takes_a_value_when_built_or_when_called(adopt, tmp_path):
+    pytest.importorskip("flax")
+    (job := tmp_path / "job.py").write_text(
+        "import jax, flax.linen as nn\n"
+        "class Layer(nn.Module):\n"
+        "    width: int\n"
+        "    frozen: bool | None = None\n"
+        "    @nn.compact\n"
+        "    def __call__(self, x, frozen=None):\n"
+        "        nn.merge_param('frozen', self.frozen, frozen)\n"
+        "        return nn.Dense(self.width)(x)\n"
+        "if __name__ == '__main__':\n"
+        "    Layer(12).init(jax.random.key(0), jax.numpy.ones((4, 9)), True)\n"
+    )
+    assert adopt("--write") == 0 and 'Spec("float[N, D]")' in job.read_text()
+    assert main(["check", "--min-checked", "100"]) == 0

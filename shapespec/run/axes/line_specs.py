@@ -14,7 +14,13 @@ from shapespec.report.locations import Location
 from shapespec.run.axes.graph import WantsVertices
 from shapespec.run.axes.safety import never_failing
 from shapespec.run.axes.sightings import Sighting, Sightings
-from shapespec.run.axes.signatures import RESULT, SeenCall, SeenFunction, declared_names
+from shapespec.run.axes.signatures import (
+    RESULT,
+    Constructions,
+    SeenCall,
+    SeenFunction,
+    declared_names,
+)
 from shapespec.run.job.array_probes import ASSIGN, CALL, RETURN
 from shapespec.run.job.frames import locals_of
 from shapespec.run.job.statements import assigned, assignments_in
@@ -43,6 +49,7 @@ class LineSpecs:
         self._session, self._sightings = session, Sightings(session.events)
         self._lines: dict[tuple[str, int, str], dict[tuple[object, int], _Form]] = {}
         self._functions: dict[CodeType, SeenFunction] = {}
+        self._constructions: Constructions = {}
         self._calls: dict[int, SeenCall | None] = {}  # by the id of a running frame
         self._counts: dict[object, int] = {}
         self._sure_sizes: set[object] = {0, 1}
@@ -77,7 +84,8 @@ class LineSpecs:
 
     def _enter(self, frame: FrameType, line: int) -> None:
         if (function := self._functions.get(code := frame.f_code)) is None:
-            function = self._functions[code] = SeenFunction(code, line, {})
+            function = self._functions[code] = SeenFunction(code, line, {}, self._constructions)
+            function.is_in_script = frame.f_globals.get("__name__") == "__main__"
             function.declared = declared_names(code, frame.f_globals)
         self._calls[id(frame)] = function.enter(locals_of(frame), frame.f_globals, self._sightings)
 

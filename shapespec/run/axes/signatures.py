@@ -14,14 +14,28 @@ from typing import Any
 from shapespec.contracts.nodes import array_nodes
 from shapespec.contracts.signature import Contract
 from shapespec.core.trees import is_array
-from shapespec.report.locations import is_user_file
+from shapespec.run.axes.arguments import constructor_fields, plain_values, sizes_in
 from shapespec.run.axes.sightings import AxisNames, Sighting, Sightings
 
 RESULT = "return"
 _MAX_CALLS = 48  # of one function
 _MAX_ITEMS = 8
+_MIN_TOLD_APART = 8  # a smaller batch often has the size of some setting
 _OTHER = "other"  # stands for a value that is neither an array nor None
 _NAME = re.compile(r"[A-Za-z_]\w*")
+
+
+@dataclass(eq=False)
+class Construction:
+    """What an object was built with."""
+
+    sizes: dict[str, int]
+    plain: dict[str, Any]
+    file: str
+    is_whole: bool  # `plain` has all its arguments but None
+
+
+Constructions = dict[tuple[int, str], Construction]  # by an object's id and the constructor's class
 
 
 @dataclass(eq=False)
@@ -29,6 +43,9 @@ class SeenCall:
     # By parameter: a sighting, None or `_OTHER`. Or a tuple of those.
     values: dict[str, Any]
     sizes: dict[str, int]  # the whole numbers among its arguments and their settings
+    plain: dict[str, Any]
+    built: Construction | None  # of its `self`
+    objects: dict[str, tuple[str, str, dict[str, Any]]]  # the file, class and arguments of others
 
     def arrays(self) -> Iterator[tuple[tuple[str, int], Sighting]]:
         for name, value in self.values.items():
@@ -42,6 +59,8 @@ class SeenFunction:
     code: CodeType
     line: int
     declared: Mapping[str, AxisNames]
+    constructions: Constructions
+    is_in_script: bool = False
     calls: list[SeenCall] = field(default_factory=list)
     # The dataclasses that a constructor was given. With them, `shapespec check` can build it.
     _settings: dict[str, set[str | None]] = field(default_factory=dict)
@@ -53,6 +72,7 @@ class SeenFunction:
         """A few calls are kept for each set of shapes, since only some of them get names."""
         names = self.code.co_varnames[: self.code.co_argcount + self.code.co_kwonlyargcount]
         given = {name: variables.get(name) for name in names}
+        built = self._construction(given)
         key = tuple(tuple(x.shape) if is_array(x) else x is None for x in given.values())  # type: ignore[attr-defined]
         if len(self.calls) >= _MAX_CALLS or self._counts.get(key, 0) >= _MAX_CALLS // 8:
             for name in self.declared.keys() & given.keys():
@@ -65,8 +85,36 @@ class SeenFunction:
                 cls = type(value)
                 is_beside = is_dataclass(cls) and module.get(cls.__qualname__) is cls
                 self._settings.setdefault(name, set()).add(cls.__name__ if is_beside else None)
-        self.calls.append(SeenCall(values, _sizes_in(given)))
+        sizes = sizes_in(given)
+        sizes |= {k: n for k, n in (built.sizes if built else {}).items() if k not in sizes}
+        # A text that a function gets may be a sample of the data.
+        passed = list(given.items())[bool(self._owner) :]
+        plain = plain_values({name: value for name, value in passed if type(value) is not str})
+        objects = {
+            name: (made.file, kind, made.plain)
+            for name, value in passed
+            if (made := self.constructions.get((id(value), kind := type(value).__qualname__)))
+            and made.is_whole
+        }
+        self.calls.append(SeenCall(values, sizes, plain, built, objects))
         return self.calls[-1]
+
+    @property
+    def _owner(self) -> str:
+        """The name of a method's class."""
+        owner = self.code.co_qualname.rpartition(".")[0]
+        return "" if "<locals>" in owner else owner
+
+    def _construction(self, given: Mapping[str, object]) -> Construction | None:
+        if not self._owner or not given:
+            return None
+        (_, subject), *arguments = given.items()
+        key, is_new = (id(subject), self._owner), self.code.co_name == "__init__"
+        if passed := dict(arguments) if is_new else constructor_fields(subject):
+            plain, file = plain_values(passed), self.code.co_filename
+            is_whole = all(name in plain or value is None for name, value in passed.items())
+            self.constructions[key] = Construction(sizes_in(passed), plain, file, is_whole)
+        return self.constructions.get(key)
 
     def leave(self, call: SeenCall, result: object, sightings: Sightings) -> None:
         call.values[RESULT] = self._seen(RESULT, result, sightings)
@@ -92,7 +140,8 @@ class SeenFunction:
         # JAX converts the NumPy arrays that such a function gets.
         is_jax = any(x.framework == "jax" for found in places.values() for x in found.values())
         for place, found in places.items():
-            forms = {(_family(x.dtype), len(x.shape)) for x in found.values()}
+            dtypes = {x.dtype for x in found.values()}
+            forms = {(_family(x.dtype, dtypes), len(x.shape)) for x in found.values()}
             frameworks = {x.framework for x in found.values()}
             if len(forms) == 1 and all(type(n) is int for x in found.values() for n in x.shape):
                 family, rank = forms.pop()
@@ -110,8 +159,15 @@ class SeenFunction:
             values.pop(RESULT, None)
         seen_none = [n for call in calls for n, value in call.values.items() if value is None]
         where = {"file": self.code.co_filename, "line": self.line, "name": self.code.co_name}
+        where["is_in_script"] = self.is_in_script
         values = {name: value for name, value in values.items() if value}
-        return where | {"values": values, "seen_none": seen_none} if values else None
+        facts = {"values": values, "seen_none": seen_none, "qualname": self.code.co_qualname}
+        # With these, `shapespec check` can repeat the first call.
+        first, is_new = calls[0], self.code.co_name == "__init__"
+        facts |= {"owner": self._owner, "built_with": first.built.plain if first.built else {}}
+        facts |= {"passed": first.plain, "objects": first.objects, "sizes": dims.of_arguments()}
+        facts |= {"passed": {}, "objects": {}} if is_new else {}
+        return where | facts if values else None
 
 
 def declared_names(code: CodeType, module: Mapping[str, Any]) -> dict[str, AxisNames]:
@@ -132,29 +188,9 @@ def declared_names(code: CodeType, module: Mapping[str, Any]) -> dict[str, AxisN
     return found
 
 
-def _sizes_in(arguments: Mapping[str, object]) -> dict[str, int]:
-    """Those of the arguments, then of their attributes, then of the settings that these hold."""
-    sizes: dict[str, int] = {}
-    level = list(arguments.items())
-    for _ in range(3):
-        for name, value in level:
-            if type(value) is int and value > 1 and not name.startswith("_"):
-                sizes.setdefault(name, value)
-        holders = (value for _, value in level if not is_array(value) and _has_settings(value))
-        level = [pair for holder in holders for pair in list(vars(holder).items())[:256]]
-    return sizes
-
-
-def _has_settings(value: object) -> bool:
-    is_own = any(
-        is_user_file(getattr(inspect.getmodule(cls), "__file__", None) or "<")
-        or cls.__module__ in ("__main__", "argparse", "types")
-        for cls in type(value).__mro__[:1]
-    )
-    return hasattr(value, "__dict__") and (is_own or hasattr(value, "__dataclass_fields__"))
-
-
-def _family(dtype: str) -> str | None:
+def _family(dtype: str, seen: set[str]) -> str | None:
+    if seen == {dtype} and dtype.startswith("uint"):  # pixels and keys, for which no int will do
+        return dtype
     return next((family for family in ("float", "int", "bool", "complex") if family in dtype), None)
 
 
@@ -180,21 +216,35 @@ class _Dims:
         self._calls = calls
         self._sizes: dict[str, dict[int, int]] = {}  # of each name, by call
         self._followed: set[str] = set()  # the names that a pass has given
+        self._of_arguments: set[str] = set()
 
     def name(self, found: Mapping[int, Sighting], axis: int, *, is_result: bool) -> str:
+        name = self._name(found, axis, is_first=not axis and not is_result)
+        self._of_arguments.update([] if is_result else [name])
+        return name
+
+    def _name(self, found: Mapping[int, Sighting], axis: int, *, is_first: bool) -> str:
         sizes = {number: seen.shape[axis] for number, seen in found.items()}
         told = {(x.declared or x.names)[axis] for x in found.values() if x.is_named or x.declared}
+        told.discard(None)
         if len(told) == 1 and (text := told.pop()) and (name := self._followed_name(text, sizes)):
             return name
         if set(sizes.values()) == {1}:
             return "1"
-        for name, known in self._sizes.items():
-            is_free = name not in self._followed or not any(x.is_named for x in found.values())
+        for taken, known in self._sizes.items():
+            is_free = taken not in self._followed or not any(x.is_named for x in found.values())
             if is_free and sizes.items() <= known.items():
-                return name
-        name = self._setting(sizes) or self._new(is_first=not axis and not is_result)
+                return taken
+        is_by_chance = is_first and max(sizes.values()) < _MIN_TOLD_APART
+        if is_by_chance or (name := self._setting(sizes)) is None:
+            name = self._new(is_first=is_first)
         self._sizes[name] = sizes
         return name
+
+    def of_arguments(self) -> dict[str, int]:
+        """Their sizes in the first call, without the batch's, which no code should need."""
+        own = (name for name in self._sizes if name in self._of_arguments and name != "B")
+        return {name: self._sizes[name][0] for name in own if 0 in self._sizes[name]}
 
     def _followed_name(self, text: str, sizes: dict[int, int]) -> str | None:
         if text.isidentifier():

@@ -18,13 +18,13 @@ import threading
 import time
 from _thread import start_new_thread
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from types import ModuleType
 from typing import Any, NoReturn
 
 from shapespec.core.errors import UnsupportedError
 from shapespec.report.locations import user_location
+from shapespec.run.driver import watchdog
 from shapespec.run.driver.launching.lines import is_launcher
 from shapespec.run.driver.launching.search_path import STAND_INS, STARTUP, is_python, with_stand_ins
 from shapespec.run.isolation import journal
@@ -47,9 +47,7 @@ Original = Callable[..., Any]
 
 # These options make Python skip `sitecustomize`.
 _ISOLATED = re.compile(r"(?:^|[\s/;&|(])python[\d.]*['\"]?(?:\s+-[bBdiOPqsuv]+)*\s+-[a-zA-Z]*[IES]")
-_FRAMEWORK = re.compile(rb"/(libtorch_python|jaxlib/)")
-_WATCH_SECONDS, _REST = 0.1, 50
-_IDLE_SECONDS, _IDLE_SECONDS_AFTER_STOP, _BUSY_SECONDS = 5.0, 1.0, 60.0
+_IDLE_SECONDS_AFTER_STOP, _BUSY_SECONDS = 1.0, 60.0
 _POPEN_PARAMETERS = ("args", "bufsize", "executable", "stdin", "stdout", "stderr", "preexec_fn")
 _POPEN_PARAMETERS += ("close_fds", "shell", "cwd", "env")  # type: ignore[assignment]
 _MAX_COMMAND = 120
@@ -106,8 +104,8 @@ class Children:
         if not self._started:
             return
         is_over = session.stopped or session.raised
-        patience = _IDLE_SECONDS_AFTER_STOP if is_over else _IDLE_SECONDS
-        idle = _Idleness()
+        patience = _IDLE_SECONDS_AFTER_STOP if is_over else watchdog.IDLE_SECONDS
+        idle = watchdog.Idleness()
         while waited := self._followed().keys() - self._not_awaited:
             is_overdue = time.monotonic() - started > _BUSY_SECONDS
             if idle.seconds(self._alive()) > patience or is_overdue:
@@ -115,7 +113,7 @@ class Children:
                 if is_overdue and waited & working:
                     session.add("warning", "timeout", "a child process was still at work")
                 return
-            time.sleep(_WATCH_SECONDS / 4)
+            time.sleep(watchdog.WATCH_SECONDS / 4)
 
     def kill(self) -> None:
         def victims() -> list[int]:
@@ -211,7 +209,11 @@ class Children:
         self._started.add(pid)
         if not self._is_watching:
             self._is_watching = True
-            start_new_thread(self._watch, ())
+            job = self._folder, self._interrupts, self._ended, self._has_programs, self._alive
+            start_new_thread(watchdog.watch, job)
+
+    def _has_programs(self) -> bool:
+        return any(map(processes.may_exist, self._started - self._forks))
 
     def _popen(self, original: Original, process: Any, /, *args: Any, **kwargs: Any) -> None:
         kwargs |= dict(zip(_POPEN_PARAMETERS, args, strict=False))
@@ -359,69 +361,8 @@ class Children:
         if hasattr(module, "spawnv_passfds"):
             self._session.patches.wrap(module, "spawnv_passfds", spawn)
 
-    def _watch(self) -> None:
-        """Kill a child that would really train, and end a job that waits for a stopped one."""
-        idle, used = _Idleness(), 0.0
-        news, kinds = journal.Journal(self._folder), set[str]()
-        # Where a look at all processes takes long, it is taken less often.
-        while not self._ended.wait(max(_WATCH_SECONDS, _REST * (time.thread_time() - used))):
-            used = time.thread_time()
-            with suppress(OSError):
-                kinds.update(entry[0] for entry in news.news())
-                has_programs = any(map(processes.may_exist, self._started - self._forks))
-                if not has_programs and kinds.isdisjoint(("gone", "unguarded")):
-                    continue
-                alive = self._alive()
-                known = {pid for pid, _ in journal.entries_of(self._folder, "child")}
-                for pid in filter(_has_escaped, alive.keys() - known):
-                    command = os.fsdecode(processes.proc_file(pid, "cmdline")).replace("\0", " ")
-                    reason = "it did not inherit the job's environment"
-                    self._journal.add("unfollowed", command.strip(), reason, None, None)
-                    processes.send(pid, signal.SIGKILL)
-                if "gone" not in kinds:
-                    continue
-                alive[0] = processes.Process(0, self._own_ticks())
-                if idle.seconds(alive) > _IDLE_SECONDS:
-                    self._interrupts.stop("stopped while it waited for a child that had ended")
-                    return
-
-    def _own_ticks(self) -> int:
-        """Without this thread's."""
-        return int((time.process_time() - time.thread_time()) * 100)
-
-
-class _Idleness:
-    """For how long some processes have used next to no CPU time."""
-
-    _TICKS = 10  # heartbeats and watchers use a few
-
-    def __init__(self) -> None:
-        self._since, self._ticks = time.monotonic(), dict[int, int]()
-
-    def seconds(self, alive: Mapping[int, processes.Process]) -> float:
-        ticks = {pid: process.ticks for pid, process in alive.items()}
-        allowed = self._TICKS * (1 + time.monotonic() - self._since) / 2
-        if ticks.keys() != self._ticks.keys() or any(
-            ticks[p] - self._ticks[p] > allowed for p in ticks
-        ):
-            self._since, self._ticks = time.monotonic(), ticks
-        return time.monotonic() - self._since
-
 
 def _may_be_interpreter(pid: int) -> bool:
     """On Linux, a process has no command line while it is becoming another program."""
     program = processes.program_of(pid)
     return is_python(program) if program else sys.platform == "linux"
-
-
-def _has_escaped(pid: int) -> bool:
-    """Whether it has loaded torch or JAX outside the dry run."""
-    environment = processes.proc_file(pid, "environ")
-    is_ours = os.fsencode(STARTUP) in environment and b"child.py" in processes.proc_file(
-        pid, "cmdline"
-    )
-    if is_ours or processes.proc_file(pid, "cmdline") == processes.proc_file(
-        os.getpid(), "cmdline"
-    ):
-        return False  # the second is a fork of ours that has not become its program yet
-    return bool(_FRAMEWORK.search(processes.proc_file(pid, "maps")))

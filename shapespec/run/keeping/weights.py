@@ -33,10 +33,11 @@ def size_of(value: Any) -> int:
 
 def _nodes_behind(array: Any) -> int:
     """A trace asks at each line, so a graph is counted once."""
-    notes = getattr(getattr(array, "grad_fn", None), "metadata", {size_of: 0})
-    if size_of not in notes:
-        notes[size_of] = sum(1 for _ in autograd_nodes([array]))
-    return int(notes[size_of])
+    if (node := getattr(array, "grad_fn", None)) is None:
+        return 0
+    if __name__ not in node.metadata:
+        node.metadata[__name__] = sum(1 for _ in autograd_nodes([array]))
+    return int(node.metadata[__name__])
 
 
 def of_newest(value: Any, gain: int) -> Counter[str]:

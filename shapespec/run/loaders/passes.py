@@ -122,8 +122,12 @@ class Pass:
         self._has_skipped = True
         if self._phase is Pass._next_in_order and self._record.length is not None:
             self._phase = Pass._next_refilled
-        while self._cut is None and self.left is not None and len(self._queue) > self.left:
-            self._queue.popleft()  # it held all the rest of a short epoch
+        if self._cut is None and self.left is not None:
+            self._keep_last(self.left)  # the queue held all the rest of a short epoch
+
+    def _keep_last(self, count: int) -> None:
+        while len(self._queue) > count:
+            self._queue.popleft()
 
     def repeat(self, is_on: bool) -> None:
         """While on, give one batch over and over, to wrappers that must count each."""
@@ -411,10 +415,7 @@ class Pass:
             self._has_skipped or (frames.expects_an_end() and any(events.ask(GoesWhole(self))))
         ):
             return False
-        while len(self._queue) > (1 if is_late else math.inf) or len(self._queue) > (
-            self.left or 1
-        ):
-            self._queue.popleft()
+        self._keep_last(1 if is_late else self.left or 1)
         if self._cut in self._records.cuts:
             self._records.cuts.remove(self._cut)
         self._needs_reopening = self._scan.reached_end or self.reader.seekable

@@ -116,7 +116,7 @@ def test_a_child_that_trains_stops_at_the_budget():
 
 
 def test_a_parent_that_waits_for_a_stopped_child_ends(monkeypatch):
-    monkeypatch.setattr("shapespec.run.driver.children._IDLE_SECONDS", 0.5)
+    monkeypatch.setattr("shapespec.run.driver.watchdog.IDLE_SECONDS", 0.5)
 
     def job():
         in_a_fork(train_for_ever)

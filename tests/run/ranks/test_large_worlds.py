@@ -227,11 +227,20 @@ def test_ranks_with_the_same_dataset_scan_it_once_and_all_get_the_odd_sample():
     assert dry_run(job, ranks=4).findings == []
 
 
-def test_shards_of_one_length_are_each_scanned():
+class Framed(Numbered):
+    """All such shards have the same first and the same last sample."""
+
+    def __getitem__(self, index):
+        ids, number = super().__getitem__(index)
+        return ids, number if 0 < index < len(self) - 1 else float(index)
+
+
+@pytest.mark.parametrize("shard", [Numbered, Framed])
+def test_shards_of_one_length_are_each_scanned(shard):
     def job():
         rank = join()
         table = nn.Embedding(10, 2).cuda()
-        for ids, _ in DataLoader(Numbered(8000 * rank, 4321 if rank == 3 else None), 4):
+        for ids, _ in DataLoader(shard(8000 * rank, 4321 if rank == 3 else None), 4):
             table(ids.cuda())
 
     (finding,) = dry_run(job, ranks=4).findings

@@ -12,6 +12,7 @@ from shapespec.core.trees import Path, format_path
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.loaders.account.keys import host_array, key_of
 from shapespec.run.loaders.account.wrappers import unwrapped
+from shapespec.run.loaders.scan import spread
 from shapespec.run.loaders.state import generators_of, reachable, save_state, seed_globals
 from shapespec.run.loaders.summary import batch_leaves
 from shapespec.run.loaders.torch.collation import Remark
@@ -49,14 +50,15 @@ def change_by_reading(dataset: Any, index: Any) -> Remark | None:
     return Remark("changing-sample", text, _HELP, (0,), location=_reader_of(layers))
 
 
-def probe_of(dataset: Any) -> int | None:
-    """A key that two datasets share if their first and last samples are the same."""
+def probe_of(dataset: Any, between: int = 0) -> int | None:
+    """A key that two datasets share if their first and last samples are, and some between them."""
     try:
-        reads = [_values(_read(dataset, index)[0]) for index in (0, len(dataset) - 1)]
+        indices = 0, *spread(1, len(dataset), between)
+        reads = [_values(_read(dataset, index)[0]) for index in indices]
     except Exception:
         return None
     keys = [list(map(key_of, values.values())) for values in reads]
-    return None if keys[0] == keys[1] else key_of(keys)
+    return None if all(key == keys[0] for key in keys) else key_of(keys)
 
 
 def _read(dataset: Any, index: Any) -> tuple[object, bool]:

@@ -30,6 +30,7 @@ from shapespec.run.torch.engine.host_work import HostWork
 BUILD_SECONDS = 8.0  # for all the slow batches of a run; after that they hold repeats
 _SLOW_SECONDS = 0.1  # for one batch
 _MIN_FRESH = 4
+_COMPARED = 14  # samples of two ranks, besides the first and the last
 _MAX_COLUMN = 1 << 28
 
 
@@ -68,7 +69,7 @@ def _once_for_all(
     mailbox: Mailbox, dataset: Any, given: int, search: Callable[[], OddSamples]
 ) -> OddSamples:
     """For ranks that hold the same dataset whole, as the stages of a pipeline do."""
-    if (probe := probe_of(dataset)) is None:
+    if (probe := probe_of(dataset, _COMPARED)) is None:
         return search()
     return mailbox.once_for_all(f"scan-{probe}-{len(dataset)}-{given}", search)
 
