@@ -68,7 +68,7 @@ class Workspace:
             # The checked module may have imported it, under a longer name than its root gives.
             for module in list(sys.modules.values()):
                 if own_attributes(module).get("__file__") == str(file):
-                    return module
+                    return self._beside.setdefault(file, module)
             self._folders += {str(root)} - set(self._folders)
             sys.path.append(str(root))
             self._beside[file] = Workspace(root, [], []).load(file)

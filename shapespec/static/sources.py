@@ -15,6 +15,7 @@ from pathlib import Path
 
 from shapespec.core.errors import UsageError
 from shapespec.integrations import catalog
+from shapespec.report.locations import is_user_file
 
 _SKIPPED_FOLDERS = {"__pycache__", "build", "dist", "node_modules", "site-packages", "venv"}
 _LIBRARIES = ("shapespec", *catalog.ANNOTATE_ARRAYS)
@@ -192,7 +193,8 @@ class Survey:
 
     def _locate(self, file: Path, level: int, parts: list[str]) -> Iterator[tuple[Path, str]]:
         own = [file.parents[min(level, len(file.parents)) - 1]] if level else []
-        for folder in own or [file.parent, package_root(file), *self._search]:
+        root = [package_root(file)] if is_user_file(str(file)) else []  # a library's is on the path
+        for folder in own or [file.parent, *root, *self._search]:
             for split in range(len(parts) - 1, -1 if level else 0, -1):
                 stem = folder.joinpath(*parts[:split])
                 for source in (stem / "__init__.py", Path(f"{stem}.py")):

@@ -64,6 +64,10 @@ class Formula:
         return self.comparison in (ast.In, ast.NotIn)
 
     @property
+    def is_equality(self) -> bool:
+        return self.comparison in (ast.Eq, ast.NotEq) and not self.is_rounded
+
+    @property
     def is_threshold(self) -> bool:
         is_periodic = any(isinstance(part.op, _PERIODIC) for part in _arithmetic(self.left))
         is_order = self.comparison in (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -116,7 +120,7 @@ class Formula:
             if self.is_membership:
                 below = np.searchsorted(right, left)
                 return np.asarray(below + np.searchsorted(right, left, "right"))
-            if self.comparison in (ast.Eq, ast.NotEq) and not self.is_rounded:
+            if self.is_equality:
                 return np.asarray(np.sign(left - right))
         return self.outcomes(values)
 

@@ -141,6 +141,8 @@ class Test:
         if sum(each.moves for each in self.operands) > 1:  # as a score and the best so far
             return False
         distances = self.formula.distances(self.seen())[-8:]
+        if self.formula.is_equality and (distances % 1).any():  # a score won't land on its mark
+            return False
         return bool((np.diff(distances) < 0).all())
 
     def seen(self) -> list[Any]:

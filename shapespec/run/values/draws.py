@@ -35,7 +35,7 @@ _REDRAWS, _MAX_REDRAWN = 8, 4096  # a small mask is often empty or full by chanc
 # Draws on one line with no step or batch between. Enough to pass a context of 1,024 tokens.
 _PATIENCE, _MIN_PATIENCE = 1100, 8
 _MAX_LABELS = 1 << 22
-_ELEMENTS_PER_WORK, _DRAW_WORK = 500, 10
+_ELEMENTS_PER_WORK, _REPLAYED_PER_WORK, _DRAW_WORK = 500, 50_000, 10
 
 
 @dataclass(frozen=True)
@@ -90,8 +90,10 @@ class Draws:
     def answer(self, node: Node, how: str | None, *, is_size: bool = False) -> None:
         """Give a node its value. `how` names the job's request for the report."""
         while node.value is None:
-            self._session.budget.spend(_DRAW_WORK + math.prod(node.shape) // _ELEMENTS_PER_WORK)
             question = Question(node)
+            replayed = sum(math.prod(each.shape) for each in question.recipes) // _REPLAYED_PER_WORK
+            given = math.prod(node.shape) // _ELEMENTS_PER_WORK
+            self._session.budget.spend(_DRAW_WORK + given + replayed)
             where = user_location() if question.is_guess() else None
             if where is not None and where in self.outlook.truths:
                 question = Question(node, at_any_cost=True)

@@ -70,6 +70,11 @@ HOLDERS = {
 }
 SET = "seen = set()\n" + LOOP + "    seen.add(step)\n"
 FAULTY = {
+    "after a score that is compared with a marker": (
+        "def checked(x):\n    if x.item() == -1.0: return None, True\n    return x, False\n"
+        "for step in range(1, 1001):\n    loss, stop = checked(train().square())\n"
+        "    if stop: break\n    if step == 500: wrong()"
+    ),
     **{
         f"a namesake in {name}": f"{head}{LOOP}    log.rates[step] = 1\nplan.rates[2]  # FAULT"
         for name, head in HOLDERS.items()

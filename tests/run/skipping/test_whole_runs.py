@@ -68,6 +68,18 @@ def test_a_clean_job_is_followed_to_its_end(tmp_path, name):
     assert report.coverage["steps"] == [[1, 300]] and report.steps == 20
 
 
+def test_a_short_job_whose_scores_are_costly_to_draw_is_started_once(tmp_path, capsys):
+    body = """
+        print('start')
+        for _ in range(300):
+            train()
+            scores = model(torch.ones(2000, 4).cuda()).detach()[:, :1]
+            (scores - scores.T).exp().sigmoid().tanh().argmax(1)[0].item()
+    """
+    report = run(tmp_path, body)
+    assert report.coverage["complete"] and capsys.readouterr().out == "start\n"
+
+
 def test_a_long_job_is_started_once(tmp_path, capsys):
     report = run(tmp_path, "print('start')\nfor _ in range(100_000): train()")
     assert report.coverage["complete"] and capsys.readouterr().out == "start\n"
