@@ -57,7 +57,9 @@ class Adoption:
                 for name, (file, cls, plain) in each["objects"].items()
                 if file in safe
             }
-            tables.setdefault(each["qualname"], each["passed"] | objects | self._sizes_of(each))
+            specs = {name: {"spec": spec} for name, spec in each["specs"].items()}
+            own = each["passed"] | objects | specs | self._sizes_of(each)
+            tables.setdefault(each["qualname"], own)
         return [*changes, *filter(None, [with_tables(settings, tables)])]
 
     def settle(self) -> None:

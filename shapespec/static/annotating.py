@@ -25,7 +25,7 @@ class Change(NamedTuple):
     file: str
     before: bytes
     after: bytes
-    functions: Sequence[Function] = ()  # those that it annotates
+    functions: Sequence[Function] = ()  # those that it annotates; `specs` has what it had to leave
 
     def diff(self) -> Iterator[str]:
         old, new = (text.decode(errors="replace").splitlines() for text in self[1:3])
@@ -103,7 +103,13 @@ class _Writer(cst.CSTTransformer):
         is_whole = optional <= set(seen["seen_none"])
         if node.returns is None and is_whole and (result := seen["values"].get("return")):
             node = node.with_changes(returns=self._annotation(result))
-        self.annotated += [seen] * (not node.deep_equals(updated_node))
+        if not node.deep_equals(updated_node):
+            kept = (p.name.value for group in groups.values() for p in group if p.annotation)
+            arrays = {
+                name: seen["values"].get(name) for name in kept if name not in seen["declared"]
+            }
+            specs = {n: _spec(*each[0][1:]) for n, each in arrays.items() if isinstance(each, list)}
+            self.annotated.append(seen | {"specs": specs})
         return node
 
     def _parameter(self, parameter: cst.Param, seen: Function) -> cst.Param:
@@ -134,7 +140,7 @@ class _Writer(cst.CSTTransformer):
         if self._uses_library:
             kind = "Integer" if family == "int" else family.title().replace("Uint", "UInt")
             return f'{self._member(catalog.SHAPE_TYPES, kind)}[{cls}, "{" ".join(dims)}"]'
-        spec = f'{self._member("shapespec", "Spec")}("{family}[{", ".join(dims)}]")'
+        spec = f'{self._member("shapespec", "Spec")}("{_spec(family, dims)}")'
         return f"{self._member('typing', 'Annotated')}[{cls}, {spec}]"
 
     def _known(self, origin: str) -> str | None:
@@ -156,6 +162,10 @@ class _Writer(cst.CSTTransformer):
             alias = None if known == module else known
             AddImportsVisitor.add_needed_import(self.context, module, asname=alias)
         return f"{known}.{name}"
+
+
+def _spec(family: str, dims: list[str]) -> str:
+    return f"{family}[{', '.join(dims)}]"
 
 
 def _is_optional(parameter: cst.Param) -> bool:

@@ -29,6 +29,7 @@ from shapespec.static.arguments import Arguments, has_constructor, resolved
 from shapespec.static.arrays import Arrays, Values
 from shapespec.static.budget import Allowance
 from shapespec.static.given import Entry, given_for, is_factory
+from shapespec.static.given_specs import take_specs
 from shapespec.static.made_up import Numbers
 from shapespec.static.sizes import is_torch_module, stem
 from shapespec.static.subjects import NOTHING, Subjects, Supplies
@@ -63,9 +64,9 @@ class Caller:
         self, target: Target, supplies: Supplies, allowance: Allowance, numbers: Numbers
     ) -> None:
         assert target.contract is not None
-        contract = self.contract = target.contract
         self.target, self.supplies, self.numbers = target, supplies, numbers
         self.given = given_for(target, supplies.given)
+        contract = self.contract = take_specs(target.contract, self.given)
         self._is_constructor = target.name.endswith(".__init__")
         if self._is_constructor:  # it needs an object that has not been built yet
             self.given.pop("self", None)

@@ -216,7 +216,7 @@ class Norm(nn.Module):
 class Mixer(nn.Module):
     def __init__(self, options):
         super().__init__()
-        self.embed = nn.Embedding(options.tokens, options.width)
+        self.embed = nn.Embedding(options.tokens, options.width, options.pad)
         self.norm = Norm(options.width, "scaled")
         self.mix = nn.Linear(options.length, options.length)
 
@@ -228,7 +228,7 @@ def masked(scores, mask=None):
     return scores * mask
 
 
-def last(model, ids):
+def last(model, ids: torch.Tensor):
     return model(ids)[:, -1]
 
 
@@ -248,7 +248,7 @@ def score(hidden):
     return masked(hidden, torch.ones_like(hidden)).sum()
 
 pixels(torch.ones(2, 4, 4, 3, dtype=torch.uint8), "private")
-model = Mixer(Namespace(tokens=50, width=24, length=10, key="abcdefghij0123456789", out="/a/b"))
+model = Mixer(Namespace(tokens=50, width=24, length=10, pad=None, key="abcdefghi" * 2, out="/a"))
 for ids in torch.utils.data.DataLoader(torch.randint(50, (16, 10)), 8):
     (score(model.cuda()(ids.cuda())) + limited(model.embed(ids.cuda())).sum()).backward()
 last(model, ids.cuda())
@@ -275,10 +275,11 @@ def test_a_project_without_settings_passes_the_check_after_two_commands(adopt, t
     assert "def masked(scores, mask=None):" in source and 'Spec("float[B, T, width]")' in source
     given = tomllib.loads((tmp_path / "pyproject.toml").read_text())["tool"]["shapespec"]["given"]
     assert given["Norm"] == {"width": 24, "kind": "scaled"} and "Norm.forward" not in given
-    assert given["Mixer"] == {"options": {"tokens": 50, "width": 24, "length": 10}}
+    assert given["Mixer"]["options"].keys() == {"tokens", "width", "length", "pad"}
     assert given["Mixer.forward"] == {"T": 10} and "caption" not in given["pixels"]
     assert given["limited"]["T"] == 7 and given["last"]["model"]["factory"] == "layers.py:Mixer"
-    assert main(["check", "--min-checked", "80"]) == 0
+    assert given["last"]["ids"] == {"spec": "int[N, D]"} and "ids: torch.Tensor) ->" in source
+    assert main(["check", "--min-checked", "100"]) == 0
 
     layers.write_text(source.replace("x * self.weight", "x * self.weight[:, None]"))
     assert main(["check"]) == 1
@@ -317,3 +318,39 @@ def test_a_flax_layer_that_takes_a_value_when_built_or_when_called(adopt, tmp_pa
     )
     assert adopt("--write") == 0 and 'Spec("float[N, D]")' in job.read_text()
     assert main(["check", "--min-checked", "100"]) == 0
+
+
+def test_a_batch_of_one_lends_its_name_to_no_other_axis(shapes):
+    found = shapes(
+        "import torch\n"
+        "hidden = torch.nn.Conv2d(3, 4, 1).cuda()(torch.ones(1, 3, 6, 9).cuda())\n"
+        "hidden.sum().backward()\n"
+    )
+    assert found[2, "hidden"] == "float32[1, 4, 6, 9]"
+
+
+@pytest.mark.parametrize(("spec", "status"), [("float[B, D]", 0), ("float[D, B]", 1), ("fl[", 2)])
+def test_the_settings_give_a_plain_parameter_its_spec(tmp_path, monkeypatch, spec, status):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "pyproject.toml").write_text(f'[tool.shapespec.given]\nx = {{ spec = "{spec}" }}\n')
+    (tmp_path / "pooling.py").write_text(
+        "from typing import Annotated\nimport numpy as np\nfrom shapespec import Spec\n"
+        "def pool(x: np.ndarray) -> Annotated[np.ndarray, Spec('float[B]')]:\n"
+        "    return x.mean(1)\n"
+    )
+    assert main(["check"]) == status
+
+
+def test_a_holder_of_settings_keeps_its_methods(adopt, tmp_path):
+    (tmp_path / "layers.py").write_text(
+        "import torch\n"
+        "class Options:\n"
+        "    def __init__(self, **fields): vars(self).update(fields)\n"
+        "    def wide(self): return 4 * self.width\n"
+        "class Up(torch.nn.Linear):\n"
+        "    def __init__(self, options): super().__init__(options.width, options.wide())\n"
+        "    def forward(self, x): return super().forward(x)\n"
+    )
+    job = "from layers import *\nUp(Options(width=12))(torch.ones(5, 12))\n"
+    (tmp_path / "job.py").write_text(job)
+    assert adopt("--write") == 0 and main(["check", "--min-checked", "100"]) == 0

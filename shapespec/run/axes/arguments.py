@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,7 +13,8 @@ from shapespec.core.trees import is_array
 from shapespec.report.locations import is_user_file
 
 _MAX_FIELDS, _MAX_ITEMS, _MAX_DEPTH = 256, 16, 3
-_MAX_WORD = 16  # a longer text may be a secret, and no shape follows from it
+_WORD = re.compile(r"[\w-]{1,16}")  # a longer text may be a secret, and no shape follows from it
+_NONE = {"factory": "builtins:None"}  # which TOML lacks
 
 
 def sizes_in(arguments: Mapping[str, object]) -> dict[str, int]:
@@ -34,13 +36,16 @@ def plain_values(arguments: Mapping[str, object], depth: int = 0) -> dict[str, A
     for name, value in list(arguments.items())[:_MAX_FIELDS]:
         if not name.isidentifier() or name.startswith("_") or name == "factory":
             continue
-        is_word = type(value) is str and len(value) <= _MAX_WORD and value.isidentifier()
+        is_word = type(value) is str and _WORD.fullmatch(value)
         if is_word or _is_number(value):
             found[name] = value
         elif isinstance(value, list | tuple) and 0 < len(value) <= _MAX_ITEMS:
             found |= {name: list(value)} if all(map(_is_number, value)) else {}
         elif depth < _MAX_DEPTH and _has_settings(value) and not callable(value):
             table = plain_values(constructor_fields(value) or vars(value), depth + 1)
+            if table and not dataclasses.is_dataclass(value):  # it has no defaults
+                table |= {k: _NONE for k, each in vars(value).items() if each is None}
+                table = _factory_of(type(value)) | table
             found |= {name: table} if table and _required(value) <= table.keys() else {}
     return found
 
@@ -49,6 +54,14 @@ def constructor_fields(holder: Any) -> dict[str, object]:
     """What a dataclass was built with."""
     fields = dataclasses.fields(holder) if dataclasses.is_dataclass(holder) else ()
     return {each.name: getattr(holder, each.name, None) for each in fields if each.init}
+
+
+def _factory_of(cls: Any) -> dict[str, str]:
+    """A class of the user's that takes any fields may have methods too, which a table lacks."""
+    code = getattr(cls.__init__, "__code__", None)
+    takes_any = code and code.co_argcount == 1 and code.co_flags & inspect.CO_VARKEYWORDS
+    is_found = code and is_user_file(code.co_filename) and cls.__module__ != "__main__"
+    return {"factory": f"{cls.__module__}:{cls.__qualname__}"} if takes_any and is_found else {}
 
 
 def _required(holder: Any) -> set[str]:

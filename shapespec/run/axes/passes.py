@@ -94,7 +94,7 @@ class ForwardPass:
         every = [f.dimension for node in self.nodes for axis in of(node) for f in axis]
         batches = [d for d in dict.fromkeys(every) if self.is_batch(d) and d.parent is None]
         batches = batches or [*self.rows]
-        if not batches and guesses:
+        if not batches and guesses and guesses[0].shape[:1] != (1,):
             leading = [f for axis in of(guesses[0])[:-1] for f in axis if f.is_data]
             roots = {dimension.root for dimension in found}
             batches = [f.dimension for f in leading if f.dimension.root not in roots][:1]

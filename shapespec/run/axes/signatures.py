@@ -162,6 +162,7 @@ class SeenFunction:
         where["is_in_script"] = self.is_in_script
         values = {name: value for name, value in values.items() if value}
         facts = {"values": values, "seen_none": seen_none, "qualname": self.code.co_qualname}
+        facts["declared"] = list(self.declared)
         # With these, `shapespec check` can repeat the first call.
         first, is_new = calls[0], self.code.co_name == "__init__"
         facts |= {"owner": self._owner, "built_with": first.built.plain if first.built else {}}
