@@ -8,15 +8,22 @@ from __future__ import annotations
 
 import pkgutil
 from collections.abc import Mapping
+from functools import cache
 from importlib import import_module
+from types import ModuleType
 
 from shapespec.report.findings import Finding, Report, ReportPart
 from shapespec.run.kernel.session import Session
 
 
+@cache
+def modules() -> list[ModuleType]:
+    return [import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
+
+
 def install(session: Session) -> None:
-    for module in pkgutil.iter_modules(__path__):
-        import_module(f"{__name__}.{module.name}").listen(session)
+    for module in modules():
+        module.listen(session)
 
 
 def compare(notes: Mapping[int, Mapping[str, object]], report: Report) -> list[Finding]:

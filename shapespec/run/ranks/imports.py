@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from shapespec import analyses
 from shapespec.core.code import names_in
 from shapespec.core.walking import breadth_first
 from shapespec.integrations import catalog
@@ -85,6 +86,7 @@ def is_jax_job(imports: Collection[str]) -> bool:
 
 
 def import_shared(imports: Collection[str], *, only_torch: bool = False) -> None:
+    analyses.modules()
     packages = {name.partition(".")[0] for name in imports}
     wanted = {"torch", "numpy"} if only_torch else _SHAREABLE
     for name in sorted(name for name in imports if name.partition(".")[0] in wanted):
