@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ from shapespec.static.annotating import Change, Function, changes_for
 from shapespec.static.given import GivenError
 from shapespec.static.given_tables import with_tables
 from shapespec.static.project import Check, Project
-from shapespec.static.sources import has_main_guard
+from shapespec.static.sources import has_main_guard, parse
 
 _Name = tuple[str, str]  # a function's file and qualified name
 _MAX_ROUNDS = 8
@@ -41,6 +42,9 @@ class Adoption:
     fixed: Counter[_Name] = field(default_factory=Counter)  # see `_Sizes`
 
     def __post_init__(self) -> None:
+        trees = filter(None, map(parse, {Path(each["file"]) for each in self.functions}))
+        constants = (n.value for tree in trees for n in ast.walk(tree) if type(n) is ast.Constant)
+        self._words = {each for each in constants if type(each) is str}
         scripts = {Path(each["file"]) for each in self.functions if each["is_in_script"]}
         unguarded = {s for s in scripts if s.suffix == ".py" and not has_main_guard(s)}
         self.functions = [each for each in self.functions if Path(each["file"]) not in unguarded]
@@ -51,14 +55,14 @@ class Adoption:
         safe = {each["file"] for each in self.functions}  # to import
         for each in annotated_by(changes):
             if each["owner"]:
-                tables.setdefault(each["owner"], each["built_with"])
+                tables.setdefault(each["owner"], self._public(each["built_with"]))
             objects = {
                 name: {"factory": f"{Path(relpath(file, settings.root)).as_posix()}:{cls}"} | plain
                 for name, (file, cls, plain) in each["objects"].items()
                 if file in safe
             }
             specs = {name: {"spec": spec} for name, spec in each["specs"].items()}
-            own = each["passed"] | objects | specs | self._sizes_of(each)
+            own = self._public(each["passed"] | objects) | specs | self._sizes_of(each)
             tables.setdefault(each["qualname"], own)
         return [*changes, *filter(None, [with_tables(settings, tables)])]
 
@@ -78,6 +82,14 @@ class Adoption:
             for name, reason in failures.items():
                 del self.fixed[name]
                 self.left_out[name[1]] = reason
+
+    def _public(self, table: dict[str, Any]) -> dict[str, Any]:
+        """Without the words that the source lacks, since those may be secrets."""
+        return {
+            name: self._public(value) if isinstance(value, dict) else value
+            for name, value in table.items()
+            if type(value) is not str or value in self._words or name == "factory"
+        }
 
     def _sizes_of(self, function: Function) -> dict[str, int]:
         level = self.fixed[_name(function)]
@@ -117,7 +129,7 @@ def _written_for_a_while(changes: Sequence[Change]) -> Iterator[None]:
 def _failures(changes: Sequence[Change]) -> dict[_Name, str]:
     ours, failures = set(map(_name, annotated_by(changes))), dict[_Name, str]()
     for check in Project(sorted({Path(file) for file, _ in ours})).checks() if ours else ():
-        # A check that is of no function is the file's import, or its run as a script.
+        # A check that is of no function is the file's import.
         in_file = {name for name in ours if name[0] == check.location.file}
         names = in_file & {(check.location.file, check.name)} if check.is_of_function else in_file
         if names and (reason := _failure_of(check)):

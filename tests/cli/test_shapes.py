@@ -248,7 +248,7 @@ def score(hidden):
     return masked(hidden, torch.ones_like(hidden)).sum()
 
 pixels(torch.ones(2, 4, 4, 3, dtype=torch.uint8), "private")
-model = Mixer(Namespace(tokens=50, width=24, length=10, pad=None, key="abcdefghi" * 2, out="/a"))
+model = Mixer(Namespace(tokens=50, width=24, length=10, pad=None, key="hunter" + "2", out="/a"))
 for ids in torch.utils.data.DataLoader(torch.randint(50, (16, 10)), 8):
     (score(model.cuda()(ids.cuda())) + limited(model.embed(ids.cuda())).sum()).backward()
 last(model, ids.cuda())

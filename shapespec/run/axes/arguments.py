@@ -13,7 +13,7 @@ from shapespec.core.trees import is_array
 from shapespec.report.locations import is_user_file
 
 _MAX_FIELDS, _MAX_ITEMS, _MAX_DEPTH = 256, 16, 3
-_WORD = re.compile(r"[\w-]{1,16}")  # a longer text may be a secret, and no shape follows from it
+_WORD = re.compile(r"[\w-]{1,16}")  # no shape follows from a path or a longer text
 _NONE = {"factory": "builtins:None"}  # which TOML lacks
 
 
