@@ -93,7 +93,7 @@ class Adoption:
 
     def _sizes_of(self, function: Function) -> dict[str, int]:
         level = self.fixed[_name(function)]
-        sizes = dict(function["sizes"]) if level else {}
+        sizes = {} if level == _Sizes.FREE else dict(function["sizes"])
         if level == _Sizes.SHORT and "T" in sizes:
             sizes["T"] = min(sizes["T"], _SHORT)
         return sizes

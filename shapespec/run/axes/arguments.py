@@ -52,8 +52,12 @@ def plain_values(arguments: Mapping[str, object], depth: int = 0) -> dict[str, A
 
 def constructor_fields(holder: Any) -> dict[str, object]:
     """What a dataclass was built with."""
+    return {each.name: getattr(holder, each.name, None) for each in _init_fields(holder)}
+
+
+def _init_fields(holder: Any) -> list[dataclasses.Field[Any]]:
     fields = dataclasses.fields(holder) if dataclasses.is_dataclass(holder) else ()
-    return {each.name: getattr(holder, each.name, None) for each in fields if each.init}
+    return [each for each in fields if each.init]
 
 
 def _factory_of(cls: Any) -> dict[str, str]:
@@ -65,8 +69,7 @@ def _factory_of(cls: Any) -> dict[str, str]:
 
 
 def _required(holder: Any) -> set[str]:
-    fields = dataclasses.fields(holder) if dataclasses.is_dataclass(holder) else ()
-    return {f.name for f in fields if f.init and f.default is f.default_factory}
+    return {each.name for each in _init_fields(holder) if each.default is each.default_factory}
 
 
 def _is_number(value: object) -> bool:

@@ -84,8 +84,9 @@ class LineSpecs:
 
     def _enter(self, frame: FrameType, line: int) -> None:
         if (function := self._functions.get(code := frame.f_code)) is None:
-            function = self._functions[code] = SeenFunction(code, line, {}, self._constructions)
-            function.is_in_script = frame.f_globals.get("__name__") == "__main__"
+            is_in_script = frame.f_globals.get("__name__") == "__main__"
+            function = SeenFunction(code, line, {}, self._constructions, is_in_script)
+            self._functions[code] = function
             function.declared = declared_names(code, frame.f_globals)
         self._calls[id(frame)] = function.enter(locals_of(frame), frame.f_globals, self._sightings)
 

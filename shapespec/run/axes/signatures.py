@@ -60,7 +60,7 @@ class SeenFunction:
     line: int
     declared: Mapping[str, AxisNames]
     constructions: Constructions
-    is_in_script: bool = False
+    is_in_script: bool
     calls: list[SeenCall] = field(default_factory=list)
     # The dataclasses that a constructor was given. With them, `shapespec check` can build it.
     _settings: dict[str, set[str | None]] = field(default_factory=dict)
@@ -80,15 +80,15 @@ class SeenFunction:
             return None
         self._counts[key] = self._counts.get(key, 0) + 1
         values = {name: self._seen(name, value, sightings) for name, value in given.items()}
-        if self.code.co_name == "__init__":
+        if self._is_constructor:
             for name, value in list(given.items())[1:]:
                 cls = type(value)
                 is_beside = is_dataclass(cls) and module.get(cls.__qualname__) is cls
                 self._settings.setdefault(name, set()).add(cls.__name__ if is_beside else None)
         sizes = sizes_in(given)
         sizes |= {k: n for k, n in (built.sizes if built else {}).items() if k not in sizes}
-        # A text that a function gets may be a sample of the data.
-        passed = list(given.items())[bool(self._owner) :]
+        # A constructor's arguments are in `built`. A text may be a sample of the data.
+        passed = [] if self._is_constructor else list(given.items())[bool(self._owner) :]
         plain = plain_values({name: value for name, value in passed if type(value) is not str})
         objects = {
             name: (made.file, kind, made.plain)
@@ -100,6 +100,10 @@ class SeenFunction:
         return self.calls[-1]
 
     @property
+    def _is_constructor(self) -> bool:
+        return self.code.co_name == "__init__"
+
+    @property
     def _owner(self) -> str:
         """The name of a method's class."""
         owner = self.code.co_qualname.rpartition(".")[0]
@@ -109,8 +113,8 @@ class SeenFunction:
         if not self._owner or not given:
             return None
         (_, subject), *arguments = given.items()
-        key, is_new = (id(subject), self._owner), self.code.co_name == "__init__"
-        if passed := dict(arguments) if is_new else constructor_fields(subject):
+        key = id(subject), self._owner
+        if passed := dict(arguments) if self._is_constructor else constructor_fields(subject):
             plain, file = plain_values(passed), self.code.co_filename
             is_whole = all(name in plain or value is None for name, value in passed.items())
             self.constructions[key] = Construction(sizes_in(passed), plain, file, is_whole)
@@ -157,18 +161,25 @@ class SeenFunction:
         }
         if self.code.co_flags & (inspect.CO_GENERATOR | inspect.CO_ASYNC_GENERATOR):
             values.pop(RESULT, None)
-        seen_none = [n for call in calls for n, value in call.values.items() if value is None]
-        where = {"file": self.code.co_filename, "line": self.line, "name": self.code.co_name}
-        where["is_in_script"] = self.is_in_script
-        values = {name: value for name, value in values.items() if value}
-        facts = {"values": values, "seen_none": seen_none, "qualname": self.code.co_qualname}
-        facts["declared"] = list(self.declared)
-        # With these, `shapespec check` can repeat the first call.
-        first, is_new = calls[0], self.code.co_name == "__init__"
-        facts |= {"owner": self._owner, "built_with": first.built.plain if first.built else {}}
-        facts |= {"passed": first.plain, "objects": first.objects, "sizes": dims.of_arguments()}
-        facts |= {"passed": {}, "objects": {}} if is_new else {}
-        return where | facts if values else None
+        if not (values := {name: value for name, value in values.items() if value}):
+            return None
+        first = calls[0]
+        return {
+            "file": self.code.co_filename,
+            "line": self.line,
+            "name": self.code.co_name,
+            "qualname": self.code.co_qualname,
+            "owner": self._owner,
+            "is_in_script": self.is_in_script,
+            "values": values,
+            "declared": list(self.declared),
+            "seen_none": [n for call in calls for n, value in call.values.items() if value is None],
+            # With these, `shapespec check` can repeat the first call.
+            "built_with": first.built.plain if first.built else {},
+            "passed": first.plain,
+            "objects": first.objects,
+            "sizes": dims.of_arguments(),
+        }
 
 
 def declared_names(code: CodeType, module: Mapping[str, Any]) -> dict[str, AxisNames]:
