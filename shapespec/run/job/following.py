@@ -32,15 +32,8 @@ from shapespec.report.locations import (
 from shapespec.run.job.array_probes import add_array_probes
 from shapespec.run.job.frames import outside_frames, user_stack
 from shapespec.run.job.loops import MAX_FILES, UNREADABLE, parse_file
-from shapespec.run.job.rewriting import (
-    Finish,
-    Function,
-    Listener,
-    Probes,
-    identity_of,
-    probes_in,
-    rewrite,
-)
+from shapespec.run.job.probes import Listener, Probes, identity_of, probes_in
+from shapespec.run.job.rewriting import Finish, Function, rewrite
 from shapespec.run.job.user_code import is_user_function, within_reach
 from shapespec.run.kernel.patches import Patches
 from shapespec.run.kernel.real_paths import is_inside

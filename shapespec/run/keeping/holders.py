@@ -13,7 +13,7 @@ from shapespec.core.objects import has_array_class, members_of
 from shapespec.core.walking import breadth_first
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.job import frames
-from shapespec.run.job.rewriting import probes_in
+from shapespec.run.job.probes import probes_in
 from shapespec.run.job.user_code import is_user_class
 from shapespec.run.keeping.weights import size_of
 from shapespec.run.kernel.tracing import trace_user_code

@@ -18,7 +18,7 @@ import numpy as np
 
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.job.formulas import Formula, Numbers
-from shapespec.run.job.rewriting import Probes, probes_in
+from shapespec.run.job.probes import Probes, probes_in
 from shapespec.run.skipping.series import Series, Trend
 
 _CHANGES = 5  # on, off, on, off and on

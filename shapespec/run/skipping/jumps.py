@@ -28,7 +28,7 @@ from shapespec.run.job.following import Following
 from shapespec.run.job.formulas import Formula
 from shapespec.run.job.loops import loops_around
 from shapespec.run.job.open_files import on_open
-from shapespec.run.job.rewriting import LoopNode, Probes, probes_in
+from shapespec.run.job.probes import LoopNode, Probes, probes_in
 from shapespec.run.kernel.events import Fetch, Step
 from shapespec.run.kernel.mailbox import MAX_TOGETHER
 from shapespec.run.kernel.session import Session

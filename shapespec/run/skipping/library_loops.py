@@ -15,7 +15,7 @@ from types import FrameType, ModuleType
 from shapespec.report.locations import is_user_file
 from shapespec.run.job import frames
 from shapespec.run.job.loops import loops_around
-from shapespec.run.job.rewriting import probes_in
+from shapespec.run.job.probes import probes_in
 from shapespec.run.kernel.events import Step
 from shapespec.run.kernel.session import Session
 from shapespec.run.skipping.jumps import Jumps

@@ -8,7 +8,7 @@ from types import CodeType, FrameType
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
-from shapespec.run.job.rewriting import LoopNode
+from shapespec.run.job.probes import LoopNode
 from shapespec.run.skipping.conditions import Test
 from shapespec.run.skipping.doubts import Doubts
 from shapespec.run.skipping.remainders import Remainders, wrapped_growth

@@ -21,7 +21,8 @@ import numpy as np
 from shapespec.report.locations import Location, is_user_file
 from shapespec.run.job import loops
 from shapespec.run.job.following import Following
-from shapespec.run.job.rewriting import Function, LoopNode
+from shapespec.run.job.probes import LoopNode
+from shapespec.run.job.rewriting import Function
 from shapespec.run.kernel.events import Allocation, Fetch, Release, Turn
 from shapespec.run.kernel.session import Session
 from shapespec.run.skipping import iterators

@@ -16,7 +16,8 @@ from shapespec.report.locations import Location
 from shapespec.report.text import plural
 from shapespec.run.job import frames, loops
 from shapespec.run.job.following import Following
-from shapespec.run.job.rewriting import CodeBlock, Function, Probes
+from shapespec.run.job.probes import CodeBlock, Probes
+from shapespec.run.job.rewriting import Function
 
 KEY = "blocks"  # in a report's details, from a session to `publish`
 

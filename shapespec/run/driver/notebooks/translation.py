@@ -18,7 +18,7 @@ from typing import Any
 from shapespec.core.errors import UsageError
 from shapespec.report.locations import Location
 from shapespec.report.notebooks import Cell, code_cells
-from shapespec.run.job.rewriting import compile_tree
+from shapespec.run.job.probes import compile_tree
 from shapespec.run.skipping.reach import with_probes
 
 _SHELL = "get_ipython()"

@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import torch
 
 from shapespec.report.locations import PACKAGE_ROOT, Location, is_user_file, user_location
-from shapespec.run.job.rewriting import Probes, probes_within
+from shapespec.run.job.probes import Probes, probes_within
 from shapespec.run.kernel.events import GraphBreak
 from shapespec.run.torch.compiling import private
 from shapespec.run.torch.compiling.fusion import GraphCost, footprint
